@@ -1,0 +1,3 @@
+from allotrace.cli import main
+
+main()

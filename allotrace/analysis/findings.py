@@ -1,0 +1,64 @@
+"""What a rule reports."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from allotrace.trace.stacks import Stack
+
+
+class Severity(StrEnum):
+    ERROR = "error"  # proved by the trace
+    WARNING = "warning"  # very likely
+    NOTE = "note"  # worth knowing
+
+    def is_at_least(self, other: "Severity") -> bool:
+        order = list(Severity)
+        return order.index(self) <= order.index(other)
+
+
+@dataclass(frozen=True)
+class Operation:
+    """One event's part in a finding."""
+
+    role: str
+    event: int
+    stream: int | None
+    stack: Stack
+    description: str
+
+    def to_json(self) -> dict[str, Any]:
+        stack = [{"file": frame.file, "line": frame.line, "function": frame.function} for frame in self.stack]
+        return {
+            "role": self.role,
+            "event": self.event,
+            "stream": self.stream,
+            "description": self.description,
+            "stack": stack,
+        }
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    severity: Severity
+    message: str
+    fix: str
+    ops: tuple[Operation, ...]
+    count: int = 1
+    cause: str | None = None
+    details: tuple[str, ...] = ()  # further lines of evidence
+    blocks: tuple[int, ...] = ()  # the blocks concerned, the main one first
+    missing_wait: tuple[int, int] | None = None  # rows: the second should have waited for the first
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "kind": self.kind,
+            "severity": self.severity.value,
+            "message": self.message,
+            "fix": self.fix,
+            "count": self.count,
+            **({"cause": self.cause} if self.cause else {}),
+            **({"details": list(self.details)} if self.details else {}),
+            "ops": [op.to_json() for op in self.ops],
+        }

@@ -1,0 +1,103 @@
+"""Tells the user's own frames from those of libraries."""
+
+import re
+from functools import cached_property, lru_cache
+from pathlib import PurePosixPath
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.trace.stacks import Frame, Stack, Stacks
+
+_PACKAGE = re.compile(r"/(?:site|dist)-packages/([^/.]+)")
+_NOT_THE_USERS = re.compile(
+    r"/(?:site|dist)-packages/|/lib(?:64)?/python\d|^<frozen |^/usr/include/|^(?:/usr)?/lib(?:64)?/"
+    r"|^\.\.?/(?:sysdeps|csu|nptl)/"
+    r"|/cuda[^/]*/(?:bin|targets|include)/|/include/(?:rmm|cudf|raft|rapids|thrust|cub|cuda|c\+\+)/"
+    r"|/tmpxft_|\.cudafe1\.|/torchinductor_"
+)
+_GENERATED = re.compile(r"__device_stub__|^_start$|^__libc_start|^start_thread$|^(?:__)?clone3?$")
+_CUDA_ITSELF = re.compile(r"^(?:__)?cuda[A-Z]\w*|^libcudart_static_|^__cudart\d|^cudaError cuda[A-Z]")
+
+
+@lru_cache(1 << 16)
+def is_users(frame: Frame) -> bool:
+    """Source that the user wrote. Native code counts only when its line is known."""
+    if frame.module and (frame.line <= 0 or _NOT_THE_USERS.search(frame.module) or _GENERATED.search(frame.function)):
+        return False
+    return not _NOT_THE_USERS.search(frame.file)
+
+
+def is_cuda_itself(frame: Frame) -> bool:
+    """The CUDA runtime, which may be linked into any binary."""
+    return bool(frame.module) and ("/libcudart." in frame.module or bool(_CUDA_ITSELF.search(frame.function)))
+
+
+def library_of(frame: Frame) -> str:
+    """The package or shared library that a frame belongs to; empty for the user's own code."""
+    if is_users(frame):
+        return ""
+    binary = PurePosixPath(frame.module).name.partition(".so")[0].removeprefix("lib")
+    if package := _PACKAGE.search(frame.module or frame.file):
+        # NVIDIA's libraries all install under one name.
+        return binary if package[1] == "nvidia" and binary else package[1].removesuffix("_backends").removeprefix("lib")
+    return binary or "python"
+
+
+def users_frames(stack: Stack) -> Stack:
+    return tuple(frame for frame in stack if is_users(frame))
+
+
+def describe(frame: Frame) -> str:
+    """`train.py:12 in step`, or `step (libmodel.so)` where there is no line."""
+    name = PurePosixPath(frame.file).name
+    if frame.line > 0:
+        return f"{name}:{frame.line} in {frame.function}"
+    return f"{frame.function} ({name})" if frame.function else name
+
+
+class Sites:
+    """Where in the user's program each stack was taken. Arrays are indexed by the `stack` column, NONE included."""
+
+    def __init__(self, stacks: Stacks) -> None:
+        self._stacks = stacks
+
+    def _innermost(self, wanted: list[bool]) -> NDArray[np.int32]:
+        return self._stacks.innermost(np.array(wanted, bool))
+
+    @cached_property
+    def caller(self) -> NDArray[np.int32]:
+        """The frame that called CUDA or the pool, as an index into `stacks.frames`; -1 for an empty stack."""
+        return self._innermost([not is_cuda_itself(frame) for frame in self._stacks.frames])
+
+    @cached_property
+    def site(self) -> NDArray[np.int32]:
+        """The user's innermost frame. Where there is none: the innermost with a line, an autograd node, the caller."""
+        frames = self._stacks.frames
+        found = self._innermost([is_users(frame) for frame in frames])
+        for fallback in (
+            self._innermost([not frame.module for frame in frames]),
+            self._innermost([frame.function.startswith("torch::autograd::generated::") for frame in frames]),
+            self.caller,
+        ):
+            found = np.where(found >= 0, found, fallback)
+        return found
+
+    def frame(self, stack: int) -> Frame | None:
+        site = int(self.site[stack])
+        return self._stacks.frames[site] if site >= 0 else None
+
+    def library(self, stack: int) -> str:
+        """The library that the user's code called into; empty when the user's code made the call itself."""
+        library = ""
+        for frame in self._stacks[stack]:
+            if is_users(frame):
+                break
+            if not is_cuda_itself(frame) and (name := library_of(frame)) not in ("python", "c", "stdc++", "ffi"):
+                library = name
+        return library
+
+    def key(self, stack: int) -> Stack:
+        """Equal for repeats of one call. It takes two frames, so that a shared helper does not merge its callers."""
+        frames = self._stacks[stack]
+        return users_frames(frames)[:2] or tuple(filter(None, [self.frame(stack)]))

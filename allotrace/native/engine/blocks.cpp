@@ -1,0 +1,196 @@
+// The first pass: every block's life, and the block behind every address.
+#include "blocks.hpp"
+
+#include <algorithm>
+#include <array>
+
+#include "address_map.hpp"
+
+namespace allotrace {
+namespace {
+
+constexpr int kDepths = 4;  // CUDA's own blocks, and pools three deep
+constexpr uint64_t kPoolAlignment = 256;
+
+class BlockPass {
+ public:
+  explicit BlockPass(const Columns& events) : e_(events) {}
+
+  void run(const View<Pointer>& pointers, Allocate allocate) {
+    BlockId* target = output<BlockId>(allocate, e_.count);
+    BlockId* source = output<BlockId>(allocate, e_.count);
+    BlockId* pointee = output<BlockId>(allocate, pointers.count);
+    std::fill_n(pointee, pointers.count, kNone);
+    int64_t next = 0;
+    for (Row row = 0; row < e_.count; ++row) {
+      target[row] = step(row);
+      source[row] = e_.op[row] == Op::Copy ? innermost(e_.source[row]) : kNone;
+      for (; next < pointers.count && pointers[next].row <= row; ++next) {
+        pointee[next] = innermost(pointers[next].address);
+      }
+    }
+    output(allocate, blocks_);
+    output(allocate, handovers_);
+  }
+
+ private:
+  BlockId step(Row row) {
+    switch (e_.op[row]) {
+      case Op::Alloc:
+        return e_.succeeded(row) ? allocate(row) : kNone;
+      case Op::Free:
+        return free(row);
+      case Op::Reclaim:
+        return reclaim(row);
+      case Op::DeviceReset:
+        if (e_.succeeded(row)) reset(row);
+        return kNone;
+      case Op::Share:
+        return maps_[0].at(e_.address[row]);
+      case Op::Prefetch:
+      case Op::Advise:
+      case Op::Copy:
+      case Op::Memset:
+      case Op::WriteValue:
+      case Op::WaitValue:
+        return innermost(e_.address[row]);
+      default:
+        return kNone;
+    }
+  }
+
+  bool is_live(BlockId block) const { return block != kNone && blocks_[block].free == kNone; }
+  int16_t pool_of(BlockId block) const { return e_.pool[blocks_[block].alloc]; }
+  uint64_t start_of(BlockId block) const { return e_.address[blocks_[block].alloc]; }
+
+  BlockId innermost(uint64_t address) const {
+    for (int depth = deepest_; depth >= 0; --depth) {
+      if (BlockId block = maps_[depth].at(address); block != kNone) return block;
+    }
+    return kNone;
+  }
+
+  BlockId allocate(Row row) {
+    const BlockId id = blocks_.size();
+    Block block{row};
+    const uint64_t start = e_.address[row];
+    uint64_t end = end_of(start, e_.size[row]);
+    if (!start || start == end) {
+      // An empty block cannot be told from another, so its life ends where it begins.
+      block.free = block.reclaim = row;
+      blocks_.push_back(block);
+      return id;
+    }
+    if (e_.pool[row]) {
+      // A pool's padding belongs to the block, so an address there is not taken for an earlier tenant's.
+      if (start % kPoolAlignment == 0) end = end_of(end, -end % kPoolAlignment);
+      place_in_slab(block, start);
+    }
+    blocks_.push_back(block);
+    if (block.depth == 0) {
+      maps_[0].assign(start, end, id, [&](BlockId old) { close(old, row); });
+      // Pool blocks above it are stale, unless the pool has mapped more memory under a range it already uses.
+      if (e_.has(row, flag::Virtual)) return id;
+    } else {
+      maps_[block.depth].assign(start, end, id, [&](BlockId old) {
+        close(old, row);  // its free was never seen
+        handovers_.push_back({id, old});
+      });
+    }
+    for (int depth = block.depth + 1; depth <= deepest_; ++depth) {
+      maps_[depth].assign(start, end, kNone, [&](BlockId old) { close(old, row); });
+    }
+    return id;
+  }
+
+  void place_in_slab(Block& block, uint64_t start) {
+    if (BlockId slab = maps_[0].at(start); is_live(slab)) block.parent = slab;
+    for (block.depth = 1; block.depth < kDepths - 1; ++block.depth) {
+      BlockId outer = maps_[block.depth].at(start);
+      if (!is_live(outer) || pool_of(outer) == e_.pool[block.alloc]) break;
+      block.parent = outer;
+    }
+    if (block.parent != kNone) blocks_[block.parent].has_children = true;
+    deepest_ = std::max<int>(deepest_, block.depth);
+  }
+
+  // The block that a free names: the one from the same pool, or else the nearest thing to it.
+  BlockId named_by(Row row) const {
+    const uint64_t address = e_.address[row];
+    if (e_.pool[row]) {
+      for (int depth = deepest_; depth > 0; --depth) {
+        BlockId block = maps_[depth].at(address);
+        if (block != kNone && pool_of(block) == e_.pool[row]) return block;
+      }
+      return innermost(address);
+    }
+    // Given a pool's block by the program, CUDA either fails or frees the slab under the pool's feet.
+    BlockId inner = innermost(address);
+    return !e_.within[row] && is_live(inner) ? inner : maps_[0].at(address);
+  }
+
+  BlockId free(Row row) {
+    const BlockId block = named_by(row);
+    if (e_.result[row] > 0) return block;
+    if (e_.has(row, flag::Virtual)) {
+      maps_[0].each(e_.address[row], end_of(e_.address[row], e_.size[row]), [&](BlockId b) { release(b, row); });
+      return maps_[0].at(e_.address[row]);
+    }
+    const BlockId freed = e_.pool[row] ? block : maps_[0].at(e_.address[row]);
+    if (is_live(freed) && start_of(freed) == e_.address[row] && (blocks_[freed].depth || !e_.pool[row])) {
+      release(freed, row);
+    }
+    return block;
+  }
+
+  void release(BlockId id, Row row) {
+    if (!is_live(id)) return;
+    close(id, row);
+    Block& block = blocks_[id];
+    block.freed_by_call = true;
+    if (e_.has(row, flag::Deferred)) block.reclaim = kNone;
+    if (!block.has_children) return;
+    const uint64_t start = start_of(id), end = end_of(start, e_.size[block.alloc]);
+    for (int depth = block.depth + 1; depth <= deepest_; ++depth) {
+      maps_[depth].each(start, end, [&](BlockId child) { close(child, row); });
+    }
+  }
+
+  void close(BlockId id, Row row) {
+    if (is_live(id)) blocks_[id].free = blocks_[id].reclaim = row;
+  }
+
+  BlockId reclaim(Row row) {
+    BlockId id = named_by(row);
+    if (id != kNone && !is_live(id) && blocks_[id].reclaim == kNone) blocks_[id].reclaim = row;
+    return id;
+  }
+
+  void reset(Row row) {
+    std::vector<BlockId> lost;
+    maps_[0].each(0, UINT64_MAX, [&](BlockId id) {
+      const Row alloc = blocks_[id].alloc;
+      if (is_live(id) && e_.device[alloc] == e_.device[row] && !e_.has(alloc, flag::Async | flag::Virtual)) {
+        lost.push_back(id);
+      }
+    });
+    for (BlockId id : lost) {
+      release(id, row);
+      blocks_[id].freed_by_call = false;
+    }
+  }
+
+  const Columns& e_;
+  std::array<AddressMap, kDepths> maps_;
+  int deepest_ = 0;
+  std::vector<Block> blocks_;
+  std::vector<Handover> handovers_;
+};
+
+}  // namespace
+
+ALLOTRACE_EXPORT int allotrace_blocks(const Columns* events, const View<Pointer>* pointers, Allocate allocate) {
+  return guarded([&] { BlockPass(*events).run(*pointers, allocate); });
+}
+
+}  // namespace allotrace

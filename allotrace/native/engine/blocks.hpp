@@ -1,0 +1,22 @@
+// The tables of analysis/blocks.py, which explains their fields.
+#pragma once
+
+#include "columns.hpp"
+
+namespace allotrace {
+
+#pragma pack(push, 1)
+struct Block {
+  Row alloc, free = kNone, reclaim = kNone;
+  BlockId parent = kNone;
+  uint8_t depth = 0;
+  bool has_children = false;
+  bool freed_by_call = false;
+};
+
+struct Handover {
+  BlockId tenant, previous;
+};
+#pragma pack(pop)
+
+}  // namespace allotrace

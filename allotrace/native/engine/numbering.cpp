@@ -1,0 +1,43 @@
+// Block ids for the trace file, and symbol names for its stacks.
+#include <cxxabi.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <unordered_map>
+
+#include "columns.hpp"
+
+namespace allotrace {
+
+struct Numbering {
+  BlockId next = 0;
+  // For each pool, the last block at each address. It is kept after its free, which a reclaim or a second free names.
+  std::unordered_map<int16_t, std::unordered_map<uint64_t, BlockId>> last;
+};
+
+ALLOTRACE_EXPORT Numbering* allotrace_numbering_new() { return new Numbering; }
+ALLOTRACE_EXPORT void allotrace_numbering_delete(Numbering* numbering) { delete numbering; }
+
+ALLOTRACE_EXPORT void allotrace_numbering_fill(Numbering* numbering, const Columns* columns) {
+  const Columns& e = *columns;
+  for (Row row = 0; row < e.count; ++row) {
+    e.block[row] = kNone;
+    if (e.op[row] == Op::Alloc && e.succeeded(row)) {
+      e.block[row] = numbering->next++;
+      if (e.address[row]) numbering->last[e.pool[row]][e.address[row]] = e.block[row];
+    } else if (e.op[row] == Op::Free || e.op[row] == Op::Reclaim) {
+      const auto& blocks = numbering->last[e.pool[row]];
+      if (auto found = blocks.find(e.address[row]); found != blocks.end()) e.block[row] = found->second;
+    }
+  }
+}
+
+ALLOTRACE_EXPORT int allotrace_demangle(const char* symbol, char* buffer, int size) {
+  char* name = abi::__cxa_demangle(symbol, nullptr, nullptr, nullptr);
+  if (!name) return 0;
+  std::snprintf(buffer, size, "%s", name);
+  std::free(name);
+  return 1;
+}
+
+}  // namespace allotrace

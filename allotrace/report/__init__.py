@@ -1,0 +1,1 @@
+"""Findings and accounts as text, JSON and HTML."""

@@ -1,0 +1,77 @@
+"""The event table, one NumPy array per column."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Final, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.trace.schema import NONE
+
+Rows = NDArray[np.signedinteger[Any]]
+Mask = NDArray[np.bool_]
+
+
+def _column(dtype: str, default: int = 0) -> Any:
+    return field(metadata={"dtype": np.dtype(dtype), "default": default})
+
+
+@dataclass
+class Events:
+    """An event's id is its row. native/engine/columns.hpp lists the columns in this order."""
+
+    time: NDArray[np.int64] = _column("i8")  # ns since the recording began; never decreases
+    duration: NDArray[np.int64] = _column("i8")  # ns until the call returned to the host
+    op: NDArray[np.uint8] = _column("u1")
+    name: NDArray[np.int32] = _column("i4")  # index into Trace.names: the function that was called
+    label: NDArray[np.int32] = _column("i4")  # index into Trace.labels: the kernel or the mark
+    thread: NDArray[np.int32] = _column("i4")
+    device: NDArray[np.int16] = _column("i2")
+    stream: NDArray[np.int32] = _column("i4", NONE)
+    cuda_event: NDArray[np.int32] = _column("i4", NONE)
+    graph: NDArray[np.int32] = _column("i4", NONE)
+    result: NDArray[np.int16] = _column("i2")
+    flags: NDArray[np.uint32] = _column("u4")
+    pool: NDArray[np.int16] = _column("i2")  # index into Meta.pools: who serves this block; 0 is CUDA itself
+    within: NDArray[np.int16] = _column("i2")  # the pool that made this call; 0 is the program
+    block: NDArray[np.int32] = _column("i4", NONE)
+    address: NDArray[np.uint64] = _column("u8")
+    size: NDArray[np.uint64] = _column("u8")
+    memory: NDArray[np.uint8] = _column("u1")
+    source: NDArray[np.uint64] = _column("u8")
+    source_memory: NDArray[np.uint8] = _column("u1")
+    value: NDArray[np.int64] = _column("i8")
+    stack: NDArray[np.int32] = _column("i4", NONE)
+    origin: NDArray[np.int32] = _column("i4", NONE)  # in a replay, the row of the recording that this repeats
+
+    @classmethod
+    def of(cls, count: int, **columns: Any) -> Self:
+        """`count` events. A column is an array or one value for all; the rest take their defaults."""
+        if unknown := columns.keys() - COLUMNS.keys():
+            raise TypeError(f"no such column: {', '.join(sorted(unknown))}")
+        arrays = {}
+        for name, dtype in COLUMNS.items():
+            arrays[name] = np.zeros(count, dtype)
+            if name in columns or DEFAULTS[name]:
+                arrays[name][:] = columns.get(name, DEFAULTS[name])
+        return cls(**arrays)
+
+    def __len__(self) -> int:
+        return len(self.time)
+
+    def __getitem__(self, rows: slice | Rows | Mask) -> Self:
+        return type(self)(**{name: getattr(self, name)[rows] for name in COLUMNS})
+
+    def where(self, *ops: int) -> Rows:
+        """The rows of these operations, whatever their result."""
+        wanted = np.zeros(256, bool)
+        wanted[list(ops)] = True
+        return np.flatnonzero(wanted[self.op])
+
+    def has(self, flag: int, rows: Rows | int | slice = slice(None)) -> Mask:
+        """Whether each row carries any bit of `flag`."""
+        return np.asarray(self.flags[rows] & np.uint32(flag) != 0)
+
+
+COLUMNS: Final[dict[str, np.dtype[Any]]] = {f.name: f.metadata["dtype"] for f in fields(Events)}
+DEFAULTS: Final[dict[str, int]] = {f.name: f.metadata["default"] for f in fields(Events)}

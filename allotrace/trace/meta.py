@@ -1,0 +1,81 @@
+"""What a trace says about its run as a whole. It is stored as JSON in the file's schema."""
+
+import json
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from typing import Any, Self, get_args, get_origin, get_type_hints
+
+
+@dataclass(frozen=True)
+class Pool:
+    """An allocator that an adaptor watched."""
+
+    library: str  # cuda, rmm, torch or cupy
+    kind: str  # RMM: cuda, managed, async, pool, arena, binning, fixed, ...; PyTorch and CuPy: device or pinned
+
+    def __str__(self) -> str:
+        return "CUDA" if self.library == "cuda" else f"{self.library} {self.kind}"
+
+
+CUDA = Pool("cuda", "cuda")
+
+
+@dataclass
+class Device:
+    index: int = 0
+    name: str = ""
+    uuid: str = ""
+    total_bytes: int = 0
+    compute_capability: str = ""
+    concurrent_managed_access: bool = True
+    pageable_memory_access: bool = False
+
+
+@dataclass
+class Meta:
+    source: str = "recording"  # recording, replay, rmm-log or torch-snapshot
+    command: list[str] = field(default_factory=list)
+    run: str = ""  # shared by all processes of one run
+    host: str = ""
+    pid: int = 0
+    started: int = 0  # ns since the Unix epoch; 0 when unknown
+    complete: bool = True  # false when the run was killed, or events were lost
+    ordered: bool = True  # CUDA's own calls are here, so order can be proved
+    from_start: bool = True  # false when blocks, streams and events may be older than the trace
+    deep: bool = False
+    notices: list[str] = field(default_factory=list)  # what was lost or could not be watched, a sentence each
+    devices: list[Device] = field(default_factory=list)
+    pools: list[Pool] = field(default_factory=lambda: [CUDA])
+    versions: dict[str, str] = field(default_factory=dict)
+    settings: dict[str, str] = field(default_factory=dict)  # allocator and rank settings
+
+    def device(self, index: int) -> Device:
+        """The device with that index; one with default attributes if the trace does not describe it."""
+        return next((device for device in self.devices if device.index == index), Device(index))
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self), separators=(",", ":"))
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        """Raises ValueError when a value has the wrong type. Keys from later releases are ignored."""
+        meta: Self = _convert(cls, json.loads(text), "metadata")
+        return meta
+
+
+def _convert(kind: Any, value: Any, where: str) -> Any:
+    container: Any = dict if is_dataclass(kind) else get_origin(kind) or kind
+    if type(value) is not container or (container is int and abs(value) >= 1 << 63):
+        raise ValueError(f"{where} is not a valid {container.__name__}")
+    if isinstance(kind, type) and is_dataclass(kind):
+        hints = get_type_hints(kind)
+        given = {f.name: _convert(hints[f.name], value[f.name], f.name) for f in fields(kind) if f.name in value}
+        try:
+            return kind(**given)
+        except TypeError:
+            raise ValueError(f"{where} lacks a field") from None
+    if container is list:
+        return [_convert(get_args(kind)[0], item, where) for item in value]
+    if container is dict:
+        return {key: _convert(get_args(kind)[1], item, where) for key, item in value.items()}
+    # JSON can spell a lone surrogate, which could not be printed.
+    return value.encode(errors="replace").decode() if container is str else value

@@ -1,0 +1,21 @@
+"""Fills the `block` column, so that whatever makes a trace need only give addresses."""
+
+import ctypes
+import weakref
+
+from allotrace.native.bridge import columns_of, engine
+from allotrace.trace.events import Events
+
+
+class BlockNumbering:
+    """Block `k` is the trace's k-th successful allocation. Feed it the events in order, in as many pieces as suits."""
+
+    def __init__(self) -> None:
+        library = engine()
+        library.allotrace_numbering_new.restype = ctypes.c_void_p
+        self._state = ctypes.c_void_p(library.allotrace_numbering_new())
+        weakref.finalize(self, library.allotrace_numbering_delete, self._state)
+
+    def fill(self, events: Events) -> None:
+        events.block = events.block.copy()
+        engine().allotrace_numbering_fill(self._state, ctypes.byref(columns_of(events)))

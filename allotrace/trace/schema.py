@@ -1,0 +1,134 @@
+"""The trace's vocabulary and columns. docs/trace-format.md explains each; native/schema.hpp mirrors the numbers.
+
+The format grows by adding columns, operations and flags. Nothing here is renamed or renumbered.
+"""
+
+from enum import IntEnum, IntFlag
+from typing import Final
+
+import numpy as np
+
+FORMAT_VERSION: Final = 1
+
+NONE: Final = -1
+"""No stream, CUDA event, graph, block, device, stack or row."""
+
+PENDING: Final = -1
+"""The result of a call that had not returned when the recording ended."""
+
+
+class Op(IntEnum):
+    """What an event did. The `name` column says through which function."""
+
+    CALL = 0  # any other call, kept because it failed
+    ALLOC = 1
+    FREE = 2
+    RECLAIM = 3  # the pool may now reuse a block whose FREE was DEFERRED
+    VIRTUAL = 4  # address ranges and physical handles; mapping and unmapping are ALLOC and FREE
+    SHARE = 5  # the block was exported to another process
+    PREFETCH = 6
+    ADVISE = 7
+    COPY = 8
+    MEMSET = 9
+    LAUNCH = 10
+    HOST_FUNCTION = 11
+    STREAM_CREATE = 12
+    STREAM_DESTROY = 13
+    STREAM_SYNC = 14
+    STREAM_QUERY = 15
+    STREAM_WAIT = 16  # with no stream: the whole device waits
+    EVENT_CREATE = 17
+    EVENT_DESTROY = 18
+    EVENT_RECORD = 19  # with no stream: covers the whole device
+    EVENT_SYNC = 20
+    EVENT_QUERY = 21
+    DEVICE_SYNC = 22
+    DEVICE_RESET = 23
+    WRITE_VALUE = 24
+    WAIT_VALUE = 25  # with no address: waits for something outside the trace
+    CAPTURE_BEGIN = 26
+    CAPTURE_END = 27
+    GRAPH_INSTANTIATE = 28  # `graph` takes the work of the graph in `value`; NONE there means work we cannot see
+    GRAPH_LAUNCH = 29
+    GRAPH_DESTROY = 30
+    LAST_ERROR = 31  # the program collected the error in `value`
+    MARK_BEGIN = 32
+    MARK_END = 33
+
+
+class Memory(IntEnum):
+    """What an address pointed at when the call was made."""
+
+    UNKNOWN = 0
+    DEVICE = 1
+    MANAGED = 2
+    PINNED = 3
+    REGISTERED = 4
+    PAGEABLE = 5  # ordinary host memory
+    UNMAPPED = 6  # neither CUDA's nor readable by the host
+    ARRAY = 7  # a CUDA array, which has no address
+
+
+class Flag(IntFlag):
+    ASYNC = 1 << 0  # the stream-ordered form of an allocation, free, copy or memset
+    RUNTIME = 1 << 1  # made through the runtime API, so a failure stays in the last-error slot
+    BATCH = 1 << 2  # part of the same call as the thread's previous event
+    IMPLICIT = 1 << 3  # no such call was seen: the stream, event or block was there when we first met it
+    NON_BLOCKING = 1 << 4
+    LEGACY = 1 << 5
+    PER_THREAD = 1 << 6
+    VIRTUAL = 1 << 7  # a mapping made with cuMemMap
+    EXTERNAL = 1 << 8  # a block or event of another process; a record or wait that reaches outside its capture
+    GRAPH_POOL = 1 << 9  # the pool keeps this memory for a graph, even after the block is freed
+    DEFERRED = 1 << 10  # the pool holds the block back until a RECLAIM
+    PEER = 1 << 11  # a peer copy; `value` is the source device
+    TRUNCATED = 1 << 12  # there may be more pointers than those listed
+    BLOCKING = 1 << 13  # the memory has the SYNC_MEMOPS attribute
+    DISCARD = 1 << 14  # a MEMSET that leaves the contents undefined
+    EAGER_SOURCE = 1 << 15  # the source is read during the call, outside stream order
+
+
+class PointerFlag(IntFlag):
+    NOISY_SLOT = 1 << 0  # in some launch of this kernel, this slot held a value that is neither null nor a pointer
+    UNSEEN = 1 << 1  # CUDA knows this memory, but its allocation is not in the trace
+
+
+class Result(IntEnum):
+    """The CUDA results that have a meaning to us. The runtime and the driver number these alike."""
+
+    SUCCESS = 0
+    INVALID_VALUE = 1
+    OUT_OF_MEMORY = 2
+    INVALID_DEVICE = 101
+    INVALID_HANDLE = 400
+    NOT_READY = 600
+    ILLEGAL_ADDRESS = 700
+    UNKNOWN = 999
+
+
+POINTER: Final = np.dtype(
+    [
+        ("row", "i4"),
+        ("address", "u8"),
+        ("offset", "u2"),  # in the launch's parameter buffer, or in the uploaded bytes
+        ("parameter", "u2"),
+        ("parameter_size", "u2"),
+        ("memory", "u1"),
+        ("flags", "u1"),
+    ]
+)
+"""A word that looks like a pointer, among a launch's arguments or in a small upload."""
+
+SHAPE: Final = np.dtype(
+    [
+        ("row", "i4"),
+        ("width", "i8"),
+        ("height", "i8"),
+        ("depth", "i8"),
+        ("pitch", "i8"),
+        ("slice", "i8"),
+        ("source_pitch", "i8"),
+        ("source_slice", "i8"),
+    ]
+)
+"""The geometry of a 2D or 3D copy, memset or allocation. Width, pitches and slices are in bytes."""

@@ -1,0 +1,57 @@
+"""Call stacks, each stored once."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Frame(NamedTuple):
+    file: str  # the source file; for native code without debug information, the binary
+    line: int  # 0 when unknown
+    function: str
+    module: str = ""  # the binary that holds a native frame; empty for Python
+
+
+Stack = tuple[Frame, ...]
+"""Innermost frame first."""
+
+
+@dataclass
+class Stacks:
+    """Stack `k` is `frames[i] for i in members[offsets[k]:offsets[k + 1]]`."""
+
+    frames: list[Frame]
+    members: NDArray[np.int32]
+    offsets: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, stacks: Iterable[Iterable[Frame]] = ()) -> Self:
+        index: dict[Frame, int] = {}
+        members: list[int] = []
+        offsets = [0]
+        for stack in stacks:
+            members.extend(index.setdefault(frame, len(index)) for frame in stack)
+            offsets.append(len(members))
+        return cls(list(index), np.array(members, np.int32), np.array(offsets, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, stack: int | np.integer) -> Stack:
+        """NONE gives the empty stack."""
+        if stack < 0:
+            return ()
+        return tuple(self.frames[i] for i in self.members[self.offsets[stack] : self.offsets[stack + 1]].tolist())
+
+    def innermost(self, wanted: NDArray[np.bool_]) -> NDArray[np.int32]:
+        """For each stack, its first frame among those `wanted`, or -1.
+
+        One more entry, -1, follows, so that the result can be indexed by a `stack` column that holds NONE.
+        """
+        hits = np.append(np.flatnonzero(wanted[self.members]), len(self.members))
+        first = hits[np.searchsorted(hits, self.offsets[:-1])]
+        found = np.where(first < self.offsets[1:], np.append(self.members, -1)[first], -1)
+        return np.append(found, -1).astype(np.int32)
