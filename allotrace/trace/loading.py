@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 from allotrace.errors import TraceError
+from allotrace.trace.importers import import_foreign
 from allotrace.trace.model import Trace
 from allotrace.trace.reader import MAGIC, Progress, read_trace
 
@@ -19,4 +20,4 @@ def load_trace(path: str | os.PathLike[str], progress: Progress | None = None) -
         raise TraceError(f"{path} is empty.")
     if head == MAGIC:
         return read_trace(path, progress)
-    raise TraceError(f"{path} is not a trace.")
+    return import_foreign(path, progress)
