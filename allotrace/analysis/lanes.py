@@ -1,0 +1,103 @@
+"""Sorts events by stream and by thread, so that any stretch of any one can be found at once."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.analysis.study import Analysis
+from allotrace.trace.events import Events, Rows
+from allotrace.trace.schema import NONE, Op, Result
+
+_CHUNK: Final = 1 << 17
+
+
+class Kind(IntEnum):
+    """The operations, in as few families as can be told apart by colour."""
+
+    ALLOCATE = 0
+    FREE = 1
+    LAUNCH = 2
+    COPY = 3
+    PREFETCH = 4
+    SYNC = 5
+    OTHER = 6
+    FAILED = 7
+
+
+_OPS: Final = {
+    Kind.ALLOCATE: [Op.ALLOC],
+    Kind.FREE: [Op.FREE, Op.RECLAIM],
+    Kind.LAUNCH: [Op.LAUNCH, Op.GRAPH_LAUNCH, Op.HOST_FUNCTION],
+    Kind.COPY: [Op.COPY, Op.MEMSET, Op.WRITE_VALUE],
+    Kind.PREFETCH: [Op.PREFETCH, Op.ADVISE],
+    Kind.SYNC: [op for op in Op if op.name.endswith(("_SYNC", "_QUERY", "_WAIT", "_RECORD")) or op == Op.WAIT_VALUE],
+}
+_KIND_OF_OP: Final = np.full(256, Kind.OTHER, np.uint8)
+for _kind, _ops in _OPS.items():
+    _KIND_OF_OP[_ops] = _kind
+
+
+def kinds_of(events: Events, rows: Rows | slice) -> NDArray[np.uint8]:
+    kinds = np.take(_KIND_OF_OP, events.op[rows])
+    result = events.result[rows]
+    kinds[(result > 0) & (result != Result.NOT_READY)] = Kind.FAILED
+    return kinds
+
+
+@dataclass(frozen=True)
+class Lane:
+    name: str
+    rows: dict[Kind, Rows]  # rising; only the kinds that occur
+
+    def neighbour(self, row: int, step: int) -> int:
+        """The lane's next event after `row`, or with a step of -1 its last before. NONE at the end."""
+        places = [
+            (rows, int(rows.searchsorted(np.int32(row + (step > 0)))) - (step < 0)) for rows in self.rows.values()
+        ]
+        found = [int(rows[place]) for rows, place in places if 0 <= place < len(rows)]
+        return min(found, key=lambda other: abs(other - row), default=NONE)
+
+
+class Lanes(list[Lane]):
+    """The streams that were given work, then the host's threads. An event on a stream is in its thread's lane too."""
+
+    def __init__(self, analysis: Analysis) -> None:
+        self._events = events = analysis.events
+        streams = _split(events, events.stream)
+        streams.pop(NONE, None)
+        busy = sorted(number for number, rows in streams.items() if rows.keys() != {Kind.OTHER})
+        threads = _split(events, events.thread)
+        self.idle_streams = len(streams) - len(busy)
+        self.streams = {number: lane for lane, number in enumerate(busy)}
+        self.threads = {number: lane for lane, number in enumerate(sorted(threads), len(busy))}
+        self.extend(Lane(analysis.streams.name(number).removeprefix("the "), streams[number]) for number in busy)
+        self.extend(Lane(f"thread {number}" if number else "host", threads[number]) for number in self.threads)
+        self.kinds = sorted({kind for lane in self for kind in lane.rows})
+
+    def of(self, row: int) -> int:
+        """The lane of an event's stream; failing that, of its thread."""
+        return self.streams.get(int(self._events.stream[row]), self.threads[int(self._events.thread[row])])
+
+
+def _split(events: Events, owners: NDArray[np.int32]) -> dict[int, dict[Kind, Rows]]:
+    """The rows of each owner and kind. Chunks that fit in the cache sort several times faster than the whole."""
+    pieces: dict[int, list[Rows]] = {}
+    for start in range(0, len(events), _CHUNK):
+        chunk = slice(start, start + _CHUNK)
+        lowest, highest = int(owners[chunk].min()), int(owners[chunk].max())
+        key_type = np.min_scalar_type((highest - lowest + 1) * len(Kind))
+        keys = (owners[chunk].astype(np.int64) - lowest).astype(key_type) * len(Kind) + kinds_of(events, chunk)
+        order = np.argsort(keys, kind="stable")
+        keys = np.take(keys, order)
+        cuts = np.flatnonzero(keys[1:] != keys[:-1]) + 1
+        rows = order.astype(np.int32) + np.int32(start)
+        for key, piece in zip(keys[np.append(0, cuts)].tolist(), np.split(rows, cuts), strict=True):
+            pieces.setdefault(key + lowest * len(Kind), []).append(piece)
+    found: dict[int, dict[Kind, Rows]] = {}
+    for key in sorted(pieces):
+        owner, kind = divmod(key, len(Kind))
+        found.setdefault(owner, {})[Kind(kind)] = np.concatenate(pieces.pop(key))
+    return found

@@ -1,0 +1,95 @@
+"""Starts Qt and runs the window."""
+
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from PySide6.QtCore import QSettings, QTimer, QtMsgType, qInstallMessageHandler
+from PySide6.QtWidgets import QApplication
+
+from allotrace.analysis import Severity
+from allotrace.errors import UserError
+from allotrace.trace.model import Trace
+from allotrace.viewer import moves
+from allotrace.viewer.jobs import Job
+from allotrace.viewer.window import Window, save_png
+
+
+def start_qt() -> QApplication:
+    heard: list[str] = []
+
+    def listen(kind: QtMsgType, _: object, message: str) -> None:
+        heard.append(" ".join(message.split()))
+        # Qt aborts as soon as this returns, so no exception could carry the message out.
+        if kind == QtMsgType.QtFatalMsg:
+            print(
+                f"allotrace: the window cannot be opened: {heard[0].rstrip('.')}. Check the display, and on Debian or "
+                "Ubuntu install libxcb-cursor0. `allotrace view TRACE --screenshot FILE.png` needs no display.",
+                file=sys.stderr,
+                flush=True,
+            )
+            os._exit(2)
+
+    before = qInstallMessageHandler(listen)
+    application = QApplication(["allotrace"])
+    qInstallMessageHandler(before)
+    application.setStyle("Fusion")  # the one style that obeys a palette everywhere
+
+    # NumPy gives the interpreter up in most calls, and with a job running each would wait 5 ms to get it back.
+    sys.setswitchinterval(0.0002)
+    # Qt objects must die on this thread, so the collector must never run on a job's.
+    gc.disable()
+    gc.freeze()
+    collector = QTimer(application, interval=1000)
+    collector.timeout.connect(lambda: gc.collect())
+    collector.start()
+    return application
+
+
+def run_until(done: Callable[[], object]) -> None:
+    while True:
+        QApplication.processEvents()
+        if done():
+            return
+        time.sleep(0.002)
+
+
+def show_window(path: Path | None, reading: Job[Trace] | None) -> None:
+    application = start_qt()
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    window = Window(QSettings("allotrace", "viewer"))
+    if path:
+        window.open(path, reading)
+    window.show()
+    application.exec()
+    if threading.active_count() > 1:
+        # Python's shutdown would unload libraries under a job that is still in one of them.
+        os._exit(0)
+
+
+def take_screenshot(path: Path, reading: Job[Trace], target: Path) -> None:
+    """The window once all is loaded, on the worst finding if there is one. It reads and writes no settings."""
+    reading.thread.join()
+    trace = reading.result()
+    start_qt()
+    qInstallMessageHandler(lambda *_: None)  # the offscreen platform remarks on each thing that it does not support
+    window = Window()
+    session = window.session
+    window.show()
+    session.show(trace, path)
+    run_until(lambda: not session.background.is_running())
+    assert session.parts
+    if session.parts.stopped:
+        raise UserError(session.parts.stopped)
+    if (findings := session.parts.findings) and findings[0].severity != Severity.NOTE:
+        moves.show_finding(session, findings[0])
+    else:
+        moves.show_peak(session)
+    run_until(lambda: not session.background.is_running())
+    save_png(window, target)
+    window.close()

@@ -1,0 +1,68 @@
+"""The horizontal axis that all plots share: nanoseconds, or one unit for each event."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.trace.events import Events, Rows
+
+_UNITS = ((1e9, "s"), (1e6, "ms"), (1e3, "µs"), (1, "ns"))
+
+
+def format_duration(nanoseconds: float) -> str:
+    scale, unit = next((pair for pair in _UNITS if abs(nanoseconds) >= pair[0]), _UNITS[-1])
+    return f"{nanoseconds / scale:,.0f} {unit}" if nanoseconds >= 1e12 else f"{nanoseconds / scale:.4g} {unit}"
+
+
+def has_times(events: Events) -> bool:
+    """A trace made from a file without times has its events 1 ns apart."""
+    return len(events) > 1 and int(events.time[-1] - events.time[0]) > 2 * len(events)
+
+
+class Axis:
+    def __init__(self, events: Events, by_time: bool) -> None:
+        self._events = events
+        self.by_time = by_time and len(events) > 0
+        self.shortest = 50.0 if self.by_time else 4.0
+        last = float(events.time[-1] + events.duration[-1]) if self.by_time else float(len(events))
+        first = float(events.time[0]) if self.by_time else 0.0
+        # Beyond this a float cannot tell one pixel from the next.
+        self.shortest = max(self.shortest, last * 1e-12)
+        length = max(last - first, self.shortest)
+        self.whole = (first - length * 0.01, first + length * 1.02)
+
+    def start(self, rows: Rows | int) -> NDArray[np.float64]:
+        return np.asarray(self._events.time[rows] if self.by_time else rows, np.float64)
+
+    def end(self, rows: Rows | int) -> NDArray[np.float64]:
+        """When each call returned."""
+        return np.asarray(self.start(rows) + (self._events.duration[rows] if self.by_time else 0.85))
+
+    def rows(self, places: Any) -> NDArray[np.int32]:
+        """The first row at or after each place."""
+        whole = np.ceil(places).astype(np.int64)
+        found = np.searchsorted(self._events.time, whole) if self.by_time else np.clip(whole, 0, len(self._events))
+        return np.asarray(found, np.int32)
+
+    def row_before(self, place: float) -> int:
+        """The last row that had begun by this place; -1 if none had."""
+        return int(self.rows(math.floor(place) + 1)) - 1
+
+    def length_text(self, length: float) -> str:
+        return format_duration(length) if self.by_time else f"{length:,.0f} events"
+
+    def text(self, place: float, step: float) -> str:
+        """A place, with enough digits to tell it from one a step away."""
+        if not self.by_time:
+            return f"#{place:,.0f}"
+        scale, unit = next((pair for pair in _UNITS if self.whole[1] >= pair[0]), _UNITS[-1])
+        return f"{place / scale:,.{max(0, math.ceil(math.log10(scale / max(step, 1)) - 1e-9))}f} {unit}"
+
+    def ticks(self, low: float, high: float, most: float) -> list[tuple[float, str]]:
+        rough = max((high - low) / max(most, 1), 1)
+        power = 10 ** math.floor(math.log10(rough))
+        step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+        counts = range(max(math.ceil(low / step), 0), math.floor(high / step) + 1)
+        return [(count * step, self.text(count * step, step)) for count in counts]

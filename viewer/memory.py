@@ -1,0 +1,257 @@
+"""Memory over time."""
+
+from functools import partial
+from typing import Any, Final
+
+import numpy as np
+from PySide6.QtCore import QLineF, QPointF, QRectF
+from PySide6.QtGui import QColor, QPainter
+
+from allotrace.analysis.marks import Marks
+from allotrace.trace.events import Rows
+from allotrace.trace.schema import NONE
+from allotrace.units import format_bytes
+from allotrace.viewer import moves
+from allotrace.viewer.drawing import (
+    Pixels,
+    draw_steps,
+    draw_tag,
+    draw_text,
+    draw_upright,
+    fill_boxes,
+    fill_columns,
+    pen,
+)
+from allotrace.viewer.legend import Entry
+from allotrace.viewer.overlays import Overlay
+from allotrace.viewer.pane import Pane
+from allotrace.viewer.scope import OTHER_SITES
+from allotrace.viewer.session import Parts, Session
+from allotrace.viewer.theme import faded
+
+MARK_LEVELS: Final = 3
+
+
+def why_no_blocks(session: Session, parts: Parts) -> str:
+    if not parts.holdings:
+        return session.why_missing()
+    if len(parts.holdings.space) or len(parts.holdings.failures):
+        return ""
+    return "The program allocated nothing here." if len(parts.analysis.blocks) else "This trace has no allocations."
+
+
+class MemoryPane(Pane):
+    """Each column of pixels shows the moment at which most was live in it, so no spike is lost."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, "Memory over time")
+        self.rows: Rows = np.zeros(0, np.int32)
+        self.live: Pixels = np.zeros(0)
+        self.reserved: Pixels = np.zeros(0)
+        self.overlays: dict[str, Pixels] = {}
+        self._bands: list[Pixels] = []
+        self._line = self.fontMetrics().height() + 2
+        self._top, self._levels, self._ceiling = 1.0, 0, 0
+        self._grid: list[float] = []
+
+    def why_empty(self, parts: Parts) -> str:
+        return why_no_blocks(self.session, parts)
+
+    def y_of(self, values: Any) -> Pixels:
+        floor = self.height() - 2
+        return np.asarray(np.floor(floor - np.asarray(values) / self._top * max(floor - self._ceiling, 1)))
+
+    def prepare(self, parts: Parts) -> None:
+        assert parts.holdings and parts.accounts
+        holdings, marks = parts.holdings, parts.accounts.marks
+        self.rows, self.live = holdings.live.highest(self.edges)
+        self.reserved = holdings.reserved.highest(self.edges)[1] if holdings.knows_reserved else self.live
+        self._bands = [band.curve.sample(self.rows) for band in holdings.bands]
+        self.overlays = {
+            name: self._sample(parts, overlay, holdings.scope.device)
+            for name, overlay in self.session.overlays.items()
+            if holdings.scope.device in overlay.curves
+        }
+        self._levels = min(int(marks.depth.max(initial=-1)) + 1, MARK_LEVELS)
+        self._ceiling = (self._levels + 1) * self._line + 6
+        highest = max(16, *(int(values.max()) for values in (self.live, self.reserved, *self.overlays.values())))
+        self._top = float(holdings.capacity if highest < holdings.capacity < 1.5 * highest else highest)
+        lines = max((self.height() - self._ceiling) / (1.6 * self._line), 1)
+        step = 2 ** max(int(np.ceil(np.log2(self._top / lines))), 0)
+        values = range(0, int(self._top) + 1, step)
+        self._grid = [float(self.y_of(float(value))) for value in values]
+        self.set_ticks([(y, format_bytes(value)) for y, value in zip(self._grid[1:], values[1:], strict=True)])
+
+    def _sample(self, parts: Parts, overlay: Overlay, device: int) -> Pixels:
+        edges = self.edges
+        if overlay.times is not None:
+            times = parts.analysis.events.time[np.minimum(edges, len(parts.analysis.events) - 1)]
+            if parts.axis.by_time:
+                times = np.ceil(self.place_at(np.arange(len(edges)))).astype(np.int64)
+            edges = np.searchsorted(overlay.times[device], times)
+        values = overlay.curves[device].highest(edges)[1]
+        return values if overlay.failed_row == NONE else np.where(self.edges[:-1] > overlay.failed_row, 0, values)
+
+    def _overlay_colours(self) -> dict[str, str]:
+        return {name: colour for name, colour in self.session.overlay_colours().items() if name in self.overlays}
+
+    def legend(self, parts: Parts) -> list[Entry]:
+        assert parts.holdings
+        holdings, theme = parts.holdings, self.session.theme
+        entries = [
+            Entry(band.name, colour, action=partial(moves.show_block, self.session, band.largest))
+            for band, colour in zip(holdings.bands, theme.bands, strict=False)
+        ]
+        if len(entries) == OTHER_SITES:
+            entries.append(Entry("other sites", theme.other))
+        entries.append(
+            Entry("reserved", theme.text, True) if holdings.knows_reserved else Entry("reserved: not in this file")
+        )
+        return entries + [Entry(name, colour, True) for name, colour in self._overlay_colours().items()]
+
+    def paint_picture(self, painter: QPainter, parts: Parts) -> None:
+        assert parts.holdings and parts.accounts
+        holdings, theme, area = parts.holdings, self.session.theme, self.area
+        bottom, live, reserved = self.y_of(0 * self.live), self.y_of(self.live), self.y_of(self.reserved)
+        fill_columns(painter, theme.slab, reserved, live)
+        fill_boxes(
+            painter,
+            faded(theme.other, 0.25),
+            np.zeros(len(self._grid)),
+            self._grid,
+            area.width(),
+            np.add(self._grid, 1),
+        )
+        total = np.zeros_like(self.live)
+        painter.setOpacity(0.35 if self.overlays else 1)
+        for values, colour in zip(self._bands, theme.bands, strict=False):
+            total = total + values
+            fill_columns(painter, colour, top := self.y_of(total), bottom)
+            bottom = top
+        fill_columns(painter, theme.other, live, bottom)
+        painter.setOpacity(1)
+        if holdings.knows_reserved:
+            draw_steps(painter, theme.text, reserved)
+        if self._top >= holdings.capacity > 0:
+            y = float(self.y_of(holdings.capacity))
+            painter.setPen(pen(theme.dim, dashed=True))
+            painter.drawLine(QLineF(0, y, area.width(), y))
+            draw_text(
+                painter,
+                theme.dim,
+                QRectF(4, y - self._line, 300, self._line),
+                f"the card: {format_bytes(holdings.capacity)}",
+            )
+        for name, colour in self._overlay_colours().items():
+            draw_steps(painter, colour, self.y_of(self.overlays[name]), 2)
+        self._paint_marks(painter, parts, parts.accounts.marks)
+        self._paint_moments(painter, parts)
+
+    def _visible_marks(self, marks: Marks) -> Rows:
+        begun = int(marks.begin.searchsorted(self.edges[-1]))
+        return np.flatnonzero((marks.end[:begun] >= self.edges[0]) & (marks.depth[:begun] < MARK_LEVELS))
+
+    def _paint_marks(self, painter: QPainter, parts: Parts, marks: Marks) -> None:
+        theme, shown, width = self.session.theme, self._visible_marks(marks), int(self.area.width())
+        left, right = (
+            np.clip(self.x_of(parts.axis.start(rows[shown])), 0, width).astype(np.int64)
+            for rows in (marks.begin, marks.end)
+        )
+        right = np.maximum(right - 1, left + 1)
+        for level in range(self._levels):
+            here, top = marks.depth[shown] == level, level * self._line + 1
+            cover = np.bincount(left[here], minlength=width + 2) - np.bincount(right[here], minlength=width + 2)
+            tops = np.full(width, top)
+            fill_columns(painter, theme.highlight, tops, tops + (np.cumsum(cover)[:width] > 0) * (self._line - 1))
+            # The ranges of several threads may overlap, and only one can be named at a time.
+            free_from = 0
+            for k in np.flatnonzero(here & (right - left > 30))[:200].tolist():
+                if left[k] >= free_from:
+                    free_from = right[k]
+                    box = QRectF(left[k] + 3, top, right[k] - left[k] - 4, self._line - 1)
+                    draw_text(painter, theme.text, box, marks.name(shown[k]))
+
+    def _visible_failures(self, parts: Parts) -> Rows:
+        assert parts.holdings
+        return parts.holdings.failures[slice(*parts.holdings.failures.searchsorted(self.edges[[0, -1]]))]
+
+    def _paint_moments(self, painter: QPainter, parts: Parts) -> None:
+        assert parts.holdings
+        theme, area, taken = self.session.theme, self.area, list[QRectF]()
+        y = self._ceiling - self._line / 2 - 4
+
+        def flag(row: int, colour: str, text: str) -> None:
+            if self.edges[0] <= row < self.edges[-1]:
+                draw_upright(painter, pen(colour, dashed=True), x := self.x_of_row(parts, row), y, area.height())
+                draw_tag(painter, colour, QPointF(x, y), text, area.adjusted(0, y - self._line / 2, 0, 0), taken)
+
+        if len(failures := self._visible_failures(parts)):
+            x = np.unique(np.floor(self.x_of(parts.axis.start(failures))))
+            fill_boxes(painter, theme.error, x - 1, y, x + 1, area.height())
+            more = f" (and {len(failures) - 1:,} before)" if len(failures) > 1 else ""
+            flag(
+                int(failures[-1]),
+                theme.error,
+                f"{format_bytes(int(parts.analysis.events.size[failures[-1]]))} failed{more}",
+            )
+        for name, colour in self._overlay_colours().items():
+            flag(self.session.overlays[name].failed_row, colour, f"fails under {name}")
+        if self.edges[0] <= (peak := self._peak(parts))[0] < self.edges[-1]:
+            flag(peak[0], theme.dim, f"peak {format_bytes(peak[1])}")
+
+    def _peak(self, parts: Parts) -> tuple[int, int]:
+        assert parts.holdings
+        rows, values = parts.holdings.live.highest(np.array([0, len(parts.analysis.events)]))
+        return int(rows[0]), int(values[0])
+
+    def paint_selection(self, painter: QPainter, parts: Parts) -> None:
+        if life := self.session.selection.life:
+            end = self.area.width() if life.free == NONE else self.x_of_row(parts, life.free)
+            start = self.x_of_row(parts, life.alloc)
+            box = QRectF(start, self.height() - 3, max(end - start, 2), 3).intersected(self.area)
+            painter.fillRect(box, QColor(self.session.theme.text))
+
+    def _mark_at(self, parts: Parts, point: QPointF) -> int:
+        assert parts.accounts
+        marks, row = parts.accounts.marks, parts.axis.row_before(self.place_at(point.x()))
+        level = int(point.y() // self._line)
+        found = np.flatnonzero((marks.depth == level) & (marks.begin <= row) & (marks.end > row))
+        return int(found[0]) if len(found) and level < self._levels else NONE
+
+    def _failure_at(self, parts: Parts, point: QPointF) -> int:
+        failures = self._visible_failures(parts)
+        near = failures[abs(self.x_of(parts.axis.start(failures)) - point.x()) <= 3]
+        return int(near[-1]) if len(near) else NONE
+
+    def preview(self, parts: Parts, point: QPointF) -> list[str]:
+        assert parts.holdings and parts.accounts
+        if (mark := self._mark_at(parts, point)) != NONE:
+            return [parts.accounts.marks.name(mark), "Click to select this range."]
+        if (failure := self._failure_at(parts, point)) != NONE:
+            return self.describe_row(parts, failure)
+        column = min(int(point.x()), len(self.live) - 1)
+        lines = [f"live {format_bytes(int(self.live[column]))} ({int(self.live[column]):,} bytes)"]
+        if parts.holdings.knows_reserved:
+            lines.append(f"reserved {format_bytes(int(self.reserved[column]))}")
+        total = 0
+        for band, values in zip(parts.holdings.bands, self._bands, strict=True):
+            total += int(values[column])
+            if self.y_of(total) <= point.y():
+                lines.append(f"{band.name}: {format_bytes(int(values[column]))}")
+                break
+        near = sorted(self.overlays, key=lambda name: abs(float(self.y_of(self.overlays[name][column])) - point.y()))
+        return lines + [f"{name}: {format_bytes(int(self.overlays[name][column]))}" for name in near[:4]]
+
+    def pick(self, parts: Parts, point: QPointF) -> None:
+        assert parts.accounts
+        marks, column = parts.accounts.marks, min(int(point.x()), len(self.live) - 1)
+        if (mark := self._mark_at(parts, point)) != NONE:
+            self.session.set_range(
+                (float(parts.axis.start(marks.begin[mark])), float(parts.axis.start(marks.end[mark])) + 1)
+            )
+        elif (failure := self._failure_at(parts, point)) != NONE:
+            self.session.select(failure)
+        else:
+            # A spike is one pixel wide, and a hand is not that exact.
+            near = np.arange(max(column - 2, 0), min(column + 3, len(self.live)))
+            self.session.select(int(self.rows[near[self.live[near].argmax()]]))
