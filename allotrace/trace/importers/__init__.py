@@ -8,6 +8,7 @@ from typing import Final
 from allotrace.errors import TraceError
 from allotrace.trace.importers.rmm_log import import_rmm_log
 from allotrace.trace.importers.source import Source
+from allotrace.trace.importers.torch_snapshot import MAGICS, import_torch_snapshot
 from allotrace.trace.model import Trace
 from allotrace.trace.reader import MAGIC, Progress, read_trace
 
@@ -44,7 +45,7 @@ def _import(source: Source) -> Trace:
             raise TraceError(f"{source.path} is {what}.")
     if source.head.startswith(MAGIC):
         return _unpack_trace(source)
-    return import_rmm_log(source)
+    return import_torch_snapshot(source) if source.head.startswith(MAGICS) else import_rmm_log(source)
 
 
 def _unpack_trace(source: Source) -> Trace:

@@ -1,0 +1,141 @@
+"""A PyTorch memory snapshot as a trace."""
+
+import heapq
+from collections import defaultdict
+from itertools import repeat
+from typing import Any, Final
+
+from allotrace.errors import TraceError
+from allotrace.trace.builder import TraceBuilder
+from allotrace.trace.importers.plain_pickle import Refused, load_plain
+from allotrace.trace.importers.source import Source
+from allotrace.trace.importers.streams import stream_flags
+from allotrace.trace.importers.torch_history import History
+from allotrace.trace.importers.torch_records import Entry, Records, text_of
+from allotrace.trace.meta import Meta
+from allotrace.trace.model import Trace
+from allotrace.trace.reader import MAX_DEVICES
+from allotrace.trace.schema import Flag, Memory, Op, Result
+from allotrace.units import GIB, MIB, format_bytes
+
+MAGICS: Final = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+MAX_BYTES: Final = 4 * GIB
+
+_POOL: Final = 1
+_CALLS: Final = {
+    "alloc": (Op.ALLOC, "allocate", 0),
+    "oom": (Op.ALLOC, "allocate", 0),
+    "free": (Op.FREE, "deallocate", 0),
+    "defer": (Op.FREE, "deallocate", Flag.DEFERRED.value),
+    "reclaim": (Op.RECLAIM, "reclaim", 0),
+    "segment_alloc": (Op.ALLOC, "cudaMalloc", 0),
+    "segment_free": (Op.FREE, "cudaFree", 0),
+    "segment_map": (Op.ALLOC, "cuMemMap", Flag.VIRTUAL.value),
+    "segment_unmap": (Op.FREE, "cuMemUnmap", Flag.VIRTUAL.value),
+}
+_MARKS: Final = {"START": Op.MARK_BEGIN, "END": Op.MARK_END}
+
+
+def import_torch_snapshot(source: Source) -> Trace:
+    pieces: list[bytes] = []
+    while piece := source.stream.read(MIB):
+        pieces.append(piece)
+        if len(pieces) * MIB > MAX_BYTES:
+            raise TraceError(f"{source.path} is larger than {format_bytes(MAX_BYTES)}, the limit for a snapshot.")
+    data = b"".join(pieces)
+    pieces.clear()
+    try:
+        return _convert(load_plain(data), len(data))
+    except Refused as error:
+        raise TraceError(f"{source.path} {error}.") from None
+
+
+def _convert(snapshot: Any, file_bytes: int) -> Trace:
+    if type(snapshot) is list:
+        snapshot = {"segments": snapshot}
+    if type(snapshot) is not dict or not snapshot.keys() & {"segments", "device_traces"}:
+        raise Refused("is a pickle, but not a PyTorch snapshot: it has no segments")
+    builder = TraceBuilder(Meta("torch-snapshot", ordered=False, from_start=False, settings=_settings(snapshot)))
+    builder.pool("torch", "device")
+    records = Records(builder, file_bytes)
+    histories = _histories(snapshot, records)
+    starts = {device: history.start() for device, history in histories.items()}
+    times = [entry.time for history in histories.values() for entry in history.entries if entry.time]
+    first = min(times, default=0)
+    builder.meta.started = first * 1000
+
+    writer = _Writer(builder, first)
+    for device, start in starts.items():
+        for entry in start:
+            writer.add(device, entry)
+    # Without times on the entries, marks cannot be placed among them.
+    marks = sorted(records.marks(snapshot.get("external_annotations")), key=lambda mark: mark.time) if times else []
+    stories = [zip(repeat(device), history.story(starts[device])) for device, history in histories.items()]
+    for device, entry in heapq.merge(zip(repeat(0), marks), *stories, key=lambda item: item[1].time):
+        writer.add(device, entry)
+
+    notices = builder.meta.notices
+    if not any(history.entries for history in histories.values()):
+        notices.append(
+            "The snapshot holds only the final state. For a history, call "
+            "torch.cuda.memory._record_memory_history() before the work."
+        )
+    if any(history.has_gaps for history in histories.values()):
+        notices.append("Some allocations or frees are missing from the snapshot's history, so its peak is approximate.")
+    if snapshot.get("host_segments") or snapshot.get("host_traces"):
+        notices.append("The snapshot's pinned host memory is left out.")
+    return builder.build()
+
+
+def _settings(snapshot: dict[str, Any]) -> dict[str, str]:
+    settings = snapshot.get("allocator_settings")
+    names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF") if type(settings) is dict else ()
+    return {name: text for name in names if (text := text_of(snapshot["allocator_settings"], name))}
+
+
+def _histories(snapshot: dict[str, Any], records: Records) -> dict[int, History]:
+    histories: defaultdict[int, History] = defaultdict(History)
+    for segment in records.dicts(snapshot.get("segments"), "segments"):
+        device, whole, blocks = records.segment(segment)
+        histories[device].segments.append(whole)
+        histories[device].blocks += blocks
+    traces = snapshot.get("device_traces") or []
+    if type(traces) is not list or len(traces) > MAX_DEVICES:
+        raise Refused("is not a PyTorch snapshot: its device_traces are not a list for each device")
+    for device, entries in enumerate(traces):
+        histories[device].entries = list(records.entries(entries))
+    for history in histories.values():
+        history.cut_ranges(records.spend)
+    return dict(sorted(histories.items()))
+
+
+class _Writer:
+    def __init__(self, builder: TraceBuilder, first_time: int) -> None:
+        self._builder = builder
+        self._first_time = first_time
+        self._streams: dict[tuple[int, int], int] = {}
+
+    def add(self, device: int, entry: Entry) -> None:
+        time = max(entry.time - self._first_time, 0) * 1000
+        if entry.action in _MARKS:
+            self._builder.add(_MARKS[entry.action], "record_function", label=entry.label, time=time, value=entry.value)
+            return
+        op, name, flags = _CALLS[entry.action]
+        columns: dict[str, Any]
+        if entry.action.startswith("segment"):
+            columns = {"within": _POOL}
+        else:
+            columns = {"pool": _POOL, "stream": self._stream(device, entry.stream)}
+        if entry.action == "oom":
+            columns |= {"result": Result.OUT_OF_MEMORY, "value": entry.value}
+        columns |= {"device": device, "address": entry.address, "size": entry.size, "memory": Memory.DEVICE}
+        self._builder.add(op, name, time=time, stack=entry.stack, flags=flags | entry.flags, **columns)
+
+    def _stream(self, device: int, handle: int) -> int:
+        key = (device, max(handle, 1))  # 0 and 1 are one stream
+        if key not in self._streams:
+            stream = self._streams[key] = len(self._streams)
+            self._builder.add(
+                Op.STREAM_CREATE, stream=stream, device=device, address=handle, flags=stream_flags(handle)
+            )
+        return self._streams[key]
