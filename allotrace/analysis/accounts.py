@@ -17,6 +17,7 @@ from allotrace.analysis.marks import Marks
 from allotrace.analysis.sites import describe
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag
+from allotrace.units import format_bytes
 
 if TYPE_CHECKING:
     from allotrace.analysis.study import Analysis
@@ -25,8 +26,10 @@ HOST: Final = -1
 """In place of a device: the host's page-locked memory."""
 
 NO_STACK: Final = "(no stack)"
+OLDER: Final = "(older than the trace)"
 NO_MARK: Final = "(outside any range)"
 NO_LIBRARY: Final = "(direct CUDA calls)"
+_OLDER: Final = -2
 
 
 @dataclass(frozen=True)
@@ -121,10 +124,20 @@ class Accounts:
     def by_site(self, blocks: Rows) -> list[Group]:
         """Largest first, as are the other groupings."""
         analysis = self._analysis
-        sites = analysis.sites.site[analysis.events.stack[self._blocks.alloc[blocks]]]
-        frames = analysis.trace.stacks.frames
-        groups = self._group(blocks, sites)
-        return [self._named(describe(frames[site]) if site >= 0 else NO_STACK, some) for site, some in groups]
+        rows = self._blocks.alloc[blocks]
+        sites = analysis.sites.site[analysis.events.stack[rows]]
+        sites[(sites == NONE) & analysis.events.has(Flag.IMPLICIT, rows)] = _OLDER
+        return [self._named(self.site_name(site), some) for site, some in self._group(blocks, sites)]
+
+    def site_name(self, site: int) -> str:
+        """`site` is a value of `Sites.site`."""
+        if site < 0:
+            return OLDER if site == _OLDER else NO_STACK
+        return describe(self._analysis.trace.stacks.frames[site])
+
+    def by_size(self, blocks: Rows) -> list[Group]:
+        groups = self._group(blocks, self._blocks.size[blocks])
+        return [self._named(f"of {format_bytes(size)}", some) for size, some in groups]
 
     def by_library(self, blocks: Rows) -> list[Group]:
         """By the library that the user's code called; failing that, by the one whose pool served the block."""

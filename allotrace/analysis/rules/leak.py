@@ -1,0 +1,96 @@
+"""`leak`: a call site whose live bytes keep growing."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING, Final
+
+import numpy as np
+
+from allotrace.analysis.accounts import Accounts
+from allotrace.analysis.findings import Finding, Severity
+from allotrace.analysis.growth import Growth, Pile
+from allotrace.trace.events import Mask
+from allotrace.trace.schema import NONE, Flag
+from allotrace.units import KIB, format_bytes
+
+if TYPE_CHECKING:
+    from allotrace.analysis.study import Analysis
+
+LISTED: Final = 3
+WORTH_A_NOTE: Final = 64 * KIB
+
+_FIXES: Final = {
+    "torch": "Drop each tensor when its step ends. To keep a value, store tensor.item() or tensor.detach().cpu(): "
+    "a tensor that requires grad also keeps its step's whole graph.",
+    "cupy": "Drop each array when its step ends. To keep a value, store array.get(), which is on the host.",
+    "rmm": "Drop or deallocate each buffer when its step ends, or move what must be kept to the host.",
+}
+_FIX: Final = "Free the block when its step ends, or allocate it once, before the loop."
+
+
+def find(analysis: "Analysis") -> Iterator[Finding]:
+    accounts = Accounts(analysis)
+    growth = Growth(analysis, accounts)
+    piles = [pile for pile in growth.piles() if not pile.doubt or pile.bytes >= WORTH_A_NOTE]
+    for alike in ([pile for pile in piles if not pile.doubt], [pile for pile in piles if pile.doubt]):
+        # One kept tensor can hold a whole graph, and so make every line of a model grow.
+        yield from (_growing(analysis, growth, pile) for pile in alike[: LISTED - 1])
+        if rest := alike[LISTED - 1 :]:
+            yield _with_others(analysis, _growing(analysis, growth, rest[0]), rest[1:])
+
+    meta, blocks = analysis.trace.meta, analysis.blocks
+    if meta.complete and meta.source == "recording":
+        left = accounts.is_programs & (blocks.free == NONE) & ~analysis.events.has(Flag.IMPLICIT, blocks.alloc)
+        for pile in piles:
+            left[pile.blocks] = False
+        if blocks.size[left].sum() >= WORTH_A_NOTE:
+            yield _left_at_exit(analysis, accounts, left)
+
+
+def _growing(analysis: "Analysis", growth: Growth, pile: Pile) -> Finding:
+    blocks, events = analysis.blocks, analysis.events
+    first, last, count = int(pile.blocks[0]), int(pile.blocks[-1]), len(pile.blocks)
+    where = "of one size" if events.stack[blocks.alloc[last]] == NONE else "from one call site"
+    memory = "" if blocks.on_device[last] else " of pinned memory"
+    seconds = int(events.time[blocks.alloc[last]] - events.time[blocks.alloc[first]]) / 1e9
+    details = [
+        f"{format_bytes(pile.bytes // count)} more each time, over {seconds:.3g} s from event {blocks.alloc[first]}"
+    ]
+    if growth.ran_out:
+        details.append("The run ended out of memory.")
+    return Finding(
+        "leak",
+        Severity.NOTE if pile.doubt else Severity.WARNING,
+        f"{count:,} blocks {where} piled up to {format_bytes(pile.bytes)}{memory}"
+        + (", and were not used again" if analysis.trace.meta.ordered else ""),
+        _FIXES.get(analysis.trace.meta.pools[int(blocks.pool[last])].library, _FIX),
+        (analysis.operation("latest allocation", blocks.alloc[last]),),
+        details=tuple(filter(None, [*details, pile.doubt])),
+        blocks=(last, first),
+    )
+
+
+def _with_others(analysis: "Analysis", finding: Finding, others: list[Pile]) -> Finding:
+    ops = [
+        analysis.operation(f"also grew, to {format_bytes(pile.bytes)}", analysis.blocks.alloc[pile.blocks[-1]])
+        for pile in others[:LISTED]
+    ]
+    rest = others[LISTED:]
+    more = [f"At least {len(rest)} more grew, to {format_bytes(sum(pile.bytes for pile in rest))}."] if rest else []
+    return replace(finding, ops=(*finding.ops, *ops), details=(*finding.details, *more))
+
+
+def _left_at_exit(analysis: "Analysis", accounts: Accounts, left: Mask) -> Finding:
+    blocks = np.flatnonzero(left)
+    groups = accounts.by_site(blocks)
+    size = format_bytes(sum(group.bytes for group in groups))
+    largest = groups[0].largest
+    return Finding(
+        "leak",
+        Severity.NOTE,
+        f"{size} in {len(blocks):,} block{'s' * (len(blocks) > 1)} was still live at exit, and was not growing",
+        "None is needed: the process gives it back. Free it earlier if later work needs the room.",
+        (analysis.operation("biggest holder", analysis.blocks.alloc[largest]),),
+        details=tuple(f"{format_bytes(group.bytes)} from {group.name}" for group in groups[:LISTED] if groups[1:]),
+        blocks=(largest,),
+    )

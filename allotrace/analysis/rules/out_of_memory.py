@@ -1,0 +1,169 @@
+"""`out-of-memory`: a request that failed for good, and why."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Final
+
+import numpy as np
+
+from allotrace.analysis.accounts import HOST, NO_STACK, OLDER, Accounts
+from allotrace.analysis.failures import Failure, Failures, Outcome
+from allotrace.analysis.findings import Finding, Severity
+from allotrace.analysis.remedies import pool_name, remedy
+from allotrace.analysis.shortage import Cause, Shortage
+from allotrace.analysis.wording import call_name
+from allotrace.trace.schema import NONE
+from allotrace.units import format_bytes
+
+if TYPE_CHECKING:
+    from allotrace.analysis.study import Analysis
+
+MAX_EXPLAINED: Final = 32
+"""Explaining a failure takes a pass over every block. Beyond this many, the earliest are only counted."""
+LISTED: Final = 3
+
+_SEVERITIES: Final = {
+    Outcome.FATAL: Severity.ERROR,
+    Outcome.SURVIVED: Severity.WARNING,
+    Outcome.RECOVERED: Severity.NOTE,
+}
+_SEQUELS: Final = {
+    Outcome.SURVIVED: "The program went on without this memory.",
+    Outcome.RECOVERED: "The program recovered: it asked again, or made do with less.",
+}
+
+
+def find(analysis: "Analysis") -> Iterator[Finding]:
+    failures, events = Failures(analysis), analysis.events
+    repeats: defaultdict[tuple[int, ...], list[Failure]] = defaultdict(list)
+    for failure in failures.for_good():
+        stack = int(events.stack[failure.row])
+        size = int(events.size[failure.row]) if stack == NONE else 0
+        repeats[stack, size, int(events.device[failure.row])].append(failure)
+    if not repeats:
+        return
+    accounts = Accounts(analysis)
+    groups = sorted(repeats.values(), key=lambda group: -group[-1].row)
+    groups[MAX_EXPLAINED - 1 :] = filter(None, [[f for group in groups[: MAX_EXPLAINED - 2 : -1] for f in group]])
+    for group in groups:
+        yield _finding(
+            analysis, accounts, Shortage(analysis, accounts, group[-1]), failures.outcome(group[-1].row), len(group)
+        )
+
+
+def _finding(analysis: "Analysis", accounts: Accounts, shortage: Shortage, outcome: Outcome, count: int) -> Finding:
+    blocks = analysis.blocks
+    details = [_state(shortage), *_pool_states(shortage)]
+    suspects: list[tuple[str, int]] = []
+
+    if shortage.cause == Cause.IDLE_POOL and shortage.idle:
+        slabs = shortage.slabs(max(shortage.idle, key=lambda pool: shortage.idle[pool]))
+        suspects.append(("idle slab", int(slabs[blocks.size[slabs].argmax()])))
+    if shortage.cause == Cause.PENDING_FREES:
+        waiting = shortage.pending_blocks
+        suspects.append(("freed, not yet reusable", int(waiting[blocks.size[waiting].argmax()])))
+    if shortage.cause == Cause.FRAGMENTATION and shortage.askers & shortage.unused.keys():
+        occupancy = shortage.occupancy(max(shortage.askers, key=lambda pool: shortage.unused.get(pool, 0)))
+        pinned = np.zeros(len(blocks), np.int64)
+        pinned[occupancy.pins] = occupancy.pinned
+        pins = sorted(accounts.by_site(occupancy.pins), key=lambda group: -pinned[group.blocks].sum())[:LISTED]
+        for group in pins:
+            free = format_bytes(int(pinned[group.blocks].sum()))
+            details.append(f"pinning {free} of free space: {_holding(group.bytes, len(group.blocks), group.name)}")
+        suspects += [("pins free space", int(group.blocks[pinned[group.blocks].argmax()])) for group in pins[:1]]
+
+    holders = accounts.by_site(shortage.holders)[:LISTED]
+    details += [f"held by the program: {_holding(group.bytes, len(group.blocks), group.name)}" for group in holders]
+    if not suspects and shortage.cause == Cause.CAPACITY:
+        suspects = [("biggest holder", group.largest) for group in holders if group.name not in (NO_STACK, OLDER)][:1]
+    details += filter(None, [_SEQUELS.get(outcome), *_caveats(analysis, shortage)])
+
+    severity = _SEVERITIES[outcome]
+    if severity == Severity.ERROR and analysis.trace.meta.source == "rmm-log":
+        severity = Severity.WARNING
+    ops = [analysis.operation("request", shortage.row)]
+    ops += [analysis.operation(role, blocks.alloc[block]) for role, block in suspects]
+    asked = (
+        f"a request for {format_bytes(shortage.request)}"
+        if shortage.request
+        else call_name(analysis.trace, shortage.row)
+    )
+    asked += f" from {pool_name(shortage.pool(shortage.asker))}" if shortage.asker else ""
+    return Finding(
+        "out-of-memory",
+        severity,
+        f"{asked} failed: {_reason(shortage)}",
+        remedy(shortage),
+        tuple(ops),
+        count,
+        shortage.cause.value,
+        tuple(details),
+        tuple(block for _, block in suspects),
+    )
+
+
+def _holding(size: int, count: int, site: str) -> str:
+    return f"{format_bytes(size)} in {count:,} block{'s' * (count != 1)}" + (
+        f" from {site}" if site != NO_STACK else ""
+    )
+
+
+def _reason(shortage: Shortage) -> str:
+    waste, live = format_bytes(shortage.waste.get(shortage.cause, 0)), format_bytes(shortage.live)
+    match shortage.cause:
+        case Cause.FRAGMENTATION if shortage.waste[Cause.FRAGMENTATION]:
+            return f"it holds {waste} unused, but in pieces that it can neither use for this nor give back"
+        case Cause.FRAGMENTATION:
+            return (
+                f"only {live} was live, and more than both had fitted before, so the free space is probably in pieces"
+            )
+        case Cause.IDLE_POOL if shortage.hookless * 2 > shortage.waste[Cause.IDLE_POOL]:
+            return f"JAX or TensorFlow has set aside {format_bytes(shortage.hookless)}, whether it uses it or not"
+        case Cause.IDLE_POOL:
+            return f"{waste} lies unused in another pool"
+        case Cause.PENDING_FREES:
+            return f"{waste} has been freed, but still waits for a stream"
+        case Cause.OTHER_PROCESS:
+            return f"{format_bytes(shortage.unexplained)} of the card is taken by something outside this trace"
+    if shortage.exceeds_card:
+        return "that is more than the whole card"
+    limit = f"the limit of {pool_name(shortage.pool(shortage.refuser))}" if shortage.refuser else "the memory available"
+    return f"with the {live} already live, that exceeds {limit}"
+
+
+def _state(shortage: Shortage) -> str:
+    figures = [f"{format_bytes(shortage.live)} live"]
+    known = {
+        "reserved": shortage.reserved if shortage.reserved > shortage.live else 0,
+        "freed but not yet reusable": shortage.waste[Cause.PENDING_FREES],
+        "in contexts, modules and other processes": shortage.unexplained - shortage.driver_cache,
+        "free": shortage.free,
+        "in all": shortage.total,
+    }
+    figures += [f"{format_bytes(size)} {what}" for what, size in known.items() if size > 0]
+    return f"{'pinned host memory' if shortage.device == HOST else f'device {shortage.device}'}: {', '.join(figures)}"
+
+
+def _pool_states(shortage: Shortage) -> Iterator[str]:
+    for pool, unused in sorted(shortage.unused.items(), key=lambda item: -item[1])[: 2 * LISTED]:
+        reserved = format_bytes(shortage.slab_bytes(pool))
+        text = f"{pool_name(shortage.pool(pool))}: {reserved} reserved, {format_bytes(unused)} of it unused"
+        if unused:
+            text += f", largest free gap {format_bytes(shortage.occupancy(pool).largest_gap)}"
+        if pool == shortage.asker and shortage.kept_for_graphs:
+            text += f", {format_bytes(shortage.kept_for_graphs)} kept for CUDA graphs"
+        if pool == shortage.refuser:
+            text += f"; it refused at its own limit{f' of {format_bytes(shortage.limit)}' if shortage.limit else ''}"
+        yield text
+
+
+def _caveats(analysis: "Analysis", shortage: Shortage) -> Iterator[str]:
+    meta = analysis.trace.meta
+    if meta.source == "rmm-log":
+        yield "A log shows neither the pool's slabs nor the exception, so the cause is judged from live bytes alone."
+    elif shortage.cause == Cause.OTHER_PROCESS and not (meta.from_start and meta.ordered):
+        yield "Memory that this process took unrecorded looks the same as another process's."
+    elif shortage.cause == Cause.FRAGMENTATION and shortage.refuser and not shortage.limit:
+        needed = format_bytes(shortage.live + shortage.request)
+        if shortage.waste[Cause.FRAGMENTATION] < shortage.request:
+            yield f"The limit is not in the trace. If it is under {needed}, raise it too."

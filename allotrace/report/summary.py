@@ -1,0 +1,186 @@
+"""`allotrace summary` as text."""
+
+from collections.abc import Iterator, Sequence
+from itertools import chain
+from typing import Final
+
+import numpy as np
+from rich.text import Text
+
+from allotrace.analysis.accounts import HOST, NO_MARK, NO_STACK, OLDER, Group
+from allotrace.analysis.overview import Overview
+from allotrace.report.chart import MARGIN, render_chart
+from allotrace.report.source import source_line
+from allotrace.report.terminal import plural, printable
+from allotrace.trace.schema import Flag
+from allotrace.units import format_bytes
+
+_SOURCES: Final = {"rmm-log": "RMM log", "torch-snapshot": "PyTorch snapshot"}
+_GROUPINGS: Final = {"site": "call site", "library": "library", "mark": "marked range"}
+_WIDEST_CHART: Final = 100
+
+
+def render_summary(overview: Overview, top: int = 8, width: int = 100, ascii_only: bool = False) -> Text:
+    """`top` is how many rows each list may have."""
+    sections = [
+        _totals(overview),
+        _chart(overview, max(min(width, _WIDEST_CHART) - MARGIN, 20), ascii_only),
+        *(_makeup(overview, key, top, width) for key in _GROUPINGS),
+        _pools(overview),
+        _trend(overview, top),
+        _copies(overview),
+        _managed(overview, top),
+        (Text(f"note: {printable(notice)}", "yellow") for notice in overview.analysis.trace.meta.notices),
+    ]
+    return Text("\n\n").join(Text("\n").join(lines) for lines in map(list, sections) if lines)
+
+
+def _heading(text: str) -> Text:
+    return Text(printable(text), "bold")
+
+
+def _table(rows: Sequence[Sequence[str]], alignments: str) -> list[Text]:
+    rows = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    cells = [
+        [f"{cell:{side}{width}}" for cell, side, width in zip(row, alignments, widths, strict=True)] for row in rows
+    ]
+    return [Text("  " + "  ".join(row).rstrip()) for row in cells]
+
+
+def _seconds(nanoseconds: int) -> str:
+    seconds = nanoseconds / 1e9
+    if seconds >= 120:
+        return f"{seconds / 3600:.3g} h" if seconds >= 7200 else f"{seconds / 60:.3g} min"
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+def _is_timed(overview: Overview) -> bool:
+    """Events with no time of their own are 1 ns apart."""
+    time = overview.analysis.events.time
+    return bool(len(time) and time[-1] - time[0] > len(time))
+
+
+def _totals(overview: Overview) -> Iterator[Text]:
+    trace, totals, accounts = overview.analysis.trace, overview.totals, overview.accounts
+    meta, live = trace.meta, accounts.live()
+    what = _SOURCES.get(meta.source, meta.source) + (f" of {' '.join(meta.command)[:100]}" if meta.command else "")
+    counts = [plural(totals.events, "event"), plural(totals.allocations, "allocation")]
+    counts += [f"{totals.failed_allocations:,} failed"] if totals.failed_allocations else []
+    counts += [_seconds(int(trace.events.time[-1]))] if _is_timed(overview) else []
+    yield _heading(f"{trace.path.name}: {what}" if trace.path else what)
+    yield Text(f"  {', '.join(counts)}")
+    if not totals.complete:
+        yield Text("  Incomplete: the run was killed or events were lost, so the end is not the program's.", "yellow")
+    if not live.peak:
+        yield Text("  No device memory was live.")
+    else:
+        device = meta.device(accounts.fullest)
+        card = ", ".join(filter(None, [device.name, format_bytes(device.total_bytes) if device.total_bytes else ""]))
+        when = f", {_seconds(int(trace.events.time[live.peak_row]))} in" if _is_timed(overview) else ""
+        where = f"({live.peak:,} bytes) on device {device.index}{f' ({card})' if card else ''}"
+        rows = [["Peak live", format_bytes(live.peak), f"{where}, at event {live.peak_row}{when}"]]
+        if any(figures.pool and figures.peak_reserved for figures in overview.pools):
+            rows.append(["Peak reserved", format_bytes(accounts.reserved().peak), ""])
+        rows.append(["Live at the end", format_bytes(totals.live_at_exit_bytes), ""])
+        yield from _table(rows, "<><")
+    if totals.failed_allocations:
+        yield Text("  `allotrace check` says why a request failed.")
+
+
+def _chart(overview: Overview, columns: int, ascii_only: bool) -> list[Text]:
+    """The axis counts events: by the clock, loading and compiling would take up most of a short run's chart."""
+    events, accounts = overview.analysis.events, overview.accounts
+    if not accounts.live().peak or overview.totals.events < 2:
+        return []
+    first = int(events.has(Flag.IMPLICIT).argmin())
+    starts = first + np.arange(columns + 1) * (len(events) - first) // columns
+    wide = np.append(np.unique(starts[:-1]), len(events))
+    spread = np.searchsorted(wide, starts[:-1])
+    live, reserved = (curve.envelope(wide)[1][spread] for curve in (accounts.live(), accounts.reserved()))
+    live[0] = max(live[0], accounts.live().at(first - 1))
+    return render_chart(live, reserved, (f"event {first}", str(len(events) - 1)), ascii_only)
+
+
+def _makeup(overview: Overview, key: str, top: int, width: int) -> Iterator[Text]:
+    analysis, groups, peak = overview.analysis, overview.at_peak[key], overview.totals.peak_live_bytes
+    if not groups or not peak or (len(groups) == 1 and (key == "library" or groups[0].name == NO_MARK)):
+        return
+    if {group.name for group in groups} <= {NO_STACK, OLDER}:
+        key, groups = "block size", overview.accounts.by_size(np.concatenate([group.blocks for group in groups]))
+    yield _heading(f"The peak by {_GROUPINGS.get(key, key)}")
+    lines = _table(
+        [[size, f"{share / peak:.0%}", count, name] for size, share, count, name in _listed(groups, top)], ">>><"
+    )
+    column = min(max(map(len, lines[:top])), 72) + 2
+    for line, group in zip(lines, groups[:top] if key == "site" else [], strict=False):
+        frame = analysis.sites.frame(int(analysis.events.stack[analysis.blocks.alloc[group.largest]]))
+        if frame and (source := printable(source_line(frame))) and len(line) < column < width - 20:
+            line.append(" " * (column - len(line)) + source[: width - column], "dim")
+    yield from lines
+
+
+def _listed(groups: list[Group], top: int) -> Iterator[tuple[str, int, str, str]]:
+    rest = groups[top:]
+    for some, name in chain((([group], group.name[:100]) for group in groups[:top]), [(rest, f"({len(rest):,} more)")]):
+        if some:
+            size = sum(group.bytes for group in some)
+            yield format_bytes(size), size, plural(sum(len(group.blocks) for group in some), "block"), name
+
+
+def _pools(overview: Overview) -> Iterator[Text]:
+    if not overview.pools:
+        return
+    pools = overview.analysis.trace.meta.pools
+    rows = [["", "", "peak live", "peak reserved", "live at the peak", "reserved then", ""]]
+    for figures in sorted(
+        overview.pools, key=lambda figures: (figures.device == HOST, figures.device, not figures.pool)
+    ):
+        sizes = (figures.peak_live, figures.peak_reserved, figures.live_at_peak, figures.reserved_at_peak)
+        rows.append(
+            [
+                "host" if figures.device == HOST else f"device {figures.device}",
+                str(pools[figures.pool]) if figures.pool else "outside any pool",
+                *("unknown" if size is None else format_bytes(size) for size in sizes),
+                f"{format_bytes(figures.lent_at_peak)} lent to another pool" if figures.lent_at_peak else "",
+            ]
+        )
+    yield _heading("Pools")
+    yield from _table(rows, "<<>>>><")
+
+
+def _trend(overview: Overview, top: int) -> Iterator[Text]:
+    if not (trend := overview.trend):
+        return
+    gain = trend.floors[-1] - trend.floors[1]
+    growing = gain * 100 > overview.totals.peak_live_bytes and trend.floors[1] < trend.floors[2] < trend.floors[3]
+    yield _heading("Growth")
+    yield Text(f"  Least live in each quarter of the run: {', '.join(map(format_bytes, trend.floors))}")
+    yield Text(f"  It rose by {format_bytes(gain)} after the second." if growing else "  No steady growth.")
+    if growing:
+        sites = [[f"+{format_bytes(size)}", site] for site, size in trend.grown[: min(top, 5)] if site != NO_STACK]
+        yield from _table(sites, "><")
+
+
+def _copies(overview: Overview) -> Iterator[Text]:
+    if overview.traffic:
+        yield _heading("Copies")
+        rows = [
+            [way, format_bytes(size), f"{count:,} cop{'y' if count == 1 else 'ies'}", _pageable(pageable)]
+            for way, size, count, pageable in overview.traffic
+        ]
+        yield from _table(rows, "<>><")
+
+
+def _pageable(size: int) -> str:
+    return f"{format_bytes(size)} of it through pageable memory" if size else ""
+
+
+def _managed(overview: Overview, top: int) -> Iterator[Text]:
+    if overview.unprefetched:
+        yield _heading("Managed blocks that kernels used with no prefetch")
+        yield from _table([[size, count, name] for size, _, count, name in _listed(overview.unprefetched, top)], ">><")
+    if overview.unused_prefetches:
+        yield _heading("Prefetches that nothing used")
+        rows = [[format_bytes(size), plural(count, "call"), site] for site, size, count in overview.unused_prefetches]
+        yield from _table(rows[:top], ">><")
