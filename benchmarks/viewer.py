@@ -22,9 +22,9 @@ FRAMES = 40
 
 def measure(path: Path, began: float) -> None:
     import allotrace.cli  # noqa: F401
-    from allotrace.viewer.reading import start_reading
+    from allotrace.viewer.reading import Reading
 
-    reading = start_reading(path)
+    reading = Reading(path)
     from PySide6.QtWidgets import QApplication
 
     from allotrace.viewer.app import run_until, start_qt
@@ -33,13 +33,13 @@ def measure(path: Path, began: float) -> None:
     start_qt()
     window = Window()
     session, background = window.session, window.session.background
-    window.open(path, reading)
+    session.loader.open(reading)
     window.show()
     for what, ready in (
         ("window", lambda: True),
-        ("first picture (lanes, overview, events)", lambda: session.parts and session.parts.lanes is not None),
-        ("memory plot and summary", lambda: session.parts.holdings),
-        ("address map", lambda: not background.is_running("map of all")),
+        ("first picture (of a large file: its start)", lambda: session.parts and session.parts.holdings),
+        ("the whole trace", lambda: not session.parts.is_head),
+        ("its address map", lambda: not background.is_running("map of all")),
         ("findings", lambda: not background.is_running()),
     ):
         run_until(lambda ready=ready: ready() or not background.is_running())

@@ -16,11 +16,12 @@ from allotrace.viewer.jobs import Job
 from allotrace.viewer.legend import Entry
 from allotrace.viewer.memory import why_no_blocks
 from allotrace.viewer.pane import Pane
+from allotrace.viewer.parts import Parts
 from allotrace.viewer.scope import SLAB, Holdings, site_name
-from allotrace.viewer.session import Parts, Session
+from allotrace.viewer.session import Session
 from allotrace.viewer.theme import ink_on
 
-MOST_AT_ONCE: Final = 25_000
+MOST_AT_ONCE: Final = 15_000
 """More blocks than this are painted on another thread. Meanwhile earlier pictures are stretched to fit."""
 
 

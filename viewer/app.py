@@ -1,6 +1,7 @@
 """Starts Qt and runs the window."""
 
 import gc
+import itertools
 import os
 import signal
 import sys
@@ -14,9 +15,8 @@ from PySide6.QtWidgets import QApplication
 
 from allotrace.analysis import Severity
 from allotrace.errors import UserError
-from allotrace.trace.model import Trace
 from allotrace.viewer import moves
-from allotrace.viewer.jobs import Job
+from allotrace.viewer.reading import Reading
 from allotrace.viewer.window import Window, save_png
 
 
@@ -46,7 +46,8 @@ def start_qt() -> QApplication:
     gc.disable()
     gc.freeze()
     collector = QTimer(application, interval=1000)
-    collector.timeout.connect(lambda: gc.collect())
+    seconds = itertools.count(1)
+    collector.timeout.connect(lambda: gc.collect(0 if next(seconds) % 30 else 2))
     collector.start()
     return application
 
@@ -59,12 +60,12 @@ def run_until(done: Callable[[], object]) -> None:
         time.sleep(0.002)
 
 
-def show_window(path: Path | None, reading: Job[Trace] | None) -> None:
+def show_window(reading: Reading | None) -> None:
     application = start_qt()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     window = Window(QSettings("allotrace", "viewer"))
-    if path:
-        window.open(path, reading)
+    if reading:
+        window.session.loader.open(reading)
     window.show()
     application.exec()
     if threading.active_count() > 1:
@@ -72,16 +73,16 @@ def show_window(path: Path | None, reading: Job[Trace] | None) -> None:
         os._exit(0)
 
 
-def take_screenshot(path: Path, reading: Job[Trace], target: Path) -> None:
+def take_screenshot(reading: Reading, target: Path) -> None:
     """The window once all is loaded, on the worst finding if there is one. It reads and writes no settings."""
-    reading.thread.join()
-    trace = reading.result()
+    reading.whole.thread.join()
+    trace = reading.whole.result()
     start_qt()
     qInstallMessageHandler(lambda *_: None)  # the offscreen platform remarks on each thing that it does not support
     window = Window()
     session = window.session
     window.show()
-    session.show(trace, path)
+    session.loader.start(trace, reading.path)
     run_until(lambda: not session.background.is_running())
     assert session.parts
     if session.parts.stopped:

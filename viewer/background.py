@@ -51,16 +51,16 @@ class Background(QObject):
         self.progressed.emit()
 
     def cancel(self, *purposes: str) -> None:
-        """With no purpose, cancels every job."""
-        for purpose in purposes or list(self._entries):
+        for purpose in purposes:
             if entry := self._entries.pop(purpose, None):
                 entry.job.cancelled.set()
         self.progressed.emit()
 
     def cancel_titled(self) -> None:
-        for purpose, entry in list(self._entries.items()):
-            if entry.title:
-                self.cancel(purpose)
+        self.cancel(*(purpose for purpose, entry in self._entries.items() if entry.title))
+
+    def cancel_all(self, sparing: tuple[str, ...] = ()) -> None:
+        self.cancel(*(purpose for purpose in self._entries if purpose not in sparing))
 
     def is_running(self, *purposes: str) -> bool:
         """With no purpose, whether any job is."""

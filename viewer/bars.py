@@ -68,6 +68,8 @@ class ToolBar(QToolBar):
         self.axis.setCurrentIndex(int(bool(parts and not parts.axis.by_time)))
         self._clear.setVisible(bool(session.range))
         self.range.clear()
+        if parts and parts.is_head:
+            self.range.setText(f"Showing only the first {plural(len(parts.analysis.events), 'event')}")
         if parts and session.range:
             start, stop = session.range_rows
             length = f"{parts.axis.length_text(session.range[1] - session.range[0])}, " * parts.axis.by_time

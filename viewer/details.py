@@ -18,7 +18,8 @@ from allotrace.trace.stacks import Frame, Stack
 from allotrace.viewer import moves
 from allotrace.viewer.axis import format_duration, has_times
 from allotrace.viewer.document import Document
-from allotrace.viewer.session import Parts, Selection, Session
+from allotrace.viewer.parts import Parts
+from allotrace.viewer.session import Selection, Session
 
 CONTEXT: Final = 2
 """Source lines on each side of a frame's."""

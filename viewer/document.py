@@ -21,6 +21,7 @@ def tooltip(text: str) -> str:
 
 def fixed_font(like: QFont) -> QFont:
     font = QFontDatabase.systemFont(QFontDatabase.SystemFont.FixedFont)
+    font.setFamilies(["DejaVu Sans Mono", "Menlo", font.family()])
     font.setPointSizeF(max(like.pointSizeF() - 0.5, 7))
     return font
 

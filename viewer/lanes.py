@@ -1,6 +1,7 @@
 """A lane for each stream and host thread."""
 
-from typing import Final
+from functools import lru_cache
+from typing import Any, Final
 
 import numpy as np
 from PySide6.QtCore import QPointF, QRectF, Qt
@@ -11,16 +12,29 @@ from allotrace.analysis.lanes import Kind, Lane, kinds_of
 from allotrace.analysis.wording import call_name, kernel_name
 from allotrace.report.terminal import plural, printable
 from allotrace.trace.events import Rows
+from allotrace.trace.model import Trace
 from allotrace.trace.schema import NONE, Op
 from allotrace.viewer.drawing import Pixels, draw_arrow, draw_outline, draw_tag, draw_text, fill_boxes, pen
 from allotrace.viewer.legend import Entry
 from allotrace.viewer.pane import MARGIN, Pane
-from allotrace.viewer.session import Parts, Session
+from allotrace.viewer.parts import Parts
+from allotrace.viewer.session import Session
 from allotrace.viewer.theme import faded, ink_on
 
 MOST_ARROWS: Final = 80
 PIXELS_PER_BOX: Final = 7
 """A lane with less room than this for each event is drawn as stripes, one for each kind."""
+
+
+def _short_name(trace: Trace, row: int) -> str:
+    if trace.events.op[row] == Op.LAUNCH and trace.label(row):
+        return _short_kernel_name(trace.label(row))
+    return trace.label(row) or call_name(trace, row)
+
+
+@lru_cache(4096)
+def _short_kernel_name(label: str) -> str:
+    return kernel_name(label).rpartition("::")[2]
 
 
 class LanesPane(Pane):
@@ -29,11 +43,12 @@ class LanesPane(Pane):
         self.bar = QScrollBar(Qt.Orientation.Vertical, self)
         self.bar.valueChanged.connect(self.refresh)
         self._line = self.fontMetrics().height()
-        self._pitch = self._line + 8
+        self._pitch, self._box_height = self._line + 8, self._line + 2
         self.shown: dict[int, Rows | None] = {}
         """The lanes in view, each with its events in view; None where they are too many to draw one by one."""
         self.arrows: Rows = np.zeros(0, np.int32)
         self._arrows_hidden = False
+        self._partners: list[int] = []
         session.selected.connect(self._reveal)
         session.opened.connect(lambda: self.bar.setValue(0))
 
@@ -54,13 +69,14 @@ class LanesPane(Pane):
 
     def _reveal(self) -> None:
         parts, selection = self.session.parts, self.session.selection
-        if parts and parts.lanes and selection.row != NONE:
+        if parts and parts.lanes and parts.waits and selection.row != NONE:
+            self._partners = parts.waits.partners(selection.row)[:MOST_ARROWS].tolist()
             rows = [op.event for op in selection.finding.ops[:2]] if selection.finding else []
             for row in [*rows, selection.row]:
                 top = parts.lanes.of(row) * self._pitch
                 self.bar.setValue(min(max(self.bar.value(), top + self._pitch - self.height()), top))
 
-    def middle_of(self, lane: int) -> float:
+    def middle_of(self, lane: Any) -> Any:
         return (lane + 0.5) * self._pitch - self.bar.value()
 
     def prepare(self, parts: Parts) -> None:
@@ -103,90 +119,90 @@ class LanesPane(Pane):
     def paint_picture(self, painter: QPainter, parts: Parts) -> None:
         assert parts.lanes
         theme, area = self.session.theme, self.area
-        for number, rows in self.shown.items():
+        for number in self.shown:
             top = self.middle_of(number) - self._pitch / 2
             if number % 2:
                 painter.fillRect(QRectF(0, top, area.width(), self._pitch), QColor(theme.stripe))
             if number and number == len(parts.lanes.streams):
                 painter.fillRect(QRectF(0, top, area.width(), 1), QColor(theme.other))
-            if rows is None:
-                self._paint_stripes(painter, parts, parts.lanes[number], top + 2)
-            else:
-                self._paint_boxes(painter, parts, rows, number)
-        for pair in self.arrows.tolist():
-            assert parts.waits
-            self._paint_arrow(
-                painter, parts, pen(theme.dim), int(parts.waits.record[pair]), int(parts.waits.wait[pair])
-            )
+        self._paint_stripes(painter, parts, [number for number, rows in self.shown.items() if rows is None])
+        self._paint_boxes(painter, parts, {number: rows for number, rows in self.shown.items() if rows is not None})
+        if parts.waits and len(self.arrows):
+            ends = (self.boxes_of(parts, rows[self.arrows]) for rows in (parts.waits.record, parts.waits.wait))
+            for record, wait in zip(*ends, strict=True):
+                self._paint_arrow(painter, pen(theme.dim), record, wait)
         remarks = ["calls merged"] * any(rows is None for rows in self.shown.values())
         if remarks := remarks + ["waits' arrows hidden"] * self._arrows_hidden:
             text = f"{', '.join(remarks)}: zoom in"
             draw_tag(painter, theme.window, area.bottomRight(), text, area, [])
 
-    def _paint_stripes(self, painter: QPainter, parts: Parts, lane: Lane, top: float) -> None:
+    def _paint_stripes(self, painter: QPainter, parts: Parts, numbers: list[int]) -> None:
         assert parts.lanes
-        kinds = parts.lanes.kinds
-        heights = np.round(top + np.arange(len(kinds) + 1) * (self._pitch - 4) / len(kinds))
         edges = np.append(self.edges[:-1:2], self.edges[-1])
         places = self.place_at(np.arange(len(edges) - 1) * 2)
-        for kind, rows in lane.rows.items():
-            counts = rows.searchsorted(edges)
-            busy = counts[1:] > counts[:-1]
-            if len(quiet := np.flatnonzero(~busy & (counts[:-1] > 0))):
-                busy[quiet] = parts.axis.end(rows[counts[quiet] - 1]) > places[quiet]
-            turns = np.flatnonzero(np.diff(busy, prepend=False, append=False)) * 2
-            stripe = kinds.index(kind)
-            fill_boxes(
-                painter, self.session.theme.kind(kind), turns[::2], heights[stripe], turns[1::2], heights[stripe + 1]
-            )
+        share = (self._pitch - 4) / len(parts.lanes.kinds)
+        for stripe, kind in enumerate(parts.lanes.kinds):
+            if not (having := [number for number in numbers if kind in parts.lanes[number].rows]):
+                continue
+            latest = np.array([parts.lanes[number].latest(kind, edges) for number in having])
+            busy = np.zeros((len(having), len(edges) + 1), bool)
+            busy[:, 1:-1] = latest >= edges[:-1]
+            # A column in which no call began may lie within a long one.
+            lane, column = np.nonzero(~busy[:, 1:-1] & (latest != NONE))
+            busy[lane, column + 1] = parts.axis.end(latest[lane, column]) > places[column]
+            lane, turns = np.nonzero(busy[:, 1:] != busy[:, :-1])
+            top = self.middle_of(np.array(having))[lane[::2]] - self._pitch / 2 + 2 + stripe * share
+            colour = self.session.theme.kind(kind)
+            fill_boxes(painter, colour, turns[::2] * 2, top.round(), turns[1::2] * 2, (top + share).round())
 
     def _extents(self, parts: Parts, rows: Rows) -> tuple[Pixels, Pixels]:
         left = np.floor(self.x_of(parts.axis.start(rows)))
         return left, np.maximum(np.floor(self.x_of(parts.axis.end(rows))) - 1, left + 3)
 
-    def _box(self, left: float, right: float, lane: int) -> QRectF:
-        height = self._line + 2
-        left, right = max(left, -5), min(right, self.area.width() + 5)
-        return QRectF(left, round(self.middle_of(lane) - height / 2), right - left, height)
+    def _top_of(self, lane: Any) -> Any:
+        return np.round(self.middle_of(lane) - self._box_height / 2)
 
-    def _paint_boxes(self, painter: QPainter, parts: Parts, rows: Rows, lane: int) -> None:
-        theme, trace = self.session.theme, parts.analysis.trace
+    def _paint_boxes(self, painter: QPainter, parts: Parts, lanes: dict[int, Rows]) -> None:
+        if not lanes:
+            return
+        theme, trace, width = self.session.theme, parts.analysis.trace, self.area.width()
+        rows = np.concatenate(list(lanes.values()))
+        lane = np.repeat(list(lanes), [len(some) for some in lanes.values()])
         left, right = self._extents(parts, rows)
-        rows, left, right = rows[right > 0], left[right > 0].clip(-1), right[right > 0].clip(max=self.area.width())
-        kinds, box = kinds_of(trace.events, rows), self._box(0, 0, lane)
+        if not (seen := right > 0).any():
+            return
+        rows, lane, left, right = rows[seen], lane[seen], left[seen].clip(-1), right[seen].clip(max=width)
+        kinds, top = kinds_of(trace.events, rows), self._top_of(lane)
         # A pool's own CUDA calls lie inside the call that caused them, and are drawn over it at half height.
-        nested = left < np.append(-np.inf, np.maximum.accumulate(right - 3)[:-1])[: len(rows)]
-        for inner in (False, True):
-            for kind in sorted(set(kinds[nested == inner].tolist())):
-                some = (kinds == kind) & (nested == inner)
-                top = box.top() + inner * (box.height() // 2)
-                fill_boxes(painter, theme.kind(kind), left[some], top, right[some], box.bottom())
-        limit = np.append(left[1:], self.area.width())[: len(rows)]
+        apart = lane * 2 * width
+        nested = left + apart < np.append(-np.inf, np.maximum.accumulate(right + apart - 3)[:-1])
+        for layer in sorted(set((layers := nested * len(Kind) + kinds).tolist())):
+            some, (inner, kind) = layers == layer, divmod(layer, len(Kind))
+            bottom = top[some] + self._box_height
+            fill_boxes(
+                painter, theme.kind(kind), left[some], top[some] + inner * self._box_height // 2, right[some], bottom
+            )
+        limit = np.append(np.where(lane[1:] == lane[:-1], left[1:], width), width)
         inside, beside = np.minimum(right, limit) - left, limit - right
         for k in np.flatnonzero(np.maximum(inside, beside) > 36).tolist():
-            row = int(rows[k])
-            is_kernel = trace.events.op[row] == Op.LAUNCH and trace.label(row)
-            name = (
-                kernel_name(trace.label(row)).rpartition("::")[2]
-                if is_kernel
-                else trace.label(row) or call_name(trace, row)
-            )
+            name = _short_name(trace, int(rows[k]))
             if inside[k] >= min(beside[k], painter.fontMetrics().horizontalAdvance(name[:300]) + 6):
-                draw_text(
-                    painter, ink_on(theme.kind(kinds[k])), self._box(left[k] + 3, left[k] + inside[k] - 1, lane), name
-                )
+                colour, start, room = ink_on(theme.kind(kinds[k])), left[k], inside[k]
             else:
-                draw_text(painter, theme.dim, self._box(right[k] + 3, limit[k] - 2, lane), name)
+                colour, start, room = theme.dim, right[k], beside[k]
+            draw_text(painter, colour, QRectF(start + 3, top[k], room - 4, self._box_height), name)
 
-    def box_of(self, parts: Parts, row: int) -> QRectF:
+    def boxes_of(self, parts: Parts, rows: Rows | list[int]) -> list[QRectF]:
         assert parts.lanes
-        left, right = self._extents(parts, np.array([row]))
-        box = self._box(0, 0, parts.lanes.of(row))
-        return QRectF(left[0], box.top(), right[0] - left[0], box.height())
+        rows = np.asarray(rows, np.int32)
+        left, right = self._extents(parts, rows)
+        top = self._top_of(np.array([parts.lanes.of(row) for row in rows.tolist()]))
+        return [
+            QRectF(x, y, width, self._box_height) for x, y, width in np.column_stack([left, top, right - left]).tolist()
+        ]
 
-    def _paint_arrow(self, painter: QPainter, parts: Parts, line: QPen, earlier: int, later: int) -> QPointF:
+    def _paint_arrow(self, painter: QPainter, line: QPen, first: QRectF, second: QRectF) -> QPointF:
         """From the end of one call to the start of another. Returns the arrow's middle."""
-        first, second = self.box_of(parts, earlier), self.box_of(parts, later)
         down = np.sign(second.top() - first.top()) * first.height() / 2
         tail = QPointF(min(first.right(), second.left()), first.center().y() + down)
         head = QPointF(second.left(), second.center().y() - down)
@@ -204,24 +220,24 @@ class LanesPane(Pane):
         if life := selection.life:
             rows = life.rows
             rows = rows[slice(*rows.searchsorted(self.edges[[0, -1]]))]
-            for row in rows.tolist() if len(rows) <= 60 else ():
-                draw_outline(
-                    painter, pen(theme.text), self.box_of(parts, row).intersected(bounds).adjusted(-1, -1, 0, 0)
-                )
+            for box in self.boxes_of(parts, rows if len(rows) <= 60 else []):
+                draw_outline(painter, pen(theme.text), box.intersected(bounds).adjusted(-1, -1, 0, 0))
         if selection.row != NONE:
-            draw_outline(painter, pen(theme.text, 2), self.box_of(parts, selection.row).intersected(bounds))
-            for other in parts.waits.partners(selection.row)[:MOST_ARROWS].tolist() if parts.waits else ():
-                self._paint_arrow(painter, parts, pen(theme.text, 1.5), *sorted((selection.row, other)))
+            draw_outline(painter, pen(theme.text, 2), self.boxes_of(parts, [selection.row])[0].intersected(bounds))
+            for other in self._partners:
+                self._paint_arrow(painter, pen(theme.text, 1.5), *self.boxes_of(parts, sorted((selection.row, other))))
         if not finding:
             return
         colour = theme.severity(finding.severity)
-        boxes = [self.box_of(parts, op.event) for op in finding.ops]
+        boxes = self.boxes_of(parts, [op.event for op in finding.ops])
         taken = list(boxes)
         for box in boxes:
             painter.fillRect(box.intersected(bounds).adjusted(-4, -3, 4, 3), faded(colour, 0.25))
             draw_outline(painter, pen(colour, 2), box.intersected(bounds).adjusted(-2, -1, 2, 1))
         if finding.missing_wait:
-            middle = self._paint_arrow(painter, parts, pen(colour, 2, dashed=True), *finding.missing_wait)
+            middle = self._paint_arrow(
+                painter, pen(colour, 2, dashed=True), *self.boxes_of(parts, list(finding.missing_wait))
+            )
             if area.contains(middle):
                 draw_tag(painter, colour, middle, "missing wait", area, taken)
         for number, (op, box) in enumerate(zip(finding.ops, boxes, strict=True), 1):

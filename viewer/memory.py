@@ -25,8 +25,9 @@ from allotrace.viewer.drawing import (
 from allotrace.viewer.legend import Entry
 from allotrace.viewer.overlays import Overlay
 from allotrace.viewer.pane import Pane
+from allotrace.viewer.parts import Parts
 from allotrace.viewer.scope import OTHER_SITES
-from allotrace.viewer.session import Parts, Session
+from allotrace.viewer.session import Session
 from allotrace.viewer.theme import faded
 
 MARK_LEVELS: Final = 3

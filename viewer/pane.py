@@ -13,8 +13,9 @@ from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE
 from allotrace.viewer.drawing import Pixels, draw_notice, draw_preview, draw_upright, pen
 from allotrace.viewer.legend import Entry
+from allotrace.viewer.parts import Parts
 from allotrace.viewer.scope import site_name
-from allotrace.viewer.session import Parts, Session
+from allotrace.viewer.session import Session
 from allotrace.viewer.theme import faded
 
 MARGIN: Final = 16
@@ -43,6 +44,7 @@ class Pane(QGraphicsView):
         self.scale_item = pg.AxisItem(scale_side, maxTickLength=3)
         self.scene().addItem(self.scale_item)
         self.gutter = self.fontMetrics().horizontalAdvance("0x7f0000000000") + 14
+        self.area = QRectF(0, 0, 2, 2)
         self.notice = ""
         self.edges: Rows = np.zeros(2, np.int32)
         """The first row of each column of pixels, and the one after the last column."""
@@ -88,16 +90,14 @@ class Pane(QGraphicsView):
     # Geometry.
 
     @property
-    def area(self) -> QRectF:
-        return QRectF(0, 0, max(self.width() - self.gutter - MARGIN, 2), self.height())
-
-    @property
     def span(self) -> tuple[float, float]:
         return self.session.view
 
     def x_of(self, places: Any) -> Pixels:
         low, high = self.span
-        return np.asarray(np.clip((np.asarray(places) - low) * (self.area.width() / (high - low)), -FAR, FAR))
+        return np.asarray(
+            np.minimum(np.maximum(np.subtract(places, low) * (self.area.width() / (high - low)), -FAR), FAR)
+        )
 
     def x_of_row(self, parts: Parts, row: int) -> float:
         return float(self.x_of(parts.axis.start(row)))
@@ -191,6 +191,7 @@ class Pane(QGraphicsView):
     # Qt's events.
 
     def resizeEvent(self, event: QResizeEvent) -> None:
+        self.area = QRectF(0, 0, max(self.width() - self.gutter - MARGIN, 2), self.height())
         self.setSceneRect(QRectF(self.rect()))
         self.place_scale()
         self.refresh()

@@ -1,11 +1,43 @@
 """Starts reading a trace. There is no Qt here, so the command can do this first."""
 
 from pathlib import Path
+from typing import Any, Final
 
+import pyarrow as pa
+
+from allotrace.analysis import Analysis
 from allotrace.trace.loading import load_trace
 from allotrace.trace.model import Trace
+from allotrace.trace.reader import _read
 from allotrace.viewer.jobs import Job
+from allotrace.viewer.parts import Parts
+
+HEAD_BATCHES: Final = 2
+LARGE_BATCHES: Final = 12
 
 
-def start_reading(path: Path) -> Job[Trace]:
-    return Job(lambda job: load_trace(path, job.progress))
+class Reading:
+    """Two jobs: the start of the file with all its pictures, if the file is large, and then the whole."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.head: Job[Parts | None] = Job(lambda _: _head_of(path))
+        self.whole: Job[Trace] = Job(lambda job: load_trace(path, job.progress), self.head.thread)
+
+
+class _FirstBatches:
+    def __init__(self, reader: Any) -> None:
+        self.schema, self.get_batch, self.num_record_batches = reader.schema, reader.get_batch, HEAD_BATCHES
+
+
+def _head_of(path: Path) -> Parts | None:
+    try:
+        with pa.OSFile(bytes(path)) as file:
+            reader = pa.ipc.open_file(file)
+            if reader.num_record_batches < LARGE_BATCHES:
+                return None
+            parts = Parts(Analysis(_read(_FirstBatches(reader), path, None)), path, is_head=True)
+    except (pa.ArrowException, OSError, ValueError, RecursionError):
+        return None  # another format, or a fault that reading the whole will name
+    parts.take(parts.sort() | parts.account())
+    return parts

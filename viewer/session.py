@@ -6,19 +6,15 @@ from pathlib import Path
 import numpy as np
 from PySide6.QtCore import QObject, Signal
 
-from allotrace.analysis import Analysis, Finding
-from allotrace.analysis.accounts import Accounts
-from allotrace.analysis.lanes import Lanes
+from allotrace.analysis import Finding
 from allotrace.analysis.lives import Life, blocks_of, life_of
-from allotrace.analysis.waits import Waits
-from allotrace.trace.model import Trace
 from allotrace.trace.schema import NONE
-from allotrace.viewer.axis import Axis, has_times
+from allotrace.viewer.axis import Axis
 from allotrace.viewer.background import Background
-from allotrace.viewer.jobs import Job
+from allotrace.viewer.loader import PURPOSES, Loader
 from allotrace.viewer.overlays import Overlay
-from allotrace.viewer.reading import start_reading
-from allotrace.viewer.scope import Holdings, Scope, scopes_of
+from allotrace.viewer.parts import Parts
+from allotrace.viewer.scope import Holdings, Scope
 from allotrace.viewer.theme import LIGHT
 
 Span = tuple[float, float]
@@ -36,25 +32,8 @@ class Selection:
         return self.life.block if self.life else NONE
 
 
-@dataclass
-class Parts:
-    """What is known of the open trace so far. Each part is None until its job has ended."""
-
-    analysis: Analysis
-    axis: Axis
-    lanes: Lanes | None = None
-    waits: Waits | None = None
-    accounts: Accounts | None = None
-    scopes: dict[Scope, str] | None = None
-    holdings: Holdings | None = None
-    findings: list[Finding] | None = None
-    limits: list[str] | None = None
-    stopped: str = ""  # why the missing parts will not come
-
-
 class Session(QObject):
     opened = Signal()
-    refused = Signal(str)
     filled = Signal()  # a part arrived, or the theme or an overlay changed
     moved = Signal()
     selected = Signal()
@@ -64,9 +43,11 @@ class Session(QObject):
     def __init__(self, parent: QObject) -> None:
         super().__init__(parent)
         self.background = Background(self)
+        self.loader = Loader(self.background)
+        self.loader.ready.connect(self._adopt)
+        self.loader.filled.connect(self.filled)
         self.theme = LIGHT
         self.parts: Parts | None = None
-        self.path: Path | None = None
         self._reset()
 
     def _reset(self) -> None:
@@ -77,60 +58,27 @@ class Session(QObject):
         self.overlays: dict[str, Overlay] = {}
         self._history: list[Span] = []
 
-    def open(self, path: Path, reading: Job[Trace] | None = None) -> None:
-        """The trace that is open stays so until the new one has been read."""
-        job, title = reading or start_reading(path), f"Reading {path.name}"
-        self.background.run("read", job, lambda trace: self.show(trace, path), self.refused.emit, title)
-        self.filled.emit()
+    @property
+    def path(self) -> Path | None:
+        return self.parts.path if self.parts else None
 
-    def show(self, trace: Trace, path: Path | None = None) -> None:
-        self.background.cancel()
-        analysis = Analysis(trace)
-        self.parts = parts = Parts(analysis, Axis(trace.events, has_times(trace.events)))
-        self.path = path
+    def _adopt(self, parts: Parts, continues: bool) -> None:
+        self.background.cancel_all(sparing=PURPOSES)
+        head, view, span, selection = self.parts, self.view, self.range, self.selection
+        self.parts = parts
         self._reset()
-
-        def account(
-            job: Job[tuple[Accounts, dict[Scope, str], Holdings]],
-        ) -> tuple[Accounts, dict[Scope, str], Holdings]:
-            accounts = Accounts(analysis)
-            job.progress()
-            len(accounts.marks)  # worked out here, not at the first paint
-            scopes = scopes_of(analysis, accounts)
-            job.progress()
-            return accounts, scopes, Holdings(analysis, accounts, Scope(accounts.fullest))
-
-        def sorted_(lanes: Lanes) -> None:
-            self._fill(lanes=lanes)
-            self.background.run("waits", lambda _: Waits(trace.events), lambda w: self._fill(waits=w), self._stop)
-
-        def accounted(result: tuple[Accounts, dict[Scope, str], Holdings]) -> None:
-            self.background.run("check", check, checked, self._stop, "Checking for races and invalid calls")
-            self._fill(accounts=result[0], scopes=result[1], holdings=result[2])
-
-        def check(_: object) -> tuple[list[Finding], list[str]]:
-            return analysis.findings, analysis.limits
-
-        def checked(result: tuple[list[Finding], list[str]]) -> None:
-            self._fill(findings=result[0], limits=result[1])
-
-        self.background.run("lanes", lambda _: Lanes(parts.analysis), sorted_, self._stop, "Sorting events into lanes")
-        self.background.run("accounts", account, accounted, self._stop, "Following every block")
+        if continues and head:
+            # Rows and blocks have the same numbers in the whole as in its head, so the user keeps their place.
+            parts.axis = Axis(parts.analysis.events, head.axis.by_time)
+            self.view, self.range = parts.axis.whole if view == head.axis.whole else view, span
         self.opened.emit()
         self.filled.emit()
-
-    def _fill(self, **parts: object) -> None:
-        vars(self.parts).update(parts)
-        self.filled.emit()
-
-    def _stop(self, why: str) -> None:
-        self._fill(stopped=why)
+        if continues:
+            self.select(selection.row, selection.block)
 
     def cancel(self) -> None:
-        loading = self.background.is_running("lanes", "accounts", "check")
+        self.loader.cancel()
         self.background.cancel_titled()
-        if loading:
-            self._stop("Loading was cancelled. File > Reload starts it again.")
         self.filled.emit()
 
     def why_missing(self) -> str:
@@ -145,11 +93,13 @@ class Session(QObject):
 
     def set_scope(self, scope: Scope) -> None:
         if (parts := self.parts) and (accounts := parts.accounts):
+
+            def take(holdings: Holdings) -> None:
+                parts.holdings = holdings
+                self.filled.emit()
+
             self.background.run(
-                "scope",
-                lambda _: Holdings(parts.analysis, accounts, scope),
-                lambda holdings: self._fill(holdings=holdings),
-                title="Adding up memory",
+                "scope", lambda _: Holdings(parts.analysis, accounts, scope), take, title="Adding up memory"
             )
 
     def set_by_time(self, by_time: bool) -> None:

@@ -10,8 +10,9 @@ from allotrace.analysis.site_totals import SiteTotals
 from allotrace.units import format_bytes
 from allotrace.viewer import moves
 from allotrace.viewer.memory import why_no_blocks
+from allotrace.viewer.parts import Parts
 from allotrace.viewer.scope import OTHER_SITES, Holdings, site_name
-from allotrace.viewer.session import Parts, Session
+from allotrace.viewer.session import Session
 from allotrace.viewer.table import Column, Table, ranks
 
 

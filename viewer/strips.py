@@ -6,7 +6,8 @@ from PySide6.QtGui import QPainter, QWheelEvent
 
 from allotrace.viewer.drawing import draw_outline, draw_tag, fill_boxes, fill_columns, pen
 from allotrace.viewer.pane import Pane
-from allotrace.viewer.session import Parts, Session
+from allotrace.viewer.parts import Parts
+from allotrace.viewer.session import Session
 from allotrace.viewer.theme import BLUE, faded
 
 

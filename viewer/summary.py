@@ -15,8 +15,9 @@ from allotrace.units import format_bytes
 from allotrace.viewer import moves
 from allotrace.viewer.axis import format_duration, has_times
 from allotrace.viewer.document import Document
+from allotrace.viewer.parts import Parts
 from allotrace.viewer.scope import OTHER_SITES, Holdings, site_name
-from allotrace.viewer.session import Parts, Session
+from allotrace.viewer.session import Session
 
 SOURCES: Final = {"rmm-log": "RMM log", "torch-snapshot": "PyTorch snapshot", "replay": "Replay"}
 SHOWN: Final = 5
@@ -45,6 +46,9 @@ class Summary(Document):
             self.line().add(shlex.join(words)[:200], theme.dim, fixed=True, tip=shlex.join(meta.command))
         length = f" in {format_duration(int(events.time[-1] - events.time[0]))}" if has_times(events) else ""
         self.line().dim(f"{SOURCES.get(meta.source, 'Recording')}, {plural(len(events), 'event')}{length}")
+        if parts.is_head:
+            rest = "" if parts.stopped else " The rest is loading."
+            self.line(gap=6).add(f"Only the start of the trace is shown.{rest}", theme.warning, bold=True)
         if not meta.complete:
             self.line(gap=6).add("Incomplete: the run was killed, or events were lost.", theme.warning, bold=True)
         self._write_findings(parts)

@@ -131,13 +131,17 @@ class WhatIf(QWidget):
         if edit := self.spec.lineEdit():
             edit.returnPressed.connect(self._start)
         session.opened.connect(self._forget)
-        session.filled.connect(lambda: self.start.setEnabled(bool(session.parts and session.parts.holdings)))
+        session.filled.connect(lambda: self.start.setEnabled(self._can_start()))
+
+    def _can_start(self) -> bool:
+        parts = self._session.parts
+        return bool(parts and parts.holdings and not parts.is_head)
 
     def _forget(self) -> None:
         self.page.outcomes, self.page.problem = {}, ""
 
     def _start(self) -> None:
-        if (parts := self._session.parts) and parts.holdings:
+        if (parts := self._session.parts) and self._can_start():
             spec, backend = self.spec.currentText().strip(), BACKENDS[self.backend.currentText()]
             self._complain("")
             work = partial(_replay, parts.analysis.trace, spec, backend)

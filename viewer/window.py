@@ -10,16 +10,15 @@ from PySide6.QtWidgets import QApplication, QDockWidget, QFileDialog, QMainWindo
 
 from allotrace.errors import UserError
 from allotrace.report.terminal import printable
-from allotrace.trace.model import Trace
 from allotrace.viewer import moves
 from allotrace.viewer.bars import StatusBar, ToolBar
 from allotrace.viewer.details import Details
 from allotrace.viewer.events import Events
 from allotrace.viewer.findings import Findings
 from allotrace.viewer.flame import FlamePage
-from allotrace.viewer.jobs import Job
 from allotrace.viewer.menus import Menus
 from allotrace.viewer.plots import Plots
+from allotrace.viewer.reading import Reading
 from allotrace.viewer.session import Session
 from allotrace.viewer.sites import Sites
 from allotrace.viewer.summary import Summary
@@ -74,7 +73,7 @@ class Window(QMainWindow):
         self.setTabPosition(Qt.DockWidgetArea.AllDockWidgetAreas, QTabWidget.TabPosition.South)
 
         session.opened.connect(self._opened)
-        session.refused.connect(lambda why: self.complain("This file cannot be opened.", why))
+        session.loader.refused.connect(lambda why: self.complain("This file cannot be opened.", why))
         session.background.failed.connect(lambda why: self.complain("That did not work.", why))
         QGuiApplication.styleHints().colorSchemeChanged.connect(self._apply_theme)
         self._restore()
@@ -158,7 +157,7 @@ class Window(QMainWindow):
             self.menus.actions[name].setChecked(False)
 
     def closeEvent(self, event: QCloseEvent) -> None:
-        self.session.background.cancel()
+        self.session.background.cancel_all()
         self._remember("geometry", self.saveGeometry())
         self._remember("docks", self.saveState())
         self._remember("plots", self.plots.splitter.saveState())
@@ -182,8 +181,8 @@ class Window(QMainWindow):
 
     # Files.
 
-    def open(self, path: Path, reading: Job[Trace] | None = None) -> None:
-        self.session.open(path, reading)
+    def open(self, path: Path) -> None:
+        self.session.loader.open(Reading(path))
 
     def reload(self) -> None:
         if self.session.path:

@@ -52,6 +52,19 @@ class Lane:
     name: str
     rows: dict[Kind, Rows]  # rising; only the kinds that occur
 
+    def latest(self, kind: Kind, edges: Rows) -> Rows:
+        """For the rows from each edge up to the next: one of this kind; failing that, the last before them, or NONE."""
+        rows = self.rows[kind]
+        start, stop = rows.searchsorted(edges[[0, -1]]).tolist()
+        rows = rows[max(start - 1, 0) : max(stop, 1)]
+        found = np.full(len(edges) - 1, NONE, np.int32)
+        if len(rows) > 64 * len(edges):
+            # A sample stays in the processor's cache, and settles most intervals.
+            found = _last_before(rows[:: len(rows) // (8 * len(edges))].copy(), edges[1:])
+        unsure = np.flatnonzero(found < edges[:-1])
+        found[unsure] = _last_before(rows, edges[1:][unsure])
+        return found
+
     def neighbour(self, row: int, step: int) -> int:
         """The lane's next event after `row`, or with a step of -1 its last before. NONE at the end."""
         places = [
@@ -80,6 +93,11 @@ class Lanes(list[Lane]):
     def of(self, row: int) -> int:
         """The lane of an event's stream; failing that, of its thread."""
         return self.streams.get(int(self._events.stream[row]), self.threads[int(self._events.thread[row])])
+
+
+def _last_before(rows: Rows, edges: Rows) -> NDArray[np.int32]:
+    places = rows.searchsorted(edges)
+    return np.where(places > 0, rows[places - 1], NONE).astype(np.int32, copy=False)
 
 
 def _split(events: Events, owners: NDArray[np.int32]) -> dict[int, dict[Kind, Rows]]:

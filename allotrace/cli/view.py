@@ -41,10 +41,10 @@ def view(
     if path and not os.path.exists(path):
         raise UserError(f"cannot read {path}: No such file or directory")
 
-    from allotrace.viewer.reading import start_reading
+    from allotrace.viewer.reading import Reading
 
     # A large trace is read while Qt loads.
-    reading = start_reading(path) if path else None
+    reading = Reading(path) if path else None
     os.environ["PYQTGRAPH_QT_LIB"] = "PySide6"
     try:
         import PySide6.QtWidgets  # noqa: F401
@@ -55,7 +55,7 @@ def view(
         ) from error
     from allotrace.viewer import app
 
-    if screenshot and path and reading:
-        app.take_screenshot(path, reading, screenshot)
+    if screenshot and reading:
+        app.take_screenshot(reading, screenshot)
     else:
-        app.show_window(path, reading)
+        app.show_window(reading)

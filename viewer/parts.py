@@ -1,0 +1,47 @@
+"""What is known of a trace so far, and the steps that work it out. There is no Qt here."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from allotrace.analysis import Analysis, Finding
+from allotrace.analysis.accounts import Accounts
+from allotrace.analysis.lanes import Lanes
+from allotrace.analysis.waits import Waits
+from allotrace.viewer.axis import Axis, has_times
+from allotrace.viewer.scope import Holdings, Scope, scopes_of
+
+
+@dataclass(eq=False)
+class Parts:
+    """Each part is None until its step has ended. A step returns the parts it made, and may run on any thread."""
+
+    analysis: Analysis
+    path: Path | None = None
+    is_head: bool = False  # only the start of a large file, shown while the rest loads
+    axis: Axis = field(init=False)
+    lanes: Lanes | None = None
+    waits: Waits | None = None
+    accounts: Accounts | None = None
+    scopes: dict[Scope, str] | None = None
+    holdings: Holdings | None = None
+    findings: list[Finding] | None = None
+    limits: list[str] | None = None
+    stopped: str = ""  # why the missing parts will not come
+
+    def __post_init__(self) -> None:
+        self.axis = Axis(self.analysis.events, has_times(self.analysis.events))
+
+    def take(self, made: dict[str, object]) -> None:
+        vars(self).update(made)
+
+    def sort(self) -> dict[str, object]:
+        return {"lanes": Lanes(self.analysis), "waits": Waits(self.analysis.events)}
+
+    def account(self) -> dict[str, object]:
+        accounts = Accounts(self.analysis)
+        len(accounts.marks)  # worked out here, not at the first paint
+        holdings = Holdings(self.analysis, accounts, Scope(accounts.fullest))
+        return {"accounts": accounts, "scopes": scopes_of(self.analysis, accounts), "holdings": holdings}
+
+    def check(self) -> dict[str, object]:
+        return {"findings": self.analysis.findings, "limits": self.analysis.limits}
