@@ -13,6 +13,33 @@ if(ALLOTRACE_SANITIZE)
   add_link_options(-fsanitize=${ALLOTRACE_SANITIZE})
 endif()
 
-file(GLOB engine_sources CONFIGURE_DEPENDS allotrace/native/engine/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS allotrace/native/engine/*.cpp allotrace/native/models/*.cpp)
 add_library(allotrace_engine SHARED ${engine_sources})
 install(TARGETS allotrace_engine LIBRARY DESTINATION allotrace/native)
+
+# The recorder reads the interpreter's frames, so it takes Python's headers; it links to neither Python nor CUDA.
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import nvidia.cu13; print(*(path + '/include' for path in nvidia.cu13.__path__), sep=';')"
+  OUTPUT_VARIABLE cuda_hints OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+list(APPEND cuda_hints $ENV{CUDA_HOME}/include $ENV{CUDA_HOME}/extras/CUPTI/include /usr/local/cuda/include
+     /usr/local/cuda/extras/CUPTI/include)
+foreach(header cupti_callbacks.h cuda.h cuda_runtime_api.h crt/host_defines.h)
+  # Not cached: pip's build environment is in a new place each time.
+  unset(folder)
+  find_path(folder ${header} HINTS ${cuda_hints} NO_CACHE REQUIRED)
+  list(APPEND cuda_headers ${folder})
+endforeach()
+
+find_package(Threads REQUIRED)
+file(GLOB recorder_sources CONFIGURE_DEPENDS allotrace/native/recorder/*.cpp)
+add_library(allotrace_recorder SHARED ${recorder_sources})
+target_include_directories(allotrace_recorder SYSTEM PRIVATE ${cuda_headers} ${Python_INCLUDE_DIRS})
+# The journal's slots are viewed through several types.
+target_compile_options(allotrace_recorder PRIVATE -fno-strict-aliasing)
+# Other libraries keep pointers to our functions, so we are never unloaded.
+target_link_options(allotrace_recorder PRIVATE -Wl,-z,nodelete -Wl,-z,now -Wl,--no-undefined)
+target_link_libraries(allotrace_recorder PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+install(TARGETS allotrace_recorder LIBRARY DESTINATION allotrace/native)
+
+install(FILES allotrace/record/allotrace.pth DESTINATION .)

@@ -1,3 +1,40 @@
-"""Record a GPU program's use of memory, prove its races, and replay it under another allocator."""
+"""Record a GPU program's use of memory, prove its races, and replay it under another allocator.
+
+with allotrace.record("step.arrow"), allotrace.mark("forward"):
+    model(batch)
+print(allotrace.open("step.arrow").report())
+"""
 
 __version__ = "0.1.0"
+
+# This module is imported in every traced program, so each name is loaded when it is first used.
+_PUBLIC = {
+    "Finding": ("analysis", "Finding"),
+    "TraceResourceAdaptor": ("rmm_adaptor", "TraceResourceAdaptor"),
+    "mark": ("marks", "mark"),
+    "open": ("api", "OpenTrace"),
+}
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from allotrace.analysis import Finding as Finding
+    from allotrace.api import OpenTrace
+    from allotrace.marks import mark as mark
+    from allotrace.rmm_adaptor import TraceResourceAdaptor as TraceResourceAdaptor
+
+    open = OpenTrace
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    if name == "record":
+        return import_module("allotrace.record")
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'allotrace' has no attribute {name!r}")
+    module, attribute = _PUBLIC[name]
+    return getattr(import_module(f"allotrace.{module}"), attribute)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_PUBLIC, "record"})

@@ -5,6 +5,7 @@ import sys
 from functools import cache
 
 import pytest
+from program import Program
 
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 
@@ -34,3 +35,16 @@ def allotrace(tmp_path):
         return subprocess.run(command, cwd=tmp_path, env={**os.environ, **env}, capture_output=True, text=True)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def fake_driver(tmp_path_factory):
+    import fake_cuda
+
+    return fake_cuda.build(tmp_path_factory.mktemp("driver"))
+
+
+@pytest.fixture
+def program(tmp_path, fake_driver):
+    """A Python program that calls the made-up CUDA as `cu`, and is run under ALLOTRACE in an empty folder."""
+    return Program(tmp_path, {"ALLOTRACE_CUPTI": str(fake_driver), "PYTHONPATH": os.path.dirname(__file__)})

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from allotrace.analysis.wording import describe_block, describe_event
 from allotrace.trace.events import Rows
 from allotrace.trace.model import Trace
 from allotrace.trace.schema import NONE
+
+if TYPE_CHECKING:
+    from allotrace.analysis.accounts import Accounts
 
 
 class Analysis:
@@ -33,6 +37,12 @@ class Analysis:
     @cached_property
     def sites(self) -> Sites:
         return Sites(self.trace.stacks)
+
+    @cached_property
+    def accounts(self) -> "Accounts":
+        from allotrace.analysis.accounts import Accounts
+
+        return Accounts(self)
 
     @cached_property
     def findings(self) -> list[Finding]:

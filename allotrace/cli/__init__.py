@@ -16,8 +16,9 @@ from allotrace.errors import UserError
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name in sorted({module.name for module in pkgutil.iter_modules(__path__)}):
-    if _command := getattr(import_module(f"{__name__}.{_name}"), _name, None):
-        app.command()(_command)
+    _module = import_module(f"{__name__}.{_name}")
+    if _command := getattr(_module, _name, None):
+        app.command(context_settings=getattr(_module, "CONTEXT", None))(_command)
 
 
 def _print_version(asked: bool) -> None:

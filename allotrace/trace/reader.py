@@ -61,7 +61,7 @@ def _meta(schema: pa.Schema, path: Path) -> Meta:
 
 def _read(reader: pa.RecordBatchFileReader, path: Path, progress: Progress | None) -> Trace:
     meta = _meta(reader.schema, path)
-    parts: dict[str, list[NDArray[Any]]] = {name: [np.zeros(0, dtype)] for name, dtype in COLUMNS.items()}
+    columns = {name: np.zeros(0, dtype) for name, dtype in COLUMNS.items()}
     pointers, shapes, frames = [np.zeros(0, POINTER)], [np.zeros(0, SHAPE)], []
     names, labels, count = [""], [""], 0
     for index in range(reader.num_record_batches):
@@ -73,7 +73,12 @@ def _read(reader: pa.RecordBatchFileReader, path: Path, progress: Progress | Non
         if index == 0:
             names, labels = (_texts(batch[name]) for name in ("name", "label"))
         for name, dtype in COLUMNS.items():
-            parts[name].append(_values(name, batch[name]).astype(dtype))
+            if count + len(batch) > len(columns[name]):
+                # Batches are alike, so this usually happens once. Pages that are never written cost nothing.
+                room = np.zeros(max(len(batch) * min(reader.num_record_batches - index, 1024), count) + count, dtype)
+                room[:count] = columns[name][:count]
+                columns[name] = room
+            columns[name][count : count + len(batch)] = _values(name, batch[name])
         pointers.append(_records(batch["pointers"], POINTER, count))
         shapes.append(_records(batch["shape"], SHAPE, count))
         if batch["frames"].null_count < len(batch):
@@ -82,9 +87,9 @@ def _read(reader: pa.RecordBatchFileReader, path: Path, progress: Progress | Non
         count += len(batch)
         if progress:
             progress((index + 1) / reader.num_record_batches)
-    events = Events(**{name: np.concatenate(parts.pop(name)) for name in COLUMNS})
+    events = Events(**{name: column[:count] for name, column in columns.items()})
     trace = Trace(meta, events, np.concatenate(pointers), np.concatenate(shapes), names, labels, _stacks(frames), path)
-    _check_ranges(trace)
+    check_ranges(trace)
     return trace
 
 
@@ -140,7 +145,7 @@ def _check_range(name: str, values: NDArray[Any], low: int, end: int) -> None:
         raise ValueError(f"its column {name!r} holds a value out of range")
 
 
-def _check_ranges(trace: Trace) -> None:
+def check_ranges(trace: Trace) -> None:
     events = trace.events
     if not trace.meta.pools:
         raise ValueError("its list of pools is empty")

@@ -81,7 +81,7 @@ class Flag(IntFlag):
     EXTERNAL = 1 << 8  # a block or event of another process; a record or wait that reaches outside its capture
     GRAPH_POOL = 1 << 9  # the pool keeps this memory for a graph, even after the block is freed
     DEFERRED = 1 << 10  # the pool holds the block back until a RECLAIM
-    PEER = 1 << 11  # a peer copy; `value` is the source device
+    PEER = 1 << 11  # a peer copy
     TRUNCATED = 1 << 12  # there may be more pointers than those listed
     BLOCKING = 1 << 13  # the memory has the SYNC_MEMOPS attribute
     DISCARD = 1 << 14  # a MEMSET that leaves the contents undefined

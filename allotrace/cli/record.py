@@ -1,0 +1,23 @@
+"""`allotrace record`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+CONTEXT = {"allow_interspersed_args": False}
+
+
+def record(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The program and its arguments.")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", envvar="ALLOTRACE_OUT", help="The trace to write.")
+    ] = Path("trace.arrow"),
+    pools_only: Annotated[
+        bool, typer.Option("--pools-only", help="Record the pools alone, and leave CUPTI to another profiler.")
+    ] = False,
+) -> None:
+    """Record any program, C++ included. The exit status is the program's."""
+    from allotrace.launcher import record_command
+
+    raise typer.Exit(record_command(command, output, "pools" if pools_only else "1"))

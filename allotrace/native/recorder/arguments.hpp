@@ -1,0 +1,18 @@
+// Finds the pointers among a kernel's arguments, and in the data of an upload.
+#pragma once
+
+#include "driver.hpp"
+
+namespace allotrace {
+
+// Fills the launch's label, pointers and value. `symbol` may be null.
+void scan_launch(Thread& thread, Event& launch, CUfunction function, const char* symbol, void** parameters,
+                 void** extra);
+
+// Function handles are reused after their module is unloaded.
+void forget_kernels();
+
+// For a copy that succeeded, so that its source is known to be readable. Returns whether it found any pointer.
+bool scan_upload(Event& copy);
+
+}  // namespace allotrace

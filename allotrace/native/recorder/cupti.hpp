@@ -1,0 +1,19 @@
+// Our subscription to CUPTI's callbacks.
+#pragma once
+
+#include <string>
+
+namespace allotrace {
+
+// Where to look for CUPTI if the program has not loaded it: paths joined by colons.
+void set_cupti_paths(const std::string& paths);
+
+// If it cannot, says why, and the recording goes on with the pools alone.
+void subscribe();
+void unsubscribe();
+bool is_subscribed();
+
+// Frameworks collect the last error after every launch, so we listen to that only once some call has failed.
+void watch_last_error();
+
+}  // namespace allotrace

@@ -1,0 +1,46 @@
+// Reading the calling thread's stack.
+#pragma once
+
+#include <string>
+
+#include "thread.hpp"
+
+namespace allotrace {
+
+constexpr size_t kMaxPythonFrames = 200, kMaxNativeFrames = 64;
+
+struct PythonFrame {
+  void* code;
+  int offset;
+  uint64_t identity;  // survives the reuse of a code object's address
+};
+
+struct SourceLine {
+  std::string file, function;
+  int line;
+};
+
+// Innermost first. The GIL is not needed: a thread's own frames cannot change while it is inside a call.
+size_t python_frames(PythonFrame* frames);
+SourceLine source_of(const PythonFrame& frame);
+bool is_in_interpreter_loop(uintptr_t address);
+
+// Return addresses, innermost first, as far as the innermost Python frame.
+struct NativeFrames {
+  uintptr_t addresses[kMaxNativeFrames];
+  size_t count = 0;
+
+  void read(Thread& thread);
+};
+
+inline uint64_t mix(uint64_t hash, uint64_t value) {
+  hash = (hash ^ value) * 0x9E3779B97F4A7C15;
+  return hash ^ hash >> 29;
+}
+
+enum class Native { IfNoPython, Always, Never };
+
+// The id of the calling thread's stack. `native` may hold frames that have been read already.
+int32_t capture_stack(Thread& thread, Native wanted, const NativeFrames* native = nullptr);
+
+}  // namespace allotrace

@@ -1,0 +1,116 @@
+// The process's one recording: its journal, and the lock that puts every thread's events in one order.
+#pragma once
+
+#include <atomic>
+#include <cerrno>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "journal.hpp"
+
+#define ALLOTRACE_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace allotrace {
+
+// Counts the recordings of this process. Ids mean nothing outside the one that gave them out.
+using Epoch = uint32_t;
+
+struct Event : EventSlot {
+  std::vector<PointerWord> pointers;
+  std::optional<Shape> shape;
+  Place place;
+};
+
+// A fixed text, with its id in the current recording.
+struct Name {
+  Name(const char* text = "") : text(text) {}
+  const char* text;
+  std::atomic<uint64_t> cached{0};
+};
+
+// Never call CUDA, Python or the dynamic loader while holding this: their own locks are held when they call us.
+using Lock = std::lock_guard<std::mutex>;
+
+class Recorder {
+ public:
+  // Never destroyed: other threads may still be in CUDA while the process exits.
+  static Recorder& get();
+
+  // `target` is the trace that the journal will become. `late`: CUDA may already be in use.
+  bool start(const std::string& target, bool is_main, bool late);
+  // Returns the journal's path, or nothing if no journal was made.
+  std::string stop();
+
+  // Stops taking events, and leaves the journal unsealed.
+  void abandon() { on_ = false; }
+
+  bool is_on() const { return on_.load(std::memory_order_relaxed); }
+  bool is_late() const { return late_.load(std::memory_order_relaxed); }
+  Epoch epoch() const { return epoch_.load(std::memory_order_relaxed); }
+  std::string journal_path();
+  std::mutex& mutex() { return mutex_; }
+
+  // A fact about the run, for the trace's metadata. A lasting one is repeated in later recordings.
+  void note(std::string_view key, std::string_view value, bool lasting = false);
+  // Says something once on stderr, and keeps it in the trace.
+  void notice(const std::string& message);
+  // The id of a pool. `instance` tells those of one kind apart.
+  int16_t pool(const std::string& library, const std::string& kind, uint64_t instance = 0);
+
+  int32_t id_of(Name& name);
+
+  // Puts the event at the end of the journal, and takes it from where it was before.
+  void write(Event& event, Epoch epoch);
+  // Completes an event where it lies.
+  void finish(Event& event, int result, Epoch epoch);
+  void clear_flag(Event& event, uint32_t flag);
+  void erase(Event& event, Epoch epoch);
+
+  // These are for callers that hold the lock.
+  int32_t id_of(std::string_view text, const Lock&);
+  void write(Event& event, const Lock&);
+  template <class Record>
+  void write_record(const Record& record, const Lock&) {
+    if (!journal_) return;
+    if (Place place = journal_->take(1); place.slot) Journal::put(place.slot, record);
+  }
+
+  void set_cuda_started() { cuda_started_ = true; }
+
+ private:
+  Recorder();
+  void begin(bool is_main, const Lock& lock);
+  void write_text(int32_t id, bool is_note, std::string_view text);
+  void write_note(std::string_view key, std::string_view value);
+  void describe_process();
+  void after_fork();
+  int64_t now() const;
+
+  std::mutex mutex_;
+  std::atomic<bool> on_{false}, late_{false}, cuda_started_{false};
+  std::atomic<Epoch> epoch_{0};
+  std::atomic<int64_t> last_time_{0}, origin_time_{0};
+  std::string target_;
+  std::unique_ptr<Journal> journal_;
+  std::unordered_map<std::string, int32_t> texts_;
+  int32_t next_text_ = 1;
+  std::vector<std::pair<std::string, std::string>> lasting_;
+  std::unordered_map<std::string, int16_t> pools_;
+};
+
+// State that belongs to one recording, and starts afresh with the next. Guarded by the recorder's lock.
+template <class State>
+State& state(const Lock&) {
+  static auto* const kept = new std::pair<Epoch, std::optional<State>>;
+  if (kept->first != Recorder::get().epoch() || !kept->second) {
+    kept->first = Recorder::get().epoch();
+    kept->second.emplace();
+  }
+  return *kept->second;
+}
+
+}  // namespace allotrace

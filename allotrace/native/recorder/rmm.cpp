@@ -1,0 +1,282 @@
+// The logging adaptor for RMM.
+//
+// Every way of reaching a resource, from Python or from C++, goes through CCCL's type-erased resource_ref and
+// any_resource, and so through a table of function pointers for the resource's type. We put our functions in those
+// tables. The program keeps the very objects it made, and nothing here needs the GIL or RMM's headers.
+#include <dlfcn.h>
+
+#include <cstring>
+#include <new>
+#include <set>
+
+#include "pools.hpp"
+
+namespace allotrace {
+namespace {
+
+enum class Role { Stateless, Shared, Prefetches, Limits };
+
+struct Kind {
+  const char* type;
+  const char* name;
+  Role role;
+  Memory memory = Memory::Device;
+};
+
+// Other adaptors pass their requests on to one of these, which then logs them.
+constexpr Kind kKinds[] = {
+    {"cuda_memory_resource", "cuda", Role::Stateless},
+    {"managed_memory_resource", "managed", Role::Stateless, Memory::Managed},
+    {"pinned_host_memory_resource", "pinned", Role::Stateless, Memory::Pinned},
+    {"system_memory_resource", "system", Role::Stateless, Memory::Pageable},
+    {"sam_headroom_memory_resource", "system", Role::Stateless, Memory::Pageable},
+    {"cuda_async_memory_resource", "async", Role::Shared},
+    {"cuda_async_view_memory_resource", "async", Role::Shared},
+    {"cuda_async_managed_memory_resource", "async", Role::Shared, Memory::Managed},
+    {"pool_memory_resource", "pool", Role::Shared},
+    {"arena_memory_resource", "arena", Role::Shared},
+    {"binning_memory_resource", "binning", Role::Shared},
+    {"fixed_size_memory_resource", "fixed", Role::Shared},
+    {"prefetch_resource_adaptor", "prefetch", Role::Prefetches},
+    {"limiting_resource_adaptor", "limiting", Role::Limits},
+};
+
+Name allocate_name("rmm allocate"), deallocate_name("rmm deallocate");
+Span librmm;
+std::atomic<bool> has_librmm{false};
+
+int16_t pool_of(Thread& thread, const Kind& kind, const void* resource) {
+  // Copies of a resource share its state, and the first word of each points there.
+  const uint64_t instance = kind.role == Role::Shared ? *static_cast<const uint64_t*>(resource) : 0;
+  if (thread.rmm.kind != kind.name || thread.rmm.instance != instance) {
+    thread.rmm.pool = Recorder::get().pool("rmm", kind.name, instance);
+    thread.rmm.kind = kind.name, thread.rmm.instance = instance;
+  }
+  return thread.rmm.pool;
+}
+
+// A pool takes its first slab in its constructor and returns them all in its destructor, outside any of our hooks.
+// Returns the kind of pool that `caller` is part of, if any.
+const char* pool_code_at(const void* caller) {
+  if (!has_librmm.load(std::memory_order_acquire) || !librmm.holds(reinterpret_cast<uintptr_t>(caller))) return nullptr;
+  thread_local std::pair<const void*, const char*> recent[16];
+  auto& entry = recent[mix(0, reinterpret_cast<uint64_t>(caller)) % std::size(recent)];
+  if (Dl_info info; entry.first != caller) {
+    const std::string_view symbol = dladdr(caller, &info) && info.dli_sname ? info.dli_sname : "";
+    const auto has = [&](const char* part) { return symbol.find(part) != symbol.npos; };
+    entry = {caller, has("pool_memory_resource") ? "pool"
+                     : has("fixed_size_")        ? "fixed"
+                     : has("arena")              ? "arena"
+                                                 : nullptr};
+  }
+  return entry.second;
+}
+
+struct Counted {
+  explicit Counted(int& count) : count(++count) {}
+  ~Counted() { --count; }
+  int& count;
+};
+
+struct Request {
+  const Kind& kind;
+  const void *resource, *caller, *stream;
+  size_t size;
+};
+
+// Runs `forward` as the resource's own work. It returns the block's address, and may throw.
+template <class Forward>
+void* allocate(const Request& request, Forward forward) {
+  if (!Recorder::get().is_on()) return forward();
+  Thread& thread = Thread::get();
+  const Kind& kind = request.kind;
+  if (thread.rmm.depth) return forward();
+  if (kind.role == Role::Prefetches) return Counted(thread.rmm.prefetching), forward();
+  if (const char* owner = pool_code_at(request.caller)) {
+    return Counted(thread.rmm.depth), Within(Recorder::get().pool("rmm", owner)), forward();
+  }
+  const auto log = [&](void* block, int16_t pool, int result) {
+    hook([&](Thread&) {
+      const auto address = reinterpret_cast<uint64_t>(block);
+      log_pool_alloc(thread, {pool, allocate_name, address, request.size, request.stream, kind.memory}, result);
+    });
+  };
+  const uint64_t failures = thread.rmm.failures;
+  const int16_t pool = pool_of(thread, kind, request.resource);
+  const auto log_failure = [&](int result) {
+    if (thread.rmm.failures++ == failures) log(nullptr, pool, result);
+  };
+  try {
+    if (kind.role == Role::Limits) return forward();
+    void* block = (Counted(thread.rmm.depth), Within(pool), forward());
+    log(block, pool, 0);
+    return block;
+  } catch (const std::bad_alloc&) {
+    log_failure(2);
+    throw;
+  } catch (...) {
+    log_failure(999);
+    throw;
+  }
+}
+
+template <class Forward>
+void deallocate(const Request& request, void* block, Forward forward) {
+  if (!Recorder::get().is_on()) return forward();
+  Thread& thread = Thread::get();
+  const Kind& kind = request.kind;
+  if (thread.rmm.depth || kind.role == Role::Prefetches || kind.role == Role::Limits) return forward();
+  if (const char* owner = pool_code_at(request.caller)) {
+    return Counted(thread.rmm.depth), Within(Recorder::get().pool("rmm", owner)), forward();
+  }
+  const int16_t pool = pool_of(thread, kind, request.resource);
+  Event event;
+  hook([&](Thread&) {
+    const auto address = reinterpret_cast<uint64_t>(block);
+    begin_pool_event(thread, event, Op::Free, {pool, deallocate_name, address, request.size, request.stream});
+  });
+  Counted(thread.rmm.depth), Within(pool), forward();
+  Recorder::get().finish(event, 0, thread.epoch);
+}
+
+// A table's entry has no room for data, so each function that we replace gets a replacement of its own.
+constexpr size_t kMaxHooks = 192;
+
+struct Hook {
+  const Kind* kind;
+  uintptr_t allocate, deallocate;
+} hooks[kMaxHooks];
+
+// `Stream` is one pointer for the stream-ordered functions, and nothing for the synchronous ones.
+template <class... Stream>
+struct Replacements {
+  static const void* handle(const void* stream = nullptr) { return stream; }
+
+  __attribute__((noinline)) static void* allocate_with(const Hook& hook, const void* caller, void* resource,
+                                                       Stream... stream, size_t size, size_t alignment) {
+    const auto original = reinterpret_cast<void* (*)(void*, Stream..., size_t, size_t)>(hook.allocate);
+    return allocate({*hook.kind, resource, caller, handle(stream...), size},
+                    [&] { return original(resource, stream..., size, alignment); });
+  }
+
+  __attribute__((noinline)) static void deallocate_with(const Hook& hook, const void* caller, void* resource,
+                                                        Stream... stream, void* block, size_t size, size_t alignment) {
+    const auto original = reinterpret_cast<void (*)(void*, Stream..., void*, size_t, size_t)>(hook.deallocate);
+    deallocate({*hook.kind, resource, caller, handle(stream...), size}, block,
+               [&] { original(resource, stream..., block, size, alignment); });
+  }
+
+  template <size_t N>
+  static void* allocate_entry(void* resource, Stream... stream, size_t size, size_t alignment) {
+    return allocate_with(hooks[N], __builtin_return_address(0), resource, stream..., size, alignment);
+  }
+
+  template <size_t N>
+  static void deallocate_entry(void* resource, Stream... stream, void* block, size_t size, size_t alignment) {
+    deallocate_with(hooks[N], __builtin_return_address(0), resource, stream..., block, size, alignment);
+  }
+
+  template <size_t... N>
+  static std::pair<uintptr_t, uintptr_t> entries(size_t index, std::index_sequence<N...>) {
+    const std::pair<uintptr_t, uintptr_t> all[] = {
+        {reinterpret_cast<uintptr_t>(&allocate_entry<N>), reinterpret_cast<uintptr_t>(&deallocate_entry<N>)}...};
+    return all[index];
+  }
+};
+
+// CCCL begins every table with a version, a kind, a count and this cookie, and then the table's own type_info.
+// A type's tables lie together, after one that leads to the type_info of the resource.
+constexpr uint32_t kCookie = 0xDEADBEEF;
+constexpr size_t kTableType = 1, kFirstFunction = 2, kObjectInfo = 3;
+
+// These names spell out the functions' signatures, so a table that matches is one that we can call.
+constexpr std::string_view kAsyncTable = "__ibasic_async_resourceIJEEEJXadL_ZNS3_16__allocate_async";
+constexpr std::string_view kAsyncSignatures[] = {"10stream_refEmmEE", "PvmmEEEEE"};
+constexpr std::string_view kSyncTable = "__ibasic_resourceIJEEEJXadL_ZNS3_18__allocate_sync_fn";
+
+uintptr_t word_at(uintptr_t address) {
+  uintptr_t word = 0;
+  return peek(address, &word, sizeof word) ? word : 0;
+}
+
+std::string type_name(uintptr_t type_info) { return peek_string(word_at(type_info + sizeof(void*))); }
+
+// The type is rmm::mr::NAME, with or without a namespace for the release in between.
+const Kind* kind_named(const std::string& type) {
+  for (const Kind& kind : kKinds) {
+    const std::string end = "2mr" + std::to_string(std::strlen(kind.type)) + kind.type + "E";
+    const size_t at = type.rfind(end);
+    if (type.rfind("N3rmm", 0) == 0 && at != type.npos && at + end.size() == type.size()) return &kind;
+  }
+  return nullptr;
+}
+
+// Up to 26.04, resources were also reached through this virtual base class, and we would see only half their calls.
+constexpr const char* kOldBaseClass = "_ZTIN3rmm2mr22device_memory_resourceE";
+
+class Scanner {
+ public:
+  bool has_pool() const { return has_pool_; }
+
+  void scan_new_modules() {
+    const uint64_t count = load_count();
+    if (count == loads_seen_.load(std::memory_order_relaxed) || scanning_.exchange(true)) return;
+    for (const Module& module : loaded_modules()) {
+      if (!seen_.emplace(module.base, module.path).second) continue;
+      const bool is_librmm = module.file_name().rfind("librmm", 0) == 0;
+      if (!is_librmm && !module.needs("librmm")) continue;
+      // This waits until another thread has finished loading it, and keeps it loaded.
+      void* handle = dlopen(module.path.empty() ? nullptr : module.path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+      if (!handle || dlsym(handle, kOldBaseClass)) continue;
+      if (is_librmm && !has_librmm) librmm = module.whole, has_librmm = true;
+      for (const Span& span : module.writable) scan(module, span);
+    }
+    loads_seen_ = count;
+    scanning_ = false;
+  }
+
+ private:
+  __attribute__((no_sanitize("address"))) void scan(const Module& module, const Span& span) {
+    const Kind* kind = nullptr;
+    auto* const end = reinterpret_cast<uintptr_t*>(span.end & -8) - (kObjectInfo + 1);
+    for (auto* table = reinterpret_cast<uintptr_t*>((span.start + 7) & -8); table <= end; ++table) {
+      if (*table >> 32 != kCookie) continue;
+      const std::string name = type_name(table[kTableType]);
+      const auto has = [&](std::string_view part) { return name.find(part) != name.npos; };
+      if (has("6__rttiE")) {
+        kind = kind_named(type_name(word_at(table[kObjectInfo] + sizeof(void*))));
+      } else if (kind && has(kAsyncTable) && has(kAsyncSignatures[0]) && has(kAsyncSignatures[1])) {
+        replace<const void*>(module, *kind, table + kFirstFunction);
+      } else if (kind && has(kSyncTable)) {
+        replace<>(module, *kind, table + kFirstFunction);
+      }
+    }
+  }
+
+  template <class... Stream>
+  void replace(const Module& module, const Kind& kind, uintptr_t* functions) {
+    size_t index = 0;
+    while (index < used_ && (hooks[index].allocate != functions[0] || hooks[index].kind != &kind)) ++index;
+    if (index == kMaxHooks) return Recorder::get().notice("too many RMM resource types; some are not recorded.");
+    if (index == used_) hooks[used_++] = {&kind, functions[0], functions[1]};
+    const auto [allocate, deallocate] = Replacements<Stream...>::entries(index, std::make_index_sequence<kMaxHooks>());
+    if (patch(module, functions, allocate) && patch(module, functions + 1, deallocate)) {
+      if (kind.name == std::string_view("pool")) has_pool_ = true;
+    }
+  }
+
+  std::atomic<uint64_t> loads_seen_{0};
+  std::atomic<bool> scanning_{false}, has_pool_{false};
+  std::set<std::pair<uintptr_t, std::string>> seen_;
+  size_t used_ = 0;
+};
+
+}  // namespace
+
+bool look_for_new_resources() {
+  static Scanner* const scanner = new Scanner;
+  scanner->scan_new_modules();
+  return scanner->has_pool();
+}
+
+}  // namespace allotrace

@@ -1,0 +1,64 @@
+#include "thread.hpp"
+
+#include <pthread.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cstdio>
+
+namespace allotrace {
+namespace {
+
+// A plain pointer, because libraries call CUDA from their own thread-local destructors, after ours would have run.
+thread_local Thread* current = nullptr;
+
+pthread_key_t cleanup_key() {
+  static const pthread_key_t key = [] {
+    pthread_key_t made;
+    pthread_key_create(&made, [](void* thread) {
+      delete static_cast<Thread*>(thread);
+      current = nullptr;
+    });
+    return made;
+  }();
+  return key;
+}
+
+}  // namespace
+
+Thread& Thread::get() {
+  if (!current) pthread_setspecific(cleanup_key(), current = new Thread);
+  Thread& thread = *current;
+  if (const Epoch epoch = Recorder::get().epoch(); thread.epoch != epoch && !thread.busy) {
+    thread.epoch = epoch;
+    thread.id = syscall(SYS_gettid);
+    thread.calls = {};
+    thread.depth = 0;
+    thread.context = nullptr;
+    thread.legacy_streams.clear();
+    thread.own_streams.clear();
+    thread.not_ready = {Op::Call, kNone};
+    thread.owes_error = false;
+    thread.torch_free = thread.open_free = {};
+  }
+  return thread;
+}
+
+void abandon(const char* why) noexcept {
+  Recorder::get().abandon();
+  std::fprintf(stderr, "allotrace: recording failed (%s). The program goes on, and its trace ends here.\n", why);
+}
+
+void stamp(Event& event, Thread& thread, Op op) {
+  static_cast<EventSlot&>(event) = {};
+  event.pointers.clear();
+  event.shape.reset();
+  event.place = {};
+  event.op = op;
+  event.thread = thread.id;
+  event.device = thread.device;
+  event.origin = thread.origin;
+  event.within = thread.within;
+}
+
+}  // namespace allotrace

@@ -1,0 +1,85 @@
+// What the recorder keeps for each thread, and the guard that every hook begins with.
+#pragma once
+
+#include <array>
+#include <exception>
+
+#include "recorder.hpp"
+
+namespace allotrace {
+
+struct Api;
+
+// A CUDA call that has begun and not yet returned.
+struct OpenCall {
+  Api* api = nullptr;
+  std::vector<Event> events;  // kept between calls, so that their storage is reused
+  size_t count = 0;
+  int32_t stack = kNone;
+  bool has_stack = false, has_native_frames = false;
+  int16_t within = 0;
+  bool failure_recorded = false;  // of a runtime call: by the driver call that it made
+};
+
+struct Thread {
+  int32_t id = 0;
+  Epoch epoch = 0;
+  bool busy = false;  // inside a hook: CUDA calls made now are our own
+
+  std::array<OpenCall, 4> calls;
+  size_t depth = 0;
+
+  int16_t within = 0;  // the pool at work
+  int32_t origin = kNone;
+
+  const void* context = nullptr;
+  int16_t device = 0;
+  std::vector<int32_t> legacy_streams, own_streams;  // by device
+
+  std::pair<Op, int32_t> not_ready{Op::Call, kNone};  // the query that this thread is spinning on
+  bool owes_error = false;                            // a runtime call failed, and the error is not yet collected
+
+  std::unordered_map<uint64_t, uintptr_t> next_slot;  // see native_frames.cpp
+  std::array<uint64_t, 64> host_pages{};
+
+  struct {
+    int depth = 0;  // resources that are at work, the outermost of which logs
+    int prefetching = 0;
+    uint64_t failures = 0, instance = 0;
+    const char* kind = nullptr;
+    int16_t pool = 0;  // of the last resource called
+  } rmm;
+
+  Event torch_free;  // kept until PyTorch says whether the block can be reused at once
+  Event open_free;   // of an adaptor written in Python
+
+  static Thread& get();
+};
+
+// Ends the recording after a fault of our own. The journal stays unsealed, so the trace says that it is incomplete.
+void abandon(const char* why) noexcept;
+
+// Runs a hook, unless recording is off or this thread is already in one. Nothing that it does shows in errno or
+// unwinds into the program.
+template <class Work>
+void hook(Work&& work) noexcept {
+  Recorder& recorder = Recorder::get();
+  if (!recorder.is_on()) return;
+  const int saved_errno = errno;
+  Thread* thread = nullptr;
+  try {
+    thread = &Thread::get();
+    if (thread->busy) return;
+    thread->busy = true;
+    work(*thread);
+  } catch (const std::exception& error) {
+    abandon(error.what());
+  }
+  if (thread) thread->busy = false;
+  errno = saved_errno;
+}
+
+// Makes `event` a new one, by this thread.
+void stamp(Event& event, Thread& thread, Op op);
+
+}  // namespace allotrace

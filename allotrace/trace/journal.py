@@ -1,0 +1,168 @@
+"""Reads the recorder's journal, whether its process ended well, died, or is still running."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.errors import TraceError
+from allotrace.native.bridge import demangle
+from allotrace.trace import symbols
+from allotrace.trace.events import COLUMNS, Events
+from allotrace.trace.model import Trace
+from allotrace.trace.notes import meta_from_notes
+from allotrace.trace.reader import check_ranges
+from allotrace.trace.schema import NONE, POINTER, SHAPE, Memory, Op, PointerFlag
+from allotrace.trace.slots import CHUNK_SLOTS, JOURNAL_VERSION, LAYOUTS, MAGIC, SLOT_BYTES, SlotType
+from allotrace.trace.stacks import Frame, Stack, Stacks
+
+PIECE_SLOTS = 24 * CHUNK_SLOTS
+MAX_FRAMES = 512
+
+_OWN_SOURCE = ("/allotrace/record/", "/allotrace/recording.py", "/allotrace/marks.py")
+
+
+class Piece:
+    """Some whole chunks of a journal."""
+
+    def __init__(self, data: bytes) -> None:
+        self.slots = np.frombuffer(data, f"V{SLOT_BYTES}", len(data) // SLOT_BYTES)
+        self.types = np.frombuffer(data, np.uint8, len(self.slots) * SLOT_BYTES)[::SLOT_BYTES].copy()
+
+    def records(self, kind: SlotType) -> NDArray[Any]:
+        return self.slots[self.types == kind].view(LAYOUTS[kind])
+
+    def attached(self, kind: SlotType) -> tuple[NDArray[Any], NDArray[np.int64]]:
+        """The records of this kind that belong to an event, and those events' rows in the piece."""
+        records, is_event = self.records(kind), self.types == SlotType.EVENT
+        owners = np.flatnonzero(self.types == kind) - records["back"]
+        whole = (owners >= 0) & is_event[np.maximum(owners, 0)]  # a kill can come before the event is written
+        return records[whole], (np.cumsum(is_event) - 1)[owners[whole]]
+
+
+class Journal:
+    """Reads the file twice: first for what the events refer to, and then for the events, a piece at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._length = 0
+        try:
+            self.head = self._read_head()
+        except (ValueError, LookupError, OverflowError) as error:
+            raise TraceError(f"{path} is a corrupt journal: {error}") from error
+
+    def _pieces(self) -> Iterator[Piece]:
+        with self.path.open("rb") as file:
+            while (left := self._length - file.tell()) > 0 and (data := file.read(min(left, PIECE_SLOTS * SLOT_BYTES))):
+                yield Piece(data)
+
+    def _read_head(self) -> Trace:
+        with self.path.open("rb") as file:
+            first = file.read(SLOT_BYTES)
+            self._length = os.fstat(file.fileno()).st_size
+        if len(first) < SLOT_BYTES or not first.startswith(MAGIC):
+            raise ValueError("it has no header")
+        header = np.frombuffer(first, LAYOUTS[SlotType.HEADER])[0]
+        if header["version"] > JOURNAL_VERSION:
+            raise TraceError(f"{self.path} was written by a later allotrace. Upgrade allotrace to open it.")
+
+        texts: dict[int, bytes] = defaultdict(bytes)
+        notes: dict[int, bytes] = defaultdict(bytes)
+        frames, noisy, used = [], [], defaultdict[str, list[NDArray[Any]]](list)
+        slots = end = 0
+        for piece in self._pieces():
+            for text in piece.records(SlotType.TEXT):
+                (notes if text["is_note"] else texts)[int(text["id"])] += text["text"][: text["length"]].tobytes()
+            frames.append(piece.records(SlotType.FRAME))
+            noisy.append(piece.records(SlotType.NOISY_SLOT))
+            events = piece.records(SlotType.EVENT)
+            for column in ("name", "label", "stack"):
+                used[column].append(np.unique(events[column]))
+            if len(filled := np.flatnonzero(piece.types)):
+                end = slots + int(filled[-1]) + 1
+            slots += len(piece.types)
+        # A live writer goes on, and its later events may refer to texts that we have not read.
+        self._length = end * SLOT_BYTES
+        slot = np.concatenate(noisy)
+        self._noisy = slot["label"].astype(np.int64) << 16 | slot["offset"]
+        self._ids = {
+            column: np.union1d(np.concatenate(parts), [NONE if column == "stack" else 0])
+            for column, parts in used.items()
+        }
+
+        words = defaultdict(str, {key: text.decode(errors="replace") for key, text in texts.items()})
+        meta = meta_from_notes(note.decode(errors="replace").partition("\0")[::2] for note in notes.values())
+        meta.started = int(header["started"])
+        meta.complete = bool(header["sealed"]) and not header["error"]
+        if header["error"]:
+            cause = os.strerror(int(header["error"]))
+            meta.notices.append(f"the journal could not grow ({cause}), and {header['lost']:,} later events were lost.")
+        names = [words[key] for key in self._ids["name"].tolist()]
+        labels = [demangle(words[key]) for key in self._ids["label"].tolist()]
+        stacks = Stacks.of(_stacks(np.concatenate(frames), words, self._ids["stack"][1:].tolist()))
+        return Trace(meta, Events.of(0), names=names, labels=labels, stacks=stacks)
+
+    def pieces(self) -> Iterator[Trace]:
+        now = 0
+        for piece in self._pieces():
+            slots = piece.records(SlotType.EVENT)
+            if not len(slots):
+                continue
+            events = Events.of(len(slots), **{name: slots[name] for name in COLUMNS if name != "block"})
+            pointers = self._pointers(piece, events)
+            for column, ids in self._ids.items():
+                index = np.minimum(np.searchsorted(ids, slots[column]), len(ids) - 1)
+                getattr(events, column)[:] = np.where(ids[index] == slots[column], index, 0) - (column == "stack")
+            events.time = np.maximum.accumulate(np.maximum(events.time, now))
+            now = int(events.time[-1])
+            records, rows = piece.attached(SlotType.SHAPE)
+            trace = replace(self.head, events=events, pointers=pointers, shapes=_table(SHAPE, rows, records))
+            try:
+                _check(trace)
+            except ValueError as error:
+                raise TraceError(f"{self.path} is a corrupt journal: {error}") from error
+            yield trace
+
+    def _pointers(self, piece: Piece, events: Events) -> NDArray[np.void]:
+        records, rows = piece.attached(SlotType.POINTERS)
+        filled = np.arange(records["words"].shape[1]) < records["count"][:, None]
+        pointers = _table(POINTER, np.repeat(rows, filled.sum(axis=1)), records["words"][filled])
+        slots = events.label[pointers["row"]].astype(np.int64) << 16 | pointers["offset"]
+        pointers["flags"][np.isin(slots, self._noisy)] |= np.uint8(PointerFlag.NOISY_SLOT)
+        return pointers
+
+
+def _table(dtype: np.dtype[np.void], rows: NDArray[Any], records: NDArray[Any]) -> NDArray[np.void]:
+    table = np.zeros(len(rows), dtype)
+    for name in dtype.names or ():
+        table[name] = rows if name == "row" else records[name]
+    return table[np.argsort(rows, kind="stable")]
+
+
+def _check(trace: Trace) -> None:
+    check_ranges(trace)
+    kinds = (trace.events.memory, trace.events.source_memory, trace.pointers["memory"])
+    if trace.events.op.max() >= len(Op) or any(kind.max(initial=0) >= len(Memory) for kind in kinds):
+        raise ValueError("it holds an unknown operation or kind of memory")
+
+
+def _stacks(records: NDArray[Any], words: dict[int, str], wanted: list[int]) -> Iterator[Stack]:
+    nodes = records[["id", "parent", "is_native", "file", "function", "line"]].tolist()
+    offsets = defaultdict(set)
+    for _, _, is_native, file, _, offset in nodes:
+        if is_native:
+            offsets[file].add(offset)
+    resolved = {file: symbols.resolve(words[file], some) for file, some in offsets.items()}
+
+    stacks: dict[int, Stack] = {}
+    for key, parent, is_native, file, function, line in nodes:
+        own = resolved[file][line] if is_native else [Frame(words[file], line & 0x7FFF_FFFF, words[function])]
+        if not is_native and any(part in words[file] for part in _OWN_SOURCE):
+            own = []
+        stacks[key] = (*own, *stacks.get(parent, ()))[:MAX_FRAMES]
+    return (stacks.get(key, ()) for key in wanted)

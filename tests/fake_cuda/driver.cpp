@@ -1,0 +1,102 @@
+// Stands in for libcuda and libcupti, so that the real recorder can be driven with made-up callbacks.
+#include <cuda.h>
+#include <cupti_callbacks.h>
+#include <dlfcn.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <cstring>
+#include <map>
+#include <string>
+#include <vector>
+
+namespace {
+
+struct Kernel {
+  const char* name;
+  size_t count;
+  size_t sizes[32];
+};
+
+std::map<std::pair<int, uint32_t>, std::string> names;
+std::atomic<bool> enabled[8][2048];
+std::atomic<CUpti_CallbackFunc> subscriber;
+thread_local int device;
+
+CUcontext context() { return reinterpret_cast<CUcontext>(0x1000 + device); }
+
+}  // namespace
+
+extern "C" {
+
+void fake_name(int domain, uint32_t id, const char* name) { names[{domain, id}] = name; }
+void fake_set_device(int index) { device = index; }
+void fake_other_profiler() {
+  subscriber = [](void*, CUpti_CallbackDomain, CUpti_CallbackId, const void*) {};
+}
+int fake_has_subscriber() { return subscriber != nullptr; }
+
+void fake_init() {
+  const char* path = std::getenv("CUDA_INJECTION64_PATH");
+  if (void* library = path ? dlopen(path, RTLD_NOW) : nullptr) {
+    reinterpret_cast<int (*)()>(dlsym(library, "InitializeInjection"))();
+  }
+}
+
+void fake_callback(int domain, uint32_t id, int is_exit, const void* parameters, int result) {
+  CUpti_CallbackData data{};
+  data.callbackSite = is_exit ? CUPTI_API_EXIT : CUPTI_API_ENTER;
+  data.functionParams = parameters;
+  data.functionReturnValue = &result;
+  data.context = context();
+  const CUpti_CallbackFunc function = subscriber;
+  if (function && enabled[domain][id]) function(nullptr, CUpti_CallbackDomain(domain), id, &data);
+}
+
+CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* handle, CUpti_CallbackFunc function, void*) {
+  if (subscriber) return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+  subscriber = function;
+  *handle = reinterpret_cast<CUpti_SubscriberHandle>(1);
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiUnsubscribe(CUpti_SubscriberHandle) {
+  subscriber = nullptr;
+  for (auto& domain : enabled) {
+    for (auto& flag : domain) flag = false;
+  }
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiEnableCallback(uint32_t on, CUpti_SubscriberHandle, CUpti_CallbackDomain domain, CUpti_CallbackId id) {
+  enabled[domain][id] = on;
+  return CUPTI_SUCCESS;
+}
+
+CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const char** name) {
+  const auto found = names.find({domain, id});
+  if (found == names.end()) return CUPTI_ERROR_INVALID_PARAMETER;
+  *name = found->second.c_str();
+  return CUPTI_SUCCESS;
+}
+
+CUresult cuCtxGetCurrent(CUcontext* current) { return *current = context(), CUDA_SUCCESS; }
+CUresult cuCtxGetDevice(CUdevice* current) { return *current = device, CUDA_SUCCESS; }
+CUresult cuDriverGetVersion(int* version) { return *version = 13000, CUDA_SUCCESS; }
+CUresult cuDeviceGetName(char* name, int size, CUdevice) { return std::strncpy(name, "Fake card", size), CUDA_SUCCESS; }
+CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return *bytes = size_t{8} << 30, CUDA_SUCCESS; }
+CUresult cuMemGetInfo(size_t* free, size_t* total) { return *free = 12345, cuDeviceTotalMem(total, 0); }
+
+CUresult cuFuncGetName(const char** name, CUfunction function) {
+  return *name = reinterpret_cast<Kernel*>(function)->name, CUDA_SUCCESS;
+}
+
+CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t* offset, size_t* size) {
+  const auto& kernel = *reinterpret_cast<Kernel*>(function);
+  if (index >= kernel.count) return CUDA_ERROR_INVALID_VALUE;
+  *offset = 0;
+  for (size_t i = 0; i < index; ++i) *offset += (kernel.sizes[i] + 7) / 8 * 8;
+  return *size = kernel.sizes[index], CUDA_SUCCESS;
+}
+
+}  // extern "C"

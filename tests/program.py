@@ -1,0 +1,57 @@
+"""Runs small Python programs under the recorder, in real processes."""
+
+import os
+import subprocess
+import sys
+import textwrap
+
+from allotrace.trace.loading import load_trace
+from allotrace.trace.schema import Flag, Op
+
+
+class Program:
+    def __init__(self, folder, env, prelude="import ctypes, os, signal, sys, threading; import fake_cuda as cu"):
+        self.folder, self.prelude = folder, prelude
+        self.env = {
+            key: value for key, value in os.environ.items() if "ALLOTRACE" not in key and "INJECTION" not in key
+        }
+        self.env |= {"ALLOTRACE": "1", **env}
+
+    def write(self, source):
+        """The first line of the source, which starts with a newline, is line 2."""
+        (self.folder / "app.py").write_text(self.prelude + textwrap.dedent(source))
+        return [sys.executable, "app.py"]
+
+    def start(self, source, **env):
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        return subprocess.Popen(self.write(source), cwd=self.folder, env=self.env | env, **pipes)
+
+    def run(self, source, **env):
+        process = self.start(source, **env)
+        output = process.communicate(timeout=300)
+        return subprocess.CompletedProcess(process.args, process.returncode, *output)
+
+    def record(self, source, **env):
+        done = self.run(source, **env)
+        assert done.returncode == 0, done.stderr
+        return self.trace()
+
+    def trace(self, name="trace.arrow"):
+        return load_trace(self.folder / name)
+
+    def files(self):
+        return sorted(path.name for path in self.folder.iterdir() if path.name not in ("app.py", "__pycache__"))
+
+
+def calls(trace):
+    """The rows of the calls that the program made."""
+    return [row for row in range(len(trace)) if not trace.events.has(Flag.IMPLICIT, row)]
+
+
+def ops(trace):
+    return [Op(trace.events.op[row]).name.lower() for row in calls(trace)]
+
+
+def only(trace, op):
+    (row,) = trace.events.where(op).tolist()
+    return row
