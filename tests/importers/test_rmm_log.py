@@ -107,6 +107,7 @@ MANGLED = {
     "upper case": LOG.upper(),
     "titles": b"sep=,\nJournal m\xe9moire,,\n\n" + LOG.encode(),
     "blank rows": LOG.replace("\n", "\n\n,,,,,\n"),
+    "pasted with comments": f"```csv\n{LOG}# the end, at last\n```\n",
     "no last newline": LOG.rstrip(),
     "zeros after a crash": LOG + "\0" * 100_000,
     "quotes": cells(lambda row: ",".join(f'"{cell}"' for cell in row)),
@@ -136,6 +137,7 @@ def test_times_that_a_spreadsheet_cut_down_cost_only_the_times(load):
     [
         (LOG.replace("90000000000", "9E+10"), r"line 4: its size '9E\+10' was rounded by a spreadsheet"),
         ("title\n\n" + LOG.replace("2000", "-5"), "line 5: its size '-5' is not a whole number"),
+        (LOG.replace("\n42", "\n#N/A"), "line 3: its thread '#N/A'"),
         (LOG.replace("2000", "2.5"), "line 3: its size '2.5'"),
         (LOG.replace("2000", "2,000"), "line 3: it has 7 fields"),
         (LOG.replace(",2000", ""), "line 3: it has 5 of the header's 6 fields"),
@@ -151,7 +153,7 @@ def test_times_that_a_spreadsheet_cut_down_cost_only_the_times(load):
         (gzip.compress(LOG.encode())[:-8] + bytes(8), "corrupt gzip"),
         (gzip.compress(LOG.encode() + b"\n" * (40 << 20)), "unpacks to over 200 times"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_what_cannot_be_read_for_certain_is_refused(load, text, message):
     with pytest.raises(TraceError, match=message):

@@ -23,6 +23,7 @@ PAGE: Final = 1 << 22
 
 _DELIMITERS: Final = ",;\t|"
 _PADDING: Final = " \t\"'=\0\x1a\xa0\ufeff"  # a spreadsheet writes 'text or ="text" to keep a cell as it is
+_NO_ROW: Final = r"^(?:$|```|# |#[^,;\t|]*$)"  # but #N/A starts a row that a spreadsheet has damaged
 _GROUPED = re.compile(r"\d{1,3}([,.'\u2019 \xa0\u202f])\d{3}(?:\1\d{3})*", re.ASCII)
 _SCIENTIFIC = re.compile(r"(\d)(?:[.,](\d{1,30}))?e\+?(\d{1,2})", re.ASCII)
 _WHOLE = re.compile(r"\+?\d{1,20}|0x[\da-f]{1,16}", re.ASCII)
@@ -167,7 +168,7 @@ class Sheet:
         around = _PADDING + self._delimiter
         bare = pc.utf8_trim(lines, around)
         repeated = pc.equal(bare, self._header_line.rstrip("\n").strip(around))
-        kept = pc.indices_nonzero(pc.invert(pc.or_(pc.or_(pc.equal(bare, ""), repeated), pc.starts_with(bare, "#"))))
+        kept = pc.indices_nonzero(pc.invert(pc.or_(repeated, pc.match_substring_regex(bare, _NO_ROW))))
         lines = lines.take(kept)
         if '"' in text:
             rows = pa.array([_split(line.rstrip("\0"), self._delimiter) for line in lines.to_pylist()], _ROW)
