@@ -49,12 +49,18 @@ class Accounts:
         self._analysis = analysis
         self._blocks = blocks = analysis.blocks
         self._curves: dict[tuple[str, int, int | None], Curve] = {}
+        self._pools: dict[int, list[int]] = {}
 
         self.place: NDArray[np.int16] = np.where(blocks.on_device, np.maximum(blocks.device, 0), np.int16(HOST))
         """For each block, its device or HOST."""
         self._ours = ~analysis.events.has(Flag.EXTERNAL, blocks.alloc)
         self.is_programs: Mask = self._ours & ~blocks.is_slab
         """The blocks that count as live: no slabs, and nothing mapped from another process."""
+
+    @cached_property
+    def is_new(self) -> Mask:
+        """The program's blocks, less those that are older than the trace."""
+        return self.is_programs & ~self._analysis.events.has(Flag.IMPLICIT, self._blocks.alloc)
 
     @cached_property
     def marks(self) -> Marks:
@@ -88,11 +94,16 @@ class Accounts:
 
     def pools(self, device: int | None = None) -> list[int]:
         """The pools with memory on a device. Pool 0 stands for the blocks that the program took from CUDA itself."""
-        here = self._on(device)
-        accounts = np.concatenate([self.owner[here & self._blocks.is_slab], self.pool[here & self.is_programs]])
-        return [int(pool) for pool in np.flatnonzero(np.bincount(accounts))]
+        device = self.fullest if device is None else device
+        if device not in self._pools:
+            here = self._on(device)
+            accounts = np.concatenate([self.owner[here & self._blocks.is_slab], self.pool[here & self.is_programs]])
+            self._pools[device] = np.flatnonzero(np.bincount(accounts)).tolist()
+        return self._pools[device]
 
     def live(self, device: int | None = None, pool: int | None = None) -> Curve:
+        if pool is not None and self.pools(device) == [pool]:
+            pool = None  # the same curve, which at ten million events is worth not holding twice
         return self._curve("live", device, pool, self._blocks.free, lambda: self._live(pool))
 
     def reserved(self, device: int | None = None, pool: int | None = None) -> Curve:

@@ -21,16 +21,19 @@ class Curve:
     def of(cls, starts: Rows, ends: Rows, sizes: NDArray[np.int64]) -> Self:
         """The sum of `sizes`, each held from its start row to its end row. An end of NONE is never."""
         ended = ends != NONE
-        rows = np.concatenate([starts, ends[ended]])
-        span = int(rows.max(initial=-1)) + 1
+        ends = ends[ended]
+        count, steps = int(max(starts.max(initial=-1), ends.max(initial=-1))) + 1, None
         # A slot for every row of the trace saves a sort, unless only a few rows are concerned.
-        few = len(rows) * 16 < span
-        steps, slots = np.unique(rows, return_inverse=True) if few else (None, rows)
-        change = np.zeros(span if steps is None else len(steps), np.int64)
-        np.add.at(change, slots[: len(starts)], sizes)
-        np.subtract.at(change, slots[len(starts) :], sizes[ended])
-        moved = np.flatnonzero(change)
-        return cls((moved if steps is None else steps[moved]).astype(np.int32), np.cumsum(change[moved]))
+        if len(starts) * 32 < count:
+            steps, slots = np.unique(np.concatenate([starts, ends]), return_inverse=True)
+            count, starts, ends = len(steps), slots[: len(starts)], slots[len(starts) :]
+        change = np.zeros(count, np.int64)
+        np.add.at(change, starts, sizes)
+        np.subtract.at(change, ends, sizes[ended])
+        moved = change != 0
+        change = change[moved]
+        rows = np.arange(count, dtype=np.int32) if steps is None else steps.astype(np.int32)
+        return cls(rows[moved], np.cumsum(change, out=change))
 
     @property
     def peak(self) -> int:

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.analysis.accounts import Accounts
 from allotrace.analysis.sites import is_users, users_frames
 from allotrace.analysis.usage import Usage
 from allotrace.trace.events import Rows
@@ -47,18 +46,18 @@ class Pile:
 
 
 class Growth:
-    def __init__(self, analysis: "Analysis", accounts: Accounts) -> None:
-        self._analysis, self._accounts = analysis, accounts
+    def __init__(self, analysis: "Analysis") -> None:
+        self._analysis, self._accounts = analysis, analysis.accounts
         self._events, self._blocks = analysis.events, analysis.blocks
         self._usage = Usage(analysis)
-        self._is_new = accounts.is_programs & ~self._events.has(Flag.IMPLICIT | Flag.GRAPH_POOL, self._blocks.alloc)
+        self._is_new = self._accounts.is_new & ~self._events.has(Flag.GRAPH_POOL, self._blocks.alloc)
         self._is_new &= self._blocks.size > 0
 
     @cached_property
     def _work(self) -> Rows:
         """The rows in which the program did something but tidy up. Spans are measured in these, as time misleads."""
         events = self._events
-        rows = events.where(Op.ALLOC, Op.LAUNCH, Op.GRAPH_LAUNCH, Op.COPY, Op.MEMSET)
+        rows = events.where(Op.ALLOC, Op.LAUNCH, Op.GRAPH_LAUNCH, Op.COPY, Op.MEMSET).astype(np.int32)
         done = (events.within[rows] == 0) & (events.result[rows] <= 0) & ~events.has(Flag.IMPLICIT, rows)
         return np.compress(done, rows)
 
@@ -84,13 +83,14 @@ class Growth:
         if not self._is_new.any() or not len(self._work):
             return
         is_kept = self._is_new & ((blocks.free == NONE) | (blocks.free > self._work[-1]))
-        stacks = self._events.stack[blocks.alloc]
-        # Without stacks, as in an RMM log, the size is the best sign of a call site.
-        keys = np.where(stacks == NONE, -blocks.size, self._path[stacks].astype(np.int64) * 2 + blocks.on_device)
-        candidates, counts = np.unique(keys[is_kept], return_counts=True)
-        members = np.flatnonzero(self._is_new & np.isin(keys, candidates[counts >= LEAST_BLOCKS]))
-        members = members[np.argsort(keys[members], kind="stable")]
-        sites = np.split(members, np.flatnonzero(np.diff(keys[members])) + 1) if len(members) else []
+        candidates, counts = np.unique(self._keys(np.flatnonzero(is_kept)), return_counts=True)
+        candidates = candidates[counts >= LEAST_BLOCKS]
+        may_be = np.isin(self._path, candidates // 2)
+        may_be[NONE] = (candidates < 0).any()
+        members = np.flatnonzero(self._is_new & may_be[self._events.stack[blocks.alloc]])
+        members = members[np.isin(self._keys(members), candidates)]
+        members = members[np.argsort(self._keys(members), kind="stable")]
+        sites = np.split(members, np.flatnonzero(np.diff(self._keys(members))) + 1) if len(members) else []
         growing = [
             site[is_kept[site]] for site in sites if self._keeps_growing(site[is_kept[site]], site[~is_kept[site]])
         ]
@@ -98,6 +98,12 @@ class Growth:
         for kept in growing[:MAX_EXAMINED]:
             if not self._is_finite(kept):
                 yield Pile(kept, int(blocks.size[kept].sum()), self._doubt(kept))
+
+    def _keys(self, some: Rows) -> NDArray[np.int64]:
+        """A number for each block's call site. Without a stack, as in an RMM log, its size is the best sign of one."""
+        blocks = self._blocks
+        stacks = self._events.stack[blocks.alloc[some]]
+        return np.where(stacks == NONE, -blocks.size[some], self._path[stacks] * 2 + blocks.on_device[some])
 
     def _keeps_growing(self, kept: Rows, freed: Rows) -> bool:
         blocks, events = self._blocks, self._events

@@ -1,12 +1,14 @@
 """Where the memory went: the figures of `allotrace summary`."""
 
+from collections import defaultdict
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from allotrace.analysis.accounts import HOST, Accounts, Group
+from allotrace.analysis.accounts import HOST, Group
 from allotrace.analysis.failures import failed_allocations
 from allotrace.analysis.usage import Traffic, Usage
 from allotrace.trace.schema import Flag
@@ -46,9 +48,8 @@ class Trend(NamedTuple):
 class Overview:
     def __init__(self, analysis: "Analysis") -> None:
         self.analysis = analysis
-        self.accounts = Accounts(analysis)
+        self.accounts = analysis.accounts
         self._usage = Usage(analysis)
-        self._is_new = self.accounts.is_programs & ~analysis.events.has(Flag.IMPLICIT, analysis.blocks.alloc)
 
     @cached_property
     def totals(self) -> Totals:
@@ -57,7 +58,7 @@ class Overview:
         added = np.count_nonzero(events.has(Flag.IMPLICIT)) if meta.source in IMPORTED else 0
         return Totals(
             len(events) - int(added),
-            int(np.count_nonzero(self._is_new)),
+            int(np.count_nonzero(accounts.is_new)),
             failed_allocations(self.analysis),
             accounts.live().peak,
             max((accounts.live(device).final for device in accounts.devices), default=0),
@@ -89,7 +90,7 @@ class Overview:
     def trend(self) -> Trend | None:
         """Steps come and go, so growth shows in what stays between them. The first quarter is left to set-up."""
         accounts = self.accounts
-        rows = self.analysis.blocks.alloc[self._is_new & (accounts.place == accounts.fullest)]
+        rows = self.analysis.blocks.alloc[accounts.is_new & (accounts.place == accounts.fullest)]
         if len(rows) < 40:
             return None
         quarters = [int(part[accounts.live().sample(part - 1).argmin()]) - 1 for part in np.array_split(rows, 4)]
@@ -144,3 +145,38 @@ class Overview:
             ],
             "notices": meta.notices,
         }
+
+
+class RunTotals:
+    """Adds up the processes of one run, one at a time. Those that share a card are laid side by side by the clock."""
+
+    def __init__(self) -> None:
+        self._parts: list[Totals] = []
+        self._steps: defaultdict[object, list[tuple[NDArray[np.int64], NDArray[np.int64]]]] = defaultdict(list)
+        self._left: defaultdict[object, int] = defaultdict(int)
+
+    def add(self, overview: Overview) -> None:
+        meta, time = overview.analysis.trace.meta, overview.analysis.events.time
+        self._parts.append(overview.totals)
+        for device in overview.accounts.devices:
+            live = overview.accounts.live(device)
+            # An index alone says nothing: each process may have its own CUDA_VISIBLE_DEVICES.
+            card = meta.device(device).uuid or (len(self._parts), device)
+            times = np.append(time[live.rows], time[-1] + 1) + meta.started
+            self._steps[card].append((times, np.diff(live.bytes, prepend=0, append=0)))
+            self._left[card] += live.final
+
+    @property
+    def totals(self) -> Totals:
+        peak = 0
+        for steps in self._steps.values():
+            times, changes = (np.concatenate(column) for column in zip(*steps, strict=True))
+            peak = max(peak, int(np.cumsum(changes[np.argsort(times, kind="stable")]).max()))
+        return Totals(
+            sum(part.events for part in self._parts),
+            sum(part.allocations for part in self._parts),
+            sum(part.failed_allocations for part in self._parts),
+            peak,
+            max(self._left.values(), default=0),
+            all(part.complete for part in self._parts),
+        )

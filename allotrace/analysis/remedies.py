@@ -71,7 +71,7 @@ def remedy(shortage: Shortage) -> str:
 
 
 def _for_idle_pool(shortage: Shortage, asker: str) -> str:
-    idlest = max(shortage.idle, key=lambda pool: shortage.idle[pool], default=0)
+    idlest = shortage.idlest
     in_driver = shortage.driver_cache - shortage.pending_in_driver
     most = max(shortage.idle.get(idlest, 0), shortage.kept_for_graphs, shortage.hookless, in_driver)
     if most == shortage.hookless:

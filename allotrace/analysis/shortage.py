@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Final
 
 import numpy as np
 
-from allotrace.analysis.accounts import HOST, Accounts
+from allotrace.analysis.accounts import HOST
 from allotrace.analysis.failures import Failure
 from allotrace.analysis.occupancy import Occupancy
 from allotrace.trace.events import Mask, Rows
@@ -41,8 +41,9 @@ class Cause(StrEnum):
 class Shortage:
     """All figures are bytes, at the moment of the failure."""
 
-    def __init__(self, analysis: "Analysis", accounts: Accounts, failure: Failure) -> None:
-        self._analysis, self._accounts = analysis, accounts
+    def __init__(self, analysis: "Analysis", failure: Failure) -> None:
+        self._analysis = analysis
+        self._accounts = accounts = analysis.accounts
         events, blocks, meta = analysis.events, analysis.blocks, analysis.trace.meta
         self.row = row = failure.row
         rows = np.array([*failure.attempts, row])
@@ -59,7 +60,8 @@ class Shortage:
         self.free = 0 if on_host else next((int(free) for free in events.value[sized[::-1]] if free > 0), 0)
         self.refuser = int(events.pool[rows[0]]) if events.pool[rows].all() else 0
         """The pool that refused at a limit of its own; 0 when CUDA refused, or may have."""
-        if not meta.ordered and self.free < self.request + SLAB_ROUNDING:
+        self._card_had_room = self.free >= (self.request or UNSIZED_REQUEST) + SLAB_ROUNDING
+        if not meta.ordered and not self._card_had_room:
             self.refuser = 0
         self.limit = int(events.source[rows[0]]) if self.refuser else 0
         self.askers = {int(pool) for pool in (*events.pool[rows], self.asker) if pool}
@@ -101,6 +103,18 @@ class Shortage:
         return Occupancy.of(self._analysis, self.slabs(pool), self._tenants(pool), alignment)
 
     @cached_property
+    def unseen_cache(self) -> int:
+        """Where the trace shows none of the asker's slabs, as in an RMM log: how much more it has held before."""
+        if (
+            not self.asker
+            or self.pool(self.asker).kind in ("cuda", "managed")
+            or self._accounts.has_slabs(self.device, self.asker)
+        ):
+            return 0
+        curve = self._accounts.live(self.device, self.asker)
+        return int(curve.bytes[curve.rows < self.row].max(initial=0)) - curve.at(self.row)
+
+    @cached_property
     def kept_for_graphs(self) -> int:
         """The part of the asker's unused bytes that only CUDA graphs may use."""
         blocks = self._analysis.blocks
@@ -117,10 +131,16 @@ class Shortage:
         def competes(slabs: Rows) -> bool:
             if self.refuser:
                 return bool((self._accounts.pool[slabs] == self.refuser).any())
-            return bool((blocks.memory[slabs] != Memory.MANAGED).any())  # managed pages give way
+            # Managed pages give way by themselves.
+            return not self._card_had_room and bool((blocks.memory[slabs] != Memory.MANAGED).any())
 
         others = {pool: unused for pool, unused in self.unused.items() if unused and pool not in self.askers}
         return {pool: unused for pool, unused in others.items() if competes(self.slabs(pool))}
+
+    @property
+    def idlest(self) -> int:
+        """The other pool with the most unused bytes; 0 if there is none."""
+        return max(self.idle, key=lambda pool: self.idle[pool], default=0)
 
     @cached_property
     def hookless(self) -> int:
@@ -175,15 +195,18 @@ class Shortage:
     @cached_property
     def waste(self) -> dict[Cause, int]:
         """The bytes that each cause kept from the request."""
+        own = sum(self.unused.get(pool, 0) for pool in self.askers) + self.unseen_cache
         waste = {
             Cause.PENDING_FREES: self._bytes(self._deferred),
-            Cause.FRAGMENTATION: sum(self.unused.get(pool, 0) for pool in self.askers) - self.kept_for_graphs,
+            Cause.FRAGMENTATION: own - self.kept_for_graphs,
             Cause.IDLE_POOL: sum(self.idle.values()) + self.kept_for_graphs + self.hookless,
         }
         if not self.refuser:
             waste[Cause.PENDING_FREES] += self.pending_in_driver
             waste[Cause.IDLE_POOL] += self.driver_cache - self.pending_in_driver
-            waste[Cause.OTHER_PROCESS] = max(self.unexplained - self.driver_cache - CONTEXT_BYTES, 0)
+        if not self.refuser and not self._card_had_room:
+            ours = self.driver_cache + self.unseen_cache + CONTEXT_BYTES
+            waste[Cause.OTHER_PROCESS] = max(self.unexplained - ours, 0)
         return waste
 
     @cached_property
@@ -195,7 +218,7 @@ class Shortage:
         slabs = self.slabs(self.refuser)
         if self.limit:
             return max(self.limit - self._bytes(slabs), 0)
-        if self.pool(self.refuser).library != "rmm":
+        if self.pool(self.refuser).library != "rmm" and len(slabs):
             return self.request // 2  # it was somewhere between nothing and the request
         # A capped RMM pool grows by half its headroom, unless the request itself is larger.
         blocks = self._analysis.blocks
@@ -208,11 +231,6 @@ class Shortage:
         request = self.request or UNSIZED_REQUEST
         if self.exceeds_card:
             return Cause.CAPACITY
-        if self._analysis.trace.meta.source == "rmm-log" and not self.free:
-            # A log shows no slabs. But if more was live before than is wanted now, the room exists.
-            curve = self._accounts.live(self.device)
-            earlier = int(curve.bytes[curve.rows < self.row].max(initial=0))
-            return Cause.FRAGMENTATION if self.live + request <= earlier else Cause.CAPACITY
         worst = max(self.waste, key=lambda cause: self.waste[cause])
         enough = sum(self.waste.values()) >= request - self.headroom
         matters = self.waste[worst] * LEAST_SHARE >= self.live - self.hookless + request

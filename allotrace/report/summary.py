@@ -8,7 +8,7 @@ import numpy as np
 from rich.text import Text
 
 from allotrace.analysis.accounts import HOST, NO_MARK, NO_STACK, OLDER, Group
-from allotrace.analysis.overview import Overview
+from allotrace.analysis.overview import Overview, Totals
 from allotrace.report.chart import MARGIN, render_chart
 from allotrace.report.source import source_line
 from allotrace.report.terminal import plural, printable
@@ -26,13 +26,23 @@ def render_summary(overview: Overview, top: int = 8, width: int = 100, ascii_onl
         _totals(overview),
         _chart(overview, max(min(width, _WIDEST_CHART) - MARGIN, 20), ascii_only),
         *(_makeup(overview, key, top, width) for key in _GROUPINGS),
-        _pools(overview),
+        _pools(overview, top),
         _trend(overview, top),
         _copies(overview),
         _managed(overview, top),
         (Text(f"note: {printable(notice)}", "yellow") for notice in overview.analysis.trace.meta.notices),
     ]
     return Text("\n\n").join(Text("\n").join(lines) for lines in map(list, sections) if lines)
+
+
+def render_run(totals: Totals, processes: int) -> Text:
+    text = f"  {_counts(totals)}; peak live {format_bytes(totals.peak_live_bytes)} on the fullest card"
+    return Text("\n").join([_heading(f"All {processes} processes"), Text(text)])
+
+
+def _counts(totals: Totals) -> str:
+    failed = f", {totals.failed_allocations:,} failed" if totals.failed_allocations else ""
+    return f"{plural(totals.events, 'event')}, {plural(totals.allocations, 'allocation')}{failed}"
 
 
 def _heading(text: str) -> Text:
@@ -65,11 +75,9 @@ def _totals(overview: Overview) -> Iterator[Text]:
     trace, totals, accounts = overview.analysis.trace, overview.totals, overview.accounts
     meta, live = trace.meta, accounts.live()
     what = _SOURCES.get(meta.source, meta.source) + (f" of {' '.join(meta.command)[:100]}" if meta.command else "")
-    counts = [plural(totals.events, "event"), plural(totals.allocations, "allocation")]
-    counts += [f"{totals.failed_allocations:,} failed"] if totals.failed_allocations else []
-    counts += [_seconds(int(trace.events.time[-1]))] if _is_timed(overview) else []
+    span = f", {_seconds(int(trace.events.time[-1]))}" if _is_timed(overview) else ""
     yield _heading(f"{trace.path.name}: {what}" if trace.path else what)
-    yield Text(f"  {', '.join(counts)}")
+    yield Text(f"  {_counts(totals)}{span}")
     if not totals.complete:
         yield Text("  Incomplete: the run was killed or events were lost, so the end is not the program's.", "yellow")
     if not live.peak:
@@ -128,14 +136,14 @@ def _listed(groups: list[Group], top: int) -> Iterator[tuple[str, int, str, str]
             yield format_bytes(size), size, plural(sum(len(group.blocks) for group in some), "block"), name
 
 
-def _pools(overview: Overview) -> Iterator[Text]:
+def _pools(overview: Overview, top: int) -> Iterator[Text]:
     if not overview.pools:
         return
     pools = overview.analysis.trace.meta.pools
     rows = [["", "", "peak live", "peak reserved", "live at the peak", "reserved then", ""]]
-    for figures in sorted(
-        overview.pools, key=lambda figures: (figures.device == HOST, figures.device, not figures.pool)
-    ):
+    largest = sorted(overview.pools, key=lambda figures: -(figures.peak_reserved or figures.peak_live))
+    shown = largest[: top + 2 * len(overview.accounts.devices)]
+    for figures in sorted(shown, key=lambda figures: (figures.device == HOST, figures.device, not figures.pool)):
         sizes = (figures.peak_live, figures.peak_reserved, figures.live_at_peak, figures.reserved_at_peak)
         rows.append(
             [
@@ -147,6 +155,8 @@ def _pools(overview: Overview) -> Iterator[Text]:
         )
     yield _heading("Pools")
     yield from _table(rows, "<<>>>><")
+    if len(largest) > len(shown):
+        yield Text(f"  ({len(largest) - len(shown):,} more)")
 
 
 def _trend(overview: Overview, top: int) -> Iterator[Text]:

@@ -1,7 +1,7 @@
 from dataclasses import replace
 
 import pytest
-from story import Story
+from story import Pointer, Story
 
 from allotrace.analysis import Analysis, Severity
 from allotrace.analysis.failures import failed_allocations
@@ -231,3 +231,20 @@ def test_every_repeat_is_counted_however_many_differ():
     for number in range(100):
         fail(story, 20 * GIB, GIB, pool, **line(number % 50 + 1))
     assert sum(finding.count for finding in shortages(story)) == 100
+
+
+@pytest.mark.parametrize(("size", "cause"), [(5 * GIB, "fragmentation"), (9 * GIB, "capacity")])
+def test_with_no_slabs_in_the_trace_a_pools_cache_is_not_another_process(size, cause):
+    story = Story(ordered=False)
+    torch = Pointer(1 << 40, 0, pool=story.builder.pool("torch", "device"))
+    story.take(torch, 8 * GIB)
+    story.free(story.take(torch + 8 * GIB, 7 * GIB))
+    fail(story, size, GIB - CONTEXT, torch.pool, asks_cuda=False)
+    assert shortage(story).cause == cause
+
+
+def test_others_are_not_to_blame_when_the_card_had_room():
+    story = Story()
+    story.pool(size=4 * GIB)
+    fail(story, GIB, 6 * GIB)
+    assert shortage(story).cause == "capacity"

@@ -5,6 +5,7 @@ from story import HOST, Story
 from allotrace.analysis import Analysis
 from allotrace.analysis.overview import Overview, Totals
 from allotrace.report.summary import render_summary
+from allotrace.trace.meta import Device
 from allotrace.trace.schema import Flag, Memory, Op
 from allotrace.trace.stacks import Frame
 from allotrace.trace.writer import write_trace
@@ -117,3 +118,14 @@ def test_the_command_exits_0_on_a_failed_run_and_prints_text_safely(allotrace, t
 def test_a_trace_with_nothing_in_it():
     assert "No device memory was live." in lines_of(Story())
     assert overview_of(Story()).to_json()["peak"] is None
+
+
+def test_a_folder_adds_up_processes_that_share_a_card_at_the_same_time(allotrace, tmp_path):
+    for pid, (card, started, size) in enumerate([("A", 0, 300), ("A", 50, 400), ("A", 500, 600), ("B", 0, 650)]):
+        story = Story(run="one", pid=pid, started=10**18 + started, devices=[Device(0, uuid=card)])
+        story.free(story.malloc(size, time=10), time=100)
+        write_trace(story.trace(), tmp_path / f"trace.{pid}.arrow")
+    report = json.loads(allotrace("summary", ".", "--json").stdout)
+    assert (report["allocations"], report["peak_live_bytes"]) == (4, 700)
+    assert [process["peak_live_bytes"] for process in report["processes"]] == [300, 400, 600, 650]
+    assert "peak live 700 B on the fullest card" in allotrace("summary", ".").stdout

@@ -6,11 +6,10 @@ from typing import TYPE_CHECKING, Final
 
 import numpy as np
 
-from allotrace.analysis.accounts import Accounts
 from allotrace.analysis.findings import Finding, Severity
 from allotrace.analysis.growth import Growth, Pile
 from allotrace.trace.events import Mask
-from allotrace.trace.schema import NONE, Flag
+from allotrace.trace.schema import NONE
 from allotrace.units import KIB, format_bytes
 
 if TYPE_CHECKING:
@@ -29,8 +28,7 @@ _FIX: Final = "Free the block when its step ends, or allocate it once, before th
 
 
 def find(analysis: "Analysis") -> Iterator[Finding]:
-    accounts = Accounts(analysis)
-    growth = Growth(analysis, accounts)
+    growth = Growth(analysis)
     piles = [pile for pile in growth.piles() if not pile.doubt or pile.bytes >= WORTH_A_NOTE]
     for alike in ([pile for pile in piles if not pile.doubt], [pile for pile in piles if pile.doubt]):
         # One kept tensor can hold a whole graph, and so make every line of a model grow.
@@ -40,11 +38,11 @@ def find(analysis: "Analysis") -> Iterator[Finding]:
 
     meta, blocks = analysis.trace.meta, analysis.blocks
     if meta.complete and meta.source == "recording":
-        left = accounts.is_programs & (blocks.free == NONE) & ~analysis.events.has(Flag.IMPLICIT, blocks.alloc)
+        left = analysis.accounts.is_new & (blocks.free == NONE)
         for pile in piles:
             left[pile.blocks] = False
         if blocks.size[left].sum() >= WORTH_A_NOTE:
-            yield _left_at_exit(analysis, accounts, left)
+            yield _left_at_exit(analysis, left)
 
 
 def _growing(analysis: "Analysis", growth: Growth, pile: Pile) -> Finding:
@@ -52,10 +50,7 @@ def _growing(analysis: "Analysis", growth: Growth, pile: Pile) -> Finding:
     first, last, count = int(pile.blocks[0]), int(pile.blocks[-1]), len(pile.blocks)
     where = "of one size" if events.stack[blocks.alloc[last]] == NONE else "from one call site"
     memory = "" if blocks.on_device[last] else " of pinned memory"
-    seconds = int(events.time[blocks.alloc[last]] - events.time[blocks.alloc[first]]) / 1e9
-    details = [
-        f"{format_bytes(pile.bytes // count)} more each time, over {seconds:.3g} s from event {blocks.alloc[first]}"
-    ]
+    details = [f"{format_bytes(pile.bytes // count)} more each time, since event {blocks.alloc[first]}"]
     if growth.ran_out:
         details.append("The run ended out of memory.")
     return Finding(
@@ -80,16 +75,16 @@ def _with_others(analysis: "Analysis", finding: Finding, others: list[Pile]) -> 
     return replace(finding, ops=(*finding.ops, *ops), details=(*finding.details, *more))
 
 
-def _left_at_exit(analysis: "Analysis", accounts: Accounts, left: Mask) -> Finding:
+def _left_at_exit(analysis: "Analysis", left: Mask) -> Finding:
     blocks = np.flatnonzero(left)
-    groups = accounts.by_site(blocks)
+    groups = analysis.accounts.by_site(blocks)
     size = format_bytes(sum(group.bytes for group in groups))
     largest = groups[0].largest
     return Finding(
         "leak",
         Severity.NOTE,
-        f"{size} in {len(blocks):,} block{'s' * (len(blocks) > 1)} was still live at exit, and was not growing",
-        "None is needed: the process gives it back. Free it earlier if later work needs the room.",
+        f"{size} in {len(blocks):,} block{'s' * (len(blocks) > 1)} was still live at exit",
+        "None is needed, unless later work needs the room.",
         (analysis.operation("biggest holder", analysis.blocks.alloc[largest]),),
         details=tuple(f"{format_bytes(group.bytes)} from {group.name}" for group in groups[:LISTED] if groups[1:]),
         blocks=(largest,),

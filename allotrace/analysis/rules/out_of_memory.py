@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Final
 
 import numpy as np
 
-from allotrace.analysis.accounts import HOST, NO_STACK, OLDER, Accounts
+from allotrace.analysis.accounts import HOST, NO_STACK, OLDER
 from allotrace.analysis.failures import Failure, Failures, Outcome
 from allotrace.analysis.findings import Finding, Severity
 from allotrace.analysis.remedies import pool_name, remedy
@@ -40,24 +40,19 @@ def find(analysis: "Analysis") -> Iterator[Finding]:
         stack = int(events.stack[failure.row])
         size = int(events.size[failure.row]) if stack == NONE else 0
         repeats[stack, size, int(events.device[failure.row])].append(failure)
-    if not repeats:
-        return
-    accounts = Accounts(analysis)
     groups = sorted(repeats.values(), key=lambda group: -group[-1].row)
     groups[MAX_EXPLAINED - 1 :] = filter(None, [[f for group in groups[: MAX_EXPLAINED - 2 : -1] for f in group]])
     for group in groups:
-        yield _finding(
-            analysis, accounts, Shortage(analysis, accounts, group[-1]), failures.outcome(group[-1].row), len(group)
-        )
+        yield _finding(analysis, Shortage(analysis, group[-1]), failures.outcome(group[-1].row), len(group))
 
 
-def _finding(analysis: "Analysis", accounts: Accounts, shortage: Shortage, outcome: Outcome, count: int) -> Finding:
-    blocks = analysis.blocks
+def _finding(analysis: "Analysis", shortage: Shortage, outcome: Outcome, count: int) -> Finding:
+    blocks, accounts = analysis.blocks, analysis.accounts
     details = [_state(shortage), *_pool_states(shortage)]
     suspects: list[tuple[str, int]] = []
 
     if shortage.cause == Cause.IDLE_POOL and shortage.idle:
-        slabs = shortage.slabs(max(shortage.idle, key=lambda pool: shortage.idle[pool]))
+        slabs = shortage.slabs(shortage.idlest)
         suspects.append(("idle slab", int(slabs[blocks.size[slabs].argmax()])))
     if shortage.cause == Cause.PENDING_FREES:
         waiting = shortage.pending_blocks
@@ -111,16 +106,16 @@ def _holding(size: int, count: int, site: str) -> str:
 def _reason(shortage: Shortage) -> str:
     waste, live = format_bytes(shortage.waste.get(shortage.cause, 0)), format_bytes(shortage.live)
     match shortage.cause:
-        case Cause.FRAGMENTATION if shortage.waste[Cause.FRAGMENTATION]:
+        case Cause.FRAGMENTATION if not shortage.unseen_cache:
             return f"it holds {waste} unused, but in pieces that it can neither use for this nor give back"
         case Cause.FRAGMENTATION:
-            return (
-                f"only {live} was live, and more than both had fitted before, so the free space is probably in pieces"
-            )
+            return f"it has held {waste} more than now, so the free space is probably in pieces"
         case Cause.IDLE_POOL if shortage.hookless * 2 > shortage.waste[Cause.IDLE_POOL]:
             return f"JAX or TensorFlow has set aside {format_bytes(shortage.hookless)}, whether it uses it or not"
+        case Cause.IDLE_POOL if (idle := shortage.idle.get(shortage.idlest, 0)) * 2 > shortage.waste[Cause.IDLE_POOL]:
+            return f"{format_bytes(idle)} lies unused in {pool_name(shortage.pool(shortage.idlest))}"
         case Cause.IDLE_POOL:
-            return f"{waste} lies unused in another pool"
+            return f"{waste} lies unused in pools that cannot serve it"
         case Cause.PENDING_FREES:
             return f"{waste} has been freed, but still waits for a stream"
         case Cause.OTHER_PROCESS:
