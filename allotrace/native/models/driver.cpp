@@ -1,0 +1,166 @@
+// The resources that go straight to CUDA, and RMM's prefetch adaptor.
+#include <algorithm>
+
+#include "free_list.hpp"
+#include "resource.hpp"
+
+namespace allotrace::models {
+namespace {
+
+constexpr int16_t kInvalidValue = 1, kOutOfMemory = 2;
+constexpr uint64_t kDriverAlignment = 512, kPage = 2 * kMiB, kRegion = 32 * kMiB;
+
+// Where cudaMalloc puts things. Pools break ties by address, so the order of their slabs matters.
+// The driver takes regions from the top of the address space down, and fills each from the bottom up.
+class AddressSpace {
+ public:
+  uint64_t take(uint64_t size) {
+    if (size > kMiB) return take_pages(round_up(size, kPage));
+    size = round_up(size, kDriverAlignment);
+    if (!crumbs_.best_fit(size)) crumbs_.insert(add(shared_pages_, {take_pages(kPage), kPage}), shared_pages_);
+    return crumbs_.cut(*crumbs_.best_fit(size), size);
+  }
+
+  void give_back(uint64_t address, uint64_t size) {
+    if (size > kMiB) return give_back_pages({address, round_up(size, kPage)});
+    const Range joined = crumbs_.insert({address, round_up(size, kDriverAlignment)}, shared_pages_);
+    if (joined.size < kPage) return;
+    crumbs_.erase(joined);
+    shared_pages_.erase(joined.address);
+    give_back_pages(joined);
+  }
+
+ private:
+  static constexpr uint64_t kTop = 0x7F00'0000'0000;
+
+  static Range add(Slabs& slabs, Range range) {
+    slabs[range.address] = range.size;
+    return range;
+  }
+
+  uint64_t take_pages(uint64_t size) {
+    if (!pages_.best_fit(size)) pages_.insert(add(regions_, new_region(round_up(size, kRegion))), regions_);
+    return pages_.cut(*pages_.best_fit(size), size);
+  }
+
+  void give_back_pages(Range range) {
+    const Range joined = pages_.insert(range, regions_);
+    auto region = regions_.find(joined.address);
+    if (region == regions_.end() || region->second != joined.size) return;
+    pages_.erase(joined);
+    regions_.erase(region);
+    // Depths below the top, so that the first gap that fits is the highest.
+    gaps_.insert({kTop - joined.end(), joined.size});
+  }
+
+  Range new_region(uint64_t size) {
+    if (auto gap = gaps_.first_fit(size)) return {kTop - gaps_.cut(*gap, size) - size, size};
+    if (size >= kTop - depth_) throw Exhausted{Reason::CardFull};
+    return {kTop - (depth_ += size), size};
+  }
+
+  FreeList crumbs_, pages_, gaps_;
+  Slabs shared_pages_, regions_;
+  uint64_t depth_ = 0;
+};
+
+class Cuda final : public Resource {
+ public:
+  Cuda(Card& card, Memory memory) : card_(card), memory_(memory) {}
+
+  uint64_t allocate(uint64_t size, Stream) override {
+    if (!size) return 0;
+    if (on_card() && !card_.has_room(size)) {
+      card_.log({card_.request, Op::Alloc, kNone, kNone, 0, size, memory_, 0, kOutOfMemory, card_.free_bytes()});
+      throw Exhausted{Reason::CardFull};
+    }
+    const uint64_t address = addresses_.take(size);
+    if (on_card()) card_.take(size);
+    card_.reserve(size);
+    card_.log({card_.request, Op::Alloc, kNone, kNone, address, size, memory_});
+    return address;
+  }
+
+  void deallocate(uint64_t address, uint64_t size, Stream) override {
+    addresses_.give_back(address, size);
+    if (on_card()) card_.give_back(size);
+    card_.unreserve(size);
+    card_.log({card_.request, Op::Free, kNone, kNone, address, size, memory_});
+  }
+
+  Memory memory() const override { return memory_; }
+
+ private:
+  bool on_card() const { return memory_ == Memory::Device; }
+
+  Card& card_;
+  Memory memory_;
+  AddressSpace addresses_;
+};
+
+// An estimate. What CUDA's own pool reuses depends on timing, and it can remap pages to close a gap, so this
+// holds the high-water mark of its blocks, in the pool's steps of 32 MiB.
+class Async final : public Resource {
+ public:
+  Async(Card& card, uint64_t initial) : card_(card) {
+    if (initial) deallocate(allocate(initial, card.default_stream), initial, card.default_stream);
+  }
+
+  uint64_t allocate(uint64_t size, Stream stream) override {
+    if (!size) return 0;
+    const uint64_t rounded = round_up(size, kDriverAlignment);
+    const uint64_t more = std::max(round_up(in_use_ + rounded, kRegion), reserved_) - reserved_;
+    Call call{card_.request, Op::Alloc, stream.id, kNone, 0, size, Memory::Device, flag::Async};
+    if (!card_.has_room(more)) {
+      call.result = kOutOfMemory;
+      call.value = card_.free_bytes();
+      card_.log(call);
+      throw Exhausted{Reason::CardFull};
+    }
+    call.address = addresses_.take(size);
+    card_.take(more);
+    card_.reserve(more);
+    reserved_ += more;
+    in_use_ += rounded;
+    card_.log(call);
+    return call.address;
+  }
+
+  void deallocate(uint64_t address, uint64_t size, Stream stream) override {
+    addresses_.give_back(address, size);
+    in_use_ -= round_up(size, kDriverAlignment);
+    card_.log({card_.request, Op::Free, stream.id, kNone, address, size, Memory::Device, flag::Async});
+  }
+
+  Memory memory() const override { return Memory::Device; }
+
+ private:
+  Card& card_;
+  AddressSpace addresses_;
+  uint64_t in_use_ = 0, reserved_ = 0;
+};
+
+class Prefetch final : public Layer {
+ public:
+  using Layer::Layer;
+
+  uint64_t allocate(uint64_t size, Stream stream) override {
+    const uint64_t address = upstream_.allocate(size, stream);
+    const Memory kind = address ? memory() : Memory::Unmapped;
+    const int16_t result = kind == Memory::Managed ? 0 : kInvalidValue;
+    card_.log({card_.request, Op::Prefetch, stream.id, kNone, address, size, kind, flag::Runtime, result});
+    return address;
+  }
+
+  void deallocate(uint64_t address, uint64_t size, Stream stream) override {
+    upstream_.deallocate(address, size, stream);
+  }
+};
+
+}  // namespace
+
+Owned make_cuda(Card& card, Memory memory) { return std::make_unique<Cuda>(card, memory); }
+Owned make_async(Card& card, uint64_t initial) { return std::make_unique<Async>(card, initial); }
+Owned make_prefetch(Card& card, Resource& upstream) { return std::make_unique<Prefetch>(card, upstream); }
+
+}  // namespace allotrace::models

@@ -1,0 +1,210 @@
+// RMM's pool, fixed-size and binning resources, as of release 26.10.
+#include <algorithm>
+#include <list>
+#include <unordered_map>
+
+#include "free_list.hpp"
+#include "resource.hpp"
+
+namespace allotrace::models {
+namespace {
+
+// Each stream has a free list and an event, which every free records. A stream that takes from another's list
+// waits for that event.
+template <class List>
+class StreamOrdered : public Layer {
+ public:
+  using Layer::Layer;
+
+  uint64_t allocate(uint64_t size, Stream stream) override {
+    if (!size) return 0;
+    const int32_t event = event_of(stream);
+    size = round_up(size, kRmmAlignment);
+    if (size > largest_request()) throw Exhausted{Reason::TooLarge};
+    List& own = lists_[event];
+    if (uint64_t address = take(own, size)) return address;
+    // RMM visits the other lists in the order of their events' handles, which mostly rise.
+    for (auto& [other, list] : lists_) {
+      if (uint64_t address = other == event ? 0 : take(list, size)) {
+        card_.log(Op::StreamWait, stream.id, other);
+        return address;
+      }
+    }
+    for (auto other = lists_.begin(); other != lists_.end();) {
+      if (other->first == event) {
+        ++other;
+        continue;
+      }
+      card_.log(Op::StreamWait, stream.id, other->first);
+      card_.log(Op::EventRecord, stream.id, event);
+      merge(own, other->second);
+      other = lists_.erase(other);
+      if (uint64_t address = take(own, size)) return address;
+    }
+    grow(own, size, stream);
+    return take(own, size);
+  }
+
+  void deallocate(uint64_t address, uint64_t size, Stream stream) override {
+    const int32_t event = event_of(stream);
+    card_.log(Op::EventRecord, stream.id, event);
+    put(lists_[event], {address, round_up(size, kRmmAlignment)});
+  }
+
+ protected:
+  List& list_of(Stream stream) { return lists_[event_of(stream)]; }
+
+ private:
+  virtual uint64_t largest_request() const { return kUnset; }
+  virtual uint64_t take(List& list, uint64_t size) = 0;
+  virtual void put(List& list, Range range) = 0;
+  virtual void merge(List& into, List& from) = 0;
+  virtual void grow(List& list, uint64_t size, Stream stream) = 0;
+
+  int32_t event_of(Stream stream) {
+    auto [entry, is_new] = events_.try_emplace(stream.id);
+    if (is_new) entry->second = card_.new_event();
+    return entry->second;
+  }
+
+  std::unordered_map<int32_t, int32_t> events_;
+  std::map<int32_t, List> lists_;
+};
+
+class Pool final : public StreamOrdered<FreeList> {
+ public:
+  Pool(Card& card, Resource& upstream, uint64_t initial, uint64_t maximum)
+      : StreamOrdered(card, upstream), maximum_(maximum) {
+    if (!initial) return;
+    const Range slab = new_slab(initial, card.default_stream);
+    put(list_of(card.default_stream), slab);
+  }
+
+ private:
+  uint64_t take(FreeList& list, uint64_t size) override {
+    auto range = list.best_fit(size);
+    return range ? list.cut(*range, size) : 0;
+  }
+
+  void put(FreeList& list, Range range) override { list.insert(range, slabs_); }
+
+  void merge(FreeList& into, FreeList& from) override {
+    if (into.by_address().size() < from.by_address().size()) std::swap(into, from);
+    for (auto [address, size] : from.by_address()) put(into, {address, size});
+  }
+
+  void grow(FreeList& list, uint64_t size, Stream stream) override {
+    uint64_t attempt = std::max(size, size_);
+    if (maximum_ != kUnset) {
+      if (size <= maximum_) give_back_idle_slabs(list, size, stream);
+      if (size > maximum_ - size_) throw Exhausted{Reason::PoolLimit};
+      attempt = std::max(size, (maximum_ - size_) / 2);
+    }
+    for (;; attempt = std::max(size, attempt / 2)) {
+      try {
+        return put(list, new_slab(attempt, stream));
+      } catch (const Exhausted&) {
+        if (attempt == size) throw;
+      }
+    }
+  }
+
+  // Only until the request fits under the maximum. Every free range is in `list` by now.
+  void give_back_idle_slabs(FreeList& list, uint64_t size, Stream stream) {
+    for (auto slab = slabs_.begin(); slab != slabs_.end() && size > maximum_ - size_;) {
+      const Range range{slab->first, slab->second};
+      if (list.size_at(range.address) != range.size) {
+        ++slab;
+        continue;
+      }
+      upstream_.deallocate(range.address, range.size, stream);
+      list.erase(range);
+      size_ -= range.size;
+      slab = slabs_.erase(slab);
+    }
+  }
+
+  Range new_slab(uint64_t size, Stream stream) {
+    const uint64_t address = upstream_.allocate(size, stream);
+    slabs_[address] = size;
+    size_ += size;
+    return {address, size};
+  }
+
+  Slabs slabs_;
+  uint64_t size_ = 0, maximum_;
+};
+
+// A queue of equal blocks. Each entry is a run of them, so that a new chunk is one entry.
+using Queue = std::list<Range>;
+
+class Fixed final : public StreamOrdered<Queue> {
+ public:
+  Fixed(Card& card, Resource& upstream, uint64_t block_size, uint64_t count)
+      : StreamOrdered(card, upstream), block_size_(round_up(block_size, kRmmAlignment)), count_(count) {
+    Queue first;
+    grow(first, block_size_, card.default_stream);
+    merge(list_of(card.default_stream), first);
+  }
+
+ private:
+  uint64_t largest_request() const override { return block_size_; }
+
+  uint64_t take(Queue& queue, uint64_t) override {
+    if (queue.empty()) return 0;
+    const Range run = queue.front();
+    queue.front() = {run.address + block_size_, run.size - block_size_};
+    if (!queue.front().size) queue.pop_front();
+    return run.address;
+  }
+
+  void put(Queue& queue, Range range) override { queue.push_back({range.address, block_size_}); }
+  void merge(Queue& into, Queue& from) override { into.splice(into.end(), from); }
+
+  void grow(Queue& queue, uint64_t, Stream stream) override {
+    queue.push_back({upstream_.allocate(block_size_ * count_, stream), block_size_ * count_});
+  }
+
+  uint64_t block_size_, count_;
+};
+
+class Binning final : public Layer {
+ public:
+  Binning(Card& card, Resource& upstream, uint64_t smallest, uint64_t largest) : Layer(card, upstream) {
+    for (uint64_t size = smallest; size <= largest; size *= 2) {
+      bins_[size] = make_fixed(card, upstream, size, kBlocksPerChunk);
+    }
+  }
+
+  uint64_t allocate(uint64_t size, Stream stream) override { return bin_for(size).allocate(size, stream); }
+
+  void deallocate(uint64_t address, uint64_t size, Stream stream) override {
+    bin_for(size).deallocate(address, size, stream);
+  }
+
+ private:
+  static constexpr uint64_t kBlocksPerChunk = 128;
+
+  Resource& bin_for(uint64_t size) {
+    auto bin = bins_.lower_bound(size);
+    return bin == bins_.end() ? upstream_ : *bin->second;
+  }
+
+  std::map<uint64_t, Owned> bins_;
+};
+
+}  // namespace
+
+Owned make_pool(Card& card, Resource& upstream, uint64_t initial, uint64_t maximum) {
+  return std::make_unique<Pool>(card, upstream, initial, maximum);
+}
+
+Owned make_fixed(Card& card, Resource& upstream, uint64_t block_size, uint64_t count) {
+  return std::make_unique<Fixed>(card, upstream, block_size, count);
+}
+
+Owned make_binning(Card& card, Resource& upstream, uint64_t smallest, uint64_t largest) {
+  return std::make_unique<Binning>(card, upstream, smallest, largest);
+}
+
+}  // namespace allotrace::models

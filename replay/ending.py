@@ -1,0 +1,66 @@
+"""How far a replay got, and what stopped it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Final
+
+import numpy as np
+
+from allotrace.analysis import Finding
+from allotrace.replay.plan import Plan
+from allotrace.replay.requests import Kind, Outcome, Reason
+from allotrace.trace.schema import NONE
+from allotrace.units import format_bytes
+
+_REASONS: Final = {
+    Reason.UNKNOWN: "the allocator refused it",
+    Reason.CARD_FULL: "the card has no room for it",
+    Reason.POOL_LIMIT: "the pool would pass its max",
+    Reason.TOO_LARGE: "it is larger than the allocator's fixed block size",
+    Reason.ARENA_FULL: "the arena has no gap that large",
+}
+_FIXES: Final = {Reason.POOL_LIMIT: "Raise the pool's max. ", Reason.ARENA_FULL: "Make the arena larger. "}
+
+
+@dataclass(frozen=True)
+class Ending:
+    """Rows are the plan's. A replay goes on past a failure only if the recorded program did."""
+
+    last_row: int
+    failed_row: int = NONE
+    error: str = ""
+    reason: Reason = Reason.UNKNOWN
+    is_at_start: bool = False  # the allocator could not even be built
+
+    def explain(self, finding: Finding) -> Finding:
+        """The checker's out-of-memory finding, with what only the replay knows: the allocator's settings."""
+        if self.is_at_start or self.reason == Reason.TOO_LARGE:
+            fix = (
+                "Start it smaller."
+                if self.is_at_start
+                else "Raise its size, or use binning, which passes large requests on."
+            )
+            return replace(finding, message=self.error[:-1], fix=fix, cause="capacity", ops=finding.ops[:1], details=())
+        return replace(finding, fix=_FIXES.get(self.reason, "") + finding.fix)
+
+
+def ending_of(plan: Plan, outcomes: dict[int, Outcome]) -> Ending:
+    endings = [ending for device, outcome in outcomes.items() for ending in _setbacks(plan, device, outcome)]
+    last_row = min((ending.last_row for ending in endings), default=len(plan.trace) - 1)
+    return replace(min(endings, key=lambda ending: ending.failed_row, default=Ending(NONE)), last_row=last_row)
+
+
+def _setbacks(plan: Plan, device: int, outcome: Outcome) -> Iterator[Ending]:
+    requests = plan.on(device)[1]
+    has_failed = False
+    for index, reason, _ in outcome.failures.tolist():
+        request = requests[np.argmax(requests["kind"] == Kind.ALLOCATE) if index == NONE else index]
+        row, goes_on = int(request["row"]), index != NONE and request["may_fail"]
+        if goes_on and (has_failed or plan.was_overcome(row)):
+            continue
+        has_failed = True
+        what = "the allocator's first slab" if index == NONE else f"a request for {format_bytes(int(request['size']))}"
+        error = f"{what} failed: {_REASONS[Reason(reason)]}."
+        yield Ending(len(plan.trace) - 1 if goes_on else row, row, error, Reason(reason), index == NONE)
+    if outcome.crash:
+        yield Ending(outcome.crash_row, outcome.crash_row, outcome.crash)

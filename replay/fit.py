@@ -1,0 +1,153 @@
+"""Finds the smallest pool, or card, that holds a run."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any, Final
+
+import numpy as np
+
+from allotrace.analysis import Finding
+from allotrace.replay.ending import ending_of
+from allotrace.replay.model import simulate
+from allotrace.replay.plan import Plan
+from allotrace.replay.recipes import adoption
+from allotrace.replay.requests import Kind, Outcome
+from allotrace.replay.run import Replayer
+from allotrace.replay.spec import MAX_BYTES, Spec
+from allotrace.units import MIB, TIB
+
+CANDIDATES: Final = ("cuda", "async", "pool", "arena", "binning:pool", "cupy", "torch", "torch,expandable=true")
+
+_SWEEP_REQUESTS: Final = 2_000_000
+"""How many requests the models may serve while sweeping sizes for one allocator."""
+_SWEEP_SIZES: Final = (16, 512)
+_MARGIN: Final = 1.1
+"""The sweep goes on this far above a size known to fit, in search of larger ones that do not."""
+
+
+@dataclass
+class Fit:
+    mr: str  # with the size that was found
+    ok: bool = False  # a size was found, and a full replay at that size succeeded
+    error: str = ""
+    backend: str = "model"  # of that replay
+    pool_bytes: int | None = None  # None when the allocator has no size of its own to choose
+    card_bytes: int | None = None  # with the memory that stays outside the allocator, and without CUDA's context
+    steady_bytes: int | None = None  # of the pool, or else the card: no size tried from here up failed
+    step_bytes: int = MIB  # every multiple of this below the answer was tried
+    is_estimate: bool = False
+    findings: list[Finding] = field(default_factory=list)
+    setup: list[str] = field(default_factory=list)  # lines of Python
+
+    def to_json(self) -> dict[str, Any]:
+        sizes = {name: getattr(self, name) for name in ("pool_bytes", "card_bytes", "steady_bytes", "step_bytes")}
+        return {
+            "mr": self.mr,
+            "backend": self.backend,
+            "ok": self.ok,
+            "error": self.error or None,
+            **sizes,
+            "estimate": self.is_estimate,
+            "python": "\n".join(self.setup),
+            "findings": [finding.to_json() for finding in self.findings],
+        }
+
+
+@dataclass(frozen=True)
+class Search:
+    smallest: int
+    steady: int
+    step: int
+
+
+def search(fits: Callable[[int], bool], low: int, ceiling: int, budget: int) -> Search | None:
+    """The smallest size from `low` up that fits, in whole units. A size may fail although a smaller one fits.
+
+    Bisection finds an edge. Then about `budget` sizes on both sides of it are tried, which is all of them if it can be.
+    """
+    fits = cache(fits)
+    high = low
+    while not fits(high):
+        if high >= ceiling:
+            return None
+        high = min(max(high + 1, high * 3 // 2), ceiling)
+    edge = _bisect(fits, low - 1, high)
+    top = min(int(edge * _MARGIN) + 1, ceiling)
+    step = 1 << ((top - low) // budget).bit_length()
+    sizes = sorted({edge, *range(-(-low // step) * step, top + 1, step)})
+    first = next(size for size in sizes if fits(size))
+    smallest = _bisect(fits, max((size for size in sizes if size < first), default=low - 1), first)
+    misses = [size for size in sizes if size > smallest and not fits(size)]
+    steady = next((size for size in sizes if size > misses[-1]), top + step) if misses else smallest
+    while not fits(steady) and steady < ceiling:
+        steady += step
+    return Search(smallest, steady, step)
+
+
+def _bisect(fits: Callable[[int], bool], failing: int, fitting: int) -> int:
+    while fitting - failing > 1:
+        middle = (failing + fitting) // 2
+        failing, fitting = (failing, middle) if fits(middle) else (middle, fitting)
+    return fitting
+
+
+def fit(replayer: Replayer, spec: Spec) -> Fit:
+    """Size the chain's pool or arena, if its size is left open; otherwise find the card."""
+    plan = replayer.plan
+    has_knob = _resized(spec, MIB) != spec
+    peak = max((_least_demand(plan, device) for device in plan.devices), default=0)
+
+    def attempt(mib: int) -> tuple[Spec, dict[int, Outcome]]:
+        capacity = None if has_knob else mib * MIB
+        sized = _resized(spec, mib * MIB).sized(capacity, peak)
+        return sized, {
+            d: simulate(plan.on(d)[1], sized, capacity, plan.default_streams[d], False) for d in plan.devices
+        }
+
+    budget = int(np.clip(_SWEEP_REQUESTS // max(len(plan.requests), 1), *_SWEEP_SIZES))
+    if spec.upstream is None:
+        budget = 1  # with no slabs of its own, more room never hurts
+    ceiling = (TIB if any(link.name == "arena" for link in spec) else MAX_BYTES) // MIB
+    low = min(max(-(-peak // MIB), 1), ceiling)
+    found = search(lambda mib: not ending_of(plan, attempt(mib)[1]).error, low, ceiling, budget)
+    if not found:
+        return Fit(str(spec), error=ending_of(plan, attempt(ceiling)[1]).error)
+
+    sized, outcomes = attempt(found.smallest)
+    # Managed memory takes no room that it must have, but the card should hold it to avoid paging.
+    paged = spec.base == "managed"
+    card = max((o.peak_card_bytes + paged * o.peak_reserved_bytes for o in outcomes.values()), default=0)
+    card = max(-(-card // MIB), 0 if has_knob else found.smallest, 1) * MIB
+    checked = replayer.on_card(card).run(sized)
+    blocks = plan.analysis.blocks
+    libraries = {plan.analysis.trace.meta.pools[pool].library for pool in np.unique(blocks.pool[blocks.on_device])}
+    return Fit(
+        str(sized),
+        checked.ok,
+        checked.error,
+        checked.backend,
+        found.smallest * MIB if has_knob else None,
+        card,
+        found.steady * MIB if has_knob else max(found.steady * MIB, card),
+        found.step * MIB,
+        spec.base == "async",
+        checked.findings,
+        adoption(sized, libraries),
+    )
+
+
+def _least_demand(plan: Plan, device: int) -> int:
+    """No allocator can do with less than the bytes that are live at once."""
+    return plan.demand(device, Kind.ALLOCATE, ~plan.on(device)[1]["may_fail"]).peak
+
+
+def _resized(spec: Spec, size: int) -> Spec:
+    """The chain with `size` given to its innermost pool or arena that has none."""
+    upstream = spec.upstream and _resized(spec.upstream, size)
+    if upstream != spec.upstream:
+        return replace(spec, upstream=upstream)
+    if spec.name == "pool" and not spec.options:
+        # One slab, since a pool cannot join ranges from two.
+        return spec.having(initial=size, max=size)
+    return spec.having(size=size) if spec.name == "arena" and not spec.options else spec

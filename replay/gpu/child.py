@@ -1,0 +1,93 @@
+"""The process that talks to CUDA. It finds its orders in the folder it starts in, and leaves its answers there."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from allotrace.replay.gpu.allocators import make_allocator, reason_for
+from allotrace.replay.gpu.device import CudaError, Device
+from allotrace.replay.gpu.performer import Performer, each_step
+from allotrace.replay.gpu.prover import Prover, Race
+from allotrace.replay.gpu.script import Action
+from allotrace.replay.requests import Reason
+from allotrace.replay.spec import parse_spec
+from allotrace.trace.schema import NONE
+
+
+def carry_out(folder: Path, device: Device, stamp: Callable[[int], object]) -> dict[str, Any]:
+    """`stamp` marks the calls that follow with a step's number; one past the last stands for building the allocator."""
+    orders = json.loads((folder / "orders.json").read_text())
+    spec, limit = parse_spec(orders["mr"]), orders["limit"]
+    steps = np.load(folder / "steps.npy", mmap_mode="r")
+    # Mapped, so that a crash loses neither.
+    addresses, position = (np.load(folder / f"{name}.npy", mmap_mode="r+") for name in ("addresses", "position"))
+    failures: list[tuple[int, int, int]] = []
+    answer: dict[str, Any] = {"failures": failures}
+
+    def free_bytes(used: int) -> int:
+        return max(orders["card_bytes"] - used, 0) if orders["card_bytes"] else device.free_bytes()
+
+    stamp(len(steps))
+    try:
+        allocator = make_allocator(spec, limit)
+    except MemoryError as error:
+        failures.append((NONE, reason_for(error, spec, limit), free_bytes(0)))
+        return answer
+    finally:
+        stamp(NONE)
+    device.sync()
+    performer = (Prover if orders["race"] else Performer)(device, allocator, np.load(folder / "touches.npy"), addresses)
+    # PyTorch never destroys a stream, and so may sync any that it has seen.
+    performer.card_bytes, performer.keeps_streams = orders["card_bytes"], spec.name == "torch"
+    if isinstance(performer, Prover):
+        performer.watch(Race(*orders["race"]))
+
+    cuda_pool, wants_pool, place = None, spec.base == "async", position.data
+    began = perf_counter()
+    for index, step in enumerate(each_step(steps)):
+        place[0] = index
+        stamp(index)
+        try:
+            performer.perform(step)
+        except MemoryError as error:
+            if step.action not in (Action.ALLOCATE, Action.HOLD):
+                raise
+            reason = reason_for(error, spec, limit) if step.action == Action.ALLOCATE else Reason.CARD_FULL
+            failures.append((step.block, reason, free_bytes(allocator.limited_bytes() + performer.held_bytes)))
+            if not step.switch:
+                break
+        if wants_pool and step.action == Action.ALLOCATE and addresses[step.block]:
+            cuda_pool, wants_pool = device.pool_of(int(addresses[step.block])), False
+        if performer.is_finished():
+            break
+    stamp(NONE)
+    device.sync()
+    answer |= {"seconds": perf_counter() - began, "allocator_seconds": performer.allocator_ns / 1e9}
+    if cuda_pool is not None:
+        answer["peak_reserved_bytes"] = device.peak_reserve(cuda_pool)
+    if isinstance(performer, Prover):
+        answer["tag"] = performer.verdict()
+    return answer
+
+
+def main() -> None:
+    stamp: Callable[[int], object] = int
+    if os.environ.get("ALLOTRACE") == "1":
+        from allotrace.record.native import recorder
+
+        stamp = recorder().allotrace_set_origin
+    try:
+        answer = carry_out(Path(), Device(), stamp)
+    except (CudaError, MemoryError, RuntimeError) as error:
+        stamp(NONE)
+        answer = {"crash": str(error).strip().partition("\n")[0] or type(error).__name__}
+    Path("answer.json").write_text(json.dumps(answer))
+
+
+if __name__ == "__main__":
+    main()

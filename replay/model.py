@@ -1,0 +1,30 @@
+"""The backend that needs no GPU: models of the allocators, in native/models/."""
+
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.native.bridge import run_pass, view_of
+from allotrace.replay.requests import CALL, FAILURE, REQUEST, Outcome
+from allotrace.replay.spec import OPTIONS, Spec
+
+_UNSET: Final = (1 << 64) - 1
+_LEVEL: Final = np.dtype([("name", "u8"), ("options", "u8", 3)])
+_SETTING: Final = np.dtype([("capacity", "u8"), ("default_stream", "i8"), ("logs", "i8")])
+_TOTALS: Final = np.dtype([("peak_reserved", "u8"), ("peak_card", "u8")])
+
+
+def simulate(
+    requests: NDArray[np.void], spec: Spec, capacity: int | None, default_stream: int, with_calls: bool = True
+) -> Outcome:
+    """Serve one device's requests. `spec` has been `sized`; a capacity of None has no end."""
+    levels = np.zeros(len(list(spec)), _LEVEL)
+    for level, link in zip(levels[::-1], spec, strict=True):
+        level["name"] = list(OPTIONS).index(link.name)
+        for index, key in enumerate(OPTIONS[link.name]):
+            level["options"][index] = link.options.get(key, _UNSET if key.startswith("max") else 0)
+    setting = np.array([(_UNSET if capacity is None else capacity, default_stream, with_calls)], _SETTING)
+    inputs = [view_of(setting, _SETTING), view_of(levels, _LEVEL), view_of(requests, REQUEST)]
+    addresses, calls, failures, totals = run_pass("simulate", inputs, ["u8", CALL, FAILURE, _TOTALS])
+    return Outcome(addresses, calls, failures, *totals[0].tolist())

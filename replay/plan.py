@@ -1,0 +1,318 @@
+"""The program without its allocator: the events that any replay repeats, and the requests among them."""
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.analysis import Analysis
+from allotrace.analysis.curves import Curve
+from allotrace.analysis.failures import Failures
+from allotrace.analysis.failures import Outcome as Sequel
+from allotrace.replay.requests import REQUEST, Kind
+from allotrace.replay.selection import Selection, of_blocks
+from allotrace.replay.spec import MAX_BYTES
+from allotrace.trace.events import DEFAULTS, Events, Mask, Rows
+from allotrace.trace.schema import NONE, Flag, Memory, Op, PointerFlag
+
+_CONTEXT = ("time", "thread", "device", "stack", "origin")
+"""What an added row takes from the event that it belongs to."""
+
+
+class _Place(IntEnum):
+    """The order of the rows that one recorded event gives rise to."""
+
+    SETTLE = 0
+    LOST_FREE = 1
+    ITSELF = 2
+    SYNC = 3
+    UNUSED_FREE = 4
+
+
+@dataclass(frozen=True)
+class Anchors:
+    """Addresses as offsets into blocks, which are named by the request that allocates them; NONE where unknown."""
+
+    request: NDArray[np.int32]
+    offset: NDArray[np.uint64]
+
+
+def blank(events: Events, rows: Rows, op: Op | NDArray[np.uint8], **columns: Any) -> None:
+    """Turn copies of an event into new events made at the same moment, by the same line."""
+    for name, default in DEFAULTS.items():
+        if name not in _CONTEXT:
+            getattr(events, name)[rows] = op if name == "op" else columns.get(name, default)
+
+
+class Plan:
+    """`trace` is the program, with `origin` naming the recorded rows and `pool` the new allocator's id.
+
+    `requests` are in its order. `target`, `source` and `pointee` anchor its addresses, sources and pointers.
+    """
+
+    def __init__(self, analysis: Analysis) -> None:
+        self.analysis = analysis
+        self.pool = len(analysis.trace.meta.pools)
+        self._selection = Selection(analysis)
+        self._failures = Failures(analysis)
+        self._names = {name: index for index, name in reversed(list(enumerate(analysis.trace.names)))}
+        self._lay_out()
+        self._hand_over_blocks()
+        self._list_requests()
+        self._anchor_addresses()
+
+    def name(self, text: str) -> int:
+        """The id of a function's name, which is added if the trace lacks it."""
+        if text not in self._names:
+            self._names[text] = len(self.trace.names)
+            self.trace.names.append(text)
+        return self._names[text]
+
+    @cached_property
+    def devices(self) -> list[int]:
+        """Those with a request for the new allocator."""
+        return [int(device) for device in np.unique(self.device[self.requests["kind"] == Kind.ALLOCATE])]
+
+    def on(self, device: int) -> tuple[Rows, NDArray[np.void]]:
+        """One device's requests: their places in `requests`, and a table of their own."""
+        chosen = np.flatnonzero(self.device == device)
+        if len(chosen) == len(self.requests):
+            return chosen, self.requests
+        table = self.requests[chosen]
+        table["partner"] = np.where(table["partner"] == NONE, NONE, np.searchsorted(chosen, table["partner"]))
+        return chosen, table
+
+    def demand(self, device: int, kind: Kind = Kind.ALLOCATE, among: Mask | bool = True) -> Curve:
+        """The bytes that one device's requests hold, by the plan's rows."""
+        _, table = self.on(device)
+        ends = np.full(len(table), NONE, np.int32)
+        undoing = table[table["partner"] != NONE]
+        ends[undoing["partner"]] = undoing["row"] + undoing["may_fail"]
+        chosen = (table["kind"] == kind) & among
+        return Curve.of(table["row"][chosen], ends[chosen], table["size"][chosen].astype(np.int64))
+
+    def was_overcome(self, row: int) -> bool:
+        """Whether the recorded program got over the failure at this row, by asking again or making do with less."""
+        recorded = int(self.trace.events.origin[row])
+        return recorded not in self._lasting_failures or self._failures.outcome(recorded) == Sequel.RECOVERED
+
+    @cached_property
+    def ends_in_failure(self) -> bool:
+        """Whether the recorded program died for want of memory, so that its later needs are unknown."""
+        return bool(self._lasting_failures) and self._failures.outcome(max(self._lasting_failures)) == Sequel.FATAL
+
+    @cached_property
+    def _lasting_failures(self) -> set[int]:
+        return {failure.row for failure in self._failures.for_good()}
+
+    def _lay_out(self) -> None:
+        """Choose the rows, and add those that stand for what the old allocator did unasked."""
+        original, blocks, selection = self.analysis.trace, self.analysis.blocks, self._selection
+        events = original.events
+        self._moved = moved = np.flatnonzero(selection.moves)
+        self._lost = moved[~blocks.freed_by_call[moved] & (blocks.free[moved] > blocks.alloc[moved])]
+        direct = blocks.alloc[moved[blocks.pool[moved] == 0]]
+
+        kept = selection.kept.copy()
+        kept[selection.trims] = True
+        # An allocator is built on the default stream before anything else happens.
+        defaults = {s.device: s for s in self.analysis.streams.values() if Flag.LEGACY in s.flags}
+        kept[[stream.created for stream in defaults.values()]] = False
+        devices = {*defaults, *np.unique(np.maximum(events.device[events.where(Op.ALLOC)], 0)).tolist()}
+        spare = int(events.stream.max(initial=NONE)) + 1
+        self.default_streams = {d: defaults[d].id if d in defaults else spare + d for d in sorted(devices)}
+        self._outlived = self._streams_outlived_by_their_blocks()
+        kept[[self.analysis.streams[stream].destroyed for stream in self._outlived]] = False
+
+        parts = {
+            _Place.SETTLE: np.unique(blocks.free[self._lost]),
+            _Place.LOST_FREE: blocks.free[self._lost],
+            _Place.ITSELF: np.flatnonzero(kept),
+            _Place.SYNC: direct[~events.has(Flag.ASYNC, direct)],
+            _Place.UNUSED_FREE: selection.failed_requests,
+        }
+        self.start = len(self.default_streams)
+        """The row before which the allocator is built."""
+        origin = np.concatenate(list(parts.values()))
+        order = np.argsort(origin, kind="stable")
+        rows = np.empty(len(order), np.int32)
+        rows[order] = np.arange(self.start, self.start + len(order))
+        self._added = dict(zip(parts, np.split(rows, np.cumsum([len(p) for p in parts.values()])[:-1]), strict=True))
+        self.row_of = np.full(len(events) + 1, NONE, np.int32)
+        """For each recorded row, the plan's, or NONE."""
+        self.row_of[parts[_Place.ITSELF]] = self._added[_Place.ITSELF]
+
+        origin = np.concatenate([np.zeros(self.start, np.intp), origin[order]])
+        self.trace = replace(
+            original,
+            events=events[origin],
+            pointers=carried(original.pointers, self.row_of),
+            shapes=carried(original.shapes, self.row_of),
+            names=list(original.names),
+            path=None,
+        )
+        new = self.trace.events
+        new.origin[:] = origin
+        first = np.arange(self.start)
+        blank(new, first, Op.STREAM_CREATE, flags=Flag.LEGACY | Flag.IMPLICIT, stream=[*self.default_streams.values()])
+        new.device[first], new.stack[first] = list(self.default_streams), NONE
+        new.origin[first] = [defaults[d].created if d in defaults else 0 for d in self.default_streams]
+        blank(new, self._added[_Place.SETTLE], Op.DEVICE_SYNC, name=self.name("cudaDeviceSynchronize"))
+        # cudaMalloc's block was good on every stream when the call returned.
+        syncs = self._added[_Place.SYNC]
+        blank(new, syncs, Op.STREAM_SYNC, name=self.name("cudaStreamSynchronize"), stream=self._default_for(syncs))
+        # A reset would take the new allocator's slabs from under it.
+        resets = new.where(Op.DEVICE_RESET)
+        resets = resets[origin[resets] < blocks.alloc[moved].max(initial=NONE)]
+        blank(new, resets, Op.DEVICE_SYNC, name=self.name("cudaDeviceSynchronize"))
+
+    def _streams_outlived_by_their_blocks(self) -> set[int]:
+        """CuPy frees a block without its stream. An allocator that needs the stream would have kept it alive."""
+        blocks, moved = self.analysis.blocks, self._moved
+        names_no_stream = np.isin(self._selection.library, ("torch", "cupy"))[blocks.pool[moved]]
+        implied = moved[names_no_stream | ~blocks.freed_by_call[moved]]
+        destroyed = {s.id: s.destroyed for s in self.analysis.streams.values() if s.destroyed != NONE}
+        late = blocks.reclaim[implied] > looked_up(destroyed, blocks.stream[implied], len(self.analysis.events))
+        return set(blocks.stream[implied[late]].tolist())
+
+    def _default_for(self, rows: Rows) -> Rows:
+        return looked_up(self.default_streams, np.maximum(self.trace.events.device[rows], 0), NONE)
+
+    def _hand_over_blocks(self) -> None:
+        """Rewrite the allocations and frees as the new allocator's."""
+        blocks, selection, events = self.analysis.blocks, self._selection, self.trace.events
+        moved, failed = self._moved, self.row_of[selection.failed_requests]
+        self._block = block = np.full(len(events), NONE, np.int32)
+        itself = self._added[_Place.ITSELF]
+        block[itself] = blocks.target[events.origin[itself]]
+        events.within[selection.replaced[events.within] & ~np.isin(events.op, (Op.ALLOC, Op.FREE))] = self.pool
+
+        allocs = np.concatenate([self.row_of[blocks.alloc[moved]], failed])
+        events.device[allocs[: len(moved)]] = blocks.device[moved]
+        is_direct = events.pool[allocs] == 0
+        unnamed = allocs[(events.stream[allocs] == NONE) | (is_direct & ~events.has(Flag.ASYNC, allocs))]
+        events.stream[unnamed] = self._default_for(unnamed)
+        events.name[allocs[is_direct]] = self.name("allocate")
+        events.result[failed] = events.value[failed] = events.address[failed] = 0
+
+        lost, unused = self._added[_Place.LOST_FREE], self._added[_Place.UNUSED_FREE]
+        blank(events, lost, Op.FREE, address=blocks.address[self._lost])
+        blank(events, unused, Op.FREE, size=events.size[failed], stream=events.stream[failed])
+        block[lost] = self._lost
+        frees = events.where(Op.FREE, Op.RECLAIM)
+        is_moved = of_blocks(selection.moves, block[frees])
+        # A null or unknown pointer still goes to the new allocator.
+        strays = frees[(block[frees] == NONE) & selection.replaced[events.pool[frees]]]
+        frees = frees[is_moved]
+        own = self.row_of[blocks.alloc[block[frees]]]
+        # A pool's block that the program gave to cudaFree is a mistake under any allocator.
+        is_mistake = (events.pool[frees] == 0) & (blocks.pool[block[frees]] != 0) & ~np.isin(frees, lost)
+        frees, own = frees[~is_mistake], own[~is_mistake]
+        is_rmms = (selection.library == "rmm")[events.pool[frees]]
+        is_ordered = (is_rmms | events.has(Flag.ASYNC, frees)) & (events.stream[frees] != NONE)
+        was_cuda_free = (events.pool[frees] == 0) & ~np.isin(frees, lost)
+        implied = np.where(was_cuda_free, self._default_for(own), events.stream[own])
+        events.stream[frees] = np.where(is_ordered, events.stream[frees], implied)
+        events.size[frees] = np.where(is_rmms, events.size[frees], events.size[own])
+        events.device[frees] = events.device[own]
+        events.name[np.concatenate([frees[events.pool[frees] == 0], unused])] = self.name("deallocate")
+
+        rows = np.concatenate([allocs, frees, unused, strays])
+        events.pool[rows], events.within[rows], events.duration[rows] = self.pool, 0, 0
+        events.flags[rows] &= np.uint32(Flag.DEFERRED | Flag.IMPLICIT)
+
+    def _list_requests(self) -> None:
+        blocks, selection, events = self.analysis.blocks, self._selection, self.trace.events
+        release = self.row_of[blocks.reclaim]
+        release[self._lost] = self._added[_Place.LOST_FREE]
+        # CuPy and PyTorch answer an empty request themselves. Only RMM hands it to the resource.
+        is_asked = (blocks.size > 0) | (selection.library == "rmm")[blocks.pool]
+        moved, held = np.flatnonzero(selection.moves & is_asked), np.flatnonzero(selection.held)
+        failed, elsewhere = self.row_of[selection.failed_requests], self.row_of[selection.failed_elsewhere]
+        trims = self.row_of[selection.trims]
+        release[blocks.size == 0] = NONE
+        groups = [
+            (Kind.ALLOCATE, self.row_of[blocks.alloc[moved]], release[moved], False),
+            (Kind.HOLD, self.row_of[blocks.alloc[held]], release[held], False),
+            (Kind.ALLOCATE, failed, self._added[_Place.UNUSED_FREE], True),
+            (Kind.HOLD, elsewhere, elsewhere, True),
+            (Kind.TRIM, trims, np.full(len(trims), NONE), False),
+        ]
+        rows, kinds, may_fail, partners = [], [], [], []
+        count = 0
+        for kind, starts, ends, failed_before in groups:
+            ended = np.flatnonzero(ends != NONE)
+            rows += [starts, ends[ended]]
+            kinds += [np.full(len(starts), kind, np.uint8), np.full(len(ended), kind + 1, np.uint8)]
+            may_fail.append(np.full(len(starts) + len(ended), failed_before))
+            partners += [np.full(len(starts), NONE), count + ended]
+            count += len(starts) + len(ended)
+        order = np.argsort(np.concatenate(rows), kind="stable")
+        place = np.full(count + 1, NONE, np.int32)
+        place[order] = np.arange(count)
+
+        self.requests: NDArray[np.void] = np.zeros(count, REQUEST)
+        self.requests["row"] = row = np.concatenate(rows)[order]
+        self.requests["kind"] = np.concatenate(kinds)[order]
+        self.requests["may_fail"] = np.concatenate(may_fail)[order]
+        self.requests["partner"] = partner = place[np.concatenate(partners)[order]]
+        asking_row = np.where(partner == NONE, row, row[partner])
+        self.requests["size"] = np.minimum(events.size[asking_row], 2 * MAX_BYTES)
+        stream = np.where(events.stream[row] == NONE, self._default_for(asking_row), events.stream[row])
+        self.requests["stream"] = stream
+        self.requests["lane"] = looked_up(self._lanes(), stream, stream)
+        self.device: NDArray[np.int16] = np.maximum(events.device[asking_row], 0)
+        """For each request."""
+
+        self.request_of = np.full(len(blocks) + 1, NONE, np.int32)
+        """For each recorded block, the request that allocates or holds it, or NONE."""
+        first = len(moved) + int((release[moved] != NONE).sum())
+        self.request_of[moved], self.request_of[held] = place[: len(moved)], place[first : first + len(held)]
+
+    def _lanes(self) -> dict[int, int]:
+        lanes: dict[int, int] = {}
+        last_holder: dict[tuple[int, int], int] = {}
+        for stream in self.analysis.streams.values():
+            key = (stream.device, stream.handle)
+            lanes[stream.id] = lanes[last_holder.pop(key)] if key in last_holder else stream.id
+            if stream.handle and stream.destroyed != NONE and stream.id not in self._outlived:
+                last_holder[key] = stream.id
+        return lanes
+
+    def _anchor_addresses(self) -> None:
+        blocks, events, pointers = self.analysis.blocks, self.trace.events, self.trace.pointers
+        starts = np.append(blocks.address, np.uint64(0))
+
+        def anchors(block: Rows, address: NDArray[np.uint64]) -> Anchors:
+            return Anchors(self.request_of[block], address - starts[block])
+
+        self.target = anchors(self._block, events.address)
+        tried = np.flatnonzero(self.requests["may_fail"] & (self.requests["kind"] <= Kind.RELEASE))
+        partners = self.requests["partner"][tried]
+        self.target.request[self.requests["row"][tried]] = np.where(partners == NONE, tried, partners)
+        self.source = anchors(np.where(events.op == Op.COPY, blocks.source[events.origin], NONE), events.source)
+
+        pointee = blocks.pointee[self.row_of[self.analysis.trace.pointers["row"]] != NONE]
+        self.pointee = anchors(pointee, pointers["address"])
+        # The slab is gone, and what this pointed at was never a block.
+        orphans: Mask = of_blocks(self._selection.old_slabs, pointee)
+        pointers["flags"][orphans] |= np.uint8(PointerFlag.UNSEEN)
+        pointers["memory"][orphans] = Memory.DEVICE
+
+
+def carried(table: NDArray[np.void], row_of: Rows) -> NDArray[np.void]:
+    """A table of pointers or shapes with its rows renumbered, less the records whose row became NONE."""
+    rows = row_of[table["row"]]
+    kept: NDArray[np.void] = table[rows != NONE]
+    kept["row"] = rows[rows != NONE]
+    return kept
+
+
+def looked_up(table: dict[int, int], keys: Rows, default: int | Rows) -> Rows:
+    """`table.get(key, default)` for each key."""
+    known, values = np.array([*sorted(table.items()), (1 << 40, 0)], np.int64).T
+    places = np.searchsorted(known, keys)
+    return np.where(known[places] == keys, values[places], default)

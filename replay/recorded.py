@@ -1,0 +1,70 @@
+"""What a trace says of the allocator and the card that it was recorded with."""
+
+import numpy as np
+
+from allotrace.analysis import Analysis
+from allotrace.analysis.accounts import Accounts
+from allotrace.replay.spec import ALIGNMENT, MAX_BYTES, Spec, parse_spec
+from allotrace.trace.schema import Memory, Op, Result
+from allotrace.units import MIB, TIB
+
+
+def recorded_spec(analysis: Analysis, pool: int | None = None) -> Spec:
+    """A pool as nearly as its slabs tell; by default the one that served most of the program's bytes."""
+    blocks, accounts = analysis.blocks, Accounts(analysis)
+    pools = analysis.trace.meta.pools
+    chosen = accounts.is_programs & blocks.on_device
+    if pool is None:
+        served = np.bincount(blocks.pool[chosen], blocks.size[chosen] + 1.0, len(pools))
+        served[analysis.events.pool[(analysis.events.op == Op.ALLOC) & (analysis.events.result != 0)]] += 1
+        served[0] = 0
+        pool = int(served.argmax())
+    library, kind = pools[pool].library, pools[pool].kind
+    mine = np.flatnonzero(chosen & (blocks.pool == pool))
+    slabs = np.flatnonzero(blocks.is_slab & (accounts.owner == pool))
+    base = Spec("managed" if len(mine) and (blocks.memory[mine] == Memory.MANAGED).all() else "cuda")
+    first = min(int(blocks.size[slabs[0]]), MAX_BYTES) // ALIGNMENT * ALIGNMENT if len(slabs) else None
+
+    settings = analysis.trace.meta.settings
+    if pool == len(pools) - 1 and "replay.mr" in settings:
+        return parse_spec(settings["replay.mr"])
+    if library == "torch":
+        is_expandable = "expandable_segments:True" in "".join(settings.values()).replace(" ", "")
+        return Spec("torch", {"expandable": 1} if is_expandable else {}, Spec("cuda"))
+    if library == "cupy":
+        return Spec("cupy", {}, base)
+    spec = _rmm_spec(kind, base, first, int(blocks.size[mine].max(initial=0))) if library != "cuda" else base
+    prefetches = (analysis.events.within[analysis.events.where(Op.PREFETCH)] == pool).any()
+    return Spec("prefetch", {}, spec) if pool and prefetches else spec
+
+
+def _rmm_spec(kind: str, base: Spec, first: int | None, largest: int) -> Spec:
+    if kind in ("cuda", "system"):
+        return base
+    if kind in ("managed", "async"):
+        return Spec(kind)
+    if kind == "arena":
+        return Spec("arena", {"size": min(max(first, MIB), TIB)} if first else {}, base)
+    if kind == "fixed":
+        return Spec("fixed", {"size": min(max(largest, MIB), TIB // 128)}, base)
+    if kind == "binning":
+        return Spec("binning", {}, base)
+    return Spec("pool", {"initial": first} if first else {}, base)
+
+
+def recorded_room(analysis: Analysis, device: int) -> int | None:
+    """The bytes of that card which the program could have had; None if the trace does not describe it.
+
+    CUDA's context and other processes hold the rest. How much is known only if a request failed.
+    """
+    total = analysis.trace.meta.device(device).total_bytes
+    if total <= 0:
+        return None
+    events = analysis.events
+    rows = events.where(Op.ALLOC)
+    rows = rows[(events.result[rows] == Result.OUT_OF_MEMORY) & (events.value[rows] > 0)]
+    rows = rows[np.maximum(events.device[rows], 0) == device]
+    if not len(rows):
+        return total
+    accounts = Accounts(analysis)
+    return min(total, int(events.value[rows[0]]) + accounts.reserved(device).at(int(rows[0])))

@@ -1,0 +1,73 @@
+"""What a backend is asked to do, and what it answers. native/models/ mirrors the tables."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.trace.schema import NONE
+
+
+class Kind(IntEnum):
+    ALLOCATE = 0
+    RELEASE = 1
+    TRIM = 2  # the program emptied its allocator's cache
+    HOLD = 3  # device memory that does not come from the allocator, but takes room on the card
+    DROP = 4  # the end of a HOLD
+
+
+REQUEST: Final = np.dtype(
+    [
+        ("row", "i4"),  # in the plan's trace
+        ("kind", "u1"),
+        ("may_fail", "?"),  # it failed in the recording, so nothing depends on it
+        ("stream", "i4"),
+        ("lane", "i4"),  # equal for streams that had the same handle, one after the other
+        ("partner", "i4"),  # for a RELEASE or DROP, the request that it undoes
+        ("size", "u8"),
+    ]
+)
+
+CALL: Final = np.dtype(
+    [
+        ("request", "i4"),  # NONE while the allocator is being built
+        ("op", "u1"),
+        ("stream", "i4"),
+        ("cuda_event", "i4"),  # counted from 0 among the allocator's own
+        ("address", "u8"),
+        ("size", "u8"),
+        ("memory", "u1"),
+        ("flags", "u4"),
+        ("result", "i2"),
+        ("value", "i8"),
+    ]
+)
+"""A CUDA call that the allocator made. The fields after `request` are columns of a trace."""
+
+
+class Reason(IntEnum):
+    UNKNOWN = 0
+    CARD_FULL = 1
+    POOL_LIMIT = 2
+    TOO_LARGE = 3
+    ARENA_FULL = 4
+
+
+FAILURE: Final = np.dtype([("request", "i4"), ("reason", "u1"), ("free_bytes", "i8")])
+
+
+@dataclass
+class Outcome:
+    """How one device's requests went."""
+
+    addresses: NDArray[np.uint64]  # for each request; 0 for one that failed, was empty or was not reached
+    calls: NDArray[np.void] = field(default_factory=lambda: np.zeros(0, CALL))
+    failures: NDArray[np.void] = field(default_factory=lambda: np.zeros(0, FAILURE))
+    peak_reserved_bytes: int = 0
+    peak_card_bytes: int = 0  # device memory, held blocks included
+    seconds: float | None = None
+    allocator_seconds: float | None = None
+    crash: str = ""  # why a replay on the GPU ended early, if not for want of memory
+    crash_row: int = NONE

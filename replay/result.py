@@ -1,0 +1,68 @@
+"""What a replay found."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from allotrace.analysis import Finding, Operation, Severity
+from allotrace.trace.model import Trace
+
+
+@dataclass
+class Result:
+    """Events and blocks named here are those of the recording, not of `trace`."""
+
+    mr: str  # as it was asked for
+    resolved_mr: str  # with every default spelled out
+    backend: str  # gpu or model
+    trace: Trace  # the replay; its `origin` column names the recorded rows
+    findings: list[Finding] = field(default_factory=list)
+    error: str = ""  # why it failed or was refused; empty when every request was served
+    failure: Operation | None = None  # the first event that failed
+    peak_reserved_bytes: int = 0  # the most that the allocator held, on the device where that is largest
+    peak_live_bytes: int = 0  # the most that the program had from it there
+    peak_other_bytes: int = 0  # the most device memory there that stayed as recorded
+    is_estimate: bool = False
+    seconds: float | None = None
+    allocator_seconds: float | None = None
+    notices: list[str] = field(default_factory=list)
+    confirmed: dict[int, bool] = field(default_factory=dict)  # by place in `findings`, for the races that were tried
+
+    @property
+    def ok(self) -> bool:
+        """The run came to its end and every request was served. There may be findings all the same."""
+        return not self.error
+
+    @property
+    def failed_event(self) -> int | None:
+        return self.failure.event if self.failure else None
+
+    @property
+    def is_clean(self) -> bool:
+        return self.ok and not any(finding.severity.is_at_least(Severity.WARNING) for finding in self.findings)
+
+    @property
+    def fragmentation(self) -> float:
+        """The share of the peak reserve that the program's own peak did not need."""
+        return max(0.0, 1 - self.peak_live_bytes / self.peak_reserved_bytes) if self.peak_reserved_bytes else 0.0
+
+    def to_json(self) -> dict[str, Any]:
+        findings = [finding.to_json() for finding in self.findings]
+        for index, confirmed in self.confirmed.items():
+            findings[index]["confirmed"] = confirmed
+        return {
+            "mr": self.mr,
+            "resolved_mr": self.resolved_mr,
+            "backend": self.backend,
+            "ok": self.ok,
+            "error": self.error or None,
+            "failed_event": self.failed_event,
+            "peak_reserved_bytes": self.peak_reserved_bytes,
+            "peak_live_bytes": self.peak_live_bytes,
+            "peak_other_bytes": self.peak_other_bytes,
+            "fragmentation": round(self.fragmentation, 4),
+            "estimate": self.is_estimate,
+            "seconds": self.seconds,
+            "allocator_seconds": self.allocator_seconds,
+            "notices": self.notices,
+            "findings": findings,
+        }

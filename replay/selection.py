@@ -1,0 +1,123 @@
+"""Decides which blocks would come from the new allocator, and which events would go away with the old one."""
+
+import re
+from functools import cached_property
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.analysis import Analysis
+from allotrace.analysis.sites import library_of
+from allotrace.trace.events import Mask, Rows
+from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
+
+_VENDOR: Final = re.compile(
+    r"(cublas|cudnn|cufft|curand|cusolver|cusparse|cutensor|cufile|nccl|nvshmem|nvinfer|uc[tpx])"
+)
+_EVENT_OPS: Final = (Op.EVENT_CREATE, Op.EVENT_RECORD, Op.EVENT_QUERY, Op.EVENT_SYNC, Op.EVENT_DESTROY)
+
+
+def of_blocks(mask: Mask, blocks: Rows) -> Mask:
+    """`mask` for each of `blocks`, and False for NONE."""
+    return np.append(mask, False)[blocks]
+
+
+class Selection:
+    def __init__(self, analysis: Analysis) -> None:
+        self._analysis = analysis
+        self._events = events = analysis.events
+        self._blocks = blocks = analysis.blocks
+        pools = analysis.trace.meta.pools
+        self.library: NDArray[np.str_] = np.array([pool.library for pool in pools])
+
+        attempts = events.where(Op.ALLOC)
+        failed = attempts[(events.result[attempts] == Result.OUT_OF_MEMORY) & (events.within[attempts] == 0)]
+        for_host = np.array([pool.kind == "pinned" for pool in pools])
+        for_host[blocks.pool[~blocks.on_device]] = True
+        for_host[0] = False
+        failed = failed[~for_host[events.pool[failed]] & (events.memory[failed] <= Memory.MANAGED)]
+        on_device = blocks.on_device & ~for_host[blocks.pool] & (blocks.memory != Memory.ARRAY)
+        self._is_ours = on_device & ~events.has(Flag.EXTERNAL, blocks.alloc)
+
+        self.replaced: Mask = ~for_host
+        """For each pool, whether the new allocator takes its place."""
+        self.replaced[0] = False
+
+        candidates = self._is_ours & ~blocks.is_slab
+        if (candidates & (blocks.pool != 0)).any() or events.pool[failed].any():
+            # The direct calls of a program that has a pool are its libraries' own, or meant to avoid the pool.
+            movable, tried_again = blocks.pool != 0, events.pool[failed] != 0
+        else:
+            movable, tried_again = self._is_plain(blocks.alloc), self._is_plain(failed)
+            shared = blocks.target[events.where(Op.SHARE)]
+            movable[shared[shared != NONE]] = False
+
+        self.moves: Mask = candidates & movable & ~self._belongs_to_a_graph()
+        """For each block, whether it comes from the new allocator."""
+        self.failed_requests: Rows = failed[tried_again]
+        self.failed_elsewhere: Rows = failed[~tried_again & (events.memory[failed] != Memory.MANAGED)]
+        """Direct requests that failed, perhaps because of what the old allocator held."""
+
+    def _is_plain(self, rows: Rows) -> Mask:
+        """Direct allocations that the program could hand to an allocator."""
+        frames = self._analysis.trace.stacks.frames
+        is_vendors = np.array([bool(_VENDOR.match(library_of(frame))) for frame in frames], bool)
+        callers = self._analysis.sites.caller[self._events.stack[rows]]
+        return ~of_blocks(is_vendors, callers) & ~self._events.has(Flag.VIRTUAL, rows)
+
+    def _belongs_to_a_graph(self) -> Mask:
+        """A graph goes on using such memory after its free, which only the allocator that made it allows."""
+        events, blocks = self._events, self._blocks
+        private = events.has(Flag.GRAPH_POOL, blocks.alloc)
+        edges = events.where(Op.CAPTURE_BEGIN, Op.CAPTURE_END)
+        # A capture that fails ends all the same.
+        edges = edges[(events.result[edges] == 0) | (events.op[edges] == Op.CAPTURE_END)]
+        open_captures = np.append(0, np.cumsum(np.where(events.op[edges] == Op.CAPTURE_BEGIN, 1, -1)))
+        is_node = events.has(Flag.ASYNC, blocks.alloc) & (open_captures[np.searchsorted(edges, blocks.alloc)] > 0)
+        return np.asarray(private | is_node | of_blocks(is_node, blocks.parent))
+
+    @cached_property
+    def old_slabs(self) -> Mask:
+        """Slabs that go with the old allocator: all but those under a block that stays."""
+        blocks = self._blocks
+        needed = ~blocks.is_slab & ~self.moves
+        for _ in range(int(blocks.table["depth"].max(initial=0))):
+            parents = blocks.parent[needed]
+            needed[parents[parents != NONE]] = True
+        return np.asarray(self._is_ours & blocks.is_slab & ~needed)
+
+    @cached_property
+    def held(self) -> Mask:
+        """Blocks that stay as they are, and take room on a card."""
+        blocks = self._blocks
+        stays = self._is_ours & ~self.moves & ~self.old_slabs
+        return np.asarray(stays & (blocks.parent == NONE) & (blocks.memory != Memory.MANAGED) & (blocks.size > 0))
+
+    @cached_property
+    def kept(self) -> Mask:
+        """For each row, whether the program would make this call under any allocator."""
+        events, target = self._events, self._blocks.target
+        kept = ~self.replaced[events.within]
+        inner = np.flatnonzero(~kept)
+        ops = events.op[inner]
+        # PyTorch's events carry out record_stream, which is the program's wish and binds any allocator.
+        is_recorded_use = (self.library == "torch")[events.within[inner]] & np.isin(ops, _EVENT_OPS)
+        kept[inner] = is_recorded_use | (ops == Op.STREAM_CREATE)
+        lifetimes = events.where(Op.ALLOC, Op.FREE, Op.RECLAIM)
+        lifetimes = lifetimes[target[lifetimes] != NONE]
+        kept[lifetimes] = ~self.old_slabs[target[lifetimes]]
+        return np.asarray(kept)
+
+    @cached_property
+    def trims(self) -> Rows:
+        """Where the program emptied CuPy's or PyTorch's cache: slabs went back with no request pressing for room."""
+        events = self._events
+        is_cache = self.replaced & np.isin(self.library, ("torch", "cupy"))
+        rows = events.where(Op.ALLOC, Op.FREE)
+        rows = rows[is_cache[events.within[rows]] | is_cache[events.pool[rows]]]
+        is_slabs = is_cache[events.within[rows]]
+        gives_back = is_slabs & (events.op[rows] == Op.FREE)
+        after_failure = np.append(False, (is_slabs & (events.result[rows] != 0))[:-1])[: len(rows)]
+        starts = rows[gives_back & ~np.append(False, gives_back[:-1])[: len(rows)] & ~after_failure]
+        return np.asarray(starts[~self.kept[starts]])
