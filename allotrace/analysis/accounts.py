@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from allotrace.analysis.curves import Curve
 from allotrace.analysis.marks import Marks
 from allotrace.analysis.sites import describe
+from allotrace.analysis.wording import kernel_name
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag
 from allotrace.units import format_bytes
@@ -90,7 +91,7 @@ class Accounts:
     @cached_property
     def fullest(self) -> int:
         """The device with the highest peak of live bytes."""
-        return max(self.devices, key=lambda device: self.live(device).peak, default=0)
+        return max(self.devices, key=lambda device: (self.live(device).peak, self.reserved(device).peak), default=0)
 
     def pools(self, device: int | None = None) -> list[int]:
         """The pools with memory on a device. Pool 0 stands for the blocks that the program took from CUDA itself."""
@@ -144,7 +145,10 @@ class Accounts:
         """`site` is a value of `Sites.site`."""
         if site < 0:
             return OLDER if site == _OLDER else NO_STACK
-        return describe(self._analysis.trace.stacks.frames[site])
+        frame = self._analysis.trace.stacks.frames[site]
+        if frame.module and frame.function:  # a C++ signature can run to hundreds of characters
+            frame = frame._replace(function=kernel_name(frame.function.removeprefix("torch::autograd::generated::")))
+        return describe(frame)
 
     def by_size(self, blocks: Rows) -> list[Group]:
         groups = self._group(blocks, self._blocks.size[blocks])

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.analysis.sites import is_users, users_frames
+from allotrace.analysis.sites import is_users, library_of, users_frames
 from allotrace.analysis.usage import Usage
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE, Flag, Op, Result
@@ -30,6 +30,9 @@ MOST_PARAMETERS: Final = 2000
 """Up to this many blocks made inside PyTorch's modules may belong to one model, or to one pass through it."""
 STREAM_POOL: Final = 64
 """Libraries keep a workspace for each stream or thread, and take those from pools of at most this many."""
+STREAM_BLOCKS: Final = 2
+THREAD_BLOCKS: Final = 6
+"""A cuBLAS handle takes three blocks, and a thread may have two handles."""
 MAX_EXAMINED: Final = 24
 """The last tests take a pass over the trace, so only this many of the largest piles get them."""
 
@@ -112,8 +115,9 @@ class Growth:
             return False  # still in use long after they were made: weights, a data set, a KV cache, results
         if np.count_nonzero(blocks.free[freed] - blocks.alloc[freed] > (rows[-1] - rows[0]) // 2) >= 3:
             return False  # blocks as old as these have been let go before: a bounded cache, or one cleared each epoch
-        for owners in (events.stream[rows], events.thread[rows]):
-            if count // 2 < len(np.unique(owners)) <= STREAM_POOL:
+        for owners, most in ((events.stream[rows], STREAM_BLOCKS), (events.thread[rows], THREAD_BLOCKS)):
+            shares = np.unique(owners, return_counts=True)[1]
+            if 1 < len(shares) <= STREAM_POOL and np.median(shares) <= most:
                 return False
         stack = self._analysis.trace.stack(int(rows[-1]))
         inner = stack[: next((k for k, frame in enumerate(stack) if is_users(frame)), len(stack))]
@@ -144,7 +148,7 @@ class Growth:
             # With no uses to go by, only growth that lasts through a steady run is worth a word.
             if 5 * (last - first) < 4 * len(work) or not self._has_turnover(kept) or self._mirrors_older(kept):
                 return True
-        elif (events.op[work[last:]] == Op.LAUNCH).any() and not (events.op[during] == Op.LAUNCH).any():
+        elif self._launches(work[last:]) and not self._launches(during) and not self._has_turnover(kept):
             return True  # set-up, for kernels that may reach the blocks through a table
         if len(after) and np.count_nonzero(self._usage.last_touch[kept[:-2]] >= after[0]) >= max(3, len(kept) // 100):
             return True
@@ -158,6 +162,9 @@ class Growth:
         early, late = (self._usage.touched_between(work[a], work[b]) for a, b in ((first, middle), (middle, last)))
         visited = (late & ~early & self._accounts.is_programs)[: kept[0]]
         return bool(np.count_nonzero(visited) * 8 >= max(len(kept), 24))
+
+    def _launches(self, rows: Rows) -> bool:
+        return bool(np.isin(self._events.op[rows], (Op.LAUNCH, Op.GRAPH_LAUNCH)).any())
 
     def _mirrors_older(self, kept: Rows) -> bool:
         """Whether other sites already held blocks of the same mix of sizes, as parameters are to their gradients."""
@@ -178,7 +185,10 @@ class Growth:
         _, middle, last = self._span(kept)
         if np.count_nonzero(blocks.free[kept] != NONE) * 2 > count and not (self.ran_out or self._scope_ended(kept)):
             return "They were freed at the end, so they may have been kept on purpose."
-        in_module = any("/torch/nn/" in frame.file for frame in self._analysis.trace.stack(int(blocks.alloc[kept[-1]])))
+        stack = self._analysis.trace.stack(int(blocks.alloc[kept[-1]]))
+        if self._events.has(Flag.VIRTUAL, blocks.alloc[kept]).all() or "nccl" in map(library_of, stack):
+            return "They may be the pieces of one buffer, which kernels reach without naming each."
+        in_module = any("/torch/nn/" in frame.file for frame in stack)
         if not meta.ordered and count < (MOST_PARAMETERS if in_module else SURE_BLOCKS_UNSEEN):
             return "This trace has no kernels or copies to show whether they are still in use."
         total = meta.device(int(blocks.device[kept[0]])).total_bytes
@@ -186,8 +196,8 @@ class Growth:
             return "They are few enough to be a cache that has not filled yet."
         if size < min(MIB, count * KIB):
             return "They are small enough to be metrics that are kept on purpose."
-        ops = self._events.op[self._work[middle:last]]
-        if (ops == Op.COPY).any() and not np.isin(ops, (Op.LAUNCH, Op.GRAPH_LAUNCH)).any():
+        during = self._work[middle:last]
+        if (self._events.op[during] == Op.COPY).any() and not self._launches(during):
             return "No kernel ran meanwhile, so this may be data being loaded."
         return ""
 

@@ -1,6 +1,6 @@
 """Where the memory went: the figures of `allotrace summary`."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
@@ -76,7 +76,7 @@ class Overview:
     def pools(self) -> list[PoolFigures]:
         accounts, figures = self.accounts, []
         for device in [*accounts.devices, HOST]:
-            row = accounts.live(device).peak_row
+            row = (accounts.live(device) if accounts.live(device).peak else accounts.reserved(device)).peak_row
             for pool in accounts.pools(device):
                 live, reserved = accounts.live(device, pool), accounts.reserved(device, pool)
                 known = not pool or accounts.has_slabs(device, pool)
@@ -94,9 +94,11 @@ class Overview:
         if len(rows) < 40:
             return None
         quarters = [int(part[accounts.live().sample(part - 1).argmin()]) - 1 for part in np.array_split(rows, 4)]
-        before, after = ({g.name: g.bytes for g in accounts.by_site(accounts.live_at(row))} for row in quarters[1::2])
-        gains = [(site, size - before.get(site, 0)) for site, size in after.items() if size > before.get(site, 0)]
-        return Trend([accounts.live().at(row) for row in quarters], sorted(gains, key=lambda gain: -gain[1]))
+        gains: Counter[str] = Counter()
+        for sign, row in ((-1, quarters[1]), (1, quarters[3])):
+            for group in accounts.by_site(accounts.live_at(row)):
+                gains[group.name] += sign * group.bytes
+        return Trend([accounts.live().at(row) for row in quarters], (+gains).most_common())
 
     @cached_property
     def traffic(self) -> list[Traffic]:

@@ -99,7 +99,7 @@ def _totals(overview: Overview) -> Iterator[Text]:
 def _chart(overview: Overview, columns: int, ascii_only: bool) -> list[Text]:
     """The axis counts events: by the clock, loading and compiling would take up most of a short run's chart."""
     events, accounts = overview.analysis.events, overview.accounts
-    if not accounts.live().peak or overview.totals.events < 2:
+    if not accounts.reserved().peak or overview.totals.events < 2:
         return []
     first = int(events.has(Flag.IMPLICIT).argmin())
     starts = first + np.arange(columns + 1) * (len(events) - first) // columns

@@ -87,6 +87,13 @@ def test_groups_by_site_and_library():
     assert totals(accounts.by_library(blocks)) == [(NO_LIBRARY, 1000), ("cudf", 300)]
 
 
+def test_a_native_site_loses_its_signature():
+    story = Story()
+    node = "torch::autograd::generated::MulBackward0::apply(std::vector<at::Tensor>&&)"
+    story.malloc(100, stack=story.builder.stack([Frame("libtorch.so", 0, node, "/usr/lib/libtorch.so")]))
+    assert totals(accounts_of(story).by_site(np.array([0]))) == [("MulBackward0::apply (libtorch.so)", 100)]
+
+
 def test_a_block_belongs_to_the_innermost_range_of_its_thread_or_else_the_latest():
     story = Story()
     story.malloc(1)

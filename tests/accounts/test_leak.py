@@ -82,6 +82,19 @@ def leaks_after_a_long_set_up_and_before_an_evaluation(p):
         p.free(p.tensor(9, *layers[:5]))
 
 
+def leaks_on_every_thread(p):
+    for step in range(200):
+        with p.on(thread=step % 8):
+            p.step(p.tensor(7))
+
+
+def leaks_in_a_loop_with_no_kernels(p):
+    for _ in range(100):
+        p.tensor(7, fill=False)
+        p.free(p.tensor(8, fill=False))
+    p.step()
+
+
 def leaks_until_it_runs_out(p):
     kept = keeps_one_each_step(p, 10, size=GIB // 4)
     p.add(Op.ALLOC, size=GIB // 4, result=2)
@@ -99,6 +112,8 @@ def leaks_until_it_runs_out(p):
         leaks_blocks_of_every_size,
         leaks_a_state_that_the_next_step_reads,
         leaks_after_a_long_set_up_and_before_an_evaluation,
+        leaks_on_every_thread,
+        leaks_in_a_loop_with_no_kernels,
         leaks_until_it_runs_out,
     ],
 )
@@ -198,6 +213,16 @@ def takes_a_workspace_for_each_stream(p):
         p.tensor(7, stream=p.stream())
 
 
+def takes_a_handle_for_each_thread(p):
+    for thread in range(16):
+        with p.on(thread=thread):
+            keeps_one_each_step(p, 3)
+
+
+def connects_to_its_peers(p):
+    keeps_one_each_step(p, inner=[Frame("libnccl.so.2", 0, "ncclCommInitRank", "/usr/lib/libnccl.so.2")])
+
+
 def collects_results_and_joins_them(p):
     p.tensor(9, *keeps_one_each_step(p))
 
@@ -231,6 +256,8 @@ def fills_a_small_plan_cache(p):
         grows_a_kv_cache_by_appending,
         grows_a_kv_cache_by_concatenating,
         takes_a_workspace_for_each_stream,
+        takes_a_handle_for_each_thread,
+        connects_to_its_peers,
         collects_results_and_joins_them,
         collects_results_and_frees_them,
         keeps_each_steps_loss,
