@@ -113,12 +113,13 @@ class AddressPane(Pane):
 
         low, high = self.positions
         line = self.fontMetrics().height()
-        step = 2.0 ** np.ceil(np.log2(max((high - low) * 2 * line / self.height(), 1)))
+        step = 2.0 ** np.ceil(np.log2(max((high - low) * 1.5 * line / self.height(), 1)))
         positions = np.arange(np.ceil(low / step), high / step) * step
+        grain = 1 << max(int((high - low) / self.height()).bit_length() - 1, 0)  # finer digits are noise
         heights = self.sheet(parts).y_of(positions).tolist()
         self.set_ticks(
             [
-                (y, f"{space.address_at(at):#x}")
+                (y, f"{space.address_at(at) // grain * grain:#x}")
                 for y, at in zip(heights, positions, strict=True)
                 if line / 2 < y < self.height() - line / 2
             ]
@@ -151,6 +152,7 @@ class AddressPane(Pane):
         assert parts.holdings
         sheet, theme = self.sheet(parts), self.session.theme
         if self._places is not None:
+            self.remark = ""
             paint_blocks(painter, sheet, parts.analysis.blocks, parts.holdings, self._places, theme)
             self._paint_labels(painter, parts, parts.holdings.space.within(self._places, *self.positions))
             return
@@ -159,14 +161,7 @@ class AddressPane(Pane):
             (left, right), (bottom, top) = old.x_of(np.array(sheet.times)), old.y_of(np.array(sheet.positions))
             painter.drawImage(self.area, image, QRectF(left, top, right - left, bottom - top))
         sharp = any(old == sheet for old, _ in self._pictures.values())
-        draw_tag(
-            painter,
-            theme.window,
-            self.area.bottomRight(),
-            "blocks merged: zoom in" if sharp else "drawing…",
-            self.area,
-            [],
-        )
+        self.remark = "blocks merged: zoom in" if sharp else "drawing…"
 
     def _paint_labels(self, painter: QPainter, parts: Parts, places: Rows) -> None:
         assert parts.holdings

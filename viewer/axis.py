@@ -21,10 +21,18 @@ def has_times(events: Events) -> bool:
     return len(events) > 1 and int(events.time[-1] - events.time[0]) > 2 * len(events)
 
 
+def is_mostly_idle(events: Events) -> bool:
+    """Whether imports and compilation would leave most of a time axis blank, and crowd the events into the rest."""
+    slots = min(len(events), 200)
+    edges = np.linspace(events.time[0], events.time[-1] + 1, slots + 1).astype(np.int64)
+    return bool(np.count_nonzero(np.diff(np.searchsorted(events.time, edges))) < 0.4 * slots)
+
+
 class Axis:
     def __init__(self, events: Events, by_time: bool) -> None:
         self._events = events
         self.by_time = by_time and len(events) > 0
+        self._last_time = float(events.time[-1]) if len(events) else 0.0
         self.shortest = 50.0 if self.by_time else 4.0
         last = float(events.time[-1] + events.duration[-1]) if self.by_time else float(len(events))
         first = float(events.time[0]) if self.by_time else 0.0
@@ -56,9 +64,16 @@ class Axis:
     def text(self, place: float, step: float) -> str:
         """A place, with enough digits to tell it from one a step away."""
         if not self.by_time:
-            return f"#{place:,.0f}"
-        scale, unit = next((pair for pair in _UNITS if self.whole[1] >= pair[0]), _UNITS[-1])
-        return f"{place / scale:,.{max(0, math.ceil(math.log10(scale / max(step, 1)) - 1e-9))}f} {unit}"
+            row, time = max(math.floor(place), 0), self._events.time
+            if row >= len(time) or not has_times(self._events):
+                return f"#{row:,}"
+            around = np.ptp(time[np.clip([row - round(step), row + round(step)], 0, len(time) - 1)])
+            return f"#{row:,} · {self._time_text(float(time[row]), max(around / 100, self._last_time / 1e8))}"
+        return self._time_text(place, step)
+
+    def _time_text(self, time: float, step: float) -> str:
+        scale, unit = next((pair for pair in _UNITS if self._last_time >= pair[0]), _UNITS[-1])
+        return f"{time / scale:,.{max(0, math.ceil(math.log10(scale / max(step, 1)) - 1e-9))}f} {unit}"
 
     def ticks(self, low: float, high: float, most: float) -> list[tuple[float, str]]:
         rough = max((high - low) / max(most, 1), 1)

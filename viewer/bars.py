@@ -95,7 +95,7 @@ class StatusBar(QStatusBar):
 
     def _refresh(self) -> None:
         title, fraction = self._session.background.status()
-        hint = "Wheel zooms, drag pans, Shift+drag selects a range, click selects. F1 lists the keys."
+        hint = "Wheel zooms, drag pans, Shift+drag selects a range. T switches the axis. F1 lists all keys."
         self.text.setText(printable(f"{title}…") if title else hint)
         self.progress.setVisible(bool(title))
         self.cancel.setVisible(bool(title))

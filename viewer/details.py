@@ -9,17 +9,18 @@ import numpy as np
 
 from allotrace.analysis import Finding
 from allotrace.analysis.lives import Life, blocks_of
-from allotrace.analysis.sites import describe, is_cuda_itself, is_users, library_of
+from allotrace.analysis.sites import is_cuda_itself, is_users, library_of
 from allotrace.analysis.wording import describe_event
-from allotrace.report.source import source_lines
 from allotrace.report.terminal import plural
 from allotrace.trace.schema import NONE, Op
-from allotrace.trace.stacks import Frame, Stack
+from allotrace.trace.stacks import Frame
 from allotrace.viewer import moves
 from allotrace.viewer.axis import format_duration, has_times
-from allotrace.viewer.document import Document
+from allotrace.viewer.document import Document, sentence
 from allotrace.viewer.parts import Parts
+from allotrace.viewer.scope import frame_name
 from allotrace.viewer.session import Selection, Session
+from allotrace.viewer.sources import find_source
 
 CONTEXT: Final = 2
 """Source lines on each side of a frame's."""
@@ -51,7 +52,7 @@ class Details(Document):
         if not parts:
             self.line().dim(self.session.why_missing())
         elif selection.finding:
-            self._write_finding(selection.finding)
+            self._write_finding(parts, selection.finding)
         elif selection.row != NONE:
             self._write_event(parts, selection.row)
         else:
@@ -61,21 +62,24 @@ class Details(Document):
         if parts and selection.life:
             self._write_life(parts, selection.life)
 
-    def _write_finding(self, finding: Finding) -> None:
+    def _write_finding(self, parts: Parts, finding: Finding) -> None:
         session, colour = self.session, self.session.theme.severity(finding.severity)
         self.line().add(f"{finding.severity}: {finding.kind}", colour, bold=True, scale=1.2)
         self.dim(f"  {finding.count:,} times" if finding.count > 1 else "")
+        if len(findings := moves.findings_in_range(session)) > 1 and finding in findings:
+            self.dim(f"  {findings.index(finding) + 1} of {len(findings):,}, ")
+            self.add("next", link=partial(moves.step_finding, session, 1))
         if session.selection.source:
             self.line().dim(f"In the replay under {session.selection.source}, shown on the recording's events.")
-        self.line(gap=4).add(finding.message)
+        self.line(gap=4).add(sentence(finding.message))
         if finding.fix:
             self.line(gap=6).add("Fix: ", bold=True).add(finding.fix)
         for detail in finding.details:
             self.line(gap=4).dim(detail)
         for number, op in enumerate(finding.ops, 1):
             show = partial(moves.show_event, session, op.event, keep_finding=True)
-            self.line(gap=12).add(f"{number} {op.role}: ", colour, bold=True).add(op.description, link=show)
-            self._write_stack(op.stack, ("op", number))
+            self.line(gap=12).add(f"{number}. {op.role}: ", colour, bold=True).add(op.description, link=show)
+            self._write_stack(parts, op.event, ("op", number))
 
     def _write_event(self, parts: Parts, row: int) -> None:
         session, analysis, events = self.session, parts.analysis, parts.analysis.events
@@ -109,18 +113,19 @@ class Details(Document):
                 chosen = block == session.selection.block
                 self.line(12).add(analysis.describe_block(block), bold=chosen, link=partial(session.select, row, block))
         self.heading("Stack")
-        self._write_stack(analysis.trace.stack(row), "event")
+        self._write_stack(parts, row, "event")
 
     def _link_event(self, parts: Parts, row: int, block: int = NONE) -> None:
         text = parts.analysis.operation("", row).description
         self.add(text, bold=row == self.session.selection.row, link=partial(moves.show_event, self.session, row, block))
 
-    def _write_stack(self, stack: Stack, owner: object) -> None:
-        """Runs of library frames are folded. The innermost frame of the user's comes with its source."""
+    def _write_stack(self, parts: Parts, row: int, owner: object) -> None:
+        """Runs of library frames are folded. The call site never is, and comes with its source."""
+        stack, site = parts.analysis.trace.stack(row), parts.analysis.sites.frame(int(parts.analysis.events.stack[row]))
         if not stack:
             self.line(12).dim("No stack was recorded.")
-        first = next((place for place, frame in enumerate(stack) if is_users(frame)), None)
-        for users, group in groupby(enumerate(stack[:MOST_FRAMES]), lambda pair: is_users(pair[1])):
+        first = next((place for place, frame in enumerate(stack) if frame == site), None)
+        for users, group in groupby(enumerate(stack[:MOST_FRAMES]), lambda pair: is_users(pair[1]) or pair[0] == first):
             run = list(group)
             fold = (owner, "fold", run[0][0])
             if not users and first is not None:
@@ -133,15 +138,18 @@ class Details(Document):
                 self._write_frame(frame, (owner, place), place == first, 12 if users or first is None else 24)
 
     def _write_frame(self, frame: Frame, key: object, opens: bool, indent: int) -> None:
-        theme, lines = self.session.theme, source_lines(frame.file)
+        theme, (lines, stand_in) = self.session.theme, find_source(frame.file, self.session.path)
         known = 0 < frame.line <= len(lines)
         link = partial(self._toggle, key) if known else None
         self.line(indent, hang=12).add(
-            describe(frame)[:160], link=link, tip=f"{frame.file}:{frame.line} in {frame.function}"
+            frame_name(frame)[:160], link=link, tip=f"{frame.file}:{frame.line} in {frame.function}"
         )
         if opens and not known:
             self.dim("  (source not found)")
         if known and opens != (key in self._toggled):
+            if stand_in:
+                tip = f"{frame.file} is not on this machine. This is {stand_in}, which may differ."
+                self.add("  (local copy)", theme.dim, tip=tip)
             start = max(frame.line - 1 - CONTEXT, 0)
             excerpt = "\n".join(line[:200].expandtabs(4) for line in lines[start : frame.line + CONTEXT])
             for number, line in enumerate(textwrap.dedent(excerpt).rstrip().split("\n"), start + 1):
@@ -153,7 +161,7 @@ class Details(Document):
         self.heading("The slab's life" if blocks.is_slab[block] else "The block's life")
         self.add("  zoom to it", link=partial(moves.zoom_to_life, session))
         text = analysis.describe_block(block)
-        self.line(gap=3).add(text[0].upper() + text[1:]).dim(f" ({int(blocks.size[block]):,} bytes)")
+        self.line(gap=3).add(sentence(text)).dim(f" ({int(blocks.size[block]):,} bytes)")
         self.line().add(f"{int(blocks.address[block]):#x}", fixed=True).dim(f"  generation {life.generation:,}")
         if (slab := int(blocks.parent[block])) != NONE:
             self.dim(", in ").add("this slab", link=partial(moves.show_block, session, slab))
@@ -180,7 +188,7 @@ class Details(Document):
             self.line(gap=3, hang=12).add(f"{word}: ")
             self._link_event(parts, row, block)
             if frame := analysis.sites.frame(int(analysis.events.stack[row])):
-                self.line(12, 0).dim(describe(frame)[:120])
+                self.line(12, 0).dim(frame_name(frame)[:120])
         if life.free == NONE:
             self.line(gap=3).add("Still live when the trace ends.")
         self._write_tenant(parts, "Next tenant", life.next_tenant)

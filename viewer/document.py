@@ -1,6 +1,7 @@
 """Styled text with links. It is put together span by span, so nothing from a trace is ever parsed as markup."""
 
 import html
+import re
 from collections.abc import Callable
 from typing import Self
 
@@ -12,6 +13,14 @@ from allotrace.report.terminal import printable
 from allotrace.viewer.session import Session
 
 Action = Callable[[], object]
+
+
+_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:[KMGT]iB|B|bytes|[mµn]?s)\b)")
+
+
+def sentence(text: str) -> str:
+    """With a capital, unless it starts with a name such as cudaFree."""
+    return text[0].upper() + text[1:] if re.match(r"[a-z]+ ", text) else text
 
 
 def tooltip(text: str) -> str:
@@ -99,7 +108,8 @@ class Document(QTextBrowser):
             style.setAnchor(True)
             style.setAnchorHref(f"action:{len(self.links)}")
             self.links.append((text, link))
-        self._end.insertText(printable(text if len(text) <= 2000 else text[:2000] + "…"), style)
+        text = printable(text if len(text) <= 2000 else text[:2000] + "…")
+        self._end.insertText(_BEFORE_UNIT.sub("\N{NO-BREAK SPACE}", text), style)
         return self
 
     def dim(self, text: str) -> Self:

@@ -10,7 +10,6 @@ from PySide6.QtWidgets import QHBoxLayout, QLabel, QLineEdit, QVBoxLayout, QWidg
 from allotrace.analysis import Analysis
 from allotrace.analysis.lanes import kinds_of
 from allotrace.analysis.search import search
-from allotrace.analysis.sites import describe
 from allotrace.analysis.wording import describe_event, kernel_name
 from allotrace.report.terminal import plural
 from allotrace.trace.events import Rows
@@ -19,7 +18,7 @@ from allotrace.units import format_bytes
 from allotrace.viewer import moves
 from allotrace.viewer.axis import format_duration, has_times
 from allotrace.viewer.jobs import Job
-from allotrace.viewer.scope import site_name
+from allotrace.viewer.scope import frame_name, site_name
 from allotrace.viewer.session import Session
 from allotrace.viewer.table import Column, Table, ranks
 
@@ -32,14 +31,14 @@ def _columns(session: Session, analysis: Analysis) -> list[Column]:
         return order[np.where(events.op[rows] == Op.LAUNCH, events.label[rows] + len(trace.names), events.name[rows])]
 
     def site_key(rows: Rows) -> NDArray[Any]:
-        return ranks([*map(describe, trace.stacks.frames), ""])[analysis.sites.site[events.stack[rows]]]
+        return ranks([*map(frame_name, trace.stacks.frames), ""])[analysis.sites.site[events.stack[rows]]]
 
     def stream_text(row: int) -> str:
         return "" if events.stream[row] == NONE else analysis.streams.name(events.stream[row]).removeprefix("the ")
 
     return [
         Column("Event", 9, lambda row: f"{row:,}", None, True),
-        Column("Time, s", 11, lambda row: f"{events.time[row] / 1e9:.6f}" if timed else "", None, True),
+        Column("Time, s", 10, lambda row: f"{events.time[row] / 1e9:.6f}" if timed else "", None, True),
         Column(
             "Call",
             42,
@@ -47,8 +46,8 @@ def _columns(session: Session, analysis: Analysis) -> list[Column]:
             call_key,
             swatch=lambda row: session.theme.kind(kinds_of(events, slice(row, row + 1))[0]),
         ),
-        Column("Stream", 12, stream_text, lambda rows: events.stream[rows]),
-        Column("Thread", 8, lambda row: str(events.thread[row] or ""), lambda rows: events.thread[rows], True),
+        Column("Stream", 11, stream_text, lambda rows: events.stream[rows]),
+        Column("Call site", 26, lambda row: site_name(analysis, int(analysis.sites.site[events.stack[row]])), site_key),
         Column(
             "Address",
             14,
@@ -70,7 +69,7 @@ def _columns(session: Session, analysis: Analysis) -> list[Column]:
             lambda rows: events.duration[rows],
             True,
         ),
-        Column("Call site", 16, lambda row: site_name(analysis, int(analysis.sites.site[events.stack[row]])), site_key),
+        Column("Thread", 7, lambda row: str(events.thread[row] or ""), lambda rows: events.thread[rows], True),
     ]
 
 

@@ -6,7 +6,7 @@ from typing import Final
 from allotrace.analysis import Finding
 from allotrace.report.findings import tally
 from allotrace.viewer import moves
-from allotrace.viewer.document import Document
+from allotrace.viewer.document import Document, sentence
 from allotrace.viewer.scope import site_name
 from allotrace.viewer.session import Session
 
@@ -20,7 +20,7 @@ def write_entry(page: Document, finding: Finding, source: str = "") -> None:
     show = partial(moves.show_finding, session, finding, source)
     page.line(gap=10, fill=fill).add(f"{finding.severity}: ", theme.severity(finding.severity), bold=True, link=show)
     page.add(finding.kind, bold=True, link=show).dim(f"  {finding.count:,} times" if finding.count > 1 else "")
-    page.line(gap=0, fill=fill).add(finding.message, theme.text, link=show)
+    page.line(gap=0, fill=fill).add(sentence(finding.message), theme.text, link=show)
     if session.parts and finding.ops:
         analysis = session.parts.analysis
         if (site := int(analysis.sites.site[analysis.events.stack[finding.ops[0].event]])) >= 0:

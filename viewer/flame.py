@@ -12,6 +12,7 @@ from allotrace.trace.stacks import Frame
 from allotrace.units import format_bytes
 from allotrace.viewer.drawing import draw_notice, draw_preview, draw_text
 from allotrace.viewer.memory import why_no_blocks
+from allotrace.viewer.scope import frame_name
 from allotrace.viewer.session import Session
 from allotrace.viewer.theme import ink_on
 
@@ -66,7 +67,10 @@ class FlameGraph(QWidget):
                 painter.fillRect(box.adjusted(0, 0, -1 if box.width() > 2 else 0, -1), QColor(colour))
                 if box.width() > 30:
                     draw_text(
-                        painter, ink_on(colour), box.adjusted(4, 0, -3, -1), f"{node.name}  {format_bytes(node.bytes)}"
+                        painter,
+                        ink_on(colour),
+                        box.adjusted(4, 0, -3, -1),
+                        f"{frame_name(node.frame) if node.frame else node.name}  {format_bytes(node.bytes)}",
                     )
             if self._mouse is not None and (path := self._path_at(self._mouse)):
                 node = path[-1]

@@ -44,6 +44,7 @@ class LanesPane(Pane):
         self.bar.valueChanged.connect(self.refresh)
         self._line = self.fontMetrics().height()
         self._pitch, self._box_height = self._line + 8, self._line + 2
+        self._widest_pitch = 3 * self._line + 14
         self.shown: dict[int, Rows | None] = {}
         """The lanes in view, each with its events in view; None where they are too many to draw one by one."""
         self.arrows: Rows = np.zeros(0, np.int32)
@@ -56,6 +57,9 @@ class LanesPane(Pane):
         if parts.lanes is None:
             return self.session.why_missing()
         return "" if parts.lanes else "This trace has no events."
+
+    def useful_height(self, parts: Parts) -> int | None:
+        return max(len(parts.lanes), 2) * self._widest_pitch if parts.lanes else None
 
     def resizeEvent(self, event: QResizeEvent) -> None:
         self.bar.setGeometry(self.width() - MARGIN + 2, 0, MARGIN - 2, self.height())
@@ -82,7 +86,7 @@ class LanesPane(Pane):
     def prepare(self, parts: Parts) -> None:
         assert parts.lanes
         lanes = parts.lanes
-        self._pitch = min(max(self.height() // len(lanes), self._line + 6), 3 * self._line + 14)
+        self._pitch = min(max(self.height() // len(lanes), self._line + 6), self._widest_pitch)
         self.bar.setRange(0, max(len(lanes) * self._pitch - self.height(), 0))
         self.bar.setPageStep(self.height())
         self.bar.setSingleStep(self._pitch)
@@ -93,9 +97,12 @@ class LanesPane(Pane):
         fitted = (self.fontMetrics().elidedText(name, Qt.TextElideMode.ElideMiddle, self.gutter - 8) for name in names)
         self.set_ticks(list(zip(map(self.middle_of, self.shown), fitted, strict=True)))
         self.arrows = parts.waits.crossing(int(self.edges[0]), int(self.edges[-1])) if parts.waits else self.arrows[:0]
-        self._arrows_hidden = len(self.arrows) > MOST_ARROWS
-        if self._arrows_hidden:
+        wanted, merged = len(self.arrows), {number for number, rows in self.shown.items() if rows is None}
+        if not parts.waits or wanted > MOST_ARROWS:
             self.arrows = self.arrows[:0]
+        else:
+            self.arrows = self.arrows[[lanes.of(row) not in merged for row in parts.waits.wait[self.arrows].tolist()]]
+        self._arrows_hidden = len(self.arrows) < wanted
 
     def _in_view(self, lane: Lane) -> Rows | None:
         ends = self.edges[[0, -1]]
@@ -132,9 +139,8 @@ class LanesPane(Pane):
             for record, wait in zip(*ends, strict=True):
                 self._paint_arrow(painter, pen(theme.dim), record, wait)
         remarks = ["calls merged"] * any(rows is None for rows in self.shown.values())
-        if remarks := remarks + ["waits' arrows hidden"] * self._arrows_hidden:
-            text = f"{', '.join(remarks)}: zoom in"
-            draw_tag(painter, theme.window, area.bottomRight(), text, area, [])
+        remarks += ["waits' arrows hidden"] * self._arrows_hidden
+        self.remark = f"{', '.join(remarks)}: zoom in" if remarks else ""
 
     def _paint_stripes(self, painter: QPainter, parts: Parts, numbers: list[int]) -> None:
         assert parts.lanes
@@ -241,7 +247,7 @@ class LanesPane(Pane):
             if area.contains(middle):
                 draw_tag(painter, colour, middle, "missing wait", area, taken)
         for number, (op, box) in enumerate(zip(finding.ops, boxes, strict=True), 1):
-            text = f"{'← ' * (box.right() < 0)}{number} {op.role}{' →' * (box.left() > area.width())}"
+            text = f"{'← ' * (box.right() < 0)}{number}. {op.role}{' →' * (box.left() > area.width())}"
             above = box.top() == min(other.top() for other in boxes[:2]) and box.top() > self._line + 3
             at = QPointF(box.left(), box.center().y() + (self._line + 5) * (-1 if above else 1))
             draw_tag(painter, colour, at, text, area, taken)

@@ -8,7 +8,7 @@ from PySide6.QtGui import QColor, QFont, QFontMetrics, QMouseEvent, QPainter, QP
 from PySide6.QtWidgets import QWidget
 
 from allotrace.report.terminal import printable
-from allotrace.viewer.drawing import draw_text
+from allotrace.viewer.drawing import draw_outline, draw_text, pen
 from allotrace.viewer.session import Session
 
 
@@ -57,9 +57,10 @@ class Legend(QWidget):
             for entry, box in zip(self.entries, self._boxes, strict=True):
                 if entry.colour:
                     height = 3 if entry.is_line else 10
-                    painter.fillRect(
-                        QRectF(box.left(), box.center().y() - height // 2, 11, height), QColor(entry.colour)
-                    )
+                    swatch = QRectF(box.left(), round(box.center().y()) - height // 2, 10, height)
+                    painter.fillRect(swatch, QColor(entry.colour))
+                    if entry.colour == theme.slab:
+                        draw_outline(painter, pen(theme.other), swatch)
                 colour, indent = (theme.text, 15) if entry.colour else (theme.dim, 0)
                 draw_text(painter, colour, box.adjusted(indent, 0, 0, 0), entry.text)
             painter.setFont(self._bold)

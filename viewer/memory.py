@@ -77,7 +77,7 @@ class MemoryPane(Pane):
         self._ceiling = (self._levels + 1) * self._line + 6
         highest = max(16, *(int(values.max()) for values in (self.live, self.reserved, *self.overlays.values())))
         self._top = float(holdings.capacity if highest < holdings.capacity < 1.5 * highest else highest)
-        lines = max((self.height() - self._ceiling) / (1.6 * self._line), 1)
+        lines = max((self.height() - self._ceiling) / (1.2 * self._line), 1)
         step = 2 ** max(int(np.ceil(np.log2(self._top / lines))), 0)
         values = range(0, int(self._top) + 1, step)
         self._grid = [float(self.y_of(float(value))) for value in values]
@@ -100,7 +100,7 @@ class MemoryPane(Pane):
         assert parts.holdings
         holdings, theme = parts.holdings, self.session.theme
         entries = [
-            Entry(band.name, colour, action=partial(moves.show_block, self.session, band.largest))
+            Entry(band.brief, colour, action=partial(moves.show_block, self.session, band.largest))
             for band, colour in zip(holdings.bands, theme.bands, strict=False)
         ]
         if len(entries) == OTHER_SITES:
@@ -146,7 +146,6 @@ class MemoryPane(Pane):
         for name, colour in self._overlay_colours().items():
             draw_steps(painter, colour, self.y_of(self.overlays[name]), 2)
         self._paint_marks(painter, parts, parts.accounts.marks)
-        self._paint_moments(painter, parts)
 
     def _visible_marks(self, marks: Marks) -> Rows:
         begun = int(marks.begin.searchsorted(self.edges[-1]))
@@ -197,15 +196,10 @@ class MemoryPane(Pane):
             )
         for name, colour in self._overlay_colours().items():
             flag(self.session.overlays[name].failed_row, colour, f"fails under {name}")
-        if self.edges[0] <= (peak := self._peak(parts))[0] < self.edges[-1]:
-            flag(peak[0], theme.dim, f"peak {format_bytes(peak[1])}")
-
-    def _peak(self, parts: Parts) -> tuple[int, int]:
-        assert parts.holdings
-        rows, values = parts.holdings.live.highest(np.array([0, len(parts.analysis.events)]))
-        return int(rows[0]), int(values[0])
+        flag(parts.holdings.peak_row, theme.dim, f"peak {format_bytes(parts.holdings.peak)}")
 
     def paint_selection(self, painter: QPainter, parts: Parts) -> None:
+        self._paint_moments(painter, parts)
         if life := self.session.selection.life:
             end = self.area.width() if life.free == NONE else self.x_of_row(parts, life.free)
             start = self.x_of_row(parts, life.alloc)

@@ -123,6 +123,7 @@ class Menus:
             action.setCheckable(True)
             action.setChecked(True)
             action.toggled.connect(titled.setVisible)
+            action.toggled.connect(window.plots.lanes.refresh)
         menu.addSeparator()
         self._add(menu, "Reset the layout", window.reset_layout)
 

@@ -11,7 +11,7 @@ from PySide6.QtWidgets import QFrame, QGraphicsScene, QGraphicsView
 from allotrace.analysis.wording import describe_event
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE
-from allotrace.viewer.drawing import Pixels, draw_notice, draw_preview, draw_upright, pen
+from allotrace.viewer.drawing import Pixels, draw_notice, draw_preview, draw_tag, draw_upright, pen
 from allotrace.viewer.legend import Entry
 from allotrace.viewer.parts import Parts
 from allotrace.viewer.scope import site_name
@@ -46,6 +46,8 @@ class Pane(QGraphicsView):
         self.gutter = self.fontMetrics().horizontalAdvance("0x7f0000000000") + 14
         self.area = QRectF(0, 0, 2, 2)
         self.notice = ""
+        self.remark = ""
+        """Says what the picture merges or leaves out."""
         self.edges: Rows = np.zeros(2, np.int32)
         """The first row of each column of pixels, and the one after the last column."""
         self._picture: QPixmap | None = None
@@ -80,6 +82,10 @@ class Pane(QGraphicsView):
 
     def legend(self, parts: Parts) -> list[Entry]:
         return []
+
+    def useful_height(self, parts: Parts) -> int | None:
+        """The height beyond which the plot would be blank."""
+        return None
 
     def scroll_by(self, pixels: float) -> None:
         """Move the picture down."""
@@ -184,6 +190,8 @@ class Pane(QGraphicsView):
         if session.selection.row != NONE:
             draw_upright(painter, pen(theme.text), self.x_of_row(parts, session.selection.row), 0, area.height())
         self.paint_selection(painter, parts)
+        if self.remark:
+            draw_tag(painter, theme.window, area.bottomRight(), self.remark, area, [])
         if self._mouse is not None and self._pressed is None and (lines := self.preview(parts, self._mouse)):
             draw_preview(painter, theme, self._mouse, lines, area)
         painter.restore()

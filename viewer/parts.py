@@ -7,7 +7,7 @@ from allotrace.analysis import Analysis, Finding
 from allotrace.analysis.accounts import Accounts
 from allotrace.analysis.lanes import Lanes
 from allotrace.analysis.waits import Waits
-from allotrace.viewer.axis import Axis, has_times
+from allotrace.viewer.axis import Axis, has_times, is_mostly_idle
 from allotrace.viewer.scope import Holdings, Scope, scopes_of
 
 
@@ -29,7 +29,8 @@ class Parts:
     stopped: str = ""  # why the missing parts will not come
 
     def __post_init__(self) -> None:
-        self.axis = Axis(self.analysis.events, has_times(self.analysis.events))
+        events = self.analysis.events
+        self.axis = Axis(events, has_times(events) and not is_mostly_idle(events))
 
     def take(self, made: dict[str, object]) -> None:
         vars(self).update(made)
@@ -38,7 +39,7 @@ class Parts:
         return {"lanes": Lanes(self.analysis), "waits": Waits(self.analysis.events)}
 
     def account(self) -> dict[str, object]:
-        accounts = Accounts(self.analysis)
+        accounts = self.analysis.accounts
         len(accounts.marks)  # worked out here, not at the first paint
         holdings = Holdings(self.analysis, accounts, Scope(accounts.fullest))
         return {"accounts": accounts, "scopes": scopes_of(self.analysis, accounts), "holdings": holdings}

@@ -1,5 +1,7 @@
 """The plots on the time axis, one above the other."""
 
+from typing import Final
+
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QSplitter, QVBoxLayout, QWidget
 
@@ -10,6 +12,8 @@ from allotrace.viewer.memory import MemoryPane
 from allotrace.viewer.pane import Pane
 from allotrace.viewer.session import Session
 from allotrace.viewer.strips import Overview, Ruler
+
+_UNLIMITED: Final = (1 << 24) - 1
 
 
 def column(holder: QWidget, *widgets: QWidget) -> QVBoxLayout:
@@ -29,9 +33,15 @@ class Titled(QWidget):
         column(self, self.legend, pane)
         pane.described.connect(self._describe)
 
+    def has_company(self) -> bool:
+        """Whether another plot can take the room that this one gives up."""
+        return any(other is not self and not other.isHidden() for other in self.window().findChildren(Titled))
+
     def _describe(self) -> None:
         parts = self._pane.session.parts
         self.legend.set_entries(self._pane.legend(parts) if parts and not self._pane.notice else [])
+        useful = parts and self._pane.useful_height(parts)
+        self.setMaximumHeight(useful + self.legend.height() if useful and self.has_company() else _UNLIMITED)
 
 
 class Plots(QWidget):
@@ -48,4 +58,4 @@ class Plots(QWidget):
         self.reset()
 
     def reset(self) -> None:
-        self.splitter.setSizes([3600, 3600, 2800])
+        self.splitter.setSizes([3500, 3400, 3100])

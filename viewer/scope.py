@@ -13,8 +13,10 @@ from allotrace.analysis.curves import Curve
 from allotrace.analysis.site_totals import sites_of
 from allotrace.analysis.sites import describe
 from allotrace.analysis.thinning import Spikes
+from allotrace.analysis.wording import kernel_name
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE, Memory, Op
+from allotrace.trace.stacks import Frame
 
 NAMED_SITES: Final = 6
 """More colours than this could not be told apart."""
@@ -44,8 +46,15 @@ def scopes_of(analysis: Analysis, accounts: Accounts) -> dict[Scope, str]:
     return names
 
 
+def frame_name(frame: Frame) -> str:
+    """A C++ function goes without its template arguments, its parameters and its outer namespaces."""
+    if "::" in frame.function:
+        frame = frame._replace(function="::".join(kernel_name(frame.function).split("::")[-2:]))
+    return describe(frame).removesuffix(" in <module>")
+
+
 def site_name(analysis: Analysis, site: int) -> str:
-    return describe(analysis.trace.stacks.frames[site]) if site >= 0 else NO_STACK
+    return frame_name(analysis.trace.stacks.frames[site]) if site >= 0 else NO_STACK
 
 
 @dataclass(frozen=True)
@@ -53,6 +62,7 @@ class Band:
     """One call site's share of the live bytes."""
 
     name: str
+    brief: str
     curve: Curve
     largest: int  # a block
 
@@ -63,6 +73,7 @@ class Holdings:
         blocks, events = analysis.blocks, analysis.events
         self._alloc = blocks.alloc
         self.live = Spikes(accounts.live(scope.device, scope.pool))
+        self.peak, self.peak_row = self.live.curve.peak, self.live.curve.peak_row
         self.reserved = Spikes(accounts.reserved(scope.device, scope.pool))
         self.knows_reserved = all(
             accounts.has_slabs(scope.device, pool)
@@ -86,7 +97,10 @@ class Holdings:
             members = self.blocks[sites == site]
             self.colour[members] = self.band_of_site[site] = band
             largest = int(members[blocks.size[members].argmax()])
-            self.bands.append(Band(site_name(analysis, site), accounts.curve_of(members), largest))
+            frame = analysis.trace.stacks.frames[site] if site >= 0 else None
+            name = site_name(analysis, site)
+            brief = name.partition(" in " if frame.line else " (")[0].rpartition("::")[2] if frame else name
+            self.bands.append(Band(name, brief, accounts.curve_of(members), largest))
 
         failed = np.flatnonzero(events.result > 0)
         failed = failed[events.op[failed] == Op.ALLOC]
@@ -105,7 +119,7 @@ class Holdings:
         """Those that hold most at the peak or over the whole run. The longest-lived comes first, to lie lowest."""
         if not len(sites):
             return []
-        table, peak = analysis.blocks, self.live.curve.peak_row
+        table, peak = analysis.blocks, self.peak_row
         size, alloc, free = table.size[self.blocks], table.alloc[self.blocks], table.free[self.blocks]
         free[free == NONE] = len(analysis.events)
         at_peak = np.bincount(sites + 1, size * ((alloc <= peak) & (free > peak)))

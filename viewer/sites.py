@@ -67,7 +67,7 @@ class Sites(Table):
         files = [frames[site].file if site >= 0 else "" for site in totals.site.tolist()]
 
         def amount(title: str, values: NDArray[Any]) -> Column:
-            return Column(title, 15, lambda item: format_bytes(int(values[item])), values.__getitem__, True)
+            return Column(title, 14, lambda item: format_bytes(int(values[item])), values.__getitem__, True)
 
         def swatch(item: int) -> str:
             return self._session.theme.bands[holdings.band_of_site.get(int(totals.site[item]), OTHER_SITES)]
@@ -79,5 +79,5 @@ class Sites(Table):
             Column("Allocations", 12, lambda item: f"{totals.count[item]:,}", totals.count.__getitem__, True),
             amount("Allocated in all", totals.bytes),
             amount("Largest block", parts.analysis.blocks.size[totals.largest]),
-            Column("File", 10, files.__getitem__, ranks(files).__getitem__),
+            Column("File", 30, files.__getitem__, ranks(files).__getitem__),
         ]

@@ -74,7 +74,7 @@ class Ruler(Pane):
 
     def prepare(self, parts: Parts) -> None:
         low, high = self.span
-        room = self.fontMetrics().horizontalAdvance(parts.axis.text(high, (high - low) / 10)) + 30
+        room = self.fontMetrics().horizontalAdvance(parts.axis.text(low + (high - low) * 0.8, (high - low) / 10)) + 24
         ticks = parts.axis.ticks(low, high, self.area.width() / room)
         self.set_ticks([(float(self.x_of(place)), text) for place, text in ticks])
 

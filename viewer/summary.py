@@ -14,7 +14,7 @@ from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer import moves
 from allotrace.viewer.axis import format_duration, has_times
-from allotrace.viewer.document import Document
+from allotrace.viewer.document import Document, sentence
 from allotrace.viewer.parts import Parts
 from allotrace.viewer.scope import OTHER_SITES, Holdings, site_name
 from allotrace.viewer.session import Session
@@ -74,8 +74,7 @@ class Summary(Document):
             show = partial(moves.show_finding, session, finding)
             self.line(gap=5).add(f"{finding.severity}: ", session.theme.severity(finding.severity), bold=True)
             self.add(finding.kind, link=show, bold=True)
-            if finding.severity != Severity.NOTE:
-                self.line().add(finding.message)
+            self.line().add(sentence(finding.message), session.theme.dim if finding.severity == Severity.NOTE else "")
         if len(findings) > SHOWN:
             self.line(gap=5).dim(f"and {len(findings) - SHOWN:,} more in the Findings tab")
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 from PySide6.QtCore import QAbstractTableModel, QModelIndex, QPersistentModelIndex, QRectF, Qt, Signal
-from PySide6.QtGui import QColor, QPainter, QPaintEvent
+from PySide6.QtGui import QColor, QPainter, QPaintEvent, QResizeEvent
 from PySide6.QtWidgets import QFrame, QHeaderView, QTableView
 
 from allotrace.report.terminal import printable
@@ -15,6 +15,9 @@ from allotrace.trace.events import Rows
 from allotrace.viewer.document import tooltip
 from allotrace.viewer.drawing import draw_notice
 from allotrace.viewer.session import Session
+
+WIDE: Final = 20
+"""Characters. A column this wide holds names, and takes whatever room there is."""
 
 Index = QModelIndex | QPersistentModelIndex
 _ROOT = QModelIndex()
@@ -113,7 +116,6 @@ class Table(QTableView):
         self.verticalHeader().setDefaultSectionSize(self.fontMetrics().height() + 5)
         header: QHeaderView = self.horizontalHeader()
         header.setHighlightSections(False)
-        header.setStretchLastSection(True)
         header.setSortIndicatorShown(True)
         header.setSortIndicator(sort_column, order)
         header.sortIndicatorChanged.connect(self.resorted)
@@ -139,8 +141,22 @@ class Table(QTableView):
         self.content.beginResetModel()
         self.content.columns, self.content.items, self._notice = columns or self.content.columns, items, notice
         self.content.endResetModel()
-        for number, column in enumerate(columns if first else ()):
-            self.setColumnWidth(number, self.fontMetrics().horizontalAdvance("0") * column.characters + 12)
+        if first:
+            self._fit_columns()
+
+    def _fit_columns(self) -> None:
+        """The wide columns share what the narrow ones leave."""
+        columns, digit = self.content.columns, self.fontMetrics().horizontalAdvance("0")
+        wide = sum(column.characters for column in columns if column.characters >= WIDE)
+        room = self.viewport().width() - sum(digit * c.characters + 10 for c in columns if c.characters < WIDE)
+        for number, column in enumerate(columns):
+            share = max(room * column.characters // wide, 14 * digit)
+            self.setColumnWidth(number, share if column.characters >= WIDE else digit * column.characters + 10)
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        super().resizeEvent(event)
+        if event.size().width() != event.oldSize().width():
+            self._fit_columns()
 
     def show_notice(self, notice: str) -> None:
         # The old columns' functions would keep the old trace in memory.

@@ -1,19 +1,19 @@
 """Replays the trace under another allocator."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Final
 
 from PySide6.QtWidgets import QComboBox, QGridLayout, QPushButton, QWidget
 
 from allotrace.analysis import Analysis, Finding
-from allotrace.analysis.accounts import Accounts
+from allotrace.replay import Result, replay
 from allotrace.report.findings import tally
+from allotrace.trace.events import Events
 from allotrace.trace.model import Trace
-from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer import moves
-from allotrace.viewer.document import Document
+from allotrace.viewer.document import Document, sentence
 from allotrace.viewer.findings import MOST_LISTED, write_entry
 from allotrace.viewer.jobs import Job
 from allotrace.viewer.overlays import Overlay
@@ -36,31 +36,22 @@ SUGGESTIONS: Final = (
 BACKENDS: Final = {"On a GPU if there is one": "auto", "On the GPU": "gpu", "On a model": "model"}
 
 
-@dataclass(frozen=True)
-class Outcome:
-    spec: str
-    backend: str
-    ok: bool
-    peak_reserved: int
-    findings: list[Finding]
-    overlay: Overlay
+Outcome = tuple[Result, Overlay]
 
 
-def _replay(trace: Trace, spec: str, backend: str, job: Job[Outcome]) -> Outcome:
-    from allotrace.replay import replay
-
-    result = replay(trace, spec, backend=backend)
-    job.progress()
-    accounts = Accounts(Analysis(result.trace))
+def _replay(analysis: Analysis, spec: str, backend: str, job: Job[Outcome]) -> Outcome:
+    result = replay(analysis, spec, backend, progress=job.progress)
+    accounts = Analysis(result.trace).accounts
     curves = {device: accounts.reserved(device) for device in accounts.devices}
     overlay = Overlay.of_replay(result.trace, curves, result.failed_event)
-    return Outcome(result.mr, result.backend, result.ok, result.peak_reserved_bytes, list(result.findings), overlay)
+    # The replayed trace is as large as the recording, and is not needed again.
+    return replace(result, trace=Trace(result.trace.meta, Events.of(0))), overlay
 
 
-class Outcomes(Document):
+class Results(Document):
     def __init__(self, session: Session) -> None:
         super().__init__(session, "Replays")
-        self.outcomes: dict[str, Outcome] = {}
+        self.results: dict[str, Result] = {}
         self.problem = ""
         self._lit: Finding | None = None
         session.filled.connect(self.rewrite)
@@ -71,7 +62,7 @@ class Outcomes(Document):
             self.rewrite()
 
     def remove(self, spec: str) -> None:
-        del self.outcomes[spec]
+        del self.results[spec]
         self.session.overlays.pop(spec, None)
         self.session.filled.emit()
 
@@ -82,25 +73,33 @@ class Outcomes(Document):
             self.line().add(self.problem, theme.error)
         if not session.parts or not session.parts.holdings:
             self.line().dim(session.why_missing())
-        elif not self.outcomes:
+        elif not self.results:
             self.line().dim("Pick or type an allocator, and the same requests are run against it.")
             self.line(gap=6).dim("What it reserves is drawn over the memory plot, and its findings are listed here.")
-        colours = session.overlay_colours()
-        for spec, outcome in reversed(self.outcomes.items()):
-            self.line(gap=14).add("▬ ", colours[spec]).add(spec, bold=True, scale=1.1)
-            self.add("  remove", link=partial(self.remove, spec))
-            self.line().dim("On a model of the allocator" if outcome.backend == "model" else "On the GPU")
-            self.line(gap=3).add("Peak reserved: ").add(format_bytes(outcome.peak_reserved), bold=True)
-            if session.parts and (accounts := session.parts.accounts) and (own := session.parts.holdings):
-                self.dim(f" (recorded: {format_bytes(accounts.reserved().peak)})" if own.knows_reserved else "")
-            if (row := outcome.overlay.failed_row) != NONE:
-                show = partial(moves.show_event, session, row)
-                self.line().add("Fails at ", theme.error, bold=True).add(f"event {row:,}", link=show)
-            else:
-                self.line().add("Runs to the end." if outcome.ok else "The replay failed.")
-            self.line().add(tally(outcome.findings).capitalize())
-            for finding in outcome.findings[:MOST_LISTED]:
-                write_entry(self, finding, spec)
+        for spec, result in reversed(self.results.items()):
+            self._write_result(spec, result)
+
+    def _write_result(self, spec: str, result: Result) -> None:
+        session, theme = self.session, self.session.theme
+        self.line(gap=14).add("▬ ", session.overlay_colours()[spec]).add(spec, bold=True, scale=1.1)
+        self.add("  remove", link=partial(self.remove, spec))
+        self.line().dim(f"{result.resolved_mr}, on {'a model' if result.backend == 'model' else 'the GPU'}")
+        self.line(gap=4).add("Peak reserved: about " if result.is_estimate else "Peak reserved: ")
+        self.add(format_bytes(result.peak_reserved_bytes), bold=True)
+        if result.peak_other_bytes:
+            self.dim(f", beside {format_bytes(result.peak_other_bytes)} that stayed as recorded")
+        if (parts := session.parts) and parts.holdings and parts.holdings.knows_reserved:
+            self.line().dim(f"The recording reserved {format_bytes(parts.holdings.reserved.curve.peak)} in all.")
+        self.line(gap=4)
+        if (row := result.failed_event) is not None:
+            self.add("Fails at ", theme.error, bold=True)
+            self.add(f"event {row:,}", link=partial(moves.show_event, session, row)).line()
+        self.add(sentence(result.error) or "Runs to the end.")
+        for notice in result.notices:
+            self.line(gap=4).dim(notice)
+        self.line(gap=4).add(tally(result.findings).capitalize())
+        for finding in result.findings[:MOST_LISTED]:
+            write_entry(self, finding, spec)
 
 
 class WhatIf(QWidget):
@@ -117,7 +116,7 @@ class WhatIf(QWidget):
         for box in (self.spec, self.backend):
             box.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
         self.start = QPushButton("Replay")
-        self.page = Outcomes(session)
+        self.page = Results(session)
         form = QWidget()
         grid = QGridLayout(form)
         grid.setContentsMargins(6, 6, 6, 6)
@@ -138,13 +137,13 @@ class WhatIf(QWidget):
         return bool(parts and parts.holdings and not parts.is_head)
 
     def _forget(self) -> None:
-        self.page.outcomes, self.page.problem = {}, ""
+        self.page.results, self.page.problem = {}, ""
 
     def _start(self) -> None:
         if (parts := self._session.parts) and self._can_start():
             spec, backend = self.spec.currentText().strip(), BACKENDS[self.backend.currentText()]
             self._complain("")
-            work = partial(_replay, parts.analysis.trace, spec, backend)
+            work = partial(_replay, parts.analysis, spec, backend)
             self._session.background.run("replay", work, self._add, self._complain, f"Replaying under {spec}")
 
     def _complain(self, problem: str) -> None:
@@ -152,6 +151,6 @@ class WhatIf(QWidget):
         self.page.rewrite()
 
     def _add(self, outcome: Outcome) -> None:
-        self.page.outcomes[outcome.spec] = outcome
-        self._session.overlays[outcome.spec] = outcome.overlay
+        result, overlay = outcome
+        self.page.results[result.mr], self._session.overlays[result.mr] = result, overlay
         self._session.filled.emit()

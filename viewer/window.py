@@ -5,11 +5,21 @@ from pathlib import Path
 from typing import Final
 
 from PySide6.QtCore import QBuffer, QByteArray, QSettings, Qt
-from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QGuiApplication
-from PySide6.QtWidgets import QApplication, QDockWidget, QFileDialog, QMainWindow, QMessageBox, QTabWidget, QWidget
+from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QGuiApplication, QShowEvent
+from PySide6.QtWidgets import (
+    QApplication,
+    QDockWidget,
+    QFileDialog,
+    QMainWindow,
+    QMessageBox,
+    QTabBar,
+    QTabWidget,
+    QWidget,
+)
 
 from allotrace.errors import UserError
 from allotrace.report.terminal import printable
+from allotrace.trace.schema import NONE
 from allotrace.viewer import moves
 from allotrace.viewer.bars import StatusBar, ToolBar
 from allotrace.viewer.details import Details
@@ -26,6 +36,7 @@ from allotrace.viewer.theme import DARK, LIGHT, THEMES
 from allotrace.viewer.what_if import WhatIf
 
 SIZE: Final = (1600, 1000)
+ROOM_FOR_TWO_SIDES: Final = 1550
 RECENT_FILES: Final = 10
 FILE_TYPES: Final = "Traces, RMM logs and PyTorch snapshots (*.arrow *.csv *.pickle *.pkl *.gz);;All files (*)"
 
@@ -69,10 +80,12 @@ class Window(QMainWindow):
         self.bar.toggleViewAction().setVisible(False)
         self.setStatusBar(self.status)
         self.setAcceptDrops(True)
+        self.setAnimated(False)
         self.setCorner(Qt.Corner.BottomRightCorner, Qt.DockWidgetArea.RightDockWidgetArea)
         self.setTabPosition(Qt.DockWidgetArea.AllDockWidgetAreas, QTabWidget.TabPosition.South)
 
         session.opened.connect(self._opened)
+        session.selected.connect(self._selected)
         session.loader.refused.connect(lambda why: self.complain("This file cannot be opened.", why))
         session.background.failed.connect(lambda why: self.complain("That did not work.", why))
         QGuiApplication.styleHints().colorSchemeChanged.connect(self._apply_theme)
@@ -92,28 +105,52 @@ class Window(QMainWindow):
 
     def reset_layout(self) -> None:
         area, docks = Qt.DockWidgetArea, list(self.docks.values())
-        for side, (first, *others) in (
-            (area.LeftDockWidgetArea, docks[:3]),
-            (area.RightDockWidgetArea, docks[3:4]),
-            (area.BottomDockWidgetArea, docks[4:]),
-        ):
+        for dock in docks:
+            self.removeDockWidget(dock)
+        groups = {area.LeftDockWidgetArea: docks[:3], area.RightDockWidgetArea: docks[3:4]}
+        shares = [0.18, 0.25]
+        if self.width() < ROOM_FOR_TWO_SIDES:
+            groups, shares = {area.RightDockWidgetArea: docks[:4]}, [0.29]
+        for side, (first, *others) in {**groups, area.BottomDockWidgetArea: docks[4:]}.items():
             self.addDockWidget(side, first)
             for dock in others:
                 self.tabifyDockWidget(first, dock)
             for dock in (first, *others):
                 dock.setVisible(True)
-            first.raise_()
-        self.resizeDocks([docks[0], docks[3]], [self.width() * 18 // 100, self.width() // 4], Qt.Orientation.Horizontal)
-        self.resizeDocks([docks[4]], [self.height() * 22 // 100], Qt.Orientation.Vertical)
+            self._raise(first.objectName())
+        widths = [round(self.width() * share) for share in shares]
+        self.resizeDocks([group[0] for group in groups.values()], widths, Qt.Orientation.Horizontal)
+        self.resizeDocks([docks[4]], [self.height() // 5], Qt.Orientation.Vertical)
         for name in self.plots.titled:
             self.menus.actions[name].setChecked(True)
         self.plots.reset()
+        self._hide_spare_tabs()
+
+    def _hide_spare_tabs(self) -> None:
+        """Qt leaves empty tab bars on show when it rearranges docks. It shows one again when it has a use for it."""
+        for bar in self.findChildren(QTabBar):
+            if not bar.count():
+                bar.hide()
+
+    def showEvent(self, event: QShowEvent) -> None:
+        self._hide_spare_tabs()
+
+    def _raise(self, name: str) -> None:
+        # QWidget.raise_ does nothing for a dock that was raised last, whichever tab has been clicked since.
+        for bar in self.findChildren(QTabBar):
+            for tab in range(bar.count()):
+                if bar.tabText(tab) == name:
+                    bar.setCurrentIndex(tab)
 
     def bring_up(self, name: str) -> None:
         self.docks[name].setVisible(True)
-        self.docks[name].raise_()
+        self._raise(name)
         if widget := self.docks[name].widget():
             widget.setFocus()
+
+    def _selected(self) -> None:
+        if self.session.selection.row != NONE:
+            self._raise("Details")
 
     def start_search(self) -> None:
         self.bring_up("Events")
@@ -193,8 +230,7 @@ class Window(QMainWindow):
             self.setWindowTitle(f"{printable(path.name)} - allotrace")
             paths = dict.fromkeys([path.absolute(), *self.recent_files()])
             self._remember("recent", [str(each) for each in paths][:RECENT_FILES])
-        if not self.docks["Summary"].isHidden():
-            self.docks["Summary"].raise_()
+        self._raise("Summary")
 
     def _folder(self) -> Path:
         return self.session.path.parent if self.session.path else Path()

@@ -35,7 +35,7 @@ def flame_of(analysis: Analysis, blocks: Rows, fold_libraries: bool = True) -> F
     np.add.at(totals, which, sizes[blocks])
     for group in np.argsort(first).tolist():
         path = [root]
-        for step in _steps(analysis.trace.stacks[stacks[group]], fold_libraries):
+        for step in _steps(analysis.trace.stacks[stacks[group]], analysis.sites.frame(stacks[group]), fold_libraries):
             if step not in path[-1].children:
                 path[-1].children[step] = Flame(step) if isinstance(step, str) else Flame(describe(step), step)
             path.append(path[-1].children[step])
@@ -46,14 +46,16 @@ def flame_of(analysis: Analysis, blocks: Rows, fold_libraries: bool = True) -> F
     return root
 
 
-def _steps(stack: Stack, fold_libraries: bool) -> list[Frame | str]:
+def _steps(stack: Stack, site: Frame | None, fold_libraries: bool) -> list[Frame | str]:
     frames = [frame for frame in reversed(stack) if not is_cuda_itself(frame)]
     if not fold_libraries:
         return [*frames] or ["(no stack)"]
     steps: list[Frame | str] = []
     for frame in frames:
-        if is_users(frame):
+        if is_users(frame) or frame == site:
             steps.append(frame)
-        elif (library := library_of(frame)) not in ("python", "c") and not (steps and isinstance(steps[-1], str)):
+        elif (library := library_of(frame)) not in ("python", "c", "stdc++") and not (
+            steps and isinstance(steps[-1], str)
+        ):
             steps.append(f"[{library}]")
     return steps or ["(no stack)" if not frames else "[python]"]

@@ -45,7 +45,8 @@ def life_of(analysis: Analysis, block: int) -> Life:
     doubtful = np.setdiff1d(words["row"][~sure & blocks.is_live(block, words["row"])], certain)
 
     start, size = blocks.address[block], np.uint64(blocks.size[block])
-    near = np.flatnonzero((blocks.address < start + size) & (blocks.address + blocks.size.view(np.uint64) > start))
+    # Either block starts within the other. A start that lies before wraps round to a huge offset.
+    near = np.flatnonzero((blocks.address - start < size) | (start - blocks.address < blocks.size.view(np.uint64)))
     near = near[blocks.table["depth"][near] == blocks.table["depth"][block]]
     before, after = near[near < block], near[near > block]
     return Life(
