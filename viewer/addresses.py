@@ -97,7 +97,7 @@ class AddressPane(Pane):
         assert parts.holdings
         space = parts.holdings.space
         if parts.holdings is not self._holdings:
-            self._holdings, self.positions = parts.holdings, (0, space.length)
+            self._holdings, self.positions = parts.holdings, parts.holdings.first_positions
             if self.session.selection.finding:
                 self._reveal()
         if (style := (parts.holdings, parts.axis, self.session.theme)) != self._style:
@@ -146,7 +146,12 @@ class AddressPane(Pane):
     def legend(self, parts: Parts) -> list[Entry]:
         assert parts.holdings
         slabs = [Entry("unused part of a slab", self.session.theme.slab)] * parts.holdings.knows_reserved
-        return [*slabs, Entry("Blocks take their call site's colour."), Entry("Ctrl+wheel zooms addresses.")]
+        return [*slabs, Entry("Colours are call sites."), Entry(self._zoom_text(parts.holdings))]
+
+    def _zoom_text(self, holdings: Holdings) -> str:
+        shown, whole = round(self.positions[1] - self.positions[0]), round(holdings.space.length)
+        part = f"{format_bytes(shown)} of {format_bytes(whole)}. " if shown < whole else ""
+        return f"{part}Ctrl+wheel zooms."
 
     def paint_picture(self, painter: QPainter, parts: Parts) -> None:
         assert parts.holdings

@@ -144,7 +144,7 @@ class Details(Document):
         self.line(indent, hang=12).add(
             frame_name(frame)[:160], link=link, tip=f"{frame.file}:{frame.line} in {frame.function}"
         )
-        if opens and not known:
+        if opens and frame.line > 0 and not known:
             self.dim("  (source not found)")
         if known and opens != (key in self._toggled):
             if stand_in:

@@ -69,7 +69,7 @@ def _columns(session: Session, analysis: Analysis) -> list[Column]:
             lambda rows: events.duration[rows],
             True,
         ),
-        Column("Thread", 7, lambda row: str(events.thread[row] or ""), lambda rows: events.thread[rows], True),
+        Column("Thread", 8, lambda row: str(events.thread[row] or ""), lambda rows: events.thread[rows], True),
     ]
 
 

@@ -104,6 +104,7 @@ class FlamePage(QWidget):
     def __init__(self, session: Session) -> None:
         super().__init__()
         self._session = session
+        self._on_show = False
         self._asked: object = None
         self.graph = FlameGraph(session)
         self.caption = QLabel(textFormat=Qt.TextFormat.PlainText)
@@ -124,7 +125,8 @@ class FlamePage(QWidget):
             signal.connect(self.refresh)
         session.opened.connect(lambda: self._say("Working…"))
 
-    def showEvent(self, event: QEvent) -> None:
+    def set_on_show(self, on_show: bool) -> None:
+        self._on_show = on_show
         self.refresh()
 
     def _say(self, notice: str) -> None:
@@ -141,7 +143,7 @@ class FlamePage(QWidget):
             self._say("This file has no call stacks, so memory cannot be traced to code.")
             return
         row, (start, stop), table = session.cursor, session.range_rows, parts.analysis.blocks
-        if not self.isVisible() or self._asked == (asked := (holdings, row, start, stop, fold)):
+        if not self._on_show or self._asked == (asked := (holdings, row, start, stop, fold)):
             return
         self._asked = asked
         when = "the peak" if session.selection.row == NONE else f"event {row:,}"

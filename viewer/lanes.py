@@ -141,6 +141,8 @@ class LanesPane(Pane):
         remarks = ["calls merged"] * any(rows is None for rows in self.shown.values())
         remarks += ["waits' arrows hidden"] * self._arrows_hidden
         self.remark = f"{', '.join(remarks)}: zoom in" if remarks else ""
+        if self.edges[0] == self.edges[-1]:
+            self.remark = "no call began here: Right goes to the next"
 
     def _paint_stripes(self, painter: QPainter, parts: Parts, numbers: list[int]) -> None:
         assert parts.lanes

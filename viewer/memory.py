@@ -31,6 +31,8 @@ from allotrace.viewer.session import Session
 from allotrace.viewer.theme import faded
 
 MARK_LEVELS: Final = 3
+DWARFED: Final = 12
+"""A pool this many times the live peak would flatten it, so the scale leaves the pool out."""
 
 
 def why_no_blocks(session: Session, parts: Parts) -> str:
@@ -54,6 +56,12 @@ class MemoryPane(Pane):
         self._line = self.fontMetrics().height() + 2
         self._top, self._levels, self._ceiling = 1.0, 0, 0
         self._grid: list[float] = []
+        self.fits_reserved: bool | None = None
+        self._wants_reserved: bool | None = None  # None until the user has chosen
+
+    def toggle_scale(self) -> None:
+        self._wants_reserved = not self.fits_reserved
+        self.refresh()
 
     def why_empty(self, parts: Parts) -> str:
         return why_no_blocks(self.session, parts)
@@ -75,7 +83,14 @@ class MemoryPane(Pane):
         }
         self._levels = min(int(marks.depth.max(initial=-1)) + 1, MARK_LEVELS)
         self._ceiling = (self._levels + 1) * self._line + 6
-        highest = max(16, *(int(values.max()) for values in (self.live, self.reserved, *self.overlays.values())))
+        live, reserved = int(self.live.max()), int(self.reserved.max())
+        self.fits_reserved = self._wants_reserved
+        if self._wants_reserved is None:
+            self.fits_reserved = bool(self.overlays) or holdings.most_reserved <= DWARFED * holdings.peak
+        highest = max(
+            16, live, reserved * bool(self.fits_reserved), *(int(some.max()) for some in self.overlays.values())
+        )
+        self.remark = f"reserved, {format_bytes(reserved)}, is off the scale: press R" if reserved > highest else ""
         self._top = float(holdings.capacity if highest < holdings.capacity < 1.5 * highest else highest)
         lines = max((self.height() - self._ceiling) / (1.2 * self._line), 1)
         step = 2 ** max(int(np.ceil(np.log2(self._top / lines))), 0)
@@ -106,7 +121,9 @@ class MemoryPane(Pane):
         if len(entries) == OTHER_SITES:
             entries.append(Entry("other sites", theme.other))
         entries.append(
-            Entry("reserved", theme.text, True) if holdings.knows_reserved else Entry("reserved: not in this file")
+            Entry("reserved", theme.text, True, self.toggle_scale)
+            if holdings.knows_reserved
+            else Entry("reserved: not in this file")
         )
         return entries + [Entry(name, colour, True) for name, colour in self._overlay_colours().items()]
 
@@ -114,6 +131,7 @@ class MemoryPane(Pane):
         assert parts.holdings and parts.accounts
         holdings, theme, area = parts.holdings, self.session.theme, self.area
         bottom, live, reserved = self.y_of(0 * self.live), self.y_of(self.live), self.y_of(self.reserved)
+        reserved = np.maximum(reserved, -2)
         fill_columns(painter, theme.slab, reserved, live)
         fill_boxes(
             painter,

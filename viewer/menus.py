@@ -87,6 +87,7 @@ class Menus:
         self._add(menu, "Scroll the lanes up", partial(window.plots.lanes.scroll_by, 40), "Ctrl+Up")
         self._add(menu, "Scroll the lanes down", partial(window.plots.lanes.scroll_by, -40), "Ctrl+Down")
         menu.addSeparator()
+        self._add(menu, "Scale memory to live or to reserved", window.plots.memory.toggle_scale, "R")
         self._add(menu, "Next device or pool", window.bar.next_scope, "M")
         self._add(menu, "Switch between time and event order", window.bar.next_axis, "T")
         menu.addSeparator()

@@ -72,10 +72,13 @@ def step_finding(session: Session, step: int) -> None:
 
 
 def step_event(session: Session, step: int) -> None:
-    if session.selection.row != NONE:
-        show_event(session, session.selection.row + step)
-    elif session.parts:
-        show_event(session, max(session.parts.axis.row_before(sum(session.view) / 2), 0))
+    """From the selected event; without one in view, from the middle of the view."""
+    if not (parts := session.parts):
+        return
+    row, (low, high) = session.selection.row, session.view
+    if row == NONE or not low <= parts.axis.start(row) <= high:
+        row = parts.axis.row_before((low + high) / 2) + (step < 0)
+    show_event(session, min(max(row + step, 0), len(parts.analysis.events) - 1))
 
 
 def step_in_lane(session: Session, step: int) -> None:

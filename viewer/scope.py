@@ -75,6 +75,7 @@ class Holdings:
         self.live = Spikes(accounts.live(scope.device, scope.pool))
         self.peak, self.peak_row = self.live.curve.peak, self.live.curve.peak_row
         self.reserved = Spikes(accounts.reserved(scope.device, scope.pool))
+        self.most_reserved = self.reserved.curve.peak
         self.knows_reserved = all(
             accounts.has_slabs(scope.device, pool)
             for pool in accounts.pools(scope.device)
@@ -87,6 +88,14 @@ class Holdings:
             here &= np.where(blocks.is_slab, accounts.owner, accounts.pool) == scope.pool
         self.space = AddressSpace(blocks, np.flatnonzero(here))
         self.blocks: Rows = np.flatnonzero(here & accounts.is_programs).astype(np.int32)
+
+        self.first_positions = (0.0, self.space.length)
+        """Where the address map starts out: on the program's blocks, if they keep to a corner of a large pool."""
+        if (used := ~blocks.is_slab[self.space.blocks]).any():
+            low = float(self.space.position.min(where=used, initial=np.inf))
+            high = float((self.space.position + blocks.size[self.space.blocks]).max(where=used, initial=0))
+            if (high - low) * 8 < self.space.length:
+                self.first_positions = (max(low - (high - low) / 8, 0), min(high + (high - low) / 8, self.space.length))
 
         self.colour: NDArray[np.uint8] = np.where(blocks.is_slab, np.uint8(SLAB), np.uint8(OTHER_SITES))
         """For each block of the trace, its band, OTHER_SITES or SLAB."""

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PySide6.QtCore import QEvent, Qt
+from PySide6.QtCore import Qt
 
 from allotrace.analysis.site_totals import SiteTotals
 from allotrace.units import format_bytes
@@ -21,6 +21,7 @@ class Sites(Table):
 
     def __init__(self, session: Session) -> None:
         super().__init__(session, "Call sites", 1, Qt.SortOrder.DescendingOrder)
+        self._on_show = False
         self._asked: object = None
         self._totals: SiteTotals | None = None
         for signal in (session.filled, session.ranged):
@@ -33,7 +34,8 @@ class Sites(Table):
         self._asked = self._totals = None
         self.show_notice("Working…")
 
-    def showEvent(self, event: QEvent) -> None:
+    def set_on_show(self, on_show: bool) -> None:
+        self._on_show = on_show
         self.refresh()
 
     def refresh(self) -> None:
@@ -43,7 +45,7 @@ class Sites(Table):
             self.show_notice((parts and why_no_blocks(session, parts)) or session.why_missing())
             return
         start, stop = session.range_rows
-        if self.isVisible() and self._asked != (holdings, start, stop):
+        if self._on_show and self._asked != (holdings, start, stop):
             self._asked = (holdings, start, stop)
             rows = [int(holdings.live.highest(np.array([start, stop]))[0][0]), stop - 1]
             session.background.run(
@@ -67,7 +69,7 @@ class Sites(Table):
         files = [frames[site].file if site >= 0 else "" for site in totals.site.tolist()]
 
         def amount(title: str, values: NDArray[Any]) -> Column:
-            return Column(title, 14, lambda item: format_bytes(int(values[item])), values.__getitem__, True)
+            return Column(title, 15, lambda item: format_bytes(int(values[item])), values.__getitem__, True)
 
         def swatch(item: int) -> str:
             return self._session.theme.bands[holdings.band_of_site.get(int(totals.site[item]), OTHER_SITES)]

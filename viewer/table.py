@@ -75,9 +75,11 @@ class Model(QAbstractTableModel):
     def headerData(self, section: int, orientation: Qt.Orientation, role: int = _TEXT) -> Any:
         if orientation != Qt.Orientation.Horizontal or section >= len(self.columns):
             return None
+        column = self.columns[section]
         if role == _ALIGNMENT:
-            return _RIGHT if self.columns[section].is_number else _LEFT
-        return self.columns[section].title if role == _TEXT else None
+            return _RIGHT if column.is_number else _LEFT
+        # The spaces keep a title at the right clear of the sorting arrow.
+        return f" {column.title}{'   ' * column.is_number}" if role == _TEXT else None
 
     def data(self, index: Index, role: int = _TEXT) -> Any:
         if role not in (_TEXT, _TIP, _SWATCH, _ALIGNMENT):

@@ -83,13 +83,14 @@ class Results(Document):
         session, theme = self.session, self.session.theme
         self.line(gap=14).add("▬ ", session.overlay_colours()[spec]).add(spec, bold=True, scale=1.1)
         self.add("  remove", link=partial(self.remove, spec))
-        self.line().dim(f"{result.resolved_mr}, on {'a model' if result.backend == 'model' else 'the GPU'}")
+        self.line().dim("On a model" if result.backend == "model" else "On the GPU")
+        self.dim(f", as {result.resolved_mr}" if result.resolved_mr != spec else "")
         self.line(gap=4).add("Peak reserved: about " if result.is_estimate else "Peak reserved: ")
         self.add(format_bytes(result.peak_reserved_bytes), bold=True)
         if result.peak_other_bytes:
             self.dim(f", beside {format_bytes(result.peak_other_bytes)} that stayed as recorded")
         if (parts := session.parts) and parts.holdings and parts.holdings.knows_reserved:
-            self.line().dim(f"The recording reserved {format_bytes(parts.holdings.reserved.curve.peak)} in all.")
+            self.line().dim(f"The recording reserved {format_bytes(parts.holdings.most_reserved)} in all.")
         self.line(gap=4)
         if (row := result.failed_event) is not None:
             self.add("Fails at ", theme.error, bold=True)

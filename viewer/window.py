@@ -73,6 +73,9 @@ class Window(QMainWindow):
                 "Flame graph": self.flame,
             }.items()
         }
+        # Qt calls a widget behind another tab visible, and these two are costly to keep up to date.
+        self.docks["Call sites"].visibilityChanged.connect(self.sites.set_on_show)
+        self.docks["Flame graph"].visibilityChanged.connect(self.flame.set_on_show)
         self.menus = Menus(self)
         self.setWindowTitle("allotrace")
         self.setCentralWidget(self.plots)

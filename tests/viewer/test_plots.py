@@ -214,6 +214,19 @@ def test_a_run_that_is_mostly_idle_opens_in_event_order(viewer):
     assert np.ptp(viewer.session.view) > 10**10
 
 
+def test_a_huge_pool_does_not_flatten_its_blocks(viewer):
+    story = Story()
+    story.take(story.pool(size=8192 * MIB), MIB)
+    story.sync()
+    viewer.tell(story)
+    memory, blue = viewer.plots.memory, viewer.session.theme.bands[0]
+    assert "8 GiB, is off the scale" in memory.remark
+    for pane in (memory, viewer.plots.addresses):
+        assert viewer.painted(pane, blue).any(axis=1).mean() > 0.5
+    viewer.press("R")
+    assert (memory.remark, viewer.painted(memory, blue).any(axis=1).mean() < 0.1) == ("", True)
+
+
 def test_each_device_and_pool_has_its_own_curve(viewer):
     story = Story()
     story.take(story.pool(size=16 * MIB), 5 * MIB)

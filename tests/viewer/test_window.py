@@ -46,6 +46,17 @@ def test_it_opens_on_a_summary(viewer):
     assert viewer.window.windowTitle() == "story.arrow - allotrace"
 
 
+def test_on_a_small_screen_details_share_a_column_and_come_forward(viewer):
+    viewer.window.resize(1200, 720)
+    viewer.window.reset_layout()
+    viewer.tell(small())
+    assert viewer.window.size().toTuple() == (1200, 720)
+    assert viewer.plots.memory.area.width() > 650
+    assert viewer.window.details.viewport().visibleRegion().isEmpty()
+    viewer.follow(viewer.window.summary, "test_window.py")
+    assert not viewer.window.details.viewport().visibleRegion().isEmpty()
+
+
 def test_pictures_come_before_findings_and_cancel_keeps_them(viewer, qtbot, training, monkeypatch):
     release = threading.Event()
     monkeypatch.setattr(Analysis, "findings", property(lambda _: release.wait(60) and []))
