@@ -64,10 +64,14 @@ def show_window(reading: Reading | None) -> None:
     application = start_qt()
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     window = Window(QSettings("allotrace", "viewer"))
+    refusals: list[str] = []
+    window.session.loader.refused.connect(refusals.append)
     if reading:
         window.session.loader.open(reading)
     window.show()
     application.exec()
+    if reading and refusals and not window.session.parts:
+        raise UserError(refusals[0])
     if threading.active_count() > 1:
         # Python's shutdown would unload libraries under a job that is still in one of them.
         os._exit(0)

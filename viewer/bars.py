@@ -1,30 +1,14 @@
 """The tool bar and the status bar."""
 
 from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QComboBox, QLabel, QProgressBar, QPushButton, QSizePolicy, QStatusBar, QToolBar, QWidget
+from PySide6.QtWidgets import QLabel, QProgressBar, QPushButton, QSizePolicy, QStatusBar, QToolBar, QWidget
 
 from allotrace.report.terminal import plural, printable
 from allotrace.viewer.axis import has_times
+from allotrace.viewer.controls import choose_next, chooser, label
+from allotrace.viewer.processes import Processes
 from allotrace.viewer.scope import Scope
 from allotrace.viewer.session import Session
-
-
-def _label(text: str = "") -> QLabel:
-    return QLabel(text, textFormat=Qt.TextFormat.PlainText, margin=4)
-
-
-def _chooser(name: str) -> QComboBox:
-    # Without the focus, so that keys go on moving the view after a choice.
-    box = QComboBox(sizeAdjustPolicy=QComboBox.SizeAdjustPolicy.AdjustToContents)
-    box.setFocusPolicy(Qt.FocusPolicy.TabFocus)
-    box.setAccessibleName(name)
-    return box
-
-
-def _choose_next(box: QComboBox) -> None:
-    if box.isEnabled() and box.count():
-        box.setCurrentIndex((box.currentIndex() + 1) % box.count())
-        box.activated.emit(box.currentIndex())
 
 
 class ToolBar(QToolBar):
@@ -33,12 +17,13 @@ class ToolBar(QToolBar):
         self.setObjectName("tool bar")
         self._session = session
         self._scopes: list[Scope] = []
-        self.scope, self.axis = _chooser("Device or pool"), _chooser("Axis")
+        self.scope, self.axis = chooser("Device or pool"), chooser("Axis")
         self.axis.addItems(["Time", "Event order"])
-        self.range, self.clear_range = _label(), QPushButton("Clear (Esc)")
+        self.range, self.clear_range = label(), QPushButton("Clear (Esc)")
+        self.processes = Processes(session)
         spacer = QWidget()
         spacer.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Preferred)
-        for widget in (_label("Memory"), self.scope, _label("  Axis"), self.axis, spacer, self.range):
+        for widget in (label("Memory"), self.scope, label("  Axis"), self.axis, self.processes, spacer, self.range):
             self.addWidget(widget)
         self._clear = self.addWidget(self.clear_range)
         self.scope.activated.connect(lambda index: session.set_scope(self._scopes[index]))
@@ -48,10 +33,10 @@ class ToolBar(QToolBar):
         session.ranged.connect(self._refresh)
 
     def next_scope(self) -> None:
-        _choose_next(self.scope)
+        choose_next(self.scope)
 
     def next_axis(self) -> None:
-        _choose_next(self.axis)
+        choose_next(self.axis)
 
     def _refresh(self) -> None:
         session, parts = self._session, self._session.parts
@@ -73,7 +58,7 @@ class ToolBar(QToolBar):
         if parts and session.range:
             start, stop = session.range_rows
             length = f"{parts.axis.length_text(session.range[1] - session.range[0])}, " * parts.axis.by_time
-            self.range.setText(f"Every pane is filtered by the selected range: {length}{plural(stop - start, 'event')}")
+            self.range.setText(f"Filtered to a range of {length}{plural(stop - start, 'event')}")
 
 
 class StatusBar(QStatusBar):

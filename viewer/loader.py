@@ -29,9 +29,9 @@ class Loader(QObject):
         self._head: Parts | None = None
 
     def open(self, reading: Reading) -> None:
-        path, self._head = reading.path, None
+        title, self._head = f"Reading {reading.path.name or reading.path}", None
         self._background.run("head", reading.head, self._show_head, lambda _: None)
-        self._background.run("read", reading.whole, lambda t: self.start(t, path), self._refuse, f"Reading {path.name}")
+        self._background.run("read", reading.whole, lambda trace: self.start(trace, reading.path), self._refuse, title)
         self.filled.emit()
 
     def _show_head(self, parts: Parts | None) -> None:

@@ -8,6 +8,7 @@ from PySide6.QtCore import QLineF, QPointF, QRectF
 from PySide6.QtGui import QColor, QPainter
 
 from allotrace.analysis.marks import Marks
+from allotrace.analysis.thinning import Spikes
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
@@ -77,16 +78,19 @@ class MemoryPane(Pane):
         self.reserved = holdings.reserved.highest(self.edges)[1] if holdings.knows_reserved else self.live
         self._bands = [band.curve.sample(self.rows) for band in holdings.bands]
         self.overlays = {
-            name: self._sample(parts, overlay, holdings.scope.device)
+            name: self._sample(parts, overlay, curve)
             for name, overlay in self.session.overlays.items()
-            if holdings.scope.device in overlay.curves
+            if (curve := overlay.curve_on(holdings.scope.device))
         }
         self._levels = min(int(marks.depth.max(initial=-1)) + 1, MARK_LEVELS)
         self._ceiling = (self._levels + 1) * self._line + 6
         live, reserved = int(self.live.max()), int(self.reserved.max())
         self.fits_reserved = self._wants_reserved
         if self._wants_reserved is None:
-            self.fits_reserved = bool(self.overlays) or holdings.most_reserved <= DWARFED * holdings.peak
+            self.fits_reserved = (
+                any(self.session.overlays[name].times is None for name in self.overlays)
+                or holdings.most_reserved <= DWARFED * holdings.peak
+            )
         highest = max(
             16, live, reserved * bool(self.fits_reserved), *(int(some.max()) for some in self.overlays.values())
         )
@@ -98,14 +102,14 @@ class MemoryPane(Pane):
         self._grid = [float(self.y_of(float(value))) for value in values]
         self.set_ticks([(y, format_bytes(value)) for y, value in zip(self._grid[1:], values[1:], strict=True)])
 
-    def _sample(self, parts: Parts, overlay: Overlay, device: int) -> Pixels:
+    def _sample(self, parts: Parts, overlay: Overlay, curve: Spikes) -> Pixels:
         edges = self.edges
         if overlay.times is not None:
             times = parts.analysis.events.time[np.minimum(edges, len(parts.analysis.events) - 1)]
             if parts.axis.by_time:
                 times = np.ceil(self.place_at(np.arange(len(edges)))).astype(np.int64)
-            edges = np.searchsorted(overlay.times[device], times)
-        values = overlay.curves[device].highest(edges)[1]
+            edges = np.searchsorted(overlay.times, times)
+        values = curve.highest(edges)[1]
         return values if overlay.failed_row == NONE else np.where(self.edges[:-1] > overlay.failed_row, 0, values)
 
     def _overlay_colours(self) -> dict[str, str]:

@@ -89,6 +89,8 @@ class Menus:
         menu.addSeparator()
         self._add(menu, "Scale memory to live or to reserved", window.plots.memory.toggle_scale, "R")
         self._add(menu, "Next device or pool", window.bar.next_scope, "M")
+        self._add(menu, "Next process of the run", window.bar.processes.next_process, "Shift+M")
+        self._add(menu, "Overlay the other processes", window.bar.processes.overlay.toggle, "O")
         self._add(menu, "Switch between time and event order", window.bar.next_axis, "T")
         menu.addSeparator()
         themes = QActionGroup(menu)

@@ -6,6 +6,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.analysis.accounts import HOST
 from allotrace.analysis.curves import Curve
 from allotrace.analysis.thinning import Spikes
 from allotrace.trace.model import Trace
@@ -14,13 +15,18 @@ from allotrace.trace.schema import NONE
 
 @dataclass(frozen=True)
 class Overlay:
-    curves: dict[int, Spikes]  # by device
-    times: dict[int, NDArray[np.int64]] | None = None  # of each step; without them, a step's row is the recording's
+    curves: dict[int | None, Spikes]  # by device; None is for any
+    times: NDArray[np.int64] | None = None  # of each step; without them, a step's row is the recording's
     failed_row: int = NONE
+
+    def curve_on(self, device: int) -> Spikes | None:
+        return None if device == HOST else self.curves.get(device, self.curves.get(None))
 
     @classmethod
     def of_replay(cls, replayed: Trace, curves: dict[int, Curve], failed_row: int | None) -> Self:
         # The allocator's own calls have no origin, and count with the last event that has one.
         origin = np.maximum.accumulate(np.maximum(replayed.events.origin, 0))
-        moved = {device: Spikes(Curve(origin[curve.rows], curve.bytes)) for device, curve in curves.items()}
+        moved: dict[int | None, Spikes] = {
+            device: Spikes(Curve(origin[curve.rows], curve.bytes)) for device, curve in curves.items()
+        }
         return cls(moved, None, NONE if failed_row is None else failed_row)

@@ -11,6 +11,7 @@ from allotrace.trace.model import Trace
 from allotrace.trace.reader import _read
 from allotrace.viewer.jobs import Job
 from allotrace.viewer.parts import Parts
+from allotrace.viewer.run_files import first_trace
 
 HEAD_BATCHES: Final = 2
 LARGE_BATCHES: Final = 12
@@ -21,8 +22,13 @@ class Reading:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.head: Job[Parts | None] = Job(lambda _: _head_of(path))
-        self.whole: Job[Trace] = Job(lambda job: load_trace(path, job.progress), self.head.thread)
+        """For a folder, this becomes the trace that is shown first."""
+        self.head: Job[Parts | None] = Job(lambda _: _head_of(first_trace(path)))
+        self.whole: Job[Trace] = Job(self._read, self.head.thread)
+
+    def _read(self, job: Job[Trace]) -> Trace:
+        self.path = first_trace(self.path)
+        return load_trace(self.path, job.progress)
 
 
 class _FirstBatches:

@@ -7,10 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.accounts import HOST, NO_STACK, Accounts
+from allotrace.analysis.accounts import HOST, NO_STACK, OLDER, Accounts
 from allotrace.analysis.address_space import AddressSpace
 from allotrace.analysis.curves import Curve
-from allotrace.analysis.site_totals import sites_of
+from allotrace.analysis.site_totals import OLDER_SITE, sites_of
 from allotrace.analysis.sites import describe
 from allotrace.analysis.thinning import Spikes
 from allotrace.analysis.wording import kernel_name
@@ -54,7 +54,7 @@ def frame_name(frame: Frame) -> str:
 
 
 def site_name(analysis: Analysis, site: int) -> str:
-    return frame_name(analysis.trace.stacks.frames[site]) if site >= 0 else NO_STACK
+    return frame_name(analysis.trace.stacks.frames[site]) if site >= 0 else OLDER if site == OLDER_SITE else NO_STACK
 
 
 @dataclass(frozen=True)
@@ -130,10 +130,11 @@ class Holdings:
             return []
         table, peak = analysis.blocks, self.peak_row
         size, alloc, free = table.size[self.blocks], table.alloc[self.blocks], table.free[self.blocks]
+        slots = sites - OLDER_SITE
         free[free == NONE] = len(analysis.events)
-        at_peak = np.bincount(sites + 1, size * ((alloc <= peak) & (free > peak)))
-        area = np.bincount(sites + 1, size.astype(np.float64) * (free - alloc))
+        at_peak = np.bincount(slots, size * ((alloc <= peak) & (free > peak)))
+        area = np.bincount(slots, size.astype(np.float64) * (free - alloc))
         share = at_peak / max(at_peak.sum(), 1) + area / max(area.sum(), 1)
         chief = np.argsort(-share, kind="stable")[: min(NAMED_SITES, np.count_nonzero(share))]
-        lifetime = area[chief] / np.bincount(sites + 1, size)[chief]
-        return [int(slot) - 1 for slot in chief[np.argsort(-lifetime, kind="stable")]]
+        lifetime = area[chief] / np.bincount(slots, size)[chief]
+        return [int(slot) + OLDER_SITE for slot in chief[np.argsort(-lifetime, kind="stable")]]

@@ -1,19 +1,26 @@
 """What each call site allocated."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Final, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.study import Analysis
 from allotrace.trace.events import Mask, Rows
-from allotrace.trace.schema import NONE
+from allotrace.trace.schema import NONE, Flag
+
+OLDER_SITE: Final = -2
+"""The block was there when the trace began, and came with no stack."""
 
 
 def sites_of(analysis: Analysis, blocks: Rows) -> NDArray[np.int32]:
-    """Where each block was allocated: an index into `stacks.frames`, or -1."""
-    return analysis.sites.site[analysis.events.stack[analysis.blocks.alloc[blocks]]]
+    """Where each block was allocated: an index into `stacks.frames`, NONE or OLDER_SITE."""
+    rows = analysis.blocks.alloc[blocks]
+    sites: NDArray[np.int32] = analysis.sites.site[analysis.events.stack[rows]]
+    unknown = np.flatnonzero(sites == NONE)
+    sites[unknown[analysis.events.has(Flag.IMPLICIT, rows[unknown])]] = OLDER_SITE
+    return sites
 
 
 @dataclass(frozen=True)
@@ -29,7 +36,7 @@ class SiteTotals:
     @classmethod
     def of(cls, analysis: Analysis, blocks: Rows, rows: list[int]) -> Self:
         table = analysis.blocks
-        slots, room = sites_of(analysis, blocks) + 1, len(analysis.trace.stacks.frames) + 1
+        slots, room = sites_of(analysis, blocks) - OLDER_SITE, len(analysis.trace.stacks.frames) - OLDER_SITE
         sizes, alloc, free = table.size[blocks], table.alloc[blocks], table.free[blocks]
         counts = np.bincount(slots, minlength=room)
         used = np.flatnonzero(counts)
@@ -44,4 +51,4 @@ class SiteTotals:
         winners = np.flatnonzero(sizes == most[slots])
         np.minimum.at(largest, slots[winners], blocks[winners].astype(largest.dtype))
         live = [total((alloc <= row) & ((free == NONE) | (free > row))) for row in rows]
-        return cls(used - 1, counts[used], total(slice(None)), live, largest[used])
+        return cls(used + OLDER_SITE, counts[used], total(slice(None)), live, largest[used])

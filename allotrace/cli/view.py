@@ -38,11 +38,13 @@ def view(
             "there is no display to open a window on. Add `--screenshot FILE.png` for a picture, connect with "
             "`ssh -X`, or copy the trace to your own machine: the viewer needs no GPU."
         )
-    if path and not os.path.exists(path):
-        raise UserError(f"cannot read {path}: No such file or directory")
 
+    from allotrace.trace.recovery import recover_for
     from allotrace.viewer.reading import Reading
 
+    # A killed run's trace may not exist until its journal has been recovered.
+    if path and not os.path.exists(path) and not os.path.exists(recover_for(path)):
+        raise UserError(f"cannot read {path}: No such file or directory")
     # A large trace is read while Qt loads.
     reading = Reading(path) if path else None
     os.environ["PYQTGRAPH_QT_LIB"] = "PySide6"

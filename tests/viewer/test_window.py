@@ -173,6 +173,38 @@ def test_absurd_values_do_not_stop_it(viewer):
     visit_everything(viewer)
 
 
+def test_a_runs_processes_are_switched_and_overlaid_on_one_clock(viewer, tmp_path):
+    def worker(rank, size, started, run="job"):
+        story = Story(run=run, pid=100 + rank, started=started, settings={"RANK": str(rank)})
+        story.free(story.malloc(size * MIB, time=40), time=60)
+        story.sync(time=100)
+        return viewer.tell(story, f"trace.{rank}.arrow")
+
+    worker(7, 64, 1, run="an earlier job")
+    assert not viewer.window.bar.processes.choice.isVisible()
+    paths = [worker(0, 2, 10**9), worker(1, 8, 10**9 + 30_000), worker(10, 4, 10**9)]
+    viewer.open(tmp_path)
+    choice, memory = viewer.window.bar.processes.choice, viewer.plots.memory
+    assert viewer.session.path in paths
+    assert [choice.itemText(index) for index in range(choice.count())] == ["rank 0", "rank 1", "rank 10"]
+
+    viewer.open(paths[0])
+    viewer.press("O")
+    assert list(memory.overlays) == ["rank 1, live", "rank 10, live"]
+    at = [int(memory.x_of(time)) for time in (50_000, 80_000)]
+    assert (list(memory.live[at]), list(memory.overlays["rank 1, live"][at])) == ([2 * MIB, 0], [0, 8 * MIB])
+
+    viewer.press("Shift+M")
+    assert (viewer.session.path, choice.currentText(), memory.live.max()) == (paths[1], "rank 1", 8 * MIB)
+    assert list(memory.overlays) == ["rank 0, live", "rank 10, live"]
+    viewer.press("O")
+    assert memory.overlays == {}
+    paths[2].write_bytes(b"")
+    viewer.press("O")
+    assert list(memory.overlays) == ["rank 0, live"]
+    assert "is empty" in viewer.complaint().text()
+
+
 def test_an_rmm_log(viewer):
     viewer.open(ROOT / "tests/data/rmm_training.dev0.csv")
     assert viewer.plots.memory.live.max() == 1_470_903_192
