@@ -51,7 +51,7 @@ class _Assembly:
             self._addresses[chosen] = _shifted(outcome.addresses, shift)
             for request, _, free in outcome.failures.tolist():
                 self._free_at_failure[int(chosen[first if request == NONE else request])] = free
-            own = outcome.calls.copy()
+            own = outcome.calls.view(np.uint8).copy().view(CALL)
             builders.append(own["request"] == NONE)
             own["request"] = chosen[np.where(builders[-1], first, own["request"])]
             own["address"] = _shifted(own["address"], shift)
@@ -60,7 +60,8 @@ class _Assembly:
             next_event = max(next_event, int(own["cuda_event"].max(initial=NONE)) + 1)
             calls.append(own)
             devices.append(np.full(len(own), device, np.int16))
-        self._calls, self._builds, self._devices = map(np.concatenate, (calls, builders, devices))
+        self._calls = np.concatenate([own.view(np.uint8) for own in calls]).view(CALL)  # records would copy slowly
+        self._builds, self._devices = np.concatenate(builders), np.concatenate(devices)
 
     def _vacant_regions(self) -> list[int]:
         """Where new addresses cannot be mistaken for those that stay as recorded."""
@@ -79,9 +80,9 @@ class _Assembly:
     def trace(self, last_row: int, meta: Meta) -> Trace:
         plan, requests = self._plan, self._plan.requests
         rows = np.flatnonzero(self._happened()[: last_row + 1])
-        asked = requests[self._calls["request"]]
+        asked = requests.take(self._calls["request"])
         reached = (asked["row"] <= last_row) | self._builds
-        calls, asked, builds = self._calls[reached], asked[reached], self._builds[reached]
+        calls, asked, builds = self._calls.compress(reached), asked.compress(reached), self._builds[reached]
         # A pool's allocation is logged after its own calls, and its free before them.
         side = np.where((asked["kind"] == Kind.RELEASE) | (calls["op"] == Op.PREFETCH), 1, -1)
         side[(calls["op"] == Op.PREFETCH) & (self._spec.name != "prefetch")] = -1
@@ -106,10 +107,9 @@ class _Assembly:
         _space_out(events, covering[covering != NONE])
         BlockNumbering().fill(events)
 
-        pointers = plan.trace.pointers.copy()
-        every = np.arange(len(pointers))
-        self._move(plan.pointee, every, every, pointers["address"], pointers["memory"])
-        pointers, shapes = carried(pointers, row_of), carried(plan.trace.shapes, row_of)
+        pointers, shapes = carried(plan.trace.pointers, row_of), carried(plan.trace.shapes, row_of)
+        kept = np.flatnonzero(row_of[plan.trace.pointers["row"]] != NONE)
+        self._move(plan.pointee, kept, np.arange(len(kept)), pointers["address"], pointers["memory"])
         return Trace(meta, events, pointers, shapes, list(plan.trace.names), plan.trace.labels, plan.trace.stacks)
 
     def _happened(self) -> Mask:
@@ -140,8 +140,8 @@ class _Assembly:
                 events.result[row], events.address[row], events.value[row] = Result.OUT_OF_MEMORY, 0, free_bytes
         if self._spec.pool.library != "rmm":
             # These give a block back to the stream that allocated it, whichever stream the program names.
-            releases = requests[requests["kind"] == Kind.RELEASE]
-            releases = releases[row_of[releases["row"]] != NONE]
+            releases = requests.compress(requests["kind"] == Kind.RELEASE)
+            releases = releases.compress(row_of[releases["row"]] != NONE)
             events.stream[row_of[releases["row"]]] = requests["stream"][releases["partner"]]
 
     def _judge_hints(self, events: Events, rows: Rows, places: Rows) -> None:

@@ -119,7 +119,7 @@ def fit(replayer: Replayer, spec: Spec) -> Fit:
     paged = spec.base == "managed"
     card = max((o.peak_card_bytes + paged * o.peak_reserved_bytes for o in outcomes.values()), default=0)
     card = max(-(-card // MIB), 0 if has_knob else found.smallest, 1) * MIB
-    checked = replayer.on_card(card).run(sized)
+    checked = replayer.on_card(card).run(sized, timed=False)
     blocks = plan.analysis.blocks
     libraries = {plan.analysis.trace.meta.pools[pool].library for pool in np.unique(blocks.pool[blocks.on_device])}
     return Fit(
@@ -139,7 +139,7 @@ def fit(replayer: Replayer, spec: Spec) -> Fit:
 
 def _least_demand(plan: Plan, device: int) -> int:
     """No allocator can do with less than the bytes that are live at once."""
-    return plan.demand(device, Kind.ALLOCATE, ~plan.on(device)[1]["may_fail"]).peak
+    return plan.peak_demand(device, Kind.ALLOCATE, ~plan.on(device)[1]["may_fail"])
 
 
 def _resized(spec: Spec, size: int) -> Spec:

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.curves import Curve
+from allotrace.analysis.conventions import Trust
 from allotrace.analysis.failures import Failures
 from allotrace.analysis.failures import Outcome as Sequel
 from allotrace.replay.requests import REQUEST, Kind
@@ -81,18 +81,16 @@ class Plan:
         chosen = np.flatnonzero(self.device == device)
         if len(chosen) == len(self.requests):
             return chosen, self.requests
-        table = self.requests[chosen]
+        table = self.requests.take(chosen)
         table["partner"] = np.where(table["partner"] == NONE, NONE, np.searchsorted(chosen, table["partner"]))
         return chosen, table
 
-    def demand(self, device: int, kind: Kind = Kind.ALLOCATE, among: Mask | bool = True) -> Curve:
-        """The bytes that one device's requests hold, by the plan's rows."""
+    def peak_demand(self, device: int, kind: Kind = Kind.ALLOCATE, among: Mask | bool = True) -> int:
+        """The most bytes that one device's requests of this kind hold at once."""
         _, table = self.on(device)
-        ends = np.full(len(table), NONE, np.int32)
-        undoing = table[table["partner"] != NONE]
-        ends[undoing["partner"]] = undoing["row"] + undoing["may_fail"]
-        chosen = (table["kind"] == kind) & among
-        return Curve.of(table["row"][chosen], ends[chosen], table["size"][chosen].astype(np.int64))
+        counts = np.append((table["kind"] == kind) & among, False)
+        signs = counts[:-1].astype(np.int64) - counts[table["partner"]]
+        return int(np.cumsum(signs * table["size"].astype(np.int64)).max(initial=0))
 
     def was_overcome(self, row: int) -> bool:
         """Whether the recorded program got over the failure at this row, by asking again or making do with less."""
@@ -295,7 +293,12 @@ class Plan:
         self.target.request[self.requests["row"][tried]] = np.where(partners == NONE, tried, partners)
         self.source = anchors(np.where(events.op == Op.COPY, blocks.source[events.origin], NONE), events.source)
 
-        pointee = blocks.pointee[self.row_of[self.analysis.trace.pointers["row"]] != NONE]
+        is_kept = self.row_of[self.analysis.trace.pointers["row"]] != NONE
+        pointee = blocks.pointee[is_kept]
+        # A word may be the end of the block before it. The new layout would hide that, so the doubt goes along.
+        arguments, is_doubted = self.analysis.arguments, np.zeros(len(is_kept), bool)
+        is_doubted[arguments.index[arguments.trust == Trust.DOUBTFUL]] = True
+        pointers["flags"][is_doubted[is_kept]] |= np.uint8(PointerFlag.NOISY_SLOT)
         self.pointee = anchors(pointee, pointers["address"])
         # The slab is gone, and what this pointed at was never a block.
         orphans: Mask = of_blocks(self._selection.old_slabs, pointee)
@@ -306,7 +309,7 @@ class Plan:
 def carried(table: NDArray[np.void], row_of: Rows) -> NDArray[np.void]:
     """A table of pointers or shapes with its rows renumbered, less the records whose row became NONE."""
     rows = row_of[table["row"]]
-    kept: NDArray[np.void] = table[rows != NONE]
+    kept: NDArray[np.void] = table.compress(rows != NONE)  # several times faster than indexing, for records
     kept["row"] = rows[rows != NONE]
     return kept
 

@@ -35,15 +35,17 @@ def replay(
     device_memory: int | None = None,
     oversubscribe: bool = False,
     confirm: bool = False,
+    timed: bool = True,
     progress: Progress | None = None,
 ) -> Result:
     """Run the trace under the allocator `mr`, and check what happens.
 
     `device_memory` is the size of the card to ask about. `progress` is called with a fraction, and may raise to cancel.
+    On a GPU, `timed` costs a second run.
     Any thread may call this: CUDA is touched only in child processes.
     """
     replayer = Replayer(trace, backend, device_memory=device_memory, oversubscribe=oversubscribe)
-    return replayer.run(mr, confirm=confirm, progress=progress)
+    return replayer.run(mr, confirm=confirm, timed=timed, progress=progress)
 
 
 def _part_of(report: Progress, start: float, share: float) -> Progress:
@@ -82,7 +84,9 @@ class Replayer:
         other.plan, other._device_memory = self.plan, device_memory
         return other
 
-    def run(self, mr: Spec | str, *, confirm: bool = False, progress: Progress | None = None) -> Result:
+    def run(
+        self, mr: Spec | str, *, confirm: bool = False, timed: bool = True, progress: Progress | None = None
+    ) -> Result:
         spec = parse_spec(str(mr))
         report = progress or (lambda _: None)
         report(0.0)
@@ -94,7 +98,7 @@ class Replayer:
         specs, outcomes, refusal = {}, {}, ""
         for device in plan.devices:
             room = self._room(device, card)
-            specs[device] = spec.sized(room, plan.demand(device).peak)
+            specs[device] = spec.sized(room, plan.peak_demand(device))
             outcomes[device] = simulate(plan.on(device)[1], specs[device], room, plan.default_streams[device])
             refusal = refusal or self._refusal(spec, outcomes[device], room)
             report(0.2)
@@ -102,7 +106,8 @@ class Replayer:
         if card and not refusal:
             for done, device in enumerate(plan.devices):
                 jobs[device] = gpu.Job(plan, device, specs[device], card, self._device_memory, self._oversubscribe)
-                outcomes[device] = jobs[device].run(_part_of(report, 0.2 + 0.6 * done / len(specs), 0.6 / len(specs)))
+                part = _part_of(report, 0.2 + 0.6 * done / len(specs), 0.6 / len(specs))
+                outcomes[device] = jobs[device].run(part, timed)
 
         fullest = max(outcomes, key=lambda device: outcomes[device].peak_reserved_bytes, default=None)
         resolved = spec.sized(None, 0) if fullest is None else specs[fullest]
@@ -202,8 +207,8 @@ class Replayer:
         table = plan.on(device)[1]
         served = (outcome.addresses != 0) & ((table["row"] <= last_row) | (last_row == NONE))
         result.peak_reserved_bytes = outcome.peak_reserved_bytes
-        result.peak_live_bytes = plan.demand(device, Kind.ALLOCATE, served).peak
-        result.peak_other_bytes = plan.demand(device, Kind.HOLD, served).peak
+        result.peak_live_bytes = plan.peak_demand(device, Kind.ALLOCATE, served)
+        result.peak_other_bytes = plan.peak_demand(device, Kind.HOLD, served)
         if all(each.seconds is not None for each in outcomes.values()):
             result.seconds = sum(each.seconds or 0 for each in outcomes.values())
             result.allocator_seconds = sum(each.allocator_seconds or 0 for each in outcomes.values())

@@ -1,6 +1,5 @@
 """Decides which blocks would come from the new allocator, and which events would go away with the old one."""
 
-import re
 from functools import cached_property
 from typing import Final
 
@@ -8,13 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.sites import library_of
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
 
-_VENDOR: Final = re.compile(
-    r"(cublas|cudnn|cufft|curand|cusolver|cusparse|cutensor|cufile|nccl|nvshmem|nvinfer|uc[tpx])"
-)
 _EVENT_OPS: Final = (Op.EVENT_CREATE, Op.EVENT_RECORD, Op.EVENT_QUERY, Op.EVENT_SYNC, Op.EVENT_DESTROY)
 
 
@@ -49,7 +44,8 @@ class Selection:
             # The direct calls of a program that has a pool are its libraries' own, or meant to avoid the pool.
             movable, tried_again = blocks.pool != 0, events.pool[failed] != 0
         else:
-            movable, tried_again = self._is_plain(blocks.alloc), self._is_plain(failed)
+            movable = ~analysis.ownership.is_opaque & ~events.has(Flag.VIRTUAL, blocks.alloc)
+            tried_again = ~np.isin(self._callers(failed), self._callers(blocks.alloc[candidates & ~movable]))
             shared = blocks.target[events.where(Op.SHARE)]
             movable[shared[shared != NONE]] = False
 
@@ -59,12 +55,11 @@ class Selection:
         self.failed_elsewhere: Rows = failed[~tried_again & (events.memory[failed] != Memory.MANAGED)]
         """Direct requests that failed, perhaps because of what the old allocator held."""
 
-    def _is_plain(self, rows: Rows) -> Mask:
-        """Direct allocations that the program could hand to an allocator."""
+    def _callers(self, rows: Rows) -> NDArray[np.str_]:
+        """The binaries that made these calls."""
         frames = self._analysis.trace.stacks.frames
-        is_vendors = np.array([bool(_VENDOR.match(library_of(frame))) for frame in frames], bool)
-        callers = self._analysis.sites.caller[self._events.stack[rows]]
-        return ~of_blocks(is_vendors, callers) & ~self._events.has(Flag.VIRTUAL, rows)
+        callers, which = np.unique(self._analysis.sites.caller[self._events.stack[rows]], return_inverse=True)
+        return np.array([frames[caller].module if caller >= 0 else "" for caller in callers], str)[which]
 
     def _belongs_to_a_graph(self) -> Mask:
         """A graph goes on using such memory after its free, which only the allocator that made it allows."""

@@ -35,12 +35,12 @@ def carry_out(folder: Path, device: Device, stamp: Callable[[int], object]) -> d
     stamp(len(steps))
     try:
         allocator = make_allocator(spec, limit)
+        device.sync()
     except MemoryError as error:
         failures.append((NONE, reason_for(error, spec, limit), free_bytes(0)))
         return answer
     finally:
         stamp(NONE)
-    device.sync()
     performer = (Prover if orders["race"] else Performer)(device, allocator, np.load(folder / "touches.npy"), addresses)
     # PyTorch never destroys a stream, and so may sync any that it has seen.
     performer.card_bytes, performer.keeps_streams = orders["card_bytes"], spec.name == "torch"
@@ -87,6 +87,8 @@ def main() -> None:
         stamp(NONE)
         answer = {"crash": str(error).strip().partition("\n")[0] or type(error).__name__}
     Path("answer.json").write_text(json.dumps(answer))
+    # Tearing the libraries down is slow, and the parent reads the recorder's journal as it is.
+    os._exit(0)
 
 
 if __name__ == "__main__":

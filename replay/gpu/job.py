@@ -48,7 +48,7 @@ class Job:
     def script(self) -> Script:
         return Script(self.plan, self.device)
 
-    def run(self, progress: Callable[[float], None], timed: bool = True) -> Outcome:
+    def run(self, progress: Callable[[float], None], timed: bool) -> Outcome:
         """Once under the recorder, to see the allocator's own calls, and once without it, to time them."""
         with self._folder() as folder:
             answer = self._perform(folder, lambda part: progress(part / 2), recorded=True)
@@ -84,7 +84,7 @@ class Job:
         if self.spec.base == "managed" and self.oversubscribe:
             return None
         room = self.device_memory or (self.card.free_bytes if self.spec.base == "managed" else None)
-        held = self.plan.demand(self.device, Kind.HOLD, ~self.script.requests["may_fail"]).peak
+        held = self.plan.peak_demand(self.device, Kind.HOLD, ~self.script.requests["may_fail"])
         return room and max(room - held, 0)
 
     @contextmanager

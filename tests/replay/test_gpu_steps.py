@@ -268,10 +268,10 @@ def test_a_larger_card_than_this_one_is_left_to_the_model(monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("mr", ["pool,initial=4MiB", "arena,size=16MiB"])
 def test_a_predicted_race_is_confirmed(mr):
-    result = replay(safe_until_pooled()[0].trace(), mr, confirm=True)
+    result = replay(safe_until_pooled()[0].trace(), mr, confirm=True, timed=False)
     assert result.confirmed == {0: True}
     assert "kernel fill" in result.findings[0].details[-1]
-    assert replay(safe_until_pooled(fixed=True)[0].trace(), mr, confirm=True).confirmed == {}
+    assert replay(safe_until_pooled(fixed=True)[0].trace(), mr, confirm=True, timed=False).confirmed == {}
 
 
 @pytest.mark.gpu
@@ -281,7 +281,7 @@ def test_a_race_with_no_next_tenant_is_not_reproduced():
     story.sync()
     story.launch(story.stream(), block)
     story.deallocate(block)
-    assert replay(story.trace(), "pool,initial=4MiB", confirm=True).confirmed == {0: False}
+    assert replay(story.trace(), "pool,initial=4MiB", confirm=True, timed=False).confirmed == {0: False}
 
 
 @pytest.mark.gpu
@@ -291,4 +291,4 @@ def test_a_data_race_is_confirmed():
     story.sync()
     story.memset(block, story.stream())
     story.memset(block, story.stream())
-    assert replay(story.trace(), "cuda", confirm=True).confirmed == {0: True}
+    assert replay(story.trace(), "cuda", confirm=True, timed=False).confirmed == {0: True}

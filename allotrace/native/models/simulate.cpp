@@ -83,6 +83,7 @@ class Simulation {
         chain_.push_back(make(card, level, chain_.empty() ? nullptr : chain_.back().get()));
     });
     if (!is_built) return;
+    card.log(Op::DeviceSync);  // a first slab from CUDA's own pool is then good on every stream
     for (card.request = 0; card.request < requests_.count; ++card.request) {
       const Request& request = requests_[card.request];
       if (!attempt([&] { serve(request); }) && !request.may_fail) return;

@@ -1,0 +1,54 @@
+"""Times a replay on each model, on a synthetic training run.
+
+python benchmarks/replay_model.py --events 2000000
+"""
+
+import argparse
+from dataclasses import replace
+from itertools import pairwise
+from time import process_time
+
+from synthetic import training_trace
+
+from allotrace.analysis import Analysis
+from allotrace.replay import parse_spec
+from allotrace.replay.assembly import assemble
+from allotrace.replay.fit import CANDIDATES
+from allotrace.replay.model import simulate
+from allotrace.replay.plan import Plan
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--events", type=int, default=2_000_000)
+    parser.add_argument("--streams", type=int, default=8)
+    parser.add_argument("--live-blocks", type=int, default=10_000)
+    parser.add_argument("--mr", action="append")
+    arguments = parser.parse_args()
+    trace = training_trace(arguments.events, arguments.streams, arguments.live_blocks)
+
+    began = process_time()
+    plan = Plan(Analysis(trace))
+    planning = process_time() - began
+    print(
+        f"{len(trace):,} events, {len(plan.requests):,} requests. Seconds of CPU; the plan takes {planning:.2f} once."
+    )
+    print(f"{'allocator':24}   model  assembly   check  M events/s  with the check")
+    for mr in arguments.mr or CANDIDATES:
+        spec = parse_spec(mr).sized(None, plan.peak_demand(0))
+        marks = [process_time()]
+        outcome = simulate(plan.requests, spec, None, plan.default_streams[0])
+        marks.append(process_time())
+        meta = replace(trace.meta, pools=[*trace.meta.pools, spec.pool])
+        replayed = assemble(plan, spec, {0: outcome}, len(plan.trace) - 1, meta)
+        marks.append(process_time())
+        findings = Analysis(replayed).findings
+        marks.append(process_time())
+        model, assembly, check = (after - before for before, after in pairwise(marks))
+        rates = [len(trace) / 1e6 / (planning + model + assembly + extra) for extra in (0, check)]
+        alarms = [finding.kind for finding in findings if finding.severity != "note"]
+        print(f"{mr:24}{model:8.2f}{assembly:10.2f}{check:8.2f}{rates[0]:12.2f}{rates[1]:16.2f}  {' '.join(alarms)}")
+
+
+if __name__ == "__main__":
+    main()
