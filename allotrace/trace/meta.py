@@ -35,6 +35,8 @@ class Meta:
     source: str = "recording"  # recording, replay, rmm-log or torch-snapshot
     command: list[str] = field(default_factory=list)
     run: str = ""  # shared by all processes of one run
+    launch: str = ""  # shared by those that one command started; a job on several hosts has several
+    worker: str = ""  # the name of the Dask worker that this process was
     host: str = ""
     pid: int = 0
     started: int = 0  # ns since the Unix epoch; 0 when unknown

@@ -12,7 +12,9 @@ def meta_from_notes(notes: Iterable[tuple[str, str]]) -> Meta:
     devices: dict[int, Device] = {}
     for key, value in notes:
         match key.split(".", 2):
-            case ["run" | "host" as name]:
+            case ["run"]:
+                meta.run, meta.launch = value.partition("-")[0], value.rpartition("-")[2]  # see record/run.py
+            case ["host" | "worker" as name]:
                 setattr(meta, name, value)
             case ["pid"]:
                 meta.pid = int(value)
