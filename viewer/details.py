@@ -8,6 +8,7 @@ from typing import Final
 import numpy as np
 
 from allotrace.analysis import Finding
+from allotrace.analysis.lanes import on_memory
 from allotrace.analysis.lives import Life, blocks_of
 from allotrace.analysis.sites import is_cuda_itself, is_users, library_of
 from allotrace.analysis.wording import describe_event
@@ -73,7 +74,9 @@ class Details(Document):
             self.line().dim(f"In the replay under {session.selection.source}, shown on the recording's events.")
         self.line(gap=4).add(sentence(finding.message))
         if finding.fix:
-            self.line(gap=6).add("Fix: ", bold=True).add(finding.fix)
+            self.line(gap=6).add("Fix: ", bold=True)
+            for place, piece in enumerate(finding.fix.split("`")):
+                self.add(piece, fixed=place % 2 == 1)
         for detail in finding.details:
             self.line(gap=4).dim(detail)
         for number, op in enumerate(finding.ops, 1):
@@ -101,7 +104,7 @@ class Details(Document):
             self.line(gap=3).add(label if whole else label[:100], session.theme.dim, fixed=True)
             self.add("" if whole else " more…", link=partial(self._toggle, "kernel"))
         for name, column in (("Address", events.address), ("Source", events.source)):
-            if column[row]:
+            if column[row] and on_memory(events, row) and (name == "Address" or events.op[row] == Op.COPY):
                 self.line().add(f"{name} ").add(f"{int(column[row]):#x}", fixed=True)
                 self.dim(f"  {int(events.size[row]):,} bytes" if events.size[row] and name == "Address" else "")
         for other in parts.waits.partners(row)[:MOST_USES].tolist() if parts.waits else ():

@@ -8,7 +8,7 @@ from PySide6.QtCore import Qt, QTimer
 from PySide6.QtWidgets import QHBoxLayout, QLabel, QLineEdit, QVBoxLayout, QWidget
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.lanes import kinds_of
+from allotrace.analysis.lanes import kinds_of, on_memory
 from allotrace.analysis.search import search
 from allotrace.analysis.wording import describe_event, kernel_name
 from allotrace.report.terminal import plural
@@ -33,6 +33,12 @@ def _columns(session: Session, analysis: Analysis) -> list[Column]:
     def site_key(rows: Rows) -> NDArray[Any]:
         return ranks([*map(frame_name, trace.stacks.frames), ""])[analysis.sites.site[events.stack[rows]]]
 
+    def address(rows: Rows | int) -> Any:
+        return events.address[rows] * on_memory(events, rows)
+
+    def size(rows: Rows | int) -> Any:
+        return events.size[rows] * on_memory(events, rows)
+
     def stream_text(row: int) -> str:
         return "" if events.stream[row] == NONE else analysis.streams.name(events.stream[row]).removeprefix("the ")
 
@@ -51,15 +57,15 @@ def _columns(session: Session, analysis: Analysis) -> list[Column]:
         Column(
             "Address",
             14,
-            lambda row: f"{int(events.address[row]):#x}" if events.address[row] else "",
-            lambda rows: events.address[rows],
+            lambda row: f"{int(events.address[row]):#x}" if address(row) else "",
+            address,
             True,
         ),
         Column(
             "Size",
             9,
-            lambda row: format_bytes(int(events.size[row])) if events.size[row] else "",
-            lambda rows: events.size[rows],
+            lambda row: format_bytes(int(events.size[row])) if size(row) else "",
+            size,
             True,
         ),
         Column(

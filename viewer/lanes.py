@@ -19,7 +19,7 @@ from allotrace.viewer.legend import Entry
 from allotrace.viewer.pane import MARGIN, Pane
 from allotrace.viewer.parts import Parts
 from allotrace.viewer.session import Session
-from allotrace.viewer.theme import faded, ink_on
+from allotrace.viewer.theme import ink_on
 
 MOST_ARROWS: Final = 80
 PIXELS_PER_BOX: Final = 7
@@ -41,6 +41,7 @@ class LanesPane(Pane):
     def __init__(self, session: Session) -> None:
         super().__init__(session, "Streams and threads")
         self.bar = QScrollBar(Qt.Orientation.Vertical, self)
+        self.bar.hide()
         self.bar.valueChanged.connect(self.refresh)
         self._line = self.fontMetrics().height()
         self._pitch, self._box_height = self._line + 8, self._line + 2
@@ -194,7 +195,7 @@ class LanesPane(Pane):
         inside, beside = np.minimum(right, limit) - left, limit - right
         for k in np.flatnonzero(np.maximum(inside, beside) > 36).tolist():
             name = _short_name(trace, int(rows[k]))
-            if inside[k] >= min(beside[k], painter.fontMetrics().horizontalAdvance(name[:300]) + 6):
+            if inside[k] >= min(beside[k], 90, painter.fontMetrics().horizontalAdvance(name[:300]) + 6):
                 colour, start, room = ink_on(theme.kind(kinds[k])), left[k], inside[k]
             else:
                 colour, start, room = theme.dim, right[k], beside[k]
@@ -209,8 +210,8 @@ class LanesPane(Pane):
             QRectF(x, y, width, self._box_height) for x, y, width in np.column_stack([left, top, right - left]).tolist()
         ]
 
-    def _paint_arrow(self, painter: QPainter, line: QPen, first: QRectF, second: QRectF) -> QPointF:
-        """From the end of one call to the start of another. Returns the arrow's middle."""
+    def _paint_arrow(self, painter: QPainter, line: QPen, first: QRectF, second: QRectF) -> QRectF:
+        """From the end of one call to the start of another. Returns the room that the arrow takes."""
         down = np.sign(second.top() - first.top()) * first.height() / 2
         tail = QPointF(min(first.right(), second.left()), first.center().y() + down)
         head = QPointF(second.left(), second.center().y() - down)
@@ -219,7 +220,7 @@ class LanesPane(Pane):
             along = head - tail
             tail, head = (tail + along * min(max((x - tail.x()) / run, 0), 1) for x in (-20, self.area.width() + 20))
         draw_arrow(painter, line, tail, head)
-        return (tail + head) / 2
+        return QRectF(tail, head).normalized().adjusted(-2, 0, 2, 0)
 
     def paint_selection(self, painter: QPainter, parts: Parts) -> None:
         assert parts.lanes
@@ -240,19 +241,31 @@ class LanesPane(Pane):
         boxes = self.boxes_of(parts, [op.event for op in finding.ops])
         taken = list(boxes)
         for box in boxes:
-            painter.fillRect(box.intersected(bounds).adjusted(-4, -3, 4, 3), faded(colour, 0.25))
             draw_outline(painter, pen(colour, 2), box.intersected(bounds).adjusted(-2, -1, 2, 1))
+        arrow = None
         if finding.missing_wait:
-            middle = self._paint_arrow(
-                painter, pen(colour, 2, dashed=True), *self.boxes_of(parts, list(finding.missing_wait))
-            )
-            if area.contains(middle):
-                draw_tag(painter, colour, middle, "missing wait", area, taken)
+            ends = self.boxes_of(parts, list(finding.missing_wait))
+            taken.append(arrow := self._paint_arrow(painter, pen(colour, 2, dashed=True), *ends))
+        # Labels go on the outer side of their lanes, which leaves the space between to the arrow.
+        lowest = max((box.top() for box in boxes), default=0)
         for number, (op, box) in enumerate(zip(finding.ops, boxes, strict=True), 1):
             text = f"{'← ' * (box.right() < 0)}{number}. {op.role}{' →' * (box.left() > area.width())}"
-            above = box.top() == min(other.top() for other in boxes[:2]) and box.top() > self._line + 3
-            at = QPointF(box.left(), box.center().y() + (self._line + 5) * (-1 if above else 1))
+            above = box.top() < lowest and box.top() > self._line
+            at = QPointF(
+                (box.intersected(area) or box).center().x(), box.center().y() + (self._line + 4) * (-1 if above else 1)
+            )
             draw_tag(painter, colour, at, text, area, taken)
+        if arrow is not None and area.contains(arrow.center()):
+            half = self.fontMetrics().horizontalAdvance("missing wait") / 2 + 16
+            x = arrow.center().x() if arrow.width() > 6 * half else arrow.right() + half
+            draw_tag(
+                painter,
+                colour,
+                QPointF(x, arrow.center().y()),
+                "missing wait",
+                area,
+                [box for box in taken if box is not arrow],
+            )
 
     def row_at(self, parts: Parts, point: QPointF) -> int:
         assert parts.lanes

@@ -19,6 +19,7 @@ from allotrace.viewer.session import Session
 from allotrace.viewer.theme import faded
 
 MARGIN: Final = 16
+LEAST_HEIGHT: Final = 60
 FAR: Final = 1e6
 """Pixels. Qt's coordinates overflow not far beyond this."""
 
@@ -40,7 +41,7 @@ class Pane(QGraphicsView):
         self.setAcceptDrops(False)  # the window takes them
         self.viewport().setAcceptDrops(False)
         self.setMouseTracking(True)
-        self.setMinimumHeight(60)
+        self.setMinimumHeight(LEAST_HEIGHT)
         self.scale_item = pg.AxisItem(scale_side, maxTickLength=3)
         self.scene().addItem(self.scale_item)
         self.gutter = self.fontMetrics().horizontalAdvance("0x7f0000000000") + 14
@@ -130,8 +131,7 @@ class Pane(QGraphicsView):
             if parts and not self.notice:
                 self.edges = parts.axis.rows(self.place_at(np.arange(self.area.width() + 1)))
                 self.prepare(parts)
-            else:
-                self.set_ticks([])
+            self.scale_item.setVisible(not self.notice)
             self.redraw()
             self.described.emit()
 
@@ -159,7 +159,7 @@ class Pane(QGraphicsView):
         parts, theme, area = self.session.parts, self.session.theme, self.area
         painter.fillRect(rect, QColor(theme.base))
         if self.notice or not parts:
-            draw_notice(painter, theme, QRectF(self.rect()), self.notice)
+            draw_notice(painter, theme, QRectF(self.rect()), self.notice if self.height() >= LEAST_HEIGHT else "")
             return
         ratio = self.devicePixelRatioF()
         if self._picture is None or self._picture.devicePixelRatio() != ratio:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Final
 
-from PySide6.QtCore import QBuffer, QByteArray, QSettings, Qt
+from PySide6.QtCore import QBuffer, QByteArray, QSettings, Qt, QTimer
 from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QGuiApplication, QShowEvent
 from PySide6.QtWidgets import (
     QApplication,
@@ -127,16 +127,15 @@ class Window(QMainWindow):
         for name in self.plots.titled:
             self.menus.actions[name].setChecked(True)
         self.plots.reset()
-        self._hide_spare_tabs()
+        QTimer.singleShot(0, self, self._tidy_tabs)
 
-    def _hide_spare_tabs(self) -> None:
-        """Qt leaves empty tab bars on show when it rearranges docks. It shows one again when it has a use for it."""
+    def _tidy_tabs(self) -> None:
+        """When Qt rearranges docks it leaves empty tab bars on show, and may leave one that it reuses hidden."""
         for bar in self.findChildren(QTabBar):
-            if not bar.count():
-                bar.hide()
+            bar.setVisible(bar.count() > 0)
 
     def showEvent(self, event: QShowEvent) -> None:
-        self._hide_spare_tabs()
+        QTimer.singleShot(0, self, self._tidy_tabs)
 
     def _raise(self, name: str) -> None:
         # QWidget.raise_ does nothing for a dock that was raised last, whichever tab has been clicked since.

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.study import Analysis
-from allotrace.trace.events import Events, Rows
-from allotrace.trace.schema import NONE, Op, Result
+from allotrace.trace.events import Events, Mask, Rows
+from allotrace.trace.schema import NONE, Flag, Op, Result
 
 _CHUNK: Final = 1 << 17
 
@@ -38,6 +38,8 @@ _OPS: Final = {
 _KIND_OF_OP: Final = np.full(256, Kind.OTHER, np.uint8)
 for _kind, _ops in _OPS.items():
     _KIND_OF_OP[_ops] = _kind
+_ON_MEMORY: Final = np.isin(_KIND_OF_OP, [Kind.ALLOCATE, Kind.FREE, Kind.COPY, Kind.PREFETCH])
+_ON_MEMORY[[Op.VIRTUAL, Op.SHARE, Op.WAIT_VALUE]] = True
 
 
 def kinds_of(events: Events, rows: Rows | slice) -> NDArray[np.uint8]:
@@ -45,6 +47,11 @@ def kinds_of(events: Events, rows: Rows | slice) -> NDArray[np.uint8]:
     result = events.result[rows]
     kinds[(result > 0) & (result != Result.NOT_READY)] = Kind.FAILED
     return kinds
+
+
+def on_memory(events: Events, rows: Rows | int) -> Mask:
+    """Whether `address` and `size` mean bytes. A launch has its threads there, and a new stream its handle."""
+    return np.asarray(_ON_MEMORY[events.op[rows]])
 
 
 @dataclass(frozen=True)
@@ -81,7 +88,8 @@ class Lanes(list[Lane]):
         self._events = events = analysis.events
         streams = _split(events, events.stream)
         streams.pop(NONE, None)
-        busy = sorted(number for number, rows in streams.items() if rows.keys() != {Kind.OTHER})
+        busy = [number for number, rows in streams.items() if rows.keys() != {Kind.OTHER}]
+        busy.sort(key=lambda number: (Flag.LEGACY not in analysis.streams[number].flags, number))
         threads = _split(events, events.thread)
         self.idle_streams = len(streams) - len(busy)
         self.streams = {number: lane for lane, number in enumerate(busy)}

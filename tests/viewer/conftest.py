@@ -37,9 +37,9 @@ def new_viewer(qt, qtbot, tmp_path):
     QApplication.setStyle("Fusion")
     windows = []
 
-    def make():
+    def make(roomy=False):
         windows.append(Window(QSettings(str(tmp_path / "viewer.ini"), QSettings.Format.IniFormat)))
-        if not (tmp_path / "viewer.ini").exists():
+        if roomy:
             windows[-1].resize(1600, 950)
             windows[-1].reset_layout()
         return Driver(windows[-1], qtbot, tmp_path)
@@ -55,7 +55,7 @@ def new_viewer(qt, qtbot, tmp_path):
 
 @pytest.fixture
 def viewer(new_viewer):
-    return new_viewer()
+    return new_viewer(roomy=True)
 
 
 @pytest.fixture(scope="session")

@@ -269,6 +269,7 @@ def test_theme_layout_and_recent_files_are_remembered(new_viewer):
         return sorted(bar.tabText(0) for bar in window.findChildren(QTabBar) if bar.isVisible())
 
     first = new_viewer()
+    first.settle()
     assert tab_bars(first.window) == ["Events", "Summary"]
     paths = [first.tell(small(), name) for name in ("a.arrow", "b.arrow")]
     assert not first.painted(first.plots.memory, DARK.base).any()
@@ -279,6 +280,7 @@ def test_theme_layout_and_recent_files_are_remembered(new_viewer):
     first.window.close()
 
     second = new_viewer()
+    second.settle()
     window = second.window
     assert second.session.theme is DARK
     assert tab_bars(window) == ["Events", "Summary"]
