@@ -113,10 +113,12 @@ class _Assembly:
         return Trace(meta, events, pointers, shapes, list(plan.trace.names), plan.trace.labels, plan.trace.stacks)
 
     def _happened(self) -> Mask:
-        """False for the plan's rows that only mark a request, or that undo one which failed."""
+        """False for the plan's rows that only mark a request, undo one which failed, or suit another allocator."""
         requests = self._plan.requests
         happened = np.ones(len(self._plan.trace), bool)
         happened[requests["row"][requests["kind"] == Kind.TRIM]] = False
+        if self._spec.pool.library == "rmm":
+            happened[self._plan.untimely_stream_ends()] = False
         for index in np.flatnonzero(requests["may_fail"]).tolist():
             request = requests[index]
             if request["kind"] == Kind.RELEASE:
@@ -140,9 +142,8 @@ class _Assembly:
                 events.result[row], events.address[row], events.value[row] = Result.OUT_OF_MEMORY, 0, free_bytes
         if self._spec.pool.library != "rmm":
             # These give a block back to the stream that allocated it, whichever stream the program names.
-            releases = requests.compress(requests["kind"] == Kind.RELEASE)
-            releases = releases.compress(row_of[releases["row"]] != NONE)
-            events.stream[row_of[releases["row"]]] = requests["stream"][releases["partner"]]
+            rows = row_of[requests["row"][requests["kind"] == Kind.RELEASE]]
+            events.stream[rows[rows != NONE]] = NONE
 
     def _judge_hints(self, events: Events, rows: Rows, places: Rows) -> None:
         """The program's own prefetches and advice work on managed memory only."""

@@ -3,7 +3,7 @@
 from typing import Final
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from allotrace.native.bridge import run_pass, view_of
 from allotrace.replay.requests import CALL, FAILURE, REQUEST, Outcome
@@ -16,9 +16,17 @@ _TOTALS: Final = np.dtype([("peak_reserved", "u8"), ("peak_card", "u8")])
 
 
 def simulate(
-    requests: NDArray[np.void], spec: Spec, capacity: int | None, default_stream: int, with_calls: bool = True
+    requests: NDArray[np.void],
+    spec: Spec,
+    capacity: int | None,
+    default_stream: int,
+    with_calls: bool = True,
+    slab_addresses: ArrayLike = (),
 ) -> Outcome:
-    """Serve one device's requests. `spec` has been `sized`; a capacity of None has no end."""
+    """Serve one device's requests. `spec` has been `sized`; a capacity of None has no end.
+
+    To compare with a real run, `slab_addresses` gives for each request where CUDA put the slab that served it.
+    """
     levels = np.zeros(len(list(spec)), _LEVEL)
     for level, link in zip(levels[::-1], spec, strict=True):
         level["name"] = list(OPTIONS).index(link.name)
@@ -26,5 +34,6 @@ def simulate(
             level["options"][index] = link.options.get(key, _UNSET if key.startswith("max") else 0)
     setting = np.array([(_UNSET if capacity is None else capacity, default_stream, with_calls)], _SETTING)
     inputs = [view_of(setting, _SETTING), view_of(levels, _LEVEL), view_of(requests, REQUEST)]
+    inputs.append(view_of(np.asarray(slab_addresses, np.uint64), "u8"))
     addresses, calls, failures, totals = run_pass("simulate", inputs, ["u8", CALL, FAILURE, _TOTALS])
     return Outcome(addresses, calls, failures, *totals[0].tolist())

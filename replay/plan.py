@@ -122,8 +122,6 @@ class Plan:
         devices = {*defaults, *np.unique(np.maximum(events.device[events.where(Op.ALLOC)], 0)).tolist()}
         spare = int(events.stream.max(initial=NONE)) + 1
         self.default_streams = {d: defaults[d].id if d in defaults else spare + d for d in sorted(devices)}
-        self._outlived = self._streams_outlived_by_their_blocks()
-        kept[[self.analysis.streams[stream].destroyed for stream in self._outlived]] = False
 
         parts = {
             _Place.SETTLE: np.unique(blocks.free[self._lost]),
@@ -167,14 +165,18 @@ class Plan:
         resets = resets[origin[resets] < blocks.alloc[moved].max(initial=NONE)]
         blank(new, resets, Op.DEVICE_SYNC, name=self.name("cudaDeviceSynchronize"))
 
-    def _streams_outlived_by_their_blocks(self) -> set[int]:
-        """CuPy frees a block without its stream. An allocator that needs the stream would have kept it alive."""
+    def untimely_stream_ends(self) -> Rows:
+        """Rows that destroy a stream before a block of its own is freed, which CuPy allows.
+
+        With an allocator that needs the stream, the block would have kept it alive.
+        """
         blocks, moved = self.analysis.blocks, self._moved
         names_no_stream = np.isin(self._selection.library, ("torch", "cupy"))[blocks.pool[moved]]
         implied = moved[names_no_stream | ~blocks.freed_by_call[moved]]
         destroyed = {s.id: s.destroyed for s in self.analysis.streams.values() if s.destroyed != NONE}
         late = blocks.reclaim[implied] > looked_up(destroyed, blocks.stream[implied], len(self.analysis.events))
-        return set(blocks.stream[implied[late]].tolist())
+        rows = self.row_of[looked_up(destroyed, np.unique(blocks.stream[implied[late]]), NONE)]
+        return np.asarray(rows[rows != NONE])
 
     def _default_for(self, rows: Rows) -> Rows:
         return looked_up(self.default_streams, np.maximum(self.trace.events.device[rows], 0), NONE)
@@ -276,7 +278,7 @@ class Plan:
         for stream in self.analysis.streams.values():
             key = (stream.device, stream.handle)
             lanes[stream.id] = lanes[last_holder.pop(key)] if key in last_holder else stream.id
-            if stream.handle and stream.destroyed != NONE and stream.id not in self._outlived:
+            if stream.handle and stream.destroyed != NONE:
                 last_holder[key] = stream.id
         return lanes
 

@@ -3,7 +3,6 @@
 import numpy as np
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.accounts import Accounts
 from allotrace.replay.spec import ALIGNMENT, MAX_BYTES, Spec, parse_spec
 from allotrace.trace.schema import Memory, Op, Result
 from allotrace.units import MIB, TIB
@@ -11,7 +10,7 @@ from allotrace.units import MIB, TIB
 
 def recorded_spec(analysis: Analysis, pool: int | None = None) -> Spec:
     """A pool as nearly as its slabs tell; by default the one that served most of the program's bytes."""
-    blocks, accounts = analysis.blocks, Accounts(analysis)
+    blocks, accounts = analysis.blocks, analysis.accounts
     pools = analysis.trace.meta.pools
     chosen = accounts.is_programs & blocks.on_device
     if pool is None:
@@ -66,5 +65,5 @@ def recorded_room(analysis: Analysis, device: int) -> int | None:
     rows = rows[np.maximum(events.device[rows], 0) == device]
     if not len(rows):
         return total
-    accounts = Accounts(analysis)
+    accounts = analysis.accounts
     return min(total, int(events.value[rows[0]]) + accounts.reserved(device).at(int(rows[0])))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from allotrace.analysis import Finding, Operation, Severity
+from allotrace.analysis import Finding, Operation
 from allotrace.trace.model import Trace
 
 
@@ -35,10 +35,6 @@ class Result:
     @property
     def failed_event(self) -> int | None:
         return self.failure.event if self.failure else None
-
-    @property
-    def is_clean(self) -> bool:
-        return self.ok and not any(finding.severity.is_at_least(Severity.WARNING) for finding in self.findings)
 
     @property
     def fragmentation(self) -> float:

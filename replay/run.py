@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Final
 
 from allotrace.analysis import Analysis, Finding, Severity
+from allotrace.analysis.suppressions import Policy
 from allotrace.errors import UserError
 from allotrace.replay import gpu
 from allotrace.replay.assembly import assemble
@@ -62,11 +63,14 @@ class Replayer:
         *,
         device_memory: int | None = None,
         oversubscribe: bool = False,
+        policy: Policy | None = None,
     ) -> None:
+        """`policy` names the findings to leave out."""
         if backend not in BACKENDS:
             raise UserError(f"there is no backend named {backend!r}. Choose {', '.join(BACKENDS)}.")
         if device_memory is not None and not 0 < device_memory < 1 << 60:
             raise UserError("the device's memory must be above 0, and a size that a card could have.")
+        self._policy = policy or Policy()
         self.analysis = trace if isinstance(trace, Analysis) else Analysis(trace)
         self._backend, self._device_memory, self._oversubscribe = backend, device_memory, oversubscribe
 
@@ -92,6 +96,7 @@ class Replayer:
         report(0.0)
         card, notices = self._choose_card(spec, confirm)
         plan = self.plan
+        notices += self.analysis.limits
         report(0.1)
 
         # The model runs in any case: it says whether managed memory would be safe on the card.
@@ -179,7 +184,7 @@ class Replayer:
         origin, recorded = replayed.events.origin, self.analysis.blocks
         is_cut_short = ending.last_row < len(self.plan.trace) - 1
         findings = []
-        for finding in checked.findings:
+        for finding in self._policy.apply(checked.findings)[0]:
             if is_cut_short and finding.kind == "leak" and finding.severity == Severity.NOTE:
                 continue
             if finding.kind == "out-of-memory" and ending.failed_row != NONE:

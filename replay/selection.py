@@ -110,8 +110,10 @@ class Selection:
         events = self._events
         is_cache = self.replaced & np.isin(self.library, ("torch", "cupy"))
         rows = events.where(Op.ALLOC, Op.FREE)
-        rows = rows[is_cache[events.within[rows]] | is_cache[events.pool[rows]]]
-        is_slabs = is_cache[events.within[rows]]
+        # CuPy has no hook for giving a slab back, so only the slab tells whose call that is.
+        slab_of_cache = of_blocks(is_cache[self._analysis.accounts.owner], self._blocks.target[rows])
+        is_slabs = is_cache[events.within[rows]] | slab_of_cache
+        rows, is_slabs = (column[is_slabs | is_cache[events.pool[rows]]] for column in (rows, is_slabs))
         gives_back = is_slabs & (events.op[rows] == Op.FREE)
         after_failure = np.append(False, (is_slabs & (events.result[rows] != 0))[:-1])[: len(rows)]
         starts = rows[gives_back & ~np.append(False, gives_back[:-1])[: len(rows)] & ~after_failure]

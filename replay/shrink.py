@@ -8,7 +8,6 @@ from typing import Final
 import numpy as np
 
 from allotrace.analysis import Analysis, Finding, Severity
-from allotrace.analysis.accounts import Accounts
 from allotrace.errors import UserError
 from allotrace.replay.plan import looked_up
 from allotrace.replay.recorded import recorded_room, recorded_spec
@@ -77,7 +76,7 @@ def shrink(analysis: Analysis, setting: Setting, choose: Callable[[list[Finding]
 
 def _squeezed(analysis: Analysis, finding: Finding) -> list[Setting]:
     """The recorded allocator on cards that the failed request overflows. The smallest need the fewest events."""
-    row, accounts = finding.ops[0].event, Accounts(analysis)
+    row, accounts = finding.ops[0].event, analysis.accounts
     device, request = max(int(analysis.events.device[row]), 0), int(analysis.events.size[row])
     reserved = accounts.reserved(device)
     reached = int(reserved.bytes[reserved.rows <= row].max(initial=0))

@@ -19,6 +19,7 @@ def fit(
     json: JsonOption = False,
 ) -> None:
     """Find the smallest pool or card that holds a run, under each allocator."""
+    from allotrace.analysis.suppressions import load_policy
     from allotrace.replay import Replayer, parse_spec
     from allotrace.replay import fit as fitting
     from allotrace.replay.run import UNKNOWN_SEQUEL
@@ -27,7 +28,7 @@ def fit(
     from allotrace.trace.loading import load_trace
 
     specs = [parse_spec(text) for text in mr or fitting.CANDIDATES]
-    replayer = Replayer(load_trace(path), backend)
+    replayer = Replayer(load_trace(path), backend, policy=load_policy())
     if not replayer.plan.devices:
         raise UserError(f"{path} has no block that an allocator could serve, so there is nothing to fit.")
     fits = [fitting.fit(replayer, spec) for spec in specs]

@@ -36,6 +36,7 @@ def replay(
     all_frames: Annotated[bool, typer.Option("--all-frames", help="Show library frames too.")] = False,
 ) -> None:
     """Run a trace under other allocators: what breaks, and what it costs."""
+    from allotrace.analysis.suppressions import load_policy
     from allotrace.replay import Replayer, parse_spec
     from allotrace.replay.recorded import recorded_spec
     from allotrace.replay.text import render_results
@@ -48,7 +49,8 @@ def replay(
         parse_spec(text)
     size = None if device_memory is None else parse_bytes(device_memory)
     outputs = _numbered(output, len(mr or [None]), path)
-    replayer = Replayer(load_trace(path), backend, device_memory=size, oversubscribe=oversubscribe)
+    policy = load_policy()
+    replayer = Replayer(load_trace(path), backend, device_memory=size, oversubscribe=oversubscribe, policy=policy)
     results = []
     for text, target in zip(mr or [str(recorded_spec(replayer.analysis))], outputs, strict=True):
         results.append(result := replayer.run(text, confirm=confirm))
@@ -61,7 +63,7 @@ def replay(
         print_json({"results": [result.to_json() for result in results]})
     else:
         console().print(*render_results(results, all_frames), sep="\n\n")
-    raise typer.Exit(int(not all(result.is_clean for result in results)))
+    raise typer.Exit(int(any(not result.ok or any(map(policy.fails, result.findings)) for result in results)))
 
 
 def _numbered(output: Path | None, count: int, recording: Path) -> list[Path | None]:

@@ -32,6 +32,7 @@ def shrink(
 ) -> None:
     """Cut a trace to the few events that show a finding, and write them as a Python program."""
     from allotrace.analysis import Analysis
+    from allotrace.analysis.suppressions import load_policy
     from allotrace.replay import parse_spec
     from allotrace.replay import shrink as shrinking
     from allotrace.replay.reproducer import write_reproducer
@@ -44,13 +45,13 @@ def shrink(
     if device_memory and not mr:
         raise UserError("--device-memory needs --mr.")
     setting = shrinking.Setting(parse_spec(mr) if mr else None, parse_bytes(device_memory) if device_memory else None)
-    analysis = Analysis(load_trace(path))
+    policy, analysis = load_policy(), Analysis(load_trace(path))
     names = (Path("reproducer.py" if number == 1 else f"reproducer-{number}.py") for number in count(1))
     output = output or next(name for name in names if not name.exists())
     if any(target and target.exists() and target.samefile(path) for target in (output, save_trace)):
         raise UserError(f"{path} is the trace being shrunk. Write to another name.")
 
-    shrunk = shrinking.shrink(analysis, setting, lambda findings: _choose(findings, finding, bool(mr)))
+    shrunk = shrinking.shrink(analysis, setting, lambda findings: _choose(policy.apply(findings)[0], finding, bool(mr)))
     try:
         output.write_text(write_reproducer(shrunk, analysis))
     except OSError as error:

@@ -46,7 +46,7 @@ class Job:
 
     @cached_property
     def script(self) -> Script:
-        return Script(self.plan, self.device)
+        return Script(self.plan, self.device, self.spec)
 
     def run(self, progress: Callable[[float], None], timed: bool) -> Outcome:
         """Once under the recorder, to see the allocator's own calls, and once without it, to time them."""
@@ -108,6 +108,7 @@ class Job:
         environment = {key: value for key, value in os.environ.items() if not key.startswith("ALLOTRACE")}
         # Streams that share a hardware queue would wait for each other's held kernels.
         environment |= {"ALLOTRACE": str(int(recorded)), "CUDA_DEVICE_MAX_CONNECTIONS": "32"}
+        environment["OPENBLAS_NUM_THREADS"] = "1"  # NumPy would start a thread for every core, to no purpose
         environment["ALLOTRACE_OUT"] = str(folder / "child.arrow")
         if path := environment.get("PYTHONPATH"):
             environment["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, path.split(os.pathsep)))

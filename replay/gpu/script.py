@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from allotrace.replay.gpu.kernels import TOUCHED
 from allotrace.replay.plan import Anchors, Plan
 from allotrace.replay.requests import Kind
+from allotrace.replay.spec import Spec
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 
@@ -79,7 +80,7 @@ _ACTIONS: Final = {
 class Script:
     """One device's requests among the calls of all, which run on one card."""
 
-    def __init__(self, plan: Plan, device: int) -> None:
+    def __init__(self, plan: Plan, device: int, spec: Spec) -> None:
         self._plan = plan
         self._chosen, self.requests = plan.on(device)
         self._local = np.full(len(plan.requests) + 1, NONE, np.int32)
@@ -90,6 +91,8 @@ class Script:
         self._sizes = np.append(self.requests["size"], np.uint64(0))
 
         work = np.concatenate([self._request_steps(), self._call_steps()])
+        if spec.pool.library != "rmm":
+            work["stream"][work["action"] == Action.RELEASE] = NONE  # their frees name no stream
         work["stream"][np.isin(work["stream"], list(plan.default_streams.values()))] = NONE
         steps = np.concatenate([self._stream_steps(work, Action.CREATE_STREAM), work])
         steps = np.concatenate([steps, self._stream_steps(work, Action.DESTROY_STREAM)])

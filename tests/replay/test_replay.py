@@ -215,7 +215,7 @@ def test_a_cupy_block_may_outlive_its_stream(run):
     story.launch(stream, block)
     story.add(Op.STREAM_DESTROY, "cudaStreamDestroy", stream=stream)
     story.free(block, NONE, size=0)
-    assert alarms(run(story, POOL)) == []
+    assert alarms(run(story, POOL)) == alarms(run(story, "cupy")) == []
 
 
 def test_cupy_reuses_the_blocks_of_a_stream_whose_handle_is_recycled():

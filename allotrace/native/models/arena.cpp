@@ -1,4 +1,5 @@
 // RMM's arena resource: one slab, divided into superblocks that are lent to each stream's own arena.
+// The real one keys those by handle, so a new stream may inherit a dead one's; here it starts empty.
 #include <algorithm>
 #include <unordered_map>
 
@@ -9,7 +10,7 @@ namespace allotrace::models {
 namespace {
 
 constexpr uint64_t kSuperblock = kMiB;  // the smallest one; larger requests skip the streams' arenas
-constexpr int32_t kGlobal = INT32_MIN;  // in place of a lane
+constexpr int32_t kGlobal = INT32_MIN;  // in place of a stream
 
 class Arena final : public Layer {
  public:
@@ -22,10 +23,10 @@ class Arena final : public Layer {
   uint64_t allocate(uint64_t size, Stream stream) override {
     if (!size) return 0;
     size = round_up(size, kRmmAlignment);
-    if (uint64_t address = take(size, stream.lane)) return address;
+    if (uint64_t address = take(size, stream.id)) return address;
     card_.log(Op::DeviceSync);
     recall_superblocks();
-    if (uint64_t address = take(size, stream.lane)) return address;
+    if (uint64_t address = take(size, stream.id)) return address;
     throw Exhausted{Reason::ArenaFull};
   }
 
@@ -34,7 +35,7 @@ class Arena final : public Layer {
     const Place place = std::prev(superblocks_.upper_bound(address));
     Superblock& home = place->second;
     if (size > kSuperblock) card_.log(Op::StreamSync, stream.id);
-    const bool is_at_hand = home.owner == stream.lane || (size > kSuperblock && home.owner == kGlobal);
+    const bool is_at_hand = home.owner == stream.id || (size > kSuperblock && home.owner == kGlobal);
     if (!is_at_hand) card_.log(Op::StreamSync, stream.id);
     home.free.insert({address, size});
     with_room_[home.owner].emplace(place->first, &home);
@@ -51,8 +52,8 @@ class Arena final : public Layer {
   };
   using Place = std::map<uint64_t, Superblock>::iterator;
 
-  uint64_t take(uint64_t size, int32_t lane) {
-    const int32_t owner = size > kSuperblock ? kGlobal : lane;
+  uint64_t take(uint64_t size, int32_t stream) {
+    const int32_t owner = size > kSuperblock ? kGlobal : stream;
     Place place = first_fit(owner, size);
     if (place == superblocks_.end() && owner != kGlobal) place = first_fit(kGlobal, size);
     if (place == superblocks_.end()) return 0;

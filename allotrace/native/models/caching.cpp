@@ -30,7 +30,8 @@ class Cache : public Layer {
   Cache(Card& card, Resource& upstream, uint64_t limit) : Layer(card, upstream), limit_(limit) {}
 
   void deallocate(uint64_t address, uint64_t, Stream) override {
-    const Loan loan = loans_.extract(address).mapped();
+    const Loan loan = loans_.at(address);
+    loans_.erase(address);
     loan.list->insert({address, loan.size}, slabs_);
   }
 
@@ -174,7 +175,8 @@ class ExpandableTorch final : public Resource {
   }
 
   void deallocate(uint64_t address, uint64_t, Stream) override {
-    const Loan loan = loans_.extract(address).mapped();
+    const Loan loan = loans_.at(address);
+    loans_.erase(address);
     loan.list->insert({address, loan.size});
   }
 

@@ -10,8 +10,8 @@ namespace {
 constexpr int16_t kInvalidValue = 1, kOutOfMemory = 2;
 constexpr uint64_t kDriverAlignment = 512, kPage = 2 * kMiB, kRegion = 32 * kMiB;
 
-// Where cudaMalloc puts things. Pools break ties by address, so the order of their slabs matters.
-// The driver takes regions from the top of the address space down, and fills each from the bottom up.
+// Where cudaMalloc might put things: it takes regions from the top of the address space down, and fills each from the
+// bottom up. Pools break ties by address, and the real ones depend on everything else that the process has mapped.
 class AddressSpace {
  public:
   uint64_t take(uint64_t size) {
@@ -74,7 +74,8 @@ class Cuda final : public Resource {
       card_.log({card_.request, Op::Alloc, kNone, kNone, 0, size, memory_, 0, kOutOfMemory, card_.free_bytes()});
       throw Exhausted{Reason::CardFull};
     }
-    const uint64_t address = addresses_.take(size);
+    const bool is_hinted = card_.slab_hint && hinted_.insert(card_.slab_hint).second;
+    const uint64_t address = is_hinted ? card_.slab_hint : addresses_.take(size);
     if (on_card()) card_.take(size);
     card_.reserve(size);
     card_.log({card_.request, Op::Alloc, kNone, kNone, address, size, memory_});
@@ -82,7 +83,7 @@ class Cuda final : public Resource {
   }
 
   void deallocate(uint64_t address, uint64_t size, Stream) override {
-    addresses_.give_back(address, size);
+    if (!hinted_.erase(address)) addresses_.give_back(address, size);
     if (on_card()) card_.give_back(size);
     card_.unreserve(size);
     card_.log({card_.request, Op::Free, kNone, kNone, address, size, memory_});
@@ -96,6 +97,7 @@ class Cuda final : public Resource {
   Card& card_;
   Memory memory_;
   AddressSpace addresses_;
+  std::set<uint64_t> hinted_;
 };
 
 // An estimate. What CUDA's own pool reuses depends on timing, and it can remap pages to close a gap, so this

@@ -48,6 +48,7 @@ class Card {
 
   const Stream default_stream;
   int32_t request = kNone;  // the one being served
+  uint64_t slab_hint = 0;   // where the real driver put this request's slab, when the models are being checked
   std::vector<Call> calls;
   uint64_t peak_reserved = 0, peak_used = 0;
 

@@ -77,7 +77,8 @@ class Simulation {
   std::vector<Failure> failures;
 
   // `levels` come base first.
-  void run(const View<Level>& levels) {
+  void run(const View<Level>& levels, const View<uint64_t>& hints) {
+    if (hints.count) card.slab_hint = hints[0];
     const bool is_built = attempt([&] {
       for (const Level& level : levels)
         chain_.push_back(make(card, level, chain_.empty() ? nullptr : chain_.back().get()));
@@ -86,6 +87,7 @@ class Simulation {
     card.log(Op::DeviceSync);  // a first slab from CUDA's own pool is then good on every stream
     for (card.request = 0; card.request < requests_.count; ++card.request) {
       const Request& request = requests_[card.request];
+      card.slab_hint = card.request < hints.count ? hints[card.request] : 0;
       if (!attempt([&] { serve(request); }) && !request.may_fail) return;
     }
   }
@@ -133,12 +135,12 @@ class Simulation {
 }  // namespace
 
 ALLOTRACE_EXPORT int allotrace_simulate(const View<Setting>* setting, const View<Level>* levels,
-                                        const View<Request>* requests, Allocate allocate) {
+                                        const View<Request>* requests, const View<uint64_t>* hints, Allocate allocate) {
   return guarded([&] {
     uint64_t* addresses = output<uint64_t>(allocate, requests->count);
     std::fill_n(addresses, requests->count, 0);
     Simulation simulation((*setting)[0], *requests, addresses);
-    simulation.run(*levels);
+    simulation.run(*levels, *hints);
     output(allocate, simulation.card.calls);
     output(allocate, simulation.failures);
     *output<Totals>(allocate, 1) = {simulation.card.peak_reserved, simulation.card.peak_used};
