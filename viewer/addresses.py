@@ -41,8 +41,7 @@ class AddressPane(Pane):
         self._holdings = self._style = None
 
     def why_empty(self, parts: Parts) -> str:
-        empty = parts.holdings and not len(parts.holdings.space)
-        return why_no_blocks(self.session, parts) or ("No allocation succeeded here." if empty else "")
+        return "" if parts.holdings and len(parts.holdings.space) else why_no_blocks(self.session)
 
     def sheet(self, parts: Parts) -> Sheet:
         return Sheet(parts.axis, self.span, self.positions, int(self.area.width()), self.height())

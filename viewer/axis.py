@@ -79,5 +79,6 @@ class Axis:
         rough = max((high - low) / max(most, 1), 1)
         power = 10 ** math.floor(math.log10(rough))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+        high = high if self.by_time else min(high, len(self._events) - 1)
         counts = range(max(math.ceil(low / step), 0), math.floor(high / step) + 1)
         return [(count * step, self.text(count * step, step)) for count in counts]

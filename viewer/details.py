@@ -6,6 +6,7 @@ from itertools import groupby
 from typing import Final
 
 import numpy as np
+from PySide6.QtGui import QResizeEvent
 
 from allotrace.analysis import Finding
 from allotrace.analysis.lanes import on_memory
@@ -34,6 +35,7 @@ class Details(Document):
         super().__init__(session, "Details")
         self._toggled: set[object] = set()
         self._shown = Selection()
+        self._width = 0
         session.filled.connect(self.rewrite)
         session.selected.connect(self._follow_selection)
 
@@ -43,6 +45,12 @@ class Details(Document):
             self._toggled.clear()
             self.verticalScrollBar().setValue(0)
         self.rewrite()
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        super().resizeEvent(event)
+        if self.width() != self._width:
+            self._width = self.width()
+            self.rewrite()
 
     def _toggle(self, what: object) -> None:
         self._toggled ^= {what}
@@ -157,7 +165,9 @@ class Details(Document):
             excerpt = "\n".join(line[:200].expandtabs(4) for line in lines[start : frame.line + CONTEXT])
             for number, line in enumerate(textwrap.dedent(excerpt).rstrip().split("\n"), start + 1):
                 self.line(indent, 0, theme.highlight if number == frame.line else theme.stripe, hang=36)
-                self.add(f"{number:4} ", theme.dim, fixed=True).add(line, fixed=True)
+                # Only the frame's own line may wrap: its neighbours are there to be recognised, not read.
+                text = line if number == frame.line else self.fitted(line, indent + 70)
+                self.add(f"{number:4} ", theme.dim, fixed=True).add(text, fixed=True)
 
     def _write_life(self, parts: Parts, life: Life) -> None:
         session, analysis, blocks, block = self.session, parts.analysis, parts.analysis.blocks, life.block
@@ -185,13 +195,15 @@ class Details(Document):
             steps.append((life.free, "Freed" if blocks.freed_by_call[block] else "Gone by", 0))
         if life.reclaim not in (NONE, life.free):
             steps.append((life.reclaim, "Reusable", 0))
+        last_site = None
         for row, word, skipped in sorted(steps):
             if skipped:
                 self.line(12, gap=3).dim(f"{plural(skipped, 'more use')}; Ctrl+Right steps through them")
             self.line(gap=3, hang=12).add(f"{word}: ")
             self._link_event(parts, row, block)
-            if frame := analysis.sites.frame(int(analysis.events.stack[row])):
-                self.line(12, 0).dim(frame_name(frame)[:120])
+            if (site := analysis.sites.frame(int(analysis.events.stack[row]))) and site != last_site:
+                self.line(12, 0).dim(frame_name(site)[:120])
+            last_site = site
         if life.free == NONE:
             self.line(gap=3).add("Still live when the trace ends.")
         self._write_tenant(parts, "Next tenant", life.next_tenant)

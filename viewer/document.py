@@ -5,8 +5,17 @@ import re
 from collections.abc import Callable
 from typing import Self
 
-from PySide6.QtCore import QUrl
-from PySide6.QtGui import QColor, QFont, QFontDatabase, QTextBlockFormat, QTextCharFormat, QTextCursor, QTextOption
+from PySide6.QtCore import Qt, QUrl
+from PySide6.QtGui import (
+    QColor,
+    QFont,
+    QFontDatabase,
+    QFontMetrics,
+    QTextBlockFormat,
+    QTextCharFormat,
+    QTextCursor,
+    QTextOption,
+)
 from PySide6.QtWidgets import QFrame, QTextBrowser
 
 from allotrace.report.terminal import printable
@@ -111,6 +120,10 @@ class Document(QTextBrowser):
         text = printable(text if len(text) <= 2000 else text[:2000] + "…")
         self._end.insertText(_BEFORE_UNIT.sub("\N{NO-BREAK SPACE}", text), style)
         return self
+
+    def fitted(self, code: str, margin: int) -> str:
+        """As much of a line of code as fits in the page's width, less a margin."""
+        return QFontMetrics(self._fixed).elidedText(code, Qt.TextElideMode.ElideRight, self.width() - margin - 8)
 
     def dim(self, text: str) -> Self:
         return self.add(text, self.session.theme.dim)

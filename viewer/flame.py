@@ -137,7 +137,7 @@ class FlamePage(QWidget):
     def refresh(self) -> None:
         session, fold = self._session, self.fold.isChecked()
         if not (parts := session.parts) or not (holdings := parts.holdings) or not len(holdings.blocks):
-            self._say((parts and why_no_blocks(session, parts)) or session.why_missing())
+            self._say(why_no_blocks(session))
             return
         if not any(parts.analysis.trace.stacks.frames):
             self._say("This file has no call stacks, so memory cannot be traced to code.")

@@ -27,9 +27,12 @@ class Loader(QObject):
         self._background = background
         self._shown: Parts | None = None
         self._head: Parts | None = None
+        self.folder: Path | None = None
+        """The run's folder, if that is what was last asked for."""
 
     def open(self, reading: Reading) -> None:
         title, self._head = f"Reading {reading.path.name or reading.path}", None
+        self.folder = reading.folder
         self._background.run("head", reading.head, self._show_head, lambda _: None)
         self._background.run("read", reading.whole, lambda trace: self.start(trace, reading.path), self._refuse, title)
         self.filled.emit()

@@ -36,12 +36,10 @@ DWARFED: Final = 12
 """A pool this many times the live peak would flatten it, so the scale leaves the pool out."""
 
 
-def why_no_blocks(session: Session, parts: Parts) -> str:
-    if not parts.holdings:
+def why_no_blocks(session: Session) -> str:
+    if not (parts := session.parts) or not parts.holdings:
         return session.why_missing()
-    if len(parts.holdings.space) or len(parts.holdings.failures):
-        return ""
-    return "The program allocated nothing here." if len(parts.analysis.blocks) else "This trace has no allocations."
+    return "The program got no block here." if len(parts.analysis.blocks) else "This trace has no allocations."
 
 
 class MemoryPane(Pane):
@@ -57,7 +55,7 @@ class MemoryPane(Pane):
         self._line = self.fontMetrics().height() + 2
         self._top, self._levels, self._ceiling = 1.0, 0, 0
         self._grid: list[float] = []
-        self.fits_reserved: bool | None = None
+        self.fits_reserved = True
         self._wants_reserved: bool | None = None  # None until the user has chosen
 
     def toggle_scale(self) -> None:
@@ -65,7 +63,8 @@ class MemoryPane(Pane):
         self.refresh()
 
     def why_empty(self, parts: Parts) -> str:
-        return why_no_blocks(self.session, parts)
+        holdings = parts.holdings
+        return "" if holdings and (len(holdings.space) or len(holdings.failures)) else why_no_blocks(self.session)
 
     def y_of(self, values: Any) -> Pixels:
         floor = self.height() - 2
@@ -85,15 +84,11 @@ class MemoryPane(Pane):
         self._levels = min(int(marks.depth.max(initial=-1)) + 1, MARK_LEVELS)
         self._ceiling = (self._levels + 1) * self._line + 6
         live, reserved = int(self.live.max()), int(self.reserved.max())
-        self.fits_reserved = self._wants_reserved
-        if self._wants_reserved is None:
-            self.fits_reserved = (
-                any(self.session.overlays[name].times is None for name in self.overlays)
-                or holdings.most_reserved <= DWARFED * holdings.peak
-            )
-        highest = max(
-            16, live, reserved * bool(self.fits_reserved), *(int(some.max()) for some in self.overlays.values())
-        )
+        # After a failure or beside a replay, what was reserved is the story.
+        has_replay = any(self.session.overlays[name].times is None for name in self.overlays)
+        is_dwarfed = 0 < DWARFED * holdings.peak < holdings.most_reserved and not (len(holdings.failures) or has_replay)
+        self.fits_reserved = not is_dwarfed if self._wants_reserved is None else self._wants_reserved
+        highest = max(16, live, reserved * self.fits_reserved, *(int(some.max()) for some in self.overlays.values()))
         self.remark = f"reserved, {format_bytes(reserved)}, is off the scale: press R" if reserved > highest else ""
         self._top = float(holdings.capacity if highest < holdings.capacity < 1.5 * highest else highest)
         lines = max((self.height() - self._ceiling) / (1.2 * self._line), 1)

@@ -125,15 +125,17 @@ class Pane(QGraphicsView):
         self.scale_item.setRange(self.height(), 0)
 
     def refresh(self) -> None:
-        if self.isVisible():
-            parts = self.session.parts
-            self.notice = self.why_empty(parts) if parts else self.session.why_missing()
-            if parts and not self.notice:
-                self.edges = parts.axis.rows(self.place_at(np.arange(self.area.width() + 1)))
-                self.prepare(parts)
-            self.scale_item.setVisible(not self.notice)
-            self.redraw()
-            self.described.emit()
+        if not self.isVisible():
+            self.notice = "Hidden"  # what was prepared is stale, and must not be used until the pane is shown
+            return
+        parts = self.session.parts
+        self.notice = self.why_empty(parts) if parts else self.session.why_missing()
+        if parts and not self.notice:
+            self.edges = parts.axis.rows(self.place_at(np.arange(self.area.width() + 1)))
+            self.prepare(parts)
+        self.scale_item.setVisible(not self.notice)
+        self.redraw()
+        self.described.emit()
 
     def redraw(self) -> None:
         self._picture = None

@@ -1,7 +1,10 @@
 """What is known of a trace so far, and the steps that work it out. There is no Qt here."""
 
+import ctypes
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import pyarrow as pa
 
 from allotrace.analysis import Analysis, Finding
 from allotrace.analysis.accounts import Accounts
@@ -9,6 +12,13 @@ from allotrace.analysis.lanes import Lanes
 from allotrace.analysis.waits import Waits
 from allotrace.viewer.axis import Axis, has_times, is_mostly_idle
 from allotrace.viewer.scope import Holdings, Scope, scopes_of
+
+
+def _return_freed_memory() -> None:
+    """Allocators keep what the earlier steps freed, each thread's apart. The checks need that room."""
+    pa.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @dataclass(eq=False)
@@ -45,4 +55,5 @@ class Parts:
         return {"accounts": accounts, "scopes": scopes_of(self.analysis, accounts), "holdings": holdings}
 
     def check(self) -> dict[str, object]:
+        _return_freed_memory()
         return {"findings": self.analysis.findings, "limits": self.analysis.limits}

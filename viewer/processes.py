@@ -7,11 +7,12 @@ from PySide6.QtWidgets import QCheckBox, QHBoxLayout, QWidget
 
 from allotrace.errors import TraceError
 from allotrace.report.terminal import printable
+from allotrace.trace.runs import Process, Run, find_run, processes_beside
 from allotrace.viewer.controls import choose_next, chooser, label
 from allotrace.viewer.jobs import Job
 from allotrace.viewer.overlays import Overlay
 from allotrace.viewer.reading import Reading
-from allotrace.viewer.run_files import live_overlay, processes_of
+from allotrace.viewer.run_files import live_overlay
 from allotrace.viewer.session import Session
 
 Found = tuple[dict[str, Overlay], list[str]]
@@ -32,7 +33,7 @@ class Processes(QWidget):
         layout.setContentsMargins(0, 0, 0, 0)
         for control in self._controls:
             layout.addWidget(control)
-        self._list({})
+        self._list(Run([]))
         self.choice.activated.connect(lambda index: session.loader.open(Reading(list(self._names)[index])))
         self.overlay.toggled.connect(self._draw_others)
         session.opened.connect(self._look)
@@ -43,19 +44,27 @@ class Processes(QWidget):
 
     def _look(self) -> None:
         self._drawn = []
-        if self._session.path not in self._names:
-            self._list({})
+        # A folder of RMM logs is a run too, though no one log can tell.
+        known = [Process(*pair) for pair in self._names.items()] if self._session.path in self._names else []
+        if not known:
+            self._list(Run([]))
         if (parts := self._session.parts) and (path := parts.path) and not parts.is_head:
-            self._session.background.run("run", lambda _: processes_of(path, parts.analysis.trace.meta), self._list)
+            folder = self._session.loader.folder
 
-    def _list(self, names: dict[Path, str]) -> None:
-        self._names = names if len(names) > 1 else {}
+            def look(_: object) -> Run:
+                return find_run(folder) if folder else Run(processes_beside(path) or known)
+
+            self._session.background.run("run", look, self._list)
+
+    def _list(self, run: Run) -> None:
+        self._names = {process.path: process.name for process in run.processes} if len(run.processes) > 1 else {}
         self.choice.clear()
         self.choice.addItems([printable(name[:80]) for name in self._names.values()])
         for control in self._controls:
             control.setVisible(bool(self._names))
         self._point_at_open_trace()
         self._draw_others()
+        self._report(run.problems)
 
     def _point_at_open_trace(self) -> None:
         if self._session.path in self._names:
@@ -92,5 +101,8 @@ class Processes(QWidget):
             session.overlays |= overlays
             self._drawn = list(overlays)
             session.filled.emit()
+        self._report(problems)
+
+    def _report(self, problems: list[str]) -> None:
         if problems:
-            session.background.failed.emit(f"{len(problems)} of the other traces could not be drawn. {problems[0]}")
+            self._session.background.failed.emit(f"{len(problems)} of the run's traces cannot be read. {problems[0]}")

@@ -1,5 +1,6 @@
 """Starts reading a trace. There is no Qt here, so the command can do this first."""
 
+import os
 from pathlib import Path
 from typing import Any, Final
 
@@ -23,6 +24,7 @@ class Reading:
     def __init__(self, path: Path) -> None:
         self.path = path
         """For a folder, this becomes the trace that is shown first."""
+        self.folder = path if os.path.isdir(path) else None
         self.head: Job[Parts | None] = Job(lambda _: _head_of(first_trace(path)))
         self.whole: Job[Trace] = Job(self._read, self.head.thread)
 

@@ -22,6 +22,7 @@ NAMED_SITES: Final = 6
 """More colours than this could not be told apart."""
 OTHER_SITES: Final = NAMED_SITES
 SLAB: Final = NAMED_SITES + 1
+_EMPTY_NAMESPACES: Final = ("detail", "details", "generated", "impl")
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,8 @@ def scopes_of(analysis: Analysis, accounts: Accounts) -> dict[Scope, str]:
 def frame_name(frame: Frame) -> str:
     """A C++ function goes without its template arguments, its parameters and its outer namespaces."""
     if "::" in frame.function:
-        frame = frame._replace(function="::".join(kernel_name(frame.function).split("::")[-2:]))
+        names = [name for name in kernel_name(frame.function).split("::")[-2:] if name not in _EMPTY_NAMESPACES]
+        frame = frame._replace(function="::".join(names))
     return describe(frame).removesuffix(" in <module>")
 
 

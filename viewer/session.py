@@ -1,10 +1,11 @@
 """What all panes share: the trace, the stretch in view, and the selection. Panes talk to this, never to each other."""
 
+import gc
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PySide6.QtCore import QObject, Signal
+from PySide6.QtCore import QObject, QTimer, Signal
 
 from allotrace.analysis import Finding
 from allotrace.analysis.lives import Life, blocks_of, life_of
@@ -73,6 +74,9 @@ class Session(QObject):
             self.view, self.range = parts.axis.whole if view == head.axis.whole else view, span
         self.opened.emit()
         self.filled.emit()
+        if head:
+            # The old trace is gigabytes held in cycles, and the collector is seldom run.
+            QTimer.singleShot(0, self, gc.collect)
         if continues:
             self.select(selection.row, selection.block)
 

@@ -42,7 +42,7 @@ class Sites(Table):
         session = self._session
         if not (parts := session.parts) or not (holdings := parts.holdings) or not len(holdings.blocks):
             self._forget()
-            self.show_notice((parts and why_no_blocks(session, parts)) or session.why_missing())
+            self.show_notice(why_no_blocks(session))
             return
         start, stop = session.range_rows
         if self._on_show and self._asked != (holdings, start, stop):

@@ -90,7 +90,7 @@ class Window(QMainWindow):
         session.opened.connect(self._opened)
         session.selected.connect(self._selected)
         session.loader.refused.connect(lambda why: self.complain("This file cannot be opened.", why))
-        session.background.failed.connect(lambda why: self.complain("That did not work.", why))
+        session.background.failed.connect(lambda why: self.complain("Something could not be shown.", why))
         QGuiApplication.styleHints().colorSchemeChanged.connect(self._apply_theme)
         self._restore()
         self._apply_theme()

@@ -65,6 +65,15 @@ def test_out_of_memory_is_marked_on_the_curve(viewer):
     assert (viewer.session.selection.finding.kind, viewer.session.selection.row) == ("out-of-memory", failed)
 
 
+def test_an_idle_pool_that_starves_a_request_stays_on_the_scale(viewer):
+    story = Story()
+    story.pool(size=15 * GIB)
+    story.add(Op.ALLOC, "cudaMalloc", size=8 * GIB, result=Result.OUT_OF_MEMORY)
+    viewer.tell(story)
+    assert 0 < viewer.plots.memory.y_of(15 * GIB) < viewer.plots.memory.height() / 2
+    assert viewer.window.flame.graph.notice == "The program got no block here."
+
+
 def test_details_fold_library_frames_and_lead_to_the_next_tenant(viewer):
     story = Story()
     pool = story.pool()
@@ -185,3 +194,20 @@ def test_what_if_draws_a_replays_curve_and_failure_over_the_recording(viewer):
     replay(viewer, "poool")
     assert "no allocator named 'poool'" in page.toPlainText()
     assert list(memory.overlays) == ["pool,initial=128MiB"]
+
+
+def test_what_if_shows_a_race_that_only_a_pool_would_have(viewer):
+    story = Story()
+    reader, data = story.stream(), story.malloc(MIB)
+    story.memset(data, story.default)
+    story.sync()
+    use = story.launch(reader, data)
+    free = story.free(data)  # cudaFree waits for the reader
+    story.memset(story.malloc(MIB), story.default)
+    story.sync()
+    viewer.tell(story)
+    assert "free-race" not in viewer.window.summary.toPlainText()
+    viewer.follow(replay(viewer, "pool,initial=16MiB"), "free-race")
+    selection = viewer.session.selection
+    assert (selection.finding.missing_wait, selection.life.free) == ((use, free), free)
+    assert viewer.painted(viewer.plots.lanes, viewer.session.theme.severity(selection.finding.severity)).any()

@@ -1,6 +1,7 @@
 """Opening, cancelling, bad files, and what is remembered."""
 
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -149,6 +150,15 @@ def test_text_from_a_trace_is_never_markup(viewer):
     assert window.menus.recent.actions()[0].text().endswith("a&&b.arrow")
 
 
+def test_a_closed_trace_is_let_go(viewer, training):
+    viewer.open(training)
+    old = [weakref.ref(part) for part in (viewer.parts.analysis.events.time, viewer.parts.holdings)]
+    visit_everything(viewer)
+    viewer.press("P")
+    viewer.tell(small())
+    assert [reference() for reference in old] == [None, None]
+
+
 def test_empty_panes_say_why(viewer, tmp_path):
     write_trace(TraceBuilder().build(), tmp_path / "nothing.arrow")
     viewer.open(tmp_path / "nothing.arrow")
@@ -203,6 +213,22 @@ def test_a_runs_processes_are_switched_and_overlaid_on_one_clock(viewer, tmp_pat
     viewer.press("O")
     assert list(memory.overlays) == ["rank 0, live"]
     assert "is empty" in viewer.complaint().text()
+
+
+def test_a_folder_of_rmm_logs_is_a_run(viewer, tmp_path):
+    for device, size in enumerate((4096, 256)):
+        rows = f"Thread,Time,Action,Pointer,Size,Stream\n1,09:15:02.000417,allocate,0x7f10a0000000,{size},0\n"
+        (tmp_path / f"log.dev{device}.csv").write_text(rows)
+    viewer.open(tmp_path)
+    for peak in (4096, 256, 4096):
+        assert viewer.parts.holdings.peak == peak
+        viewer.press("Shift+M")
+
+
+def test_what_a_killed_run_lost_is_in_the_summary(viewer, tmp_path):
+    write_trace(Story(complete=False, notices=["The last 3 events were lost."]).trace(), tmp_path / "killed.arrow")
+    viewer.open(tmp_path / "killed.arrow")
+    assert "The last 3 events were lost." in viewer.window.summary.toPlainText()
 
 
 def test_an_rmm_log(viewer):
