@@ -24,7 +24,7 @@ execute_process(
   OUTPUT_VARIABLE cuda_hints OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 list(APPEND cuda_hints $ENV{CUDA_HOME}/include $ENV{CUDA_HOME}/extras/CUPTI/include /usr/local/cuda/include
      /usr/local/cuda/extras/CUPTI/include)
-foreach(header cupti_callbacks.h cuda.h cuda_runtime_api.h crt/host_defines.h)
+foreach(header cupti_callbacks.h cuda.h cuda_runtime_api.h crt/host_defines.h nvtx3/nvToolsExt.h)
   # Not cached: pip's build environment is in a new place each time.
   unset(folder)
   find_path(folder ${header} HINTS ${cuda_hints} NO_CACHE REQUIRED)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from allotrace.analysis import Analysis, Finding
-from allotrace.report.findings import render_finding, tally
+from allotrace.report.findings import render_report
 from allotrace.trace.layout import WORDS
 from allotrace.trace.loading import load_trace
 from allotrace.trace.meta import Meta
@@ -73,4 +73,4 @@ class OpenTrace:
 
     def report(self) -> str:
         """The findings, as `allotrace check` prints them."""
-        return "\n\n".join([*(render_finding(finding).plain for finding in self.findings), tally(self.findings)])
+        return render_report(self.findings, self._analysis.limits).plain

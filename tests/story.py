@@ -117,7 +117,7 @@ class Story:
         return self.add(Op.FREE, "cudaFreeAsync", address=block.address, stream=stream, flags=Flag.ASYNC, **fields)
 
     def launch(self, stream, *arguments, kernel="work", parameter_size=8, **fields):
-        pointers = [(a.address, i * parameter_size, i, parameter_size, a.memory, 0) for i, a in enumerate(arguments)]
+        pointers = [(a.address, 0, i, parameter_size, a.memory, 0) for i, a in enumerate(arguments)]
         return self.add(Op.LAUNCH, "cudaLaunchKernel", label=kernel, stream=stream, **{"pointers": pointers, **fields})
 
     def copy(self, target, source, stream=None, size=None, **fields):

@@ -2,9 +2,26 @@
 
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import Any
+from typing import Any, Final
 
 from allotrace.trace.stacks import Stack
+
+KINDS: Final = (
+    "use-after-free",
+    "free-race",
+    "alloc-race",
+    "data-race",
+    "out-of-bounds",
+    "uninitialized-read",
+    "invalid-free",
+    "invalid-prefetch",
+    "invalid-handle",
+    "host-pointer",
+    "ignored-error",
+    "device-fault",
+    "leak",
+    "out-of-memory",
+)
 
 
 class Severity(StrEnum):

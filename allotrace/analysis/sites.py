@@ -16,7 +16,8 @@ _NOT_THE_USERS = re.compile(
     r"|/cuda[^/]*/(?:bin|targets|include)/|/include/(?:rmm|cudf|raft|rapids|thrust|cub|cuda|c\+\+)/"
     r"|/tmpxft_|\.cudafe1\.|/torchinductor_"
 )
-_GENERATED = re.compile(r"__device_stub__|^_start$|^__libc_start|^start_thread$|^(?:__)?clone3?$")
+_GENERATED = re.compile(r"^_start$|^__libc_start|^start_thread$|^(?:__)?clone3?$")
+_PLUMBING = re.compile(r"^(?:\+0x|(?:__)?cuda[A-Z]|std::|c10::|rmm::|at::(?:detail|_ops|empty|native::empty|\(anon))")
 _CUDA_ITSELF = re.compile(r"^(?:__)?cuda[A-Z]\w*|^libcudart_static_|^__cudart\d|^cudaError cuda[A-Z]")
 
 
@@ -78,6 +79,7 @@ class Sites:
         for fallback in (
             self._innermost([not frame.module for frame in frames]),
             self._innermost([frame.function.startswith("torch::autograd::generated::") for frame in frames]),
+            self._innermost([bool(frame.module) and not _PLUMBING.search(frame.function) for frame in frames]),
             self.caller,
         ):
             found = np.where(found >= 0, found, fallback)

@@ -89,6 +89,8 @@ def describe_event(trace: Trace, row: int) -> str:
         text = f"kernel {kernel_name(trace.label(row))}" if trace.label(row) else text
     elif op in (Op.MARK_BEGIN, Op.MARK_END):
         text = f"{'start' if op == Op.MARK_BEGIN else 'end'} of {trace.label(row)}"
+    elif op in (Op.HOST_READ, Op.HOST_WRITE):
+        text = f"a {'read' if op == Op.HOST_READ else 'write'} by the host"
     elif op in _SIZED and (size or op != Op.FREE):
         text += f" of {format_bytes(size)}"
     if op == Op.COPY and events.memory[row] and events.source_memory[row]:

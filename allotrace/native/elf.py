@@ -52,7 +52,7 @@ class Elf:
         )
 
     def address_of(self, prefix: bytes) -> int | None:
-        """Of the symbol that begins with `prefix`, from the module's base. The compiler's split-off parts do not count."""
+        """Of the symbol that begins with `prefix`, from the module's base. Parts such as `.cold` do not count."""
         for name, value in zip(self._symbols["name"].tolist(), self._symbols["value"].tolist(), strict=True):
             if value and (symbol := self._string(self._strings + name)).startswith(prefix) and b"." not in symbol:
                 return int(value)

@@ -43,6 +43,14 @@ enum class Op : uint8_t {
   LastError,
   MarkBegin,
   MarkEnd,
+  Wrote,
+  Unwritten,
+  Reached,
+  HostRead,
+  HostWrite,
+  HostFree,
+  PageFault,
+  Migration,
 };
 
 enum class Memory : uint8_t { Unknown, Device, Managed, Pinned, Registered, Pageable, Unmapped, Array };
@@ -64,6 +72,7 @@ constexpr uint32_t Truncated = 1 << 12;
 constexpr uint32_t Blocking = 1 << 13;
 constexpr uint32_t Discard = 1 << 14;
 constexpr uint32_t EagerSource = 1 << 15;
+constexpr uint32_t Vendor = 1 << 16;
 }  // namespace flag
 
 namespace pointer_flag {

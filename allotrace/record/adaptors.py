@@ -47,6 +47,7 @@ def attach() -> None:
     sys.meta_path.insert(0, watcher)
     for name in ("rmm", "torch", "cupy"):
         watcher.after(name, _attacher(name))
+    watcher.after("distributed", lambda module: import_module("allotrace.record.distributed").attach(module))
 
 
 def note_versions() -> None:

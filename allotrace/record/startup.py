@@ -51,8 +51,8 @@ def _start(mode: str) -> None:
     def finish() -> None:
         adaptors.note_versions()
         journal = native.stop(at_exit=True)
-        if not run.has_launcher and (journal or (run.is_main_process() and _others_wrote(run.target, began))):
-            _write_trace(run.name, run.target, "" if run.is_main_process() else journal)
+        if not run.has_launcher and (journal or (run.started_here() and _others_wrote(run.target, began))):
+            _write_trace(run.name, run.target, "" if run.started_here() else journal)
 
     # The first to be registered is the last to run.
     atexit.register(finish)

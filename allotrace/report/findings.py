@@ -17,6 +17,15 @@ STYLES: Final = {Severity.ERROR: "bold red", Severity.WARNING: "bold yellow", Se
 SHOWN_FRAMES: Final = 3
 
 
+def render_report(
+    findings: Sequence[Finding], limits: Sequence[str] = (), suppressed: int = 0, all_frames: bool = False
+) -> Text:
+    """The findings, what could not be checked, and a closing count."""
+    count = Text(tally(findings) + (f" ({suppressed:,} suppressed)" if suppressed else ""), "bold")
+    closing = Text("\n").join([*(Text(printable(limit), "dim") for limit in limits), count])
+    return Text("\n\n").join([*(render_finding(finding, all_frames) for finding in findings), closing])
+
+
 def render_finding(finding: Finding, all_frames: bool = False) -> Text:
     times = f" ({finding.count:,} times)" if finding.count > 1 else ""
     head = f"{finding.severity}[{finding.kind}]"

@@ -37,7 +37,7 @@ def traces_of(run: str, target: Path) -> list[Path]:
     for name in sorted(os.listdir(target.parent)):
         if name == target.name or (name.startswith(f"{target.stem}.") and name.endswith(target.suffix)):
             with suppress(TraceError):
-                found += [target.parent / name] * (read_meta(target.parent / name).run == run)
+                found += [target.parent / name] * (read_meta(target.parent / name).launch == run.rpartition("-")[2])
     return found
 
 
@@ -47,7 +47,10 @@ def finish_run(run: str, target: Path, promote_only_process: bool = False) -> li
     for file in files:
         _recover(file, promote_only_process and len(files) == 1)
     traces = traces_of(run, target) if target.parent.is_dir() else []
-    if len(traces) == 1:
+    if traces and (meta := read_meta(traces[0])).run != meta.launch:
+        what = _shown(traces[0]) if len(traces) == 1 else f"{len(traces)} traces"
+        _say(f"wrote {what}, part of a job. Next: allotrace check {_shown(target.parent)}")
+    elif len(traces) == 1:
         state = "" if read_meta(traces[0]).complete else " (incomplete)"
         _say(f"wrote {_shown(traces[0])}{state}. Next: allotrace check {_shown(traces[0])}")
     elif traces:

@@ -35,7 +35,7 @@ class Piece:
         self.types = np.frombuffer(data, np.uint8, len(self.slots) * SLOT_BYTES)[::SLOT_BYTES].copy()
 
     def records(self, kind: SlotType) -> NDArray[Any]:
-        return self.slots[self.types == kind].view(LAYOUTS[kind])
+        return np.asarray(self.slots[self.types == kind].view(LAYOUTS[kind]))
 
     def attached(self, kind: SlotType) -> tuple[NDArray[Any], NDArray[np.int64]]:
         """The records of this kind that belong to an event, and those events' rows in the piece."""
@@ -89,7 +89,7 @@ class Journal:
         # A live writer goes on, and its later events may refer to texts that we have not read.
         self._length = end * SLOT_BYTES
         slot = np.concatenate(noisy)
-        self._noisy = slot["label"].astype(np.int64) << 16 | slot["offset"]
+        self._noisy = _slot_keys(slot["label"], slot)
         self._ids = {
             column: np.union1d(np.concatenate(parts), [NONE if column == "stack" else 0])
             for column, parts in used.items()
@@ -132,9 +132,13 @@ class Journal:
         records, rows = piece.attached(SlotType.POINTERS)
         filled = np.arange(records["words"].shape[1]) < records["count"][:, None]
         pointers = _table(POINTER, np.repeat(rows, filled.sum(axis=1)), records["words"][filled])
-        slots = events.label[pointers["row"]].astype(np.int64) << 16 | pointers["offset"]
+        slots = _slot_keys(events.label[pointers["row"]], pointers)
         pointers["flags"][np.isin(slots, self._noisy)] |= np.uint8(PointerFlag.NOISY_SLOT)
         return pointers
+
+
+def _slot_keys(labels: NDArray[Any], words: NDArray[Any]) -> NDArray[Any]:
+    return np.asarray(labels.astype(np.int64) << 32 | words["parameter"].astype(np.int64) << 16 | words["offset"])
 
 
 def _table(dtype: np.dtype[np.void], rows: NDArray[Any], records: NDArray[Any]) -> NDArray[np.void]:
@@ -165,4 +169,4 @@ def _stacks(records: NDArray[Any], words: dict[int, str], wanted: list[int]) -> 
         if not is_native and any(part in words[file] for part in _OWN_SOURCE):
             own = []
         stacks[key] = (*own, *stacks.get(parent, ()))[:MAX_FRAMES]
-    return (stacks.get(key, ()) for key in wanted)
+    return (symbols.without_launch_stubs(stacks.get(key, ())) for key in wanted)

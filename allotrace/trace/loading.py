@@ -1,15 +1,15 @@
 """Opens whatever the user names as TRACE."""
 
 import os
-from contextlib import suppress
 from pathlib import Path
 
 from allotrace.errors import TraceError
 from allotrace.trace import reader, slots
 from allotrace.trace.importers import import_foreign
 from allotrace.trace.model import Trace
-from allotrace.trace.reader import Progress, read_meta, read_trace
-from allotrace.trace.recovery import read_journal, recover_for
+from allotrace.trace.reader import Progress, read_trace
+from allotrace.trace.recovery import read_journal
+from allotrace.trace.runs import find_run
 
 
 def load_trace(path: str | os.PathLike[str], progress: Progress | None = None) -> Trace:
@@ -32,14 +32,4 @@ def load_trace(path: str | os.PathLike[str], progress: Progress | None = None) -
 
 def trace_paths(path: str | os.PathLike[str]) -> list[Path]:
     """The file that `path` stands for; or, for a folder, those of its latest run. Killed runs are recovered first."""
-    path = recover_for(Path(path))
-    if not path.is_dir():
-        return [path]
-    metas = {}
-    for file in sorted(path.glob("*.arrow")):
-        with suppress(TraceError):
-            metas[file] = read_meta(file)
-    if not metas:
-        raise TraceError(f"{path} holds no trace. Record one with `ALLOTRACE=1 python app.py`.")
-    latest = max(metas, key=lambda file: metas[file].started)
-    return [file for file, meta in metas.items() if file == latest or (meta.run and meta.run == metas[latest].run)]
+    return [process.path for process in find_run(Path(path)).processes]

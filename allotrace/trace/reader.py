@@ -78,7 +78,8 @@ def _read(reader: pa.RecordBatchFileReader, path: Path, progress: Progress | Non
                 room = np.zeros(max(len(batch) * min(reader.num_record_batches - index, 1024), count) + count, dtype)
                 room[:count] = columns[name][:count]
                 columns[name] = room
-            columns[name][count : count + len(batch)] = _values(name, batch[name])
+            if (values := _values(name, batch[name])).any():
+                columns[name][count : count + len(batch)] = values
         pointers.append(_records(batch["pointers"], POINTER, count))
         shapes.append(_records(batch["shape"], SHAPE, count))
         if batch["frames"].null_count < len(batch):

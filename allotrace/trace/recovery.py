@@ -71,7 +71,8 @@ def _claim(file: JournalFile) -> Iterator[bool]:
         except BlockingIOError:
             claimed = False
         except OSError:  # this file system has no locks
-            claimed = Journal(file.path).head.meta.complete or not Path(f"/proc/{file.pid}").exists()
+            meta = Journal(file.path).head.meta
+            claimed = meta.complete or (meta.host == os.uname().nodename and not Path(f"/proc/{file.pid}").exists())
         yield claimed
     finally:
         os.close(descriptor)
@@ -83,6 +84,7 @@ def recover(file: JournalFile, as_main: bool = False) -> Path | None:
         if not claimed:
             return None
         journal = Journal(file.path)
+        as_main = as_main and journal.head.meta.run == journal.head.meta.launch  # not if it is one rank of a job
         # One name for each journal, so that a recovery that is killed leaves nothing that the next does not reuse.
         partial = file.path.with_suffix(".partial")
         try:

@@ -54,6 +54,15 @@ class Op(IntEnum):
     LAST_ERROR = 31  # the program collected the error in `value`
     MARK_BEGIN = 32
     MARK_END = 33
+    # Deep recording. What we learn of a launch or copy comes later, and has its `time` in `source`.
+    WROTE = 34  # the launch changed all the sampled words here (with no size, just some), in the bytes set in `value`
+    UNWRITTEN = 35  # the copy read these bytes while they still held poison
+    REACHED = 36  # the launch's argument `value` leads to `address`, through the offsets in `label`
+    HOST_READ = 37
+    HOST_WRITE = 38
+    HOST_FREE = 39  # CUDA's memory was given to the C library's free
+    PAGE_FAULT = 40  # `value` faults on managed memory, at the time in `source`
+    MIGRATION = 41  # managed bytes moved to device `value`, or (-1) to the host, at the time in `source`
 
 
 class Memory(IntEnum):
@@ -86,11 +95,13 @@ class Flag(IntFlag):
     BLOCKING = 1 << 13  # the memory has the SYNC_MEMOPS attribute
     DISCARD = 1 << 14  # a MEMSET that leaves the contents undefined
     EAGER_SOURCE = 1 << 15  # the source is read during the call, outside stream order
+    VENDOR = 1 << 16  # the kernel belongs to one of NVIDIA's libraries
 
 
 class PointerFlag(IntFlag):
     NOISY_SLOT = 1 << 0  # in some launch of this kernel, this slot held a value that is neither null nor a pointer
     UNSEEN = 1 << 1  # CUDA knows this memory, but its allocation is not in the trace
+    NOT_AN_END = 1 << 2  # in a replay: the recording showed that this is not the end of another argument's range
 
 
 class Result(IntEnum):
@@ -106,11 +117,14 @@ class Result(IntEnum):
     UNKNOWN = 999
 
 
+STICKY_RESULTS: Final = (214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911)
+"""Faults on the device. They surface at some later call, and every call after that fails too."""
+
 POINTER: Final = np.dtype(
     [
         ("row", "i4"),
         ("address", "u8"),
-        ("offset", "u2"),  # in the launch's parameter buffer, or in the uploaded bytes
+        ("offset", "u2"),  # in its parameter, or in the uploaded bytes
         ("parameter", "u2"),
         ("parameter_size", "u2"),
         ("memory", "u1"),

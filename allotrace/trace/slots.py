@@ -58,5 +58,5 @@ LAYOUTS: Final = {
     ),
     SlotType.TEXT: _slot(length="u1", is_note="u1", id="i4", text=("u1", SLOT_BYTES - 8)),
     SlotType.FRAME: _slot(is_native="u1", id="i4", parent="i4", file="i4", function="i4", line="i8"),
-    SlotType.NOISY_SLOT: _slot(label="i4", offset="i4"),
+    SlotType.NOISY_SLOT: _slot(label="i4", parameter="i4", offset="i4"),
 }

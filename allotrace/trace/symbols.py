@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from allotrace.native.bridge import demangle
 from allotrace.native.elf import Elf
-from allotrace.trace.stacks import Frame
+from allotrace.trace.stacks import Frame, Stack
 
 ADDR2LINE_SECONDS = 120
 
@@ -32,6 +32,16 @@ def resolve(module: str, offsets: Iterable[int]) -> dict[int, list[Frame]]:
         function = demangle(elf.function_at(call)) if elf else ""
         frames[offset] = lines.get(call) or [Frame(module, 0, function or f"+{offset:#x}", module)]
     return frames
+
+
+def without_launch_stubs(stack: Stack) -> Stack:
+    """nvcc turns `fill<<<...>>>` into calls of a host function named `fill`, whose line is the kernel's definition."""
+    stubs = [index for index, frame in enumerate(stack) if "__device_stub_" in frame.function]
+    if not stubs:
+        return stack
+    rest = stack[stubs[-1] + 1 :]
+    name = re.search(r"(\w+)[<(]", rest[0].function.replace("(anonymous namespace)", "") + "(") if rest else None
+    return stack[: stubs[0]] + rest[bool(name and name[1] in stack[stubs[-1]].function) :]
 
 
 def _source_lines(module: str, addresses: Iterable[int]) -> dict[int, list[Frame]]:

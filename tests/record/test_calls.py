@@ -102,7 +102,8 @@ def test_copies_know_both_sides_and_their_shape(program):
         cu.call("cuMemcpyHtoD_v2", device, cu.address_of(host), 4096)
         cu.call("cuMemcpyDtoHAsync_v2", pinned, device + 8, 16, s)
         side = "QQI4xQQQQ"
-        flat = ctypes.create_string_buffer(struct.pack(side * 2 + "QQ", 8, 2, 2, 0, device, 0, 256, 0, 0, 1, pinned, 0, 0, 32, 32, 4))
+        source, target = struct.pack(side, 8, 2, 2, 0, device, 0, 256), struct.pack(side, 0, 0, 1, pinned, 0, 0, 32)
+        flat = ctypes.create_string_buffer(source + target + struct.pack("QQ", 32, 4))
         cu.call("cuMemcpy2DAsync_v2", cu.address_of(flat), s)
         lists = [cu.words(pinned, pinned + 64), cu.words(device, device + 64), cu.words(10, 20)]
         cu.call("cuMemcpyBatchAsync_v2", *map(cu.address_of, lists), 2, 0, 0, 0, s)
@@ -136,8 +137,8 @@ def test_a_launch_has_its_name_and_pointer_arguments(program):
         assert pointers["address"].tolist()[:2] == [a, b + 8]
         assert pointers[["offset", "parameter", "parameter_size", "memory"]].tolist() == [
             (0, 0, 8, Memory.DEVICE),
-            (16, 1, 16, Memory.DEVICE),
-            (32, 3, 8, Memory.PAGEABLE),
+            (8, 1, 16, Memory.DEVICE),
+            (0, 3, 8, Memory.PAGEABLE),
         ]
 
 

@@ -51,6 +51,12 @@ class BlockPass {
       case Op::Advise:
       case Op::Copy:
       case Op::Memset:
+      case Op::Reached:
+      case Op::HostRead:
+      case Op::HostWrite:
+      case Op::HostFree:
+      case Op::PageFault:
+      case Op::Migration:
       case Op::WriteValue:
       case Op::WaitValue:
         return innermost(e_.address[row]);
@@ -81,9 +87,10 @@ class BlockPass {
       blocks_.push_back(block);
       return id;
     }
+    // A pool's padding belongs to the block, so an address there is not taken for an earlier tenant's.
+    const uint64_t padded = start % kPoolAlignment ? end : end_of(end, -end % kPoolAlignment);
     if (e_.pool[row]) {
-      // A pool's padding belongs to the block, so an address there is not taken for an earlier tenant's.
-      if (start % kPoolAlignment == 0) end = end_of(end, -end % kPoolAlignment);
+      end = padded;
       place_in_slab(block, start);
     }
     blocks_.push_back(block);
@@ -98,7 +105,7 @@ class BlockPass {
       });
     }
     for (int depth = block.depth + 1; depth <= deepest_; ++depth) {
-      maps_[depth].assign(start, end, kNone, [&](BlockId old) { close(old, row); });
+      maps_[depth].assign(start, padded, kNone, [&](BlockId old) { close(old, row); });
     }
     return id;
   }

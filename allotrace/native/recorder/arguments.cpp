@@ -5,7 +5,9 @@
 
 #include <algorithm>
 
+#include "frames.hpp"
 #include "memory_map.hpp"
+#include "modules.hpp"
 
 namespace allotrace {
 
@@ -16,7 +18,7 @@ struct Kernel {
   enum History : uint8_t { HeldPointer = 1, HeldNoise = 2, Reported = 4 };
 
   int32_t label = 0;
-  bool has_layout = false;
+  bool has_layout = false, is_vendors = false;
   std::vector<Parameter> parameters;
   std::vector<uint8_t> history;  // of each 8-byte slot
 };
@@ -46,6 +48,22 @@ Kernel describe(CUfunction function, const char* symbol, std::string& name) {
   if (!symbol) is_kernel ? driver().cuKernelGetName(&symbol, as_kernel) : driver().cuFuncGetName(&symbol, function);
   name = symbol ? symbol : "";
   return kernel;
+}
+
+// These libraries pass pointers that lie before or after their block, or that the kernel never follows.
+bool is_called_by_vendor(Thread& thread) {
+  NativeFrames frames;
+  frames.read(thread);
+  for (size_t i = 0; i < std::min<size_t>(frames.count, 24); ++i) {
+    const auto module = module_at(frames.addresses[i]);
+    const std::string name = module ? module->file_name() : "";
+    for (const char* library :
+         {"libcublas", "libcudnn", "libcudss", "libcufft", "libcufile", "libcurand", "libcusolver", "libcusparse",
+          "libcutensor", "libnccl", "libnpp", "libnvcomp", "libnvinfer", "libnvjpeg", "libnvshmem"}) {
+      if (name.rfind(library, 0) == 0) return true;
+    }
+  }
+  return false;
 }
 
 // Where Linux puts the stack and mappings. Two 32-bit integers side by side nearly always fall below.
@@ -90,20 +108,19 @@ void scan_parameter(Event& launch, Kernel& kernel, size_t index, const char* byt
   for (size_t at = 0; parameter.offset % 8 == 0 && at + 8 <= size; at += 8) {
     const auto word = read<uint64_t>(bytes + at);
     if (!word) continue;
-    const size_t offset = parameter.offset + at;
     const Region* region = map.find(word);
     const bool is_small = parameter.size <= kSmallParameter;
     const bool is_candidate =
         region || (is_small && (is_high_address(word) || map.has_seen(word) || (size == 8 && is_in_low_heap(word))));
-    uint8_t& history = kernel.history[offset / 8];
+    uint8_t& history = kernel.history[(parameter.offset + at) / 8];
     history |= is_candidate ? Kernel::HeldPointer : Kernel::HeldNoise;
     if (history == (Kernel::HeldPointer | Kernel::HeldNoise)) {
       history |= Kernel::Reported;
-      Recorder::get().write_record(NoisySlotSlot{SlotType::NoisySlot, kernel.label, int32_t(offset)}, lock);
+      Recorder::get().write_record(NoisySlotSlot{SlotType::NoisySlot, kernel.label, int32_t(index), int32_t(at)}, lock);
     }
     if (!is_candidate) continue;
     const uint8_t flags = (region ? region->unseen : map.has_seen(word)) ? pointer_flag::Unseen : 0;
-    launch.pointers.push_back({word, uint16_t(offset), uint16_t(index), uint16_t(parameter.size),
+    launch.pointers.push_back({word, uint16_t(at), uint16_t(index), uint16_t(parameter.size),
                                region ? region->memory : Memory::Unknown, flags});
   }
 }
@@ -132,6 +149,7 @@ bool scan_known(Event& launch, CUfunction function, void** parameters, void** ex
   Kernel& kernel = found->second;
   launch.label = kernel.label;
   if (!kernel.has_layout) launch.flags |= flag::Truncated;
+  if (kernel.is_vendors) launch.flags |= flag::Vendor;
   const Buffer buffer = parameters ? Buffer{} : buffer_in(extra);
   for (size_t i = 0; i < kernel.parameters.size(); ++i) {
     const auto [offset, size] = kernel.parameters[i];
@@ -153,6 +171,7 @@ void scan_launch(Thread& thread, Event& launch, CUfunction function, const char*
   if (!scan_known(launch, function, parameters, extra, Lock(recorder.mutex()))) {
     std::string name;
     Kernel kernel = describe(function, symbol, name);
+    kernel.is_vendors = is_called_by_vendor(thread);
     const Lock lock(recorder.mutex());
     kernel.label = recorder.id_of(name, lock);
     state<Kernels>(lock).try_emplace(function, std::move(kernel));

@@ -39,10 +39,14 @@ void start_from_environment() {
 
 }  // namespace
 
+void start_if_asked() {
+  if (!was_started.exchange(true)) start_from_environment();
+}
+
 // The driver calls this inside cuInit, because CUDA_INJECTION64_PATH names this library.
 ALLOTRACE_EXPORT int InitializeInjection() {
   Recorder::get().set_cuda_started();
-  if (!was_started.exchange(true)) start_from_environment();
+  start_if_asked();
   hook([](Thread&) {
     find_driver();
     if (wants_cupti) subscribe();
@@ -84,19 +88,6 @@ ALLOTRACE_EXPORT void allotrace_note(const char* key, const char* value, int las
 }
 
 ALLOTRACE_EXPORT void allotrace_notice(const char* message) { Recorder::get().notice(message); }
-
-ALLOTRACE_EXPORT void allotrace_mark(const char* label, int64_t id, int begins) {
-  hook([&](Thread& thread) {
-    Event event;
-    stamp(event, thread, begins ? Op::MarkBegin : Op::MarkEnd);
-    event.stack = capture_stack(thread, Native::Never);
-    event.value = id;
-    event.result = 0;
-    const Lock lock(Recorder::get().mutex());
-    event.label = Recorder::get().id_of(label, lock);
-    if (thread.epoch == Recorder::get().epoch()) Recorder::get().write(event, lock);
-  });
-}
 
 // This thread's events from now on repeat that row of another trace.
 ALLOTRACE_EXPORT void allotrace_set_origin(int row) { Thread::get().origin = row; }

@@ -105,6 +105,7 @@ std::string Recorder::stop() {
   ++epoch_;
   std::string path;
   if (journal_ && journal_->is_open()) {
+    write_note("ended", std::to_string(clock_ns(CLOCK_REALTIME)));
     if (in_good_order) journal_->seal();
     path = journal_->path();
   }

@@ -87,7 +87,7 @@ struct FrameSlot {
 
 struct NoisySlotSlot {
   SlotType type = SlotType::NoisySlot;
-  int32_t label = 0, offset = 0;
+  int32_t label = 0, parameter = 0, offset = 0;
 };
 
 static_assert(sizeof(Slot) == kSlotBytes && sizeof(EventSlot) == kSlotBytes && sizeof(PointersSlot) <= kSlotBytes);

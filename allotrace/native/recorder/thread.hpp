@@ -50,6 +50,8 @@ struct Thread {
     int16_t pool = 0;  // of the last resource called
   } rmm;
 
+  std::vector<std::pair<std::string, int64_t>> pushed_ranges;  // NVTX's, with their ids
+
   Event torch_free;  // kept until PyTorch says whether the block can be reused at once
   Event open_free;   // of an adaptor written in Python
 
@@ -78,6 +80,9 @@ void hook(Work&& work) noexcept {
   if (thread) thread->busy = false;
   errno = saved_errno;
 }
+
+// Starts the recording that the environment asks for, unless Python has seen to that.
+void start_if_asked();
 
 // Makes `event` a new one, by this thread.
 void stamp(Event& event, Thread& thread, Op op);

@@ -1,7 +1,9 @@
 """Correct: Numba's kernels, pinned and mapped arrays, and queued frees, on two streams."""
 # expect: nothing
 import numpy as np
-from numba import cuda
+
+vars(np).setdefault("row_stack", np.vstack)  # numba-cuda still wants this name, which NumPy 2.5 dropped
+from numba import cuda  # noqa: E402
 
 
 @cuda.jit

@@ -1,0 +1,141 @@
+"""Every use of a live block that is solid enough to prove a race with."""
+
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.analysis.conventions import Direction, Trust
+from allotrace.trace.events import Mask
+from allotrace.trace.schema import NONE, Flag, Memory, Op
+
+if TYPE_CHECKING:
+    from allotrace.analysis.study import Analysis
+
+_PIECE: Final = 1 << 18
+
+
+class Reach(IntEnum):
+    """What is known of the bytes that an access touches. native/engine/overlap.cpp says which pairs overlap."""
+
+    RANGE = 0
+    WHOLE_RANGE = 1  # a range that holds every byte of the block that anything is known to touch
+    EXACT = 2  # by its framework's convention, the kernel touches the byte pointed at
+    COVERING = 3  # the launch has a thread and a count for every element of the block
+    BASE = 4  # a pointer to the block's start, to which the kernel may add any offset
+    SLICED_BASE = 5  # the same, where the program is seen to work on the block in parts
+    INTERIOR = 6  # a pointer into the block
+    UNKNOWN = 7  # good for lifetimes only
+
+
+ACCESS: Final = np.dtype(
+    [
+        ("row", "i4"),
+        ("block", "i4"),
+        ("start", "u8"),
+        ("end", "u8"),
+        ("stride", "i4"),
+        ("reach", "u1"),
+        ("writes", "?"),
+        ("trust", "u1"),
+    ]
+)
+
+
+def find_accesses(analysis: "Analysis") -> NDArray[np.void]:
+    """An ACCESS table, sorted by row."""
+    blocks, ranges, arguments, uploads = analysis.blocks, analysis.ranges, analysis.arguments, analysis.uploads
+    is_seen = ~analysis.ownership.is_opaque
+    eager = ranges.is_source & analysis.events.has(Flag.EAGER_SOURCE, ranges.row)
+    sides = np.flatnonzero(ranges.is_access & ranges.is_live & is_seen[ranges.block] & ~eager)
+    words = np.flatnonzero((arguments.trust != Trust.DOUBTFUL) & arguments.is_live & is_seen[arguments.block])
+    reached = np.flatnonzero(uploads.is_live & is_seen[uploads.block])
+
+    touched_end = np.zeros(len(blocks), np.int64)
+    np.maximum.at(touched_end, ranges.block[sides], ranges.end[sides])
+    inner = words[arguments.offset[words] > 0]
+    np.maximum.at(touched_end, arguments.block[inner], arguments.offset[inner] + 1)
+    is_sliced = np.zeros(len(blocks), bool)
+    is_sliced[ranges.block[sides[ranges.offset[sides] > 0]]] = is_sliced[arguments.block[inner]] = True
+
+    rows = np.concatenate([ranges.row[sides], arguments.row[words], uploads.row[reached]])
+    place = np.empty(len(rows), np.int32)
+    place[np.argsort(rows, kind="stable")] = np.arange(len(rows), dtype=np.int32)
+    table = np.empty(len(rows), ACCESS)
+    table["row"][place] = rows
+    at_sides, at_words, at_reached = np.split(place, [len(sides), len(sides) + len(words)])
+
+    def fill(at: NDArray[Any], block: NDArray[Any], offset: Any, end: Any, **columns: Any) -> None:
+        base = blocks.address[block].view(np.int64)
+        for name, values in {
+            "block": block,
+            "start": base + offset,
+            "end": base + end,
+            "stride": NONE,
+            **columns,
+        }.items():
+            table[name][at] = values
+
+    block, offset, end, stride = (column[sides] for column in (ranges.block, ranges.offset, ranges.end, ranges.stride))
+    is_whole = (offset == 0) & (end >= touched_end[block]) & ((stride == NONE) | ~is_sliced[block])
+    reach = np.where(is_whole, Reach.WHOLE_RANGE, Reach.RANGE)
+    fill(at_sides, block, offset, end, stride=stride, reach=reach, writes=~ranges.is_source[sides], trust=Trust.SURE)
+
+    # In pieces, because the temporaries for all words at once are three times the size of the table.
+    for start in range(0, len(words), _PIECE):
+        some = words[piece := slice(start, start + _PIECE)]
+        block, offset, direction = arguments.block[some], arguments.offset[some], arguments.direction[some]
+        writes = (direction == Direction.WRITE) | ((direction == Direction.UNKNOWN) & _is_first_touch(analysis, some))
+        reach = _reach_of_arguments(analysis, some, is_sliced)
+        fill(at_words[piece], block, offset, offset + 1, reach=reach, writes=writes, trust=arguments.trust[some])
+
+    fill(at_reached, uploads.block[reached], 0, 1, reach=Reach.UNKNOWN, writes=False, trust=Trust.LIKELY)
+    return _with_observed(analysis, table) if analysis.trace.meta.deep else table
+
+
+def _with_observed(analysis: "Analysis", table: NDArray[np.void]) -> NDArray[np.void]:
+    """Adds what a deep recording saw: the host's own accesses, and the bytes that kernels changed."""
+    events, blocks, seen = analysis.events, analysis.blocks, analysis.observations
+    host = events.where(Op.HOST_READ, Op.HOST_WRITE)
+    host = host[blocks.target[host] != NONE]
+    dense = events.size[seen.wrote] > 0
+    notes = np.concatenate([host, seen.wrote[dense]])
+    more = np.zeros(len(notes), ACCESS)
+    more["row"] = np.concatenate([host, seen.writer[dense]])
+    more["block"] = np.concatenate([blocks.target[host], seen.written_block[dense]])
+    more["start"], more["end"] = events.address[notes], events.address[notes] + events.size[notes]
+    more["stride"], more["trust"], more["writes"] = NONE, Trust.SURE, events.op[notes] != Op.HOST_READ
+    more["reach"] = np.where(events.size[notes] == blocks.size[more["block"]] & ~3, Reach.WHOLE_RANGE, Reach.RANGE)
+    more = more[blocks.is_live(more["block"], more["row"]) & ~analysis.ownership.is_opaque[more["block"]]]
+
+    # A launch that changed only scattered words wrote through its pointer, if it has just one into that block.
+    keys = table["row"].astype(np.int64) << 32 | table["block"]
+    changed = np.flatnonzero(np.isin(keys, seen.writer[~dense].astype(np.int64) << 32 | seen.written_block[~dense]))
+    _, first, counts = np.unique(keys[changed], return_index=True, return_counts=True)
+    table["writes"][changed[first[counts == 1]]] = True
+    table = np.concatenate([table, more])
+    return table[np.argsort(table["row"], kind="stable")]
+
+
+def _is_first_touch(analysis: "Analysis", words: NDArray[Any]) -> Mask:
+    """The first thing to touch fresh device memory must write it."""
+    block, row = analysis.arguments.block[words], analysis.arguments.row[words]
+    return np.asarray(analysis.touches.is_untouched(block, row) & (analysis.blocks.memory[block] == Memory.DEVICE))
+
+
+def _reach_of_arguments(analysis: "Analysis", words: NDArray[Any], is_sliced: Mask) -> NDArray[np.uint8]:
+    arguments, events = analysis.arguments, analysis.events
+    block = arguments.block[words]
+    reach = np.where(is_sliced[block], np.uint8(Reach.SLICED_BASE), np.uint8(Reach.BASE))
+    plain = np.flatnonzero(~is_sliced[block] & ~arguments.is_exact[words] & ~arguments.is_vendors[words])
+    row, size = arguments.row[words[plain]], analysis.blocks.size[block[plain]]
+    count = events.value[row]
+    # Eight bytes an element is left out: half a block of floats looks the same.
+    covers = ((size == count) | (size == 2 * count) | (size == 4 * count)) & (
+        events.size[row] >= count.astype(np.uint64)
+    )
+    reach[plain[covers]] = Reach.COVERING
+    reach[arguments.offset[words] > 0] = Reach.INTERIOR
+    reach[arguments.is_exact[words]] = Reach.EXACT
+    return reach

@@ -1,0 +1,96 @@
+"""What a kernel's name says about one slot of its arguments.
+
+Argument structs have padding and unused members, which hold whatever was on the stack: often a real pointer from an
+earlier launch. So a word counts only as far as its place vouches for it.
+"""
+
+import re
+from enum import IntEnum
+from functools import lru_cache
+from typing import NamedTuple
+
+SMALL_STRUCT = 64
+
+
+class Trust(IntEnum):
+    DOUBTFUL = 0  # never the ground for a finding
+    LIKELY = 1  # for a warning
+    SURE = 2
+
+
+class Direction(IntEnum):
+    UNKNOWN = 0
+    READ = 1
+    WRITE = 2
+
+
+class Slot(NamedTuple):
+    trust: Trust
+    direction: Direction = Direction.UNKNOWN
+    is_exact: bool = False  # the kernel touches the byte that the pointer points at
+    needs_start: bool = False  # it counts only when it points at the start of a block
+
+
+_IGNORED = Slot(Trust.DOUBTFUL)
+
+
+@lru_cache(1 << 12)
+def parameter_types(label: str) -> tuple[str, ...]:
+    """From a demangled name; empty for an `extern "C"` kernel."""
+    types, depth, end = [], 0, len(label) - 1
+    for mark in reversed(list(re.finditer(r"[<>(){},]", label))) if label.endswith(")") else ():
+        depth += (mark[0] in ">)}") - (mark[0] in "<({")
+        if depth == 0 or (depth == 1 and mark[0] == ","):
+            types.append(label[mark.end() : end].strip())
+            end = mark.start()
+        if depth == 0:
+            return tuple(reversed(types))
+    return ()
+
+
+def writes_last_array(label: str) -> bool:
+    """CuPy's universal functions take their inputs and then their output."""
+    return label == "cupy_fill" or bool(re.fullmatch(r"cupy_\w+?__\w+", label))
+
+
+def passes_real_operands(label: str) -> bool:
+    """Of NVIDIA's kernels, these are given their operands. A solver's also get addresses far outside any of them."""
+    return bool(re.search(r"gemm|gemv|nvjet|cutlass|xmma|conv|fprop|[dw]grad|sdpa|fmha|fft|^(void )?cudnn", label))
+
+
+def slot_of(label: str, parameter: int, offset: int, size: int) -> Slot:
+    """`offset` is the word's, inside a parameter of `size` bytes."""
+    if label.startswith("nccl"):
+        return _IGNORED  # its kernels are ordered through flags in memory
+    if "at::native::" in label[:40] and (slot := _torch_slot(label, parameter, offset, size)):
+        return slot
+    if label.startswith(("cupy_", "cupyx_")) and size > 8:
+        # An array is its data pointer, and then a size, a shape and strides that may be left unset.
+        return Slot(Trust.SURE, is_exact=writes_last_array(label)) if offset == 0 else _IGNORED
+    types = parameter_types(label)
+    declared = types[parameter] if parameter < len(types) else "*"
+    if size == 8 and "*" in declared[-12:]:
+        is_const = re.search(r" const( volatile)?\*( ?(const|restrict|__restrict))*$", declared)
+        return Slot(Trust.SURE, Direction.READ if is_const else Direction.UNKNOWN)
+    return Slot(Trust.LIKELY, needs_start=offset > 0 and size > SMALL_STRUCT)
+
+
+def _operand(index: int) -> Slot:
+    return Slot(Trust.SURE, Direction.READ if index else Direction.WRITE, is_exact=True)
+
+
+def _torch_slot(label: str, parameter: int, offset: int, size: int) -> Slot | None:
+    """These layouts were read from PyTorch 2.11. Where another differs, its operands are merely passed over."""
+    name = label.partition("<")[0].rpartition("::")[2]
+    if name in ("vectorized_elementwise_kernel", "unrolled_elementwise_kernel"):
+        return _operand(offset // 8) if parameter == 2 else _IGNORED  # a count, the functor, then the operands
+    if name == "elementwise_kernel" and "gpu_kernel_impl" in label:
+        # A lambda holds an offset calculator for 25 dimensions, and then the operands.
+        starts = {count: (304 + 100 * count + 7) // 8 * 8 for count in range(1, 9)}
+        count = max((count for count, start in starts.items() if start + 8 * count <= size), default=0)
+        return (
+            _operand((offset - starts[count]) // 8) if count and 0 <= offset - starts[count] < 8 * count else _IGNORED
+        )
+    if name == "reduce_kernel":
+        return {size - 64: _operand(1), size - 56: _operand(0)}.get(offset, _IGNORED)
+    return _IGNORED if offset > 0 and size > SMALL_STRUCT else None

@@ -1,0 +1,81 @@
+"""Two accesses that overlap, of which one writes, and that nothing orders."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.analysis import fixes
+from allotrace.analysis.accesses import Reach
+from allotrace.analysis.findings import Finding, Severity
+from allotrace.analysis.order import Hazard, Order
+from allotrace.analysis.study import Analysis
+from allotrace.trace.schema import NONE, Flag, Memory, Op
+
+
+def find(analysis: Analysis) -> Iterator[Finding]:
+    pairs = analysis.order.of(Hazard.DATA)
+    yield from _findings(analysis, pairs, is_ordered_in_practice=False)
+    if analysis.order.has_weak_waits:
+        strict = Order(analysis.events, analysis.blocks, analysis.accesses, analysis.ranges.strides, promised_only=True)
+        more = strict.of(Hazard.DATA)
+        yield from _findings(analysis, more[~np.isin(more["second"], pairs["second"])], is_ordered_in_practice=True)
+
+
+def _findings(analysis: Analysis, pairs: NDArray[np.void], is_ordered_in_practice: bool) -> Iterator[Finding]:
+    events = analysis.events
+    first, second = analysis.accesses[pairs["first"]], analysis.accesses[pairs["second"]]
+    reaches = np.sort([first["reach"], second["reach"]], axis=0)
+    is_proved = (reaches[0] <= Reach.WHOLE_RANGE) & (reaches[1] <= Reach.WHOLE_RANGE)
+    # A deep recording saw the kernel write the very byte at which a framework's kernel begins.
+    ranged = np.where(first["reach"] < second["reach"], first["row"], second["row"])
+    is_proved |= (reaches[0] <= Reach.WHOLE_RANGE) & (reaches[1] == Reach.EXACT) & (events.op[ranged] == Op.LAUNCH)
+    # One kernel launched twice on one pointer is the usual way to work on two halves.
+    is_split = (first["reach"] == Reach.COVERING) & (events.label[first["row"]] == events.label[second["row"]])
+    in_doubt = pairs["murky"] | is_split | is_ordered_in_practice
+    if analysis.trace.meta.deep:
+        in_doubt |= analysis.observations.wrote_other_bytes(first["row"], second["row"], pairs["block"])
+    for index, count in analysis.repeats(pairs["second_row"], pairs["first_row"], by=(is_proved, in_doubt)):
+        pair, earlier, later = pairs[index], first[index], second[index]
+        severity = Severity.NOTE if in_doubt[index] else Severity.ERROR if is_proved[index] else Severity.WARNING
+        before, after = int(pair["first_row"]), int(pair["second_row"])
+        one, other = (analysis.streams.name(events.stream[row]) for row in (after, before))
+        what = analysis.describe_block(pair["block"])
+        message = f"{one} {_verb(later)} {what} while {other} may still be {_verb(earlier, 'ing')} it"
+        if is_ordered_in_practice:
+            message += "; only a copy that blocks in practice, though CUDA does not promise it, keeps them apart"
+        library = fixes.dialect(analysis, after, before, int(analysis.blocks.alloc[pair["block"]]))
+        wait = fixes.sync(library) if events.stream[after] == NONE else fixes.wait(library, "later", "earlier")
+        ops = [(_role(later), after), (f"earlier {_role(earlier)}", before)]
+        ops += [("captured", access["row"]) for access in (later, earlier)]
+        yield analysis.finding(
+            "data-race",
+            severity,
+            message,
+            f"make {one} wait for {other} first: {wait}",
+            ops,
+            pair["block"],
+            count=count,
+            details=tuple(_hints(analysis, before, after)),
+            missing_wait=(before, after),
+        )
+
+
+def _role(access: np.void) -> str:
+    return "write" if access["writes"] else "read" if access["reach"] <= Reach.EXACT else "use"
+
+
+def _verb(access: np.void, ending: str = "s") -> str:
+    role = _role(access)
+    return (role.removesuffix("e") if ending == "ing" else role) + ending
+
+
+def _hints(analysis: Analysis, before: int, after: int) -> Iterator[str]:
+    """Name the usual reasons for thinking that the two were ordered."""
+    events = analysis.events
+    if events.op[before] in (Op.COPY, Op.MEMSET) and not events.has(Flag.ASYNC, before):
+        source = "from pageable memory " if events.source_memory[before] == Memory.PAGEABLE else "on the device "
+        yield f"{analysis.trace.name(before)} {source}may return before the device has been written."
+    streams = [analysis.streams[int(events.stream[row])] for row in (before, after) if events.stream[row] != NONE]
+    if any(Flag.LEGACY in s.flags for s in streams) and any(Flag.NON_BLOCKING in s.flags for s in streams):
+        yield "A non-blocking stream and the default stream do not wait for each other."

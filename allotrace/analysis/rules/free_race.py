@@ -1,0 +1,114 @@
+"""A block is released, or given to its next tenant, while a use on another stream may still be running."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.analysis import fixes
+from allotrace.analysis.conventions import Trust
+from allotrace.analysis.findings import Finding, Severity
+from allotrace.analysis.order import Hazard
+from allotrace.analysis.sites import users_frames
+from allotrace.analysis.study import Analysis
+from allotrace.trace.schema import NONE, Flag
+
+KIND = "free-race"
+
+
+def find(analysis: Analysis) -> Iterator[Finding]:
+    is_graphs, accesses = analysis.ownership.is_graphs, analysis.accesses
+    frees, reuses = analysis.order.of(Hazard.FREE), analysis.order.of(Hazard.REUSE)
+    frees = frees[~is_graphs[frees["block"]]]
+    reuses = reuses[~is_graphs[reuses["block"]] & ~reuses["before_allocation"]]
+    reuses = reuses[~is_graphs[accesses["block"][reuses["first"]]]]
+    free_keys, reuse_keys = (pairs["first"].astype(np.int64) << 32 | pairs["first_row"] for pairs in (frees, reuses))
+    keys, first = np.unique(reuse_keys, return_index=True)
+    tenants = np.full(len(frees), NONE)
+    is_reused = np.isin(free_keys, keys)
+    tenants[is_reused] = reuses["second_row"][first[np.searchsorted(keys, free_keys[is_reused])]]
+    yield from _early_frees(analysis, frees, tenants)
+    yield from _early_handovers(analysis, reuses[~np.isin(reuse_keys, free_keys)])
+
+
+def _early_frees(analysis: Analysis, pairs: NDArray[np.void], tenants: NDArray[np.int64]) -> Iterator[Finding]:
+    blocks, events, uses = analysis.blocks, analysis.events, analysis.accesses[pairs["first"]]
+    is_reused = tenants != NONE
+    by = (is_reused, pairs["exposed"], pairs["murky"], uses["trust"])
+    for index, count in analysis.repeats(pairs["first_row"], blocks.free[pairs["block"]], by=by):
+        pair = pairs[index]
+        block, use, free = int(pair["block"]), int(pair["first_row"]), int(blocks.free[pair["block"]])
+        pool = analysis.trace.meta.pools[blocks.pool[block]]
+        details = []
+        severity = Severity.ERROR if uses["trust"][index] == Trust.SURE else Severity.WARNING
+        if not is_reused[index] and (pool.library != "cuda" or events.has(Flag.VIRTUAL, free)):
+            severity = Severity.WARNING
+            details = ["Nothing touched those bytes in time in this run; another order of allocations would."]
+        # These two pools reuse a block only when its own stream next allocates, so waiting before then is enough.
+        if not is_reused[index] and pool.library in ("torch", "cupy") and not pair["exposed"]:
+            if not any(users_frames(analysis.trace.stack(row)) for row in (use, free)):
+                continue  # a library's own business
+            severity, details = Severity.NOTE, ["Its stream allocated nothing before the use was over, so it was safe."]
+        user = analysis.streams.name(events.stream[use])
+        yield analysis.finding(
+            KIND,
+            Severity.NOTE if pair["murky"] else severity,
+            f"{analysis.describe_block(block)} is freed while {user} may still be using it",
+            _fix(analysis, block, use, free),
+            [("use", use), ("free", free), ("next tenant", tenants[index]), ("captured", uses["row"][index])],
+            block,
+            count=count,
+            details=tuple(details),
+            missing_wait=(use, free),
+        )
+
+
+def _fix(analysis: Analysis, block: int, use: int, free: int) -> str:
+    events, library = analysis.events, analysis.library_of(block)
+    dialect = fixes.dialect(analysis, use, free)
+    user = analysis.streams.name(events.stream[use])
+    if library == "torch":
+        keep = f"or keep it until {fixes.wait('torch', 'owner', 'side')}"
+        return f"call `x.record_stream(side)` before the tensor is dropped, where `side` is {user}; {keep}"
+    stream = events.stream[free] if events.stream[free] != NONE or library == "cuda" else analysis.blocks.stream[block]
+    if stream == NONE:
+        return f"this free does not wait for the device: call {fixes.sync(dialect)} on {user} first"
+    wait = (
+        f"before the free, make {analysis.streams.name(stream)} wait for {user}: {fixes.wait(dialect, 'owner', 'user')}"
+    )
+    return wait + (
+        "; or allocate the array on the stream that uses it"
+        if library == "cupy"
+        else "; or free it on the stream that uses it"
+    )
+
+
+def _early_handovers(analysis: Analysis, pairs: NDArray[np.void]) -> Iterator[Finding]:
+    """The free was in order, or its pool promises nothing: what matters is when the block was given out again."""
+    blocks, events, uses = analysis.blocks, analysis.events, analysis.accesses[pairs["first"]]
+    for index, count in analysis.repeats(
+        pairs["first_row"], blocks.free[uses["block"]], by=(pairs["murky"], uses["trust"])
+    ):
+        pair, block, use = pairs[index], int(uses["block"][index]), int(pairs["first_row"][index])
+        tenant, user = int(blocks.alloc[pair["block"]]), analysis.streams[int(events.stream[use])]
+        severity = Severity.ERROR if uses["trust"][index] == Trust.SURE else Severity.WARNING
+        if pair["second"] == NONE:
+            fix = f"keep the buffer until {user} is done with it: {fixes.sync(fixes.dialect(analysis, use, tenant))}"
+        elif user.destroyed != NONE and user.destroyed < tenant:
+            # CUDA may give out a stream's handle again only once its work is done; it does not say.
+            severity, fix = (
+                Severity.NOTE,
+                f"the pool took a new stream for the destroyed {user}: synchronize a stream before destroying it",
+            )
+        else:
+            fix = f"the pool made no wait, which is its bug; until it is mended, synchronize {user} before the free"
+        yield analysis.finding(
+            KIND,
+            Severity.NOTE if pair["murky"] else severity,
+            f"{analysis.describe_block(block)} is given out again while {user} may still be using it",
+            fix,
+            [("use", use), ("free", blocks.free[block]), ("reallocation", tenant), ("next tenant", pair["second_row"])],
+            block,
+            count=count,
+            missing_wait=(use, int(pair["second_row"])),
+        )

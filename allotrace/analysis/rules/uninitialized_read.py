@@ -1,0 +1,102 @@
+"""A copy reads device bytes that nothing wrote."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from allotrace.analysis.coverage import NO_SPANS, Spans, difference, padding_of, spans_of, union
+from allotrace.analysis.findings import Finding, Severity
+from allotrace.analysis.observations import about
+from allotrace.analysis.ownership import VENDORS
+from allotrace.analysis.study import Analysis
+from allotrace.trace.schema import NONE, Flag, Memory, Op
+from allotrace.units import format_bytes
+
+MAX_STEPS = 4096  # copies of one block that are followed
+SHOWN_GAPS = 4
+SHORTEST_ROW = 64  # with less between them, gaps are the padding of structs
+
+
+def find(analysis: Analysis) -> Iterator[Finding]:
+    if not analysis.trace.meta.ordered:
+        return
+    poisoned = dict(_poisoned(analysis)) if analysis.trace.meta.deep else {}
+    for side, gaps in poisoned.items():
+        row = int(analysis.ranges.row[side])
+        is_librarys = any(VENDORS.search(frame.module) for frame in analysis.trace.stack(row))
+        if not is_librarys:
+            yield _describe(analysis, side, gaps, is_sure=True)
+    for side, gaps in _unwritten(analysis):
+        if side not in poisoned:
+            is_blind = analysis.touches.has_blind_work(analysis.ranges.block[[side]], analysis.ranges.row[[side]])[0]
+            yield _describe(analysis, side, gaps, is_sure=not is_blind)
+
+
+def _poisoned(analysis: Analysis) -> Iterator[tuple[int, Spans]]:
+    """What a deep recording found still holding its poison when a copy read it."""
+    events, ranges, blocks = analysis.events, analysis.ranges, analysis.blocks
+    notes, copies = about(events, Op.UNWRITTEN, Op.COPY)
+    order = np.argsort(copies, kind="stable")
+    for group in np.split(order, np.flatnonzero(np.diff(copies[order])) + 1) if len(order) else ():
+        # A copy's source comes first among its sides.
+        side = int(np.searchsorted(ranges.row, copies[group[0]]))
+        if side == len(ranges.row) or ranges.row[side] != copies[group[0]] or not ranges.is_source[side]:
+            continue
+        if ranges.is_live[side] and not analysis.ownership.is_opaque[block := ranges.block[side]]:
+            starts = (events.address[notes[group]] - blocks.address[block]).view(np.int64)
+            yield side, union(np.column_stack([starts, starts + events.size[notes[group]].view(np.int64)]))
+
+
+def _unwritten(analysis: Analysis) -> Iterator[tuple[int, Spans]]:
+    """A kernel may write any byte that it can reach, so this follows a block only until its address gets out."""
+    ranges, blocks, capture = analysis.ranges, analysis.blocks, analysis.order.capture
+    is_followed = ranges.is_access & ranges.is_live & (ranges.row < analysis.touches.first_escape[ranges.block])
+    is_followed &= (blocks.memory[ranges.block] == Memory.DEVICE) & ~analysis.ownership.is_opaque[ranges.block]
+    sides = np.flatnonzero(is_followed & ~analysis.events.has(Flag.DISCARD, ranges.row))
+    # Most blocks are filled whole before anything reads them.
+    fills = sides[~ranges.is_source[sides] & (ranges.offset[sides] == 0) & (ranges.stride[sides] == NONE)]
+    fills = fills[ranges.end[fills] >= blocks.size[ranges.block[fills]]]
+    filled = np.full(len(blocks), len(analysis.events), np.int32)
+    np.minimum.at(filled, ranges.block[fills], ranges.row[fills])
+    sides = sides[ranges.row[sides] < filled[ranges.block[sides]]]
+    sides = sides[np.isin(ranges.block[sides], ranges.block[sides[ranges.is_source[sides]]])]
+    sides = sides[np.argsort(ranges.block[sides], kind="stable")]
+
+    for group in np.split(sides, np.flatnonzero(np.diff(ranges.block[sides])) + 1):
+        written = NO_SPANS
+        for side in group[:MAX_STEPS].tolist():
+            stride, size = ranges.stride[side], int(blocks.size[ranges.block[side]])
+            spans = spans_of(ranges.offset[side], ranges.end[side], None if stride == NONE else ranges.strides[stride])
+            if spans is None:
+                break
+            if not ranges.is_source[side]:
+                written = union(written, spans)
+            # A captured copy reads later, by when anything may have filled the block.
+            elif capture[ranges.row[side]] == NONE and len(gaps := difference(np.minimum(spans, size), written)):
+                yield side, gaps
+
+
+def _describe(analysis: Analysis, side: int, gaps: Spans, is_sure: bool) -> Finding:
+    ranges, events = analysis.ranges, analysis.events
+    row, block, start = int(ranges.row[side]), int(ranges.block[side]), int(ranges.offset[side])
+    end = min(int(ranges.end[side]), int(analysis.blocks.size[block]))
+    what, missing = analysis.describe_block(block), format_bytes(int((gaps[:, 1] - gaps[:, 0]).sum()))
+    # Moving unset bytes about on the device is what growing or cloning a buffer does, and does no harm yet.
+    is_download = events.memory[row] != Memory.DEVICE and events.source_memory[row] == Memory.DEVICE
+    if ranges.stride[side] == NONE and (padding := padding_of(gaps, start, end)):
+        is_bug = padding.width >= SHORTEST_ROW
+        message = f"a flat copy reads {missing} of padding between the rows of {what}"
+        fix = f"use cudaMemcpy2D, with a width of {padding.width:,} bytes and a source pitch of {padding.pitch:,}"
+    elif len(gaps) == 1 and gaps[0, 0] > start and gaps[0, 1] > end - 4:
+        is_bug = False
+        message = f"a copy reads the last {missing} of {what}, which nothing has written"
+        fix = f"if only the filled part is wanted, copy {int(gaps[0, 0]) - start:,} bytes"
+    else:
+        is_bug = is_download and len(gaps) == 1 and gaps[0, 0] < start + 4 and gaps[0, 1] > end - 4
+        message = f"a copy reads {missing} of {what} that nothing has written"
+        fix = "fill the block before the copy, or check that the copy names the block that was filled"
+    listed = ", ".join(f"{first:,} to {last:,}" for first, last in gaps[:SHOWN_GAPS].tolist())
+    more = f", and {len(gaps) - SHOWN_GAPS:,} more gaps" if len(gaps) > SHOWN_GAPS else ""
+    severity = Severity.WARNING if is_bug and is_sure else Severity.NOTE
+    details = (f"Unwritten bytes: {listed}{more}.",)
+    return analysis.finding("uninitialized-read", severity, message, fix, [("read", row)], block, details=details)

@@ -1,0 +1,144 @@
+"""Work is issued on a block that has been freed."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.analysis.conventions import Trust
+from allotrace.analysis.findings import Finding, Severity
+from allotrace.analysis.study import Analysis
+from allotrace.trace.events import Mask, Rows
+from allotrace.trace.schema import NONE, Memory, Op, PointerFlag
+
+KIND = "use-after-free"
+FIX = "keep the block, or the object that owns it, alive until its last use has been issued"
+
+
+def find(analysis: Analysis) -> Iterator[Finding]:
+    yield from _copies(analysis)
+    yield from _launches(analysis)
+    yield from _tables(analysis)
+    yield from _graphs(analysis)
+
+
+def _is_checked(analysis: Analysis, blocks: Rows) -> Mask:
+    """Leaves out memory that a graph owns, and blocks whose free we only inferred."""
+    table = analysis.blocks
+    in_graph = analysis.ownership.is_graphs[blocks]
+    in_graph |= (table.pool[blocks] == 0) & (analysis.order.capture[table.alloc[blocks]] != NONE)
+    by_reset = analysis.events.op[table.free[blocks]] == Op.DEVICE_RESET
+    return np.asarray((table.freed_by_call[blocks] | by_reset) & ~in_graph & ~analysis.ownership.is_opaque[blocks])
+
+
+def _is_gone(analysis: Analysis, blocks: Rows, memory: NDArray[np.uint8]) -> Mask:
+    """False where the address has since gone to something that is no block of ours, such as the host's own heap."""
+    table = analysis.blocks
+    is_held = (table.pool[blocks] != 0) | (table.stream[blocks] != NONE)
+    return np.asarray(
+        (memory == Memory.UNMAPPED)
+        | (memory == Memory.UNKNOWN)
+        | (memory == table.memory[blocks]) & (is_held | (memory != Memory.PAGEABLE))
+    )
+
+
+def _report(
+    analysis: Analysis, rows: Rows, blocks: Rows, grades: NDArray[np.integer], via: Rows | None = None
+) -> Iterator[Finding]:
+    """`grades` are Trust values."""
+    free = analysis.blocks.free[blocks]
+    for index, count in analysis.repeats(rows, free, by=(grades,)):
+        severity = (Severity.NOTE, Severity.WARNING, Severity.ERROR)[grades[index]]
+        what = analysis.describe_block(blocks[index])
+        ops = [("use", rows[index]), ("free", free[index]), ("table", NONE if via is None else via[index])]
+        message = (
+            f"{what} is used after it was freed"
+            if via is None
+            else f"a kernel is given a table that points to {what}, which was freed"
+        )
+        yield analysis.finding(KIND, severity, message, FIX, ops, blocks[index], count=count)
+
+
+def _copies(analysis: Analysis) -> Iterator[Finding]:
+    ranges = analysis.ranges
+    dead = np.flatnonzero(
+        ~ranges.is_live & (ranges.row < analysis.first_fault) & (analysis.events.op[ranges.row] != Op.PREFETCH)
+    )
+    dead = dead[_is_checked(analysis, ranges.block[dead]) & _is_gone(analysis, ranges.block[dead], ranges.memory[dead])]
+    # CUDA refuses a copy on memory that it has freed. If it took this one, the address belongs to something else now.
+    block = ranges.block[dead]
+    is_plain = (analysis.blocks.pool[block] == 0) & (analysis.blocks.stream[block] == NONE)
+    dead = dead[~is_plain | (analysis.events.result[ranges.row[dead]] != 0) | (ranges.memory[dead] == Memory.UNMAPPED)]
+    yield from _report(analysis, ranges.row[dead], ranges.block[dead], np.full(len(dead), Trust.SURE))
+
+
+def _launches(analysis: Analysis) -> Iterator[Finding]:
+    arguments, blocks = analysis.arguments, analysis.blocks
+    dead = np.flatnonzero(~arguments.is_live & (arguments.trust != Trust.DOUBTFUL))
+    block, pointers = arguments.block[dead], analysis.trace.pointers[arguments.index[dead]]
+    is_start = arguments.offset[dead] == 0
+    is_suspect = _is_checked(analysis, block) & _is_gone(analysis, block, pointers["memory"])
+    is_suspect &= (arguments.trust[dead] == Trust.SURE) | is_start
+    # CUDA knows the address, and not from us: a module's variable has moved in. Small blocks share a mapping, though,
+    # which stays after one of them is freed, so a pointer to the very start still counts.
+    is_moved_in = (pointers["flags"] & np.uint8(PointerFlag.UNSEEN) != 0) & (blocks.pool[block] == 0)
+    is_suspect &= ~is_moved_in | is_start
+    grades = np.where(is_start | arguments.is_exact[dead], arguments.trust[dead], Trust.LIKELY)
+    # A struct's padding can hold a pointer from long ago.
+    grades[(pointers["offset"] > 0) & ~arguments.is_exact[dead]] = Trust.DOUBTFUL
+    is_suspect &= (grades > Trust.DOUBTFUL) | is_start
+    yield from _report(analysis, arguments.row[dead][is_suspect], block[is_suspect], grades[is_suspect])
+
+
+def _tables(analysis: Analysis) -> Iterator[Finding]:
+    uploads = analysis.uploads
+    dead = np.flatnonzero(~uploads.is_live)
+    dead = dead[_is_checked(analysis, uploads.block[dead])]
+    grades = np.full(len(dead), Trust.LIKELY)
+    yield from _report(analysis, uploads.row[dead], uploads.block[dead], grades, uploads.upload[dead])
+
+
+def _graphs(analysis: Analysis) -> Iterator[Finding]:
+    """A graph keeps the addresses that it captured, so its blocks must be alive at every launch."""
+    blocks, capture = analysis.blocks, analysis.order.capture
+    launches = analysis.events.where(Op.GRAPH_LAUNCH)
+    launches = launches[capture[launches] != NONE]
+    if not len(launches):
+        return
+    uses = analysis.accesses[capture[analysis.accesses["row"]] != NONE]
+    uses = uses[(blocks.free[uses["block"]] != NONE) & _is_checked(analysis, uses["block"])]
+    uses = uses[np.unique(capture[uses["row"]].astype(np.int64) << 32 | uses["block"], return_index=True)[1]]
+    for use in uses:
+        block, graph = int(use["block"]), capture[use["row"]]
+        ours = launches[capture[launches] == graph]
+        if len(late := ours[ours > blocks.free[block]]):
+            yield from _graph_finding(analysis, use, late, graph)
+
+
+def _graph_finding(analysis: Analysis, use: np.void, late: Rows, graph: int) -> Iterator[Finding]:
+    blocks, capture, block = analysis.blocks, analysis.order.capture, int(use["block"])
+    start, end = blocks.address[block], blocks.address[block] + np.uint64(blocks.size[block])
+    tenants = np.flatnonzero((blocks.address < end) & (blocks.address + blocks.size.view(np.uint64) > start))
+    tenants = tenants[(tenants > block) & ~blocks.is_slab[tenants] & (capture[blocks.alloc[tenants]] != graph)]
+    launch, tenant = int(late[0]), NONE
+    for candidate in tenants.tolist():
+        during = late[(late > blocks.alloc[candidate]) & blocks.is_live(candidate, late)]
+        if len(during):
+            launch, tenant = int(during[0]), int(blocks.alloc[candidate])
+            break
+    slab = blocks.parent[block]
+    is_unmapped = blocks.pool[block] == 0 or (slab != NONE and not blocks.is_live(slab, int(late[-1])))
+    if tenant != NONE or is_unmapped:
+        severity = Severity.ERROR if use["trust"] == Trust.SURE else Severity.WARNING
+    else:
+        # A temporary of the capture lies idle in its pool, and is safe for as long as it stays there.
+        severity = Severity.NOTE if capture[blocks.alloc[block]] == graph else Severity.WARNING
+    yield analysis.finding(
+        KIND,
+        severity,
+        f"a graph is launched after {analysis.describe_block(block)} that it captured was freed",
+        "keep every block that the graph uses alive for as long as the graph, or capture into a pool of its own",
+        [("launch", launch), ("free", blocks.free[block]), ("captured", use["row"]), ("next tenant", tenant)],
+        block,
+        count=len(late),
+    )

@@ -1,0 +1,15 @@
+"""`allotrace demo`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def demo(
+    folder: Annotated[Path, typer.Argument(help="Where to put the example and its trace.")] = Path("allotrace-demo"),
+) -> None:
+    """Record, summarize, check and replay a small example. With no GPU, a real recording stands in."""
+    from allotrace.demo.story import tell
+
+    raise typer.Exit(tell(folder))

@@ -1,0 +1,181 @@
+#include "hazards.hpp"
+
+namespace allotrace {
+namespace {
+
+// These keep the work for one access bounded. Only a stream that runs this far ahead of every sync loses anything.
+constexpr size_t kMaxUsesPerLane = 1024;
+constexpr size_t kMaxPairsPerAccess = 8;
+constexpr size_t kRecentUses = 8;
+
+bool same_bytes(const Access& a, const Access& b) {
+  return a.start == b.start && a.end == b.end && a.reach == b.reach && a.rows == kNone && b.rows == kNone;
+}
+
+template <class Items, class Test>
+void erase_if(Items& items, Test test) {
+  items.erase(std::remove_if(items.begin(), items.end(), test), items.end());
+}
+
+}  // namespace
+
+Hazards::Hazards(const Columns& events, const View<Block>& blocks, const View<Handover>& handovers,
+                 const View<Access>& accesses, const View<Rows>& strides, const Timeline& timeline)
+    : e_(events),
+      blocks_(blocks),
+      handovers_(handovers),
+      accesses_(accesses),
+      strides_(strides),
+      timeline_(timeline),
+      states_(blocks.count),
+      heirs_(blocks.count) {
+  for (const Handover& handover : handovers) ++heirs_[handover.previous];
+}
+
+Hazards::State& Hazards::state_of(BlockId block) {
+  if (!states_[block]) states_[block] = std::make_unique<State>();
+  return *states_[block];
+}
+
+Pair& Hazards::add(Hazard hazard, BlockId block, Use first, int32_t second, Row second_row) {
+  const size_t waits = unknown_waits_.size();
+  erase_if(unknown_waits_, [&](Stamp wait) { return timeline_.is_finished(wait); });
+  if (unknown_waits_.size() < waits) murky_until_ = second_row;
+  const Row first_row = first.tick - 1;
+  const bool murky = !unknown_waits_.empty() || first_row < murky_until_;
+  return pairs.emplace_back(Pair{hazard, block, first.access, second, first_row, second_row, murky});
+}
+
+void Hazards::allocate(BlockId block, Row row, const Point& at, bool ordered) {
+  if (ordered) state_of(block).inherited.push_back({at.own.lane, {at.own.tick, kNone}, true});
+  if (const BlockId slab = blocks_[block].parent; slab != kNone && states_[slab]) {
+    for (const Inherited& before : states_[slab]->inherited) {
+      if (before.use.access != kNone || timeline_.is_finished({before.lane, before.use.tick})) continue;
+      state_of(block).inherited.push_back(before);
+    }
+  }
+  for (; next_handover_ < handovers_.count && handovers_[next_handover_].tenant <= block; ++next_handover_) {
+    const BlockId previous = handovers_[next_handover_].previous;
+    if (states_[previous]) inherit(block, previous, row, at);
+    if (--heirs_[previous] == 0) states_[previous].reset();
+  }
+  if (!unexposed_.empty()) expose(row, at);
+}
+
+void Hazards::inherit(BlockId tenant, BlockId previous, Row row, const Point& at) {
+  if (!blocks_[previous].freed_by_call) return;
+  const uint64_t start = e_.address[row], end = end_of(start, e_.size[row]);
+  for (const LaneUses& lane : states_[previous]->lanes) {
+    const Use use = lane.uses.back();
+    const Stamp stamp{lane.lane, use.tick};
+    const Access& access = accesses_[use.access];
+    const bool misses = access.reach <= Reach::WholeRange && (access.end <= start || end <= access.start);
+    if (misses || timeline_.is_finished(stamp) || timeline_.lane(lane.lane).capture != kNone) continue;
+    if (e_.stream[row] == kNone) {
+      add(Hazard::Reuse, tenant, use, kNone, row);  // the host may write it at once, unseen
+    } else {
+      state_of(tenant).inherited.push_back({lane.lane, use, at.follows(stamp)});
+    }
+  }
+}
+
+void Hazards::expose(Row row, const Point& at) {
+  const auto found = unexposed_.find({e_.pool[row], e_.stream[row]});
+  if (found == unexposed_.end()) return;
+  for (const auto& [index, stamp] : found->second) pairs[index].exposed = !timeline_.precedes(stamp, at);
+  unexposed_.erase(found);
+}
+
+void Hazards::access(int32_t index, Row row, const Point& at) {
+  State& state = state_of(accesses_[index].block);
+  if (timeline_.lane(at.own.lane).capture == kNone) check_inherited(state, index, row, at);
+  check_races(state, index, row, at);
+  remember(state, index, at);
+}
+
+void Hazards::check_inherited(State& state, int32_t index, Row row, const Point& at) {
+  erase_if(state.inherited, [&](const Inherited& before) {
+    const Stamp stamp{before.lane, before.use.tick};
+    if (timeline_.precedes(stamp, at)) return timeline_.is_finished(stamp);
+    const Hazard hazard = before.use.access == kNone ? Hazard::Alloc : Hazard::Reuse;
+    add(hazard, accesses_[index].block, before.use, index, row).before_allocation = before.before_allocation;
+    return true;  // once is enough
+  });
+}
+
+void Hazards::check_races(State& state, int32_t index, Row row, const Point& at) {
+  const Access& access = accesses_[index];
+  if (!access.writes && !state.last_write) return;
+  const CaptureId capture = at.own.lane == kNone ? kNone : timeline_.lane(at.own.lane).capture;
+  size_t found = 0;
+  bool write_pending = false;
+  erase_if(state.lanes, [&](const LaneUses& other) {
+    if (timeline_.is_finished({other.lane, other.uses.back().tick})) return true;
+    write_pending |= other.uses.front().tick <= state.last_write;
+    if (other.lane == at.own.lane || timeline_.lane(other.lane).capture != capture) return false;
+    for (auto use = other.uses.rbegin(); use != other.uses.rend() && found < kMaxPairsPerAccess; ++use) {
+      if (timeline_.precedes({other.lane, use->tick}, at)) break;
+      const Access& earlier = accesses_[use->access];
+      if (!(earlier.writes || access.writes) || !overlap(earlier, access, strides_)) continue;
+      add(Hazard::Data, access.block, *use, index, row);
+      ++found;
+    }
+    return false;
+  });
+  if (!write_pending) state.last_write = 0;
+}
+
+void Hazards::remember(State& state, int32_t index, const Point& at) {
+  const Access& access = accesses_[index];
+  if (access.writes) state.last_write = at.own.tick;
+  auto lane = std::find_if(state.lanes.rbegin(), state.lanes.rend(), [&](auto& l) { return l.lane == at.own.lane; });
+  if (lane == state.lanes.rend()) {
+    // Dropping finished lanes as the list doubles keeps it short for a block that many streams only read.
+    if (state.lanes.size() == state.lanes.capacity()) {
+      erase_if(state.lanes, [&](auto& l) { return timeline_.is_finished({l.lane, l.uses.back().tick}); });
+    }
+    state.lanes.push_back({at.own.lane, {}});
+    lane = state.lanes.rbegin();
+    if (const CaptureId capture = timeline_.lane(at.own.lane).capture; capture != kNone) {
+      captured_[capture].push_back(access.block);
+    }
+  }
+  std::vector<Use>& uses = lane->uses;
+  if (!uses.empty() && timeline_.is_finished({lane->lane, uses.back().tick})) uses.clear();
+  // Whatever races with an earlier access of the same bytes races with this one too.
+  const auto recent = uses.end() - std::min(uses.size(), kRecentUses);
+  const auto is_outdone = [&](Use use) {
+    const Access& earlier = accesses_[use.access];
+    return same_bytes(earlier, access) && earlier.writes <= access.writes && earlier.trust <= access.trust;
+  };
+  uses.erase(std::remove_if(recent, uses.end(), is_outdone), uses.end());
+  if (uses.size() == 2 * kMaxUsesPerLane) uses.erase(uses.begin(), uses.begin() + kMaxUsesPerLane);
+  uses.push_back({at.own.tick, index});
+}
+
+void Hazards::release(BlockId block, Row row, const Point* at) {
+  if (!states_[block]) return;
+  State& state = *states_[block];
+  erase_if(state.lanes, [&](const LaneUses& lane) {
+    return timeline_.is_finished({lane.lane, lane.uses.back().tick}) || timeline_.lane(lane.lane).capture != kNone;
+  });
+  for (LaneUses& lane : state.lanes) {
+    lane.uses.erase(lane.uses.begin(), lane.uses.end() - 1);
+    const Stamp stamp{lane.lane, lane.uses.back().tick};
+    if (!at || at->follows(stamp)) continue;
+    add(Hazard::Free, block, lane.uses.back(), kNone, row);
+    const Row alloc = blocks_[block].alloc;
+    unexposed_[{e_.pool[alloc], e_.stream[alloc]}].emplace_back(pairs.size() - 1, stamp);
+  }
+  if (!heirs_[block] || state.lanes.empty()) states_[block].reset();
+}
+
+void Hazards::end_capture(CaptureId capture) {
+  for (BlockId block : captured_[capture]) {
+    if (!states_[block]) continue;
+    erase_if(states_[block]->lanes, [&](auto& uses) { return timeline_.lane(uses.lane).capture == capture; });
+  }
+  captured_.erase(capture);
+}
+
+}  // namespace allotrace

@@ -1,0 +1,81 @@
+// Keeps each block's unfinished accesses, and lists the pairs that nothing orders.
+#pragma once
+
+#include <map>
+
+#include "accesses.hpp"
+#include "blocks.hpp"
+#include "timeline.hpp"
+
+namespace allotrace {
+
+class Hazards {
+ public:
+  Hazards(const Columns& events, const View<Block>& blocks, const View<Handover>& handovers,
+          const View<Access>& accesses, const View<Rows>& strides, const Timeline& timeline);
+
+  // `at` is where the block is valid from; `ordered` if CUDA itself makes it no earlier than that.
+  void allocate(BlockId block, Row row, const Point& at, bool ordered);
+  void access(int32_t index, Row row, const Point& at);
+  // The host is done before any later work begins, so this is checked and not kept.
+  void host_access(int32_t index, Row row) { check_races(state_of(accesses_[index].block), index, row, {}); }
+  // `at` is where the allocator takes the block back; null if it waits for all work.
+  void release(BlockId block, Row row, const Point* at);
+  // Captured work is compared only within its capture.
+  void end_capture(CaptureId capture);
+
+  // A wait that we cannot pair may order anything that comes before it ends.
+  void unknown_wait(Stamp wait) { unknown_waits_.push_back(wait); }
+  void unknown_sync(Row row) { murky_until_ = row; }
+
+  std::vector<Pair> pairs;
+
+ private:
+  struct Use {
+    Tick tick;
+    int32_t access;  // kNone for a stream-ordered allocation
+  };
+
+  struct LaneUses {
+    LaneId lane;
+    std::vector<Use> uses;  // oldest first
+  };
+
+  struct Inherited {
+    LaneId lane;
+    Use use;
+    bool before_allocation;
+  };
+
+  struct State {
+    std::vector<LaneUses> lanes;
+    std::vector<Inherited> inherited;  // what every use must follow: the allocation, and earlier tenants' last uses
+    Tick last_write = 0;
+  };
+
+  void check_inherited(State& state, int32_t index, Row row, const Point& at);
+  void check_races(State& state, int32_t index, Row row, const Point& at);
+  void remember(State& state, int32_t index, const Point& at);
+  void inherit(BlockId tenant, BlockId previous, Row row, const Point& at);
+  void expose(Row row, const Point& at);
+  State& state_of(BlockId block);
+  Pair& add(Hazard hazard, BlockId block, Use first, int32_t second, Row second_row);
+
+  const Columns& e_;
+  const View<Block>& blocks_;
+  const View<Handover>& handovers_;
+  const View<Access>& accesses_;
+  const View<Rows>& strides_;
+  const Timeline& timeline_;
+
+  std::vector<std::unique_ptr<State>> states_;
+  std::vector<int32_t> heirs_;  // how many tenants have yet to take over each block's bytes
+  int64_t next_handover_ = 0;
+  std::map<CaptureId, std::vector<BlockId>> captured_;
+  // By pool and stream: the Free pairs since that stream last allocated from it.
+  std::map<std::pair<int16_t, int32_t>, std::vector<std::pair<size_t, Stamp>>> unexposed_;
+  std::vector<Stamp> unknown_waits_;
+  Row murky_until_ = kNone;
+};
+
+}  // namespace allotrace

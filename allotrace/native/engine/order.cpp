@@ -1,0 +1,354 @@
+// The second pass: walks the events, and tells the timeline and the hazards what each one means.
+#include <queue>
+
+#include "hazards.hpp"
+
+namespace allotrace {
+namespace {
+
+struct Inputs {
+  const Columns& events;
+  const View<Block>& blocks;
+  const View<Handover>& handovers;
+  const View<BlockId>& target;
+  const View<Access>& accesses;
+  const View<Rows>& strides;
+  bool promised_only;  // leave out the waits that CUDA makes in practice and does not promise
+};
+
+// What a graph does each time it is launched.
+struct Work {
+  std::vector<int32_t> accesses, waits, records;
+  bool calls_host = false;
+};
+
+struct Executable {
+  CaptureId work = kNone;
+  bool is_edited = false;  // its accesses are no longer known
+  Point last_launch;
+};
+
+// Something that takes effect when a call returns, which may be after other threads' calls have begun.
+struct Return {
+  int64_t time;
+  Row row;
+  BlockId released;
+  Point learned;
+  bool operator<(const Return& other) const { return time != other.time ? time > other.time : row < other.row; }
+};
+
+enum class Blocks { No, Before, Weakly, Yes };
+
+class OrderPass {
+ public:
+  OrderPass(const Inputs& in, Row* done, CaptureId* capture)
+      : in_(in),
+        e_(in.events),
+        capture_(capture),
+        timeline_(done),
+        hazards_(e_, in.blocks, in.handovers, in.accesses, in.strides, timeline_) {}
+
+  void run() {
+    for (Row row = 0; row < e_.count; ++row) {
+      return_until(e_.time[row]);
+      first_access_ = end_access_;
+      while (end_access_ < in_.accesses.count && in_.accesses[end_access_].row <= row) ++end_access_;
+      step(row);
+    }
+    return_until(INT64_MAX);
+  }
+
+  std::vector<Pair>& pairs() { return hazards_.pairs; }
+  int64_t weak_waits = 0;
+
+ private:
+  void step(Row row) {
+    const Op op = e_.op[row];
+    if (op == Op::CaptureEnd) return end_capture(row);  // a failure ends it too
+    // Work that never returned may have been queued; nothing else can be relied on.
+    const bool is_work = op == Op::Launch || op == Op::Copy || op == Op::Memset || op == Op::Prefetch;
+    if (!e_.succeeded(row) && !(is_work && e_.result[row] == kPending)) return;
+    if (e_.stream[row] == kNone && e_.graph[row] != kNone && op != Op::GraphInstantiate && op != Op::GraphDestroy) {
+      return capture(row, work_of_graph(e_.graph[row]));
+    }
+    if (is_work) return work(row);
+    switch (op) {
+      case Op::Alloc:
+        return allocate(row);
+      case Op::Free:
+      case Op::Reclaim:
+        return free(row);
+      case Op::StreamCreate:
+        return timeline_.create_stream(e_.stream[row], e_.device[row], e_.flags[row]);
+      case Op::StreamSync:
+      case Op::StreamQuery:
+        return on_return(row, timeline_.act(lane_of(row), row));
+      case Op::EventCreate:
+        if (e_.has(row, flag::External)) events_[e_.cuda_event[row]].is_foreign = true;
+        return;
+      case Op::EventRecord:
+        return record(row);
+      case Op::StreamWait:
+        return wait(row);
+      case Op::EventSync:
+      case Op::EventQuery:
+        if (events_[e_.cuda_event[row]].is_foreign) hazards_.unknown_sync(row);
+        return on_return(row, events_[e_.cuda_event[row]].point);
+      case Op::DeviceSync:
+      case Op::DeviceReset:
+        return on_return(row, timeline_.everything(e_.device[row]));
+      case Op::HostFunction:
+        // It may signal the host, by means that we cannot see, at any time after the work before it.
+        if (!is_captured(row)) timeline_.host_learns(timeline_.act(lane_of(row), row), row);
+        return;
+      case Op::HostRead:
+      case Op::HostWrite:
+        for (int64_t index = first_access_; index < end_access_; ++index) hazards_.host_access(index, row);
+        return;
+      case Op::WriteValue:
+      case Op::WaitValue:
+        return value(row);
+      case Op::CaptureBegin:
+        capture_[row] = works_.size();
+        works_.emplace_back();
+        return timeline_.begin_capture(e_.stream[row], e_.device[row], capture_[row]);
+      case Op::GraphInstantiate:
+        executables_[e_.graph[row]].is_edited = e_.value[row] == kNone;
+        if (e_.value[row] != kNone) executables_[e_.graph[row]].work = work_of_graph(e_.value[row]);
+        return;
+      case Op::GraphLaunch:
+        return launch_graph(row);
+      default:
+        return;
+    }
+  }
+
+  LaneId lane_of(Row row) { return timeline_.lane_of(e_.stream[row], e_.device[row]); }
+
+  void on_return(Row row, const Point& learned, BlockId released = kNone) {
+    if (e_.succeeded(row)) returns_.push({e_.time[row] + e_.duration[row], row, released, learned});
+  }
+
+  void return_until(int64_t time) {
+    for (; !returns_.empty() && returns_.top().time <= time; returns_.pop()) {
+      const Return& done = returns_.top();
+      done.released == kNone ? timeline_.host_learns(done.learned, done.row) : release(done.released, done.row);
+    }
+  }
+
+  // Work ------------------------------------------------------------------------------------------------------------
+
+  void work(Row row) {
+    const LaneId lane = lane_of(row);
+    const bool captured = is_captured(row);
+    const Blocks blocks = captured ? Blocks::No : blocking(row);
+    const bool is_barrier = !captured && e_.has(row, flag::Peer) && !e_.has(row, flag::Async);
+    if (blocks == Blocks::Before && e_.succeeded(row)) {
+      timeline_.host_learns(timeline_.next_on(lane), row);
+    }
+    const Point all = is_barrier ? timeline_.everything(kNone) : Point{};
+    const Point& at = timeline_.act(lane, row, true);
+    if (is_barrier) timeline_.wait(lane, all), timeline_.barrier(kNone, at, row);
+    for (int64_t index = first_access_; index < end_access_; ++index) hazards_.access(index, row, at);
+    if (blocks == Blocks::Yes) on_return(row, at);
+    if (blocks == Blocks::Weakly) {
+      // Frameworks follow such a copy with a real sync at once, and then nothing rests on it.
+      weak_waits += !(row + 1 < e_.count && e_.op[row + 1] == Op::StreamSync && e_.stream[row + 1] == e_.stream[row]);
+      if (!in_.promised_only) on_return(row, at);
+    }
+  }
+
+  // Whether the host waits for a copy or memset.
+  Blocks blocking(Row row) const {
+    const bool is_copy = e_.op[row] == Op::Copy;
+    if (!is_copy && e_.op[row] != Op::Memset) return Blocks::No;
+    const Memory to = e_.memory[row], from = is_copy ? e_.source_memory[row] : Memory::Device;
+    if (is_host(to) && is_host(from)) return Blocks::Yes;
+    if (e_.has(row, flag::Async)) return is_copy && to == Memory::Pageable ? Blocks::Weakly : Blocks::No;
+    if (is_host(to) || is_page_locked(from) || e_.has(row, flag::Blocking)) return Blocks::Yes;
+    if (to == Memory::Unknown || from == Memory::Unknown) return Blocks::Yes;
+    if (to == Memory::Managed || from == Memory::Managed) return Blocks::Weakly;
+    // From pageable memory it returns once the data is staged, so the write itself may still be to come.
+    return from == Memory::Pageable ? Blocks::Before : Blocks::No;
+  }
+
+  // Blocks ----------------------------------------------------------------------------------------------------------
+
+  void allocate(Row row) {
+    const BlockId block = in_.target[row];
+    if (e_.stream[row] == kNone) return hazards_.allocate(block, row, {}, false);
+    const LaneId lane = lane_of(row);
+    const bool is_ordered = !is_captured(row) && !e_.pool[row] && e_.has(row, flag::Async);
+    hazards_.allocate(block, row, is_ordered ? timeline_.act(lane, row) : timeline_.next_on(lane), is_ordered);
+  }
+
+  void free(Row row) {
+    const BlockId block = in_.target[row];
+    const bool is_captured_free = e_.stream[row] != kNone && is_captured(row);
+    if (!e_.pool[row] && e_.has(row, flag::Async)) {
+      timeline_.act(lane_of(row), row);
+    } else if (!e_.pool[row] && !e_.has(row, flag::Virtual | flag::External) && !is_stream_ordered(block)) {
+      timeline_.host_learns(timeline_.everything(kNone), row);  // cudaFree and cudaFreeHost wait for the device
+    }
+    if (block == kNone || in_.blocks[block].reclaim != row || !in_.blocks[block].freed_by_call) return;
+    // A pool's own calls come inside its free, and may be what makes the block safe to reuse.
+    is_captured_free ? hazards_.release(block, row, nullptr) : on_return(row, {}, block);
+  }
+
+  bool is_stream_ordered(BlockId block) const {
+    return block != kNone && !in_.blocks[block].depth && e_.has(in_.blocks[block].alloc, flag::Async);
+  }
+
+  void release(BlockId block, Row row) {
+    const Row alloc = in_.blocks[block].alloc;
+    const int32_t stream = e_.stream[row] != kNone || !e_.pool[row] ? e_.stream[row] : e_.stream[alloc];
+    const LaneId lane = stream == kNone ? kNone : timeline_.lane_of(stream, e_.device[row]);
+    const Point at = lane == kNone ? Point{} : timeline_.next_on(lane);
+    // A pinned pool has no stream, and may hold a block back by means of its own: only the next tenant tells.
+    const bool is_unknown =
+        lane == kNone ? e_.pool[row] || e_.has(row, flag::External) : timeline_.lane(lane).capture != kNone;
+    hazards_.release(block, row, is_unknown ? nullptr : &at);
+  }
+
+  // Events and values -----------------------------------------------------------------------------------------------
+
+  void record(Row row) {
+    Event& event = events_[e_.cuda_event[row]];
+    if (e_.stream[row] == kNone) {
+      event.point = timeline_.everything(e_.device[row]);
+    } else if (!is_captured(row) || !e_.has(row, flag::External)) {
+      event.point = timeline_.act(lane_of(row), row);
+    }
+  }
+
+  CaptureId capture_of(const Point& point) const {
+    return point.own.lane == kNone ? kNone : timeline_.lane(point.own.lane).capture;
+  }
+
+  void wait(Row row) {
+    const Event& event = events_[e_.cuda_event[row]];
+    if (e_.stream[row] == kNone) return timeline_.barrier(e_.device[row], event.point, row);
+    const CaptureId from = e_.has(row, flag::External) ? kNone : capture_of(event.point);
+    // Waiting for a captured event draws the stream into that capture.
+    if (from != kNone && !has_ended_[from] && timeline_.lane(lane_of(row)).capture == kNone) {
+      timeline_.begin_capture(e_.stream[row], e_.device[row], from);
+    }
+    const LaneId lane = lane_of(row);
+    if (const CaptureId into = timeline_.lane(lane).capture; into != kNone) {
+      capture_[row] = into;
+      if (from != into) return works_[into].waits.push_back(e_.cuda_event[row]);
+    } else if (capture_of(event.point) != kNone) {
+      return;
+    }
+    const Stamp stamp = timeline_.act(lane, row).own;
+    timeline_.wait(lane, event.point);
+    if (event.is_foreign && capture_[row] == kNone) hazards_.unknown_wait(stamp);
+  }
+
+  void value(Row row) {
+    if (is_captured(row)) return;
+    const LaneId lane = lane_of(row);
+    const Point& at = timeline_.act(lane, row);
+    if (e_.op[row] == Op::WriteValue) {
+      written_[e_.address[row]] = {e_.value[row], at};
+      return;
+    }
+    const auto found = written_.find(e_.address[row]);
+    const uint64_t ahead = found == written_.end() ? 0 : uint64_t(found->second.first) - uint64_t(e_.value[row]);
+    const bool is_met = found != written_.end() && (e_.size[row] == 4 ? int32_t(ahead) >= 0 : int64_t(ahead) >= 0);
+    is_met ? timeline_.wait(lane, found->second.second) : hazards_.unknown_wait(at.own);
+  }
+
+  // Graphs ----------------------------------------------------------------------------------------------------------
+
+  // If the row's stream is being captured, adds the row to that capture.
+  bool is_captured(Row row) {
+    const CaptureId into = timeline_.lane(lane_of(row)).capture;
+    if (into != kNone && capture_[row] == kNone) capture(row, into);
+    return into != kNone;
+  }
+
+  void capture(Row row, CaptureId into) {
+    capture_[row] = into;
+    Work& work = works_[into];
+    for (int64_t index = first_access_; index < end_access_; ++index) work.accesses.push_back(index);
+    work.calls_host |= e_.op[row] == Op::HostFunction;
+    if (e_.op[row] == Op::StreamWait) work.waits.push_back(e_.cuda_event[row]);
+    if (e_.op[row] == Op::EventRecord && e_.has(row, flag::External)) work.records.push_back(e_.cuda_event[row]);
+  }
+
+  void end_capture(Row row) {
+    const CaptureId ended = capture_[row] = timeline_.lane(lane_of(row)).capture;
+    if (ended == kNone) return;
+    has_ended_[ended] = true;
+    hazards_.end_capture(ended);
+    timeline_.end_capture(ended);
+    if (e_.graph[row] != kNone) graphs_[e_.graph[row]] = ended;
+  }
+
+  CaptureId work_of_graph(int64_t graph) {
+    const auto [entry, is_new] = graphs_.try_emplace(graph, works_.size());
+    if (is_new) works_.emplace_back();
+    return entry->second;
+  }
+
+  void launch_graph(Row row) {
+    Executable& executable = executables_[e_.graph[row]];
+    if (is_captured(row)) return;  // a graph inside a graph is not followed
+    static const Work unknown;
+    const Work& work = executable.work == kNone ? unknown : works_[executable.work];
+    const LaneId lane = lane_of(row);
+    const Point& at = timeline_.act(lane, row, true);
+    timeline_.wait(lane, executable.last_launch);
+    for (int32_t event : work.waits) {
+      if (capture_of(events_[event].point) == kNone) timeline_.wait(lane, events_[event].point);
+    }
+    for (size_t i = 0; !executable.is_edited && i < work.accesses.size(); ++i) {
+      const Row freed = in_.blocks[in_.accesses[work.accesses[i]].block].free;
+      if (freed == kNone || freed > row) hazards_.access(work.accesses[i], row, at);
+    }
+    for (int32_t event : work.records) events_[event].point = at;
+    executable.last_launch = at;
+    if (work.calls_host) timeline_.host_learns(at, row);
+    if (!executable.is_edited) capture_[row] = executable.work;
+  }
+
+  struct Event {
+    Point point;
+    bool is_foreign = false;  // another process may record it
+  };
+
+  const Inputs& in_;
+  const Columns& e_;
+  CaptureId* const capture_;
+  Timeline timeline_;
+  Hazards hazards_;
+  int64_t first_access_ = 0, end_access_ = 0;
+  std::priority_queue<Return> returns_;
+  std::unordered_map<int32_t, Event> events_;
+  std::unordered_map<uint64_t, std::pair<int64_t, Point>> written_;
+  std::vector<Work> works_;
+  std::unordered_map<CaptureId, bool> has_ended_;
+  std::unordered_map<int64_t, CaptureId> graphs_;
+  std::unordered_map<int32_t, Executable> executables_;
+};
+
+}  // namespace
+
+ALLOTRACE_EXPORT int allotrace_order(const Columns* events, const View<Block>* blocks, const View<Handover>* handovers,
+                                     const View<BlockId>* target, const View<Access>* accesses,
+                                     const View<Rows>* strides, const bool* promised_only, Allocate allocate) {
+  return guarded([&] {
+    Row* done = output<Row>(allocate, events->count);
+    CaptureId* capture = output<CaptureId>(allocate, events->count);
+    std::fill_n(done, events->count, kNone);
+    std::fill_n(capture, events->count, kNone);
+    const Inputs inputs{*events, *blocks, *handovers, *target, *accesses, *strides, *promised_only};
+    OrderPass pass(inputs, done, capture);
+    pass.run();
+    output(allocate, pass.pairs());
+    *output<int64_t>(allocate, 1) = pass.weak_waits;
+  });
+}
+
+}  // namespace allotrace

@@ -1,0 +1,124 @@
+#include "timeline.hpp"
+
+namespace allotrace {
+
+LaneId Timeline::add_lane(int16_t index) {
+  Lane& lane = lanes_.emplace_back();
+  lane.now.own.lane = lanes_.size() - 1;
+  lane.device = std::max<int16_t>(index, 0);
+  device(lane.device);
+  host_.push_back(0);
+  return lane.now.own.lane;
+}
+
+Timeline::Device& Timeline::device(int index) {
+  if (devices_.size() <= static_cast<size_t>(index)) devices_.resize(index + 1);
+  return devices_[index];
+}
+
+void Timeline::create_stream(int32_t stream, int16_t index, uint32_t flags) {
+  const LaneId id = streams_[stream] = add_lane(index);
+  Lane& lane = lanes_[id];
+  lane.is_legacy = flags & flag::Legacy;
+  lane.is_blocking = !(flags & flag::NonBlocking);
+  if (lane.is_legacy) device(lane.device).legacy = id;
+}
+
+LaneId Timeline::lane_of(int32_t stream, int16_t index) {
+  if (!capturing_.empty()) {
+    if (const auto found = capturing_.find(stream); found != capturing_.end()) return found->second;
+  }
+  const auto found = streams_.find(stream);
+  return found != streams_.end() ? found->second : streams_[stream] = add_lane(index);
+}
+
+void Timeline::follow(Point& point, const Point* others, size_t count) const {
+  join(point, others, count, [this](Stamp stamp) { return is_finished(stamp); });
+}
+
+void Timeline::follow_implicit(const Lane& lane, Point& point) const {
+  if (lane.capture != kNone) return;
+  const Device& device = devices_[lane.device];
+  if (lane.floor < device.floor_tick) follow(point, &device.floor, 1);
+  if (lane.is_legacy && !device.awaiting_legacy.empty()) {
+    std::vector<Point> others;
+    for (LaneId other : device.awaiting_legacy) others.push_back(lanes_[other].now);
+    follow(point, others.data(), others.size());
+  } else if (!lane.is_legacy && lane.is_blocking && device.legacy != kNone) {
+    follow(point, &lanes_[device.legacy].now, 1);
+  }
+}
+
+const Point& Timeline::act(LaneId id, Row row, bool is_work) {
+  Lane& lane = lanes_[id];
+  follow_implicit(lane, lane.now);
+  lane.now.own.tick = row + 1;
+  if (lane.capture != kNone) return lane.now;
+  Device& device = devices_[lane.device];
+  lane.floor = device.floor_tick;
+  if (lane.is_legacy) {
+    for (LaneId other : device.awaiting_legacy) lanes_[other].awaits_legacy = false;
+    device.awaiting_legacy.clear();
+  } else if (lane.is_blocking && !std::exchange(lane.awaits_legacy, true)) {
+    device.awaiting_legacy.push_back(id);
+  }
+  if (!std::exchange(lane.is_busy, true)) device.busy.push_back(id);
+  if (is_work) lane.unfinished.push_back(row);
+  return lane.now;
+}
+
+void Timeline::wait(LaneId id, const Point& point) { follow(lanes_[id].now, &point, 1); }
+
+Point Timeline::next_on(LaneId id) const {
+  Point point = lanes_[id].now;
+  follow_implicit(lanes_[id], point);
+  return point;
+}
+
+Point Timeline::everything(int index) {
+  std::vector<Point> points;
+  for (size_t i = 0; i < devices_.size(); ++i) {
+    if (index != kNone && i != static_cast<size_t>(index)) continue;
+    std::vector<LaneId>& busy = devices_[i].busy;
+    const auto has_gone_idle = [&](LaneId id) { return !(lanes_[id].is_busy = !is_finished(lanes_[id].now.own)); };
+    busy.erase(std::remove_if(busy.begin(), busy.end(), has_gone_idle), busy.end());
+    for (LaneId id : busy) points.push_back(lanes_[id].now);
+    points.push_back(devices_[i].floor);
+  }
+  Point all;
+  follow(all, points.data(), points.size());
+  return all;
+}
+
+void Timeline::barrier(int index, const Point& point, Row row) {
+  if (index != kNone) device(index);
+  for (size_t i = 0; i < devices_.size(); ++i) {
+    if (index != kNone && i != static_cast<size_t>(index)) continue;
+    follow(devices_[i].floor, &point, 1);
+    devices_[i].floor_tick = row + 1;
+  }
+}
+
+void Timeline::host_learns(const Point& point, Row row) {
+  point.each([&](Stamp stamp) {
+    Lane& lane = lanes_[stamp.lane];
+    if (is_finished(stamp) || lane.capture != kNone) return;
+    host_[stamp.lane] = stamp.tick;
+    for (; lane.finished < lane.unfinished.size() && lane.unfinished[lane.finished] < stamp.tick; ++lane.finished) {
+      done_[lane.unfinished[lane.finished]] = row;
+    }
+    if (lane.finished == lane.unfinished.size()) lane.unfinished.clear(), lane.finished = 0;
+  });
+}
+
+void Timeline::begin_capture(int32_t stream, int16_t index, CaptureId capture) {
+  lanes_[capturing_[stream] = add_lane(index)].capture = capture;
+}
+
+void Timeline::end_capture(CaptureId capture) {
+  for (auto it = capturing_.begin(); it != capturing_.end();) {
+    it = lanes_[it->second].capture == capture ? capturing_.erase(it) : std::next(it);
+  }
+}
+
+}  // namespace allotrace

@@ -1,0 +1,14 @@
+import os
+from pathlib import Path
+
+import pytest
+from program import Program
+
+CASES = Path(__file__).parents[1] / "cases"
+
+
+@pytest.fixture
+def program(tmp_path):
+    """As in the other tests, but on the real driver."""
+    path = os.pathsep.join(filter(None, [str(CASES), os.environ.get("PYTHONPATH")]))
+    return Program(tmp_path, {"PYTHONPATH": path}, prelude="import os, sys, threading")
