@@ -1,6 +1,6 @@
 """Where the memory went: the figures of `allotrace summary`."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Final, NamedTuple
@@ -43,6 +43,15 @@ class PoolFigures(NamedTuple):
 class Trend(NamedTuple):
     floors: list[int]  # the least that was live in each quarter of the allocations
     grown: list[tuple[str, int]]  # call sites, and the bytes they gained from the second floor to the last
+
+
+class Chart(NamedTuple):
+    """The fullest device, in the order of events."""
+
+    live: NDArray[np.int64]
+    reserved: NDArray[np.int64]
+    first_row: int
+    rows: int
 
 
 class Overview:
@@ -118,6 +127,19 @@ class Overview:
         found = zip(map(self.accounts.site_name, sites.tolist()), map(int, sizes), counts.tolist(), strict=True)
         return sorted(found, key=lambda site: -site[1])
 
+    def chart(self, columns: int) -> Chart | None:
+        """The axis counts events: by the clock, loading and compiling would take up most of a short run's chart."""
+        events, accounts = self.analysis.events, self.accounts
+        if not accounts.reserved().peak or self.totals.events < 2:
+            return None
+        first = int(events.has(Flag.IMPLICIT).argmin())
+        starts = first + np.arange(columns + 1) * (len(events) - first) // columns
+        wide = np.append(np.unique(starts[:-1]), len(events))
+        spread = np.searchsorted(wide, starts[:-1])
+        live, reserved = (curve.envelope(wide)[1][spread] for curve in (accounts.live(), accounts.reserved()))
+        live[0] = max(live[0], accounts.live().at(first - 1))
+        return Chart(live, reserved, first, len(events) - first)
+
     def to_json(self) -> dict[str, Any]:
         accounts, meta = self.accounts, self.analysis.trace.meta
 
@@ -147,38 +169,3 @@ class Overview:
             ],
             "notices": meta.notices,
         }
-
-
-class RunTotals:
-    """Adds up the processes of one run, one at a time. Those that share a card are laid side by side by the clock."""
-
-    def __init__(self) -> None:
-        self._parts: list[Totals] = []
-        self._steps: defaultdict[object, list[tuple[NDArray[np.int64], NDArray[np.int64]]]] = defaultdict(list)
-        self._left: defaultdict[object, int] = defaultdict(int)
-
-    def add(self, overview: Overview) -> None:
-        meta, time = overview.analysis.trace.meta, overview.analysis.events.time
-        self._parts.append(overview.totals)
-        for device in overview.accounts.devices:
-            live = overview.accounts.live(device)
-            # An index alone says nothing: each process may have its own CUDA_VISIBLE_DEVICES.
-            card = meta.device(device).uuid or (len(self._parts), device)
-            times = np.append(time[live.rows], time[-1] + 1) + meta.started
-            self._steps[card].append((times, np.diff(live.bytes, prepend=0, append=0)))
-            self._left[card] += live.final
-
-    @property
-    def totals(self) -> Totals:
-        peak = 0
-        for steps in self._steps.values():
-            times, changes = (np.concatenate(column) for column in zip(*steps, strict=True))
-            peak = max(peak, int(np.cumsum(changes[np.argsort(times, kind="stable")]).max()))
-        return Totals(
-            sum(part.events for part in self._parts),
-            sum(part.allocations for part in self._parts),
-            sum(part.failed_allocations for part in self._parts),
-            peak,
-            max(self._left.values(), default=0),
-            all(part.complete for part in self._parts),
-        )

@@ -32,6 +32,10 @@ _SHARE_RMM: Final = {
     "torch": "torch.cuda.memory.change_current_allocator(rmm.allocators.torch.rmm_torch_allocator)",
     "cupy": "cupy.cuda.set_allocator(rmm.allocators.cupy.rmm_cupy_allocator)",
 }
+SHARE_THE_CARD: Final = (
+    "Give each process its own card with CUDA_VISIBLE_DEVICES. Or run fewer on this one, and cap each one's pool at "
+    "its share."
+)
 
 
 def pool_name(pool: Pool) -> str:

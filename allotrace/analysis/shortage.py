@@ -1,5 +1,6 @@
 """Where a device's memory was when a request failed, and which of those places is to blame."""
 
+from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
 from typing import TYPE_CHECKING, Final
@@ -36,6 +37,21 @@ class Cause(StrEnum):
     IDLE_POOL = "idle-pool"
     PENDING_FREES = "pending-frees"
     OTHER_PROCESS = "other-process"
+
+
+@dataclass(frozen=True)
+class Scales:
+    """Weighs the causes of a shortage against each other."""
+
+    waste: dict[Cause, int]
+    shortfall: int  # the request, less what the allocator could still have taken
+    needed: int  # the program's own live bytes, and the request
+
+    @property
+    def cause(self) -> Cause:
+        worst = max(self.waste, key=lambda cause: self.waste[cause])
+        enough = sum(self.waste.values()) >= self.shortfall
+        return worst if enough and self.waste[worst] * LEAST_SHARE >= self.needed else Cause.CAPACITY
 
 
 class Shortage:
@@ -227,11 +243,10 @@ class Shortage:
         return self._bytes(slabs[-1:]) if grew_by_half else 0
 
     @cached_property
-    def cause(self) -> Cause:
+    def scales(self) -> Scales:
         request = self.request or UNSIZED_REQUEST
-        if self.exceeds_card:
-            return Cause.CAPACITY
-        worst = max(self.waste, key=lambda cause: self.waste[cause])
-        enough = sum(self.waste.values()) >= request - self.headroom
-        matters = self.waste[worst] * LEAST_SHARE >= self.live - self.hookless + request
-        return worst if enough and matters else Cause.CAPACITY
+        return Scales(self.waste, request - self.headroom, self.live - self.hookless + request)
+
+    @cached_property
+    def cause(self) -> Cause:
+        return Cause.CAPACITY if self.exceeds_card else self.scales.cause

@@ -1,38 +1,57 @@
 """`allotrace check`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from allotrace.cli.options import JsonOption, TraceArgument
+from allotrace.cli.runs import (
+    AllFramesOption,
+    FailOnOption,
+    JobsOption,
+    SchedulerOption,
+    SuppressionsOption,
+    digest_run,
+    is_single,
+    mention_others,
+    work_on,
+)
+from allotrace.errors import UserError
 
 
 def check(
     path: TraceArgument,
     json: JsonOption = False,
-    fail_on: Annotated[
-        str | None,
-        typer.Option(metavar="SEVERITY", help="The mildest that fails: error, warning (the default), note or never."),
-    ] = None,
-    suppressions: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="FILE", help="A TOML file of findings to hide, as well as those in pyproject.toml."),
-    ] = None,
-    all_frames: Annotated[bool, typer.Option("--all-frames", help="Show library frames too.")] = False,
+    sarif: Annotated[bool, typer.Option("--sarif", help="Print SARIF, for code scanning, and nothing else.")] = False,
+    fail_on: FailOnOption = None,
+    suppressions: SuppressionsOption = None,
+    all_frames: AllFramesOption = False,
+    jobs: JobsOption = None,
+    scheduler: SchedulerOption = None,
 ) -> None:
     """Find races and invalid calls in a trace."""
-    from allotrace.analysis import Analysis
+    from allotrace.analysis.merging import findings_and_limits, run_findings
     from allotrace.analysis.suppressions import load_policy
     from allotrace.report.findings import render_report
+    from allotrace.report.sarif import to_sarif
     from allotrace.report.terminal import console, print_json
-    from allotrace.trace.loading import load_trace
+    from allotrace.trace.runs import find_run
 
-    policy = load_policy(suppressions or (), fail_on)
-    analysis = Analysis(load_trace(path))
-    findings, suppressed = policy.apply(analysis.findings)
-    if json:
-        print_json({"findings": [f.to_json() for f in findings], "suppressed": suppressed, "limits": analysis.limits})
+    if json and sarif:
+        raise UserError("give --json or --sarif, not both.")
+    policy, run = load_policy(suppressions or (), fail_on), find_run(path)
+    if is_single(run):
+        [(_, (findings, limits))], problems = work_on(run, findings_and_limits, jobs, scheduler)
     else:
-        console().print(render_report(findings, analysis.limits, suppressed, all_frames))
-    raise typer.Exit(int(any(map(policy.fails, findings))))
+        whole = digest_run(run, jobs, scheduler, findings=True)
+        findings, limits, problems = run_findings(whole), whole.limits, whole.problems
+    findings, suppressed = policy.apply(findings)
+    if json:
+        print_json({"findings": [f.to_json() for f in findings], "suppressed": suppressed, "limits": limits})
+    elif sarif:
+        print_json(to_sarif(findings, limits, run.processes[0].path, is_whole=not problems))
+    else:
+        console().print(render_report(findings, limits, suppressed, all_frames))
+    mention_others(path, "check")
+    # A run that could not all be read must not pass for a clean one.
+    raise typer.Exit(1 if any(map(policy.fails, findings)) else 2 if problems else 0)

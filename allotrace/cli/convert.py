@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from allotrace.cli.outputs import ForceOption, check_output
 from allotrace.errors import UserError
 
 
@@ -15,23 +16,20 @@ def convert(
         Path | None,
         typer.Option("--output", "-o", help="The trace to write. By default, FILE's name with .arrow, here."),
     ] = None,
-    force: Annotated[bool, typer.Option("--force", "-f", help="Replace the output if it exists.")] = False,
+    force: ForceOption = False,
 ) -> None:
     """Make a trace of an RMM log or a PyTorch snapshot."""
+    from allotrace.report.progress import progress_bar
     from allotrace.report.terminal import console, printable
     from allotrace.trace.loading import load_trace
     from allotrace.trace.writer import write_trace
 
     if target and output:
         raise UserError("name the output once, with or without --output.")
-    trace = load_trace(path)
+    with progress_bar(f"Reading {path.name}") as progress:
+        trace = load_trace(path, progress)
     output = output or target or Path(f"{Path(path.resolve().name.removesuffix('.gz')).stem}.arrow")
-    if output.is_dir():
-        raise UserError(f"{output} is a folder. Name the trace to write.")
-    if output.exists() and output.samefile(path):
-        raise UserError(f"{output} is the input. Name another output with -o.")
-    if output.exists() and output.stat().st_size and not force:
-        raise UserError(f"{output} exists. Name another output with -o, or replace it with --force.")
+    check_output(output, [path], force)
     write_trace(trace, output)
     for notice in trace.meta.notices:
         console(stderr=True).print(f"note: {printable(notice)}")

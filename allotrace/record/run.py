@@ -70,6 +70,7 @@ class Run:
             "ALLOTRACE_OUT": self.target,
             "ALLOTRACE_RUN": f"{self.name}:{self.leader}:{self.target}",
             "ALLOTRACE_CUPTI": cupti_paths(),
+            "NVTX_INJECTION64_PATH": os.environ.get("NVTX_INJECTION64_PATH") or library_path("recorder"),
             INJECTION: other_injected_tool() or library_path("recorder"),
         }
 

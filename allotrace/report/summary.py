@@ -1,6 +1,6 @@
 """`allotrace summary` as text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from typing import Final
 
@@ -9,10 +9,12 @@ from rich.text import Text
 
 from allotrace.analysis.accounts import HOST, NO_MARK, NO_STACK, OLDER, Group
 from allotrace.analysis.overview import Overview, Totals
+from allotrace.analysis.study import Analysis
 from allotrace.report.chart import MARGIN, render_chart
 from allotrace.report.source import source_line
+from allotrace.report.tables import heading, paragraphs, table
 from allotrace.report.terminal import plural, printable
-from allotrace.trace.schema import Flag
+from allotrace.trace.model import Trace
 from allotrace.units import format_bytes
 
 _SOURCES: Final = {"rmm-log": "RMM log", "torch-snapshot": "PyTorch snapshot"}
@@ -32,33 +34,19 @@ def render_summary(overview: Overview, top: int = 8, width: int = 100, ascii_onl
         _managed(overview, top),
         (Text(f"note: {printable(notice)}", "yellow") for notice in overview.analysis.trace.meta.notices),
     ]
-    return Text("\n\n").join(Text("\n").join(lines) for lines in map(list, sections) if lines)
+    return paragraphs(sections)
 
 
-def render_run(totals: Totals, processes: int) -> Text:
-    text = f"  {_counts(totals)}; peak live {format_bytes(totals.peak_live_bytes)} on the fullest card"
-    return Text("\n").join([_heading(f"All {processes} processes"), Text(text)])
+def summarize(trace: Trace, top: int, width: int, ascii_only: bool) -> Text:
+    return render_summary(Overview(Analysis(trace)), top, width, ascii_only)
 
 
-def _counts(totals: Totals) -> str:
+def counts(totals: Totals) -> str:
     failed = f", {totals.failed_allocations:,} failed" if totals.failed_allocations else ""
     return f"{plural(totals.events, 'event')}, {plural(totals.allocations, 'allocation')}{failed}"
 
 
-def _heading(text: str) -> Text:
-    return Text(printable(text), "bold")
-
-
-def _table(rows: Sequence[Sequence[str]], alignments: str) -> list[Text]:
-    rows = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    cells = [
-        [f"{cell:{side}{width}}" for cell, side, width in zip(row, alignments, widths, strict=True)] for row in rows
-    ]
-    return [Text("  " + "  ".join(row).rstrip()) for row in cells]
-
-
-def _seconds(nanoseconds: int) -> str:
+def duration(nanoseconds: int) -> str:
     seconds = nanoseconds / 1e9
     if seconds >= 120:
         return f"{seconds / 3600:.3g} h" if seconds >= 7200 else f"{seconds / 60:.3g} min"
@@ -75,9 +63,9 @@ def _totals(overview: Overview) -> Iterator[Text]:
     trace, totals, accounts = overview.analysis.trace, overview.totals, overview.accounts
     meta, live = trace.meta, accounts.live()
     what = _SOURCES.get(meta.source, meta.source) + (f" of {' '.join(meta.command)[:100]}" if meta.command else "")
-    span = f", {_seconds(int(trace.events.time[-1]))}" if _is_timed(overview) else ""
-    yield _heading(f"{trace.path.name}: {what}" if trace.path else what)
-    yield Text(f"  {_counts(totals)}{span}")
+    span = f", {duration(int(trace.events.time[-1]))}" if _is_timed(overview) else ""
+    yield heading(f"{trace.path.name}: {what}" if trace.path else what)
+    yield Text(f"  {counts(totals)}{span}")
     if not totals.complete:
         yield Text("  Incomplete: the run was killed or events were lost, so the end is not the program's.", "yellow")
     if not live.peak:
@@ -85,29 +73,22 @@ def _totals(overview: Overview) -> Iterator[Text]:
     else:
         device = meta.device(accounts.fullest)
         card = ", ".join(filter(None, [device.name, format_bytes(device.total_bytes) if device.total_bytes else ""]))
-        when = f", {_seconds(int(trace.events.time[live.peak_row]))} in" if _is_timed(overview) else ""
+        when = f", {duration(int(trace.events.time[live.peak_row]))} in" if _is_timed(overview) else ""
         where = f"({live.peak:,} bytes) on device {device.index}{f' ({card})' if card else ''}"
         rows = [["Peak live", format_bytes(live.peak), f"{where}, at event {live.peak_row}{when}"]]
         if any(figures.pool and figures.peak_reserved for figures in overview.pools):
             rows.append(["Peak reserved", format_bytes(accounts.reserved().peak), ""])
         rows.append(["Live at the end", format_bytes(totals.live_at_exit_bytes), ""])
-        yield from _table(rows, "<><")
+        yield from table(rows, "<><")
     if totals.failed_allocations:
         yield Text("  `allotrace check` says why a request failed.")
 
 
 def _chart(overview: Overview, columns: int, ascii_only: bool) -> list[Text]:
-    """The axis counts events: by the clock, loading and compiling would take up most of a short run's chart."""
-    events, accounts = overview.analysis.events, overview.accounts
-    if not accounts.reserved().peak or overview.totals.events < 2:
+    if not (chart := overview.chart(columns)):
         return []
-    first = int(events.has(Flag.IMPLICIT).argmin())
-    starts = first + np.arange(columns + 1) * (len(events) - first) // columns
-    wide = np.append(np.unique(starts[:-1]), len(events))
-    spread = np.searchsorted(wide, starts[:-1])
-    live, reserved = (curve.envelope(wide)[1][spread] for curve in (accounts.live(), accounts.reserved()))
-    live[0] = max(live[0], accounts.live().at(first - 1))
-    return render_chart(live, reserved, (f"event {first}", str(len(events) - 1)), ascii_only)
+    ends = f"event {chart.first_row}", str(chart.first_row + chart.rows - 1)
+    return render_chart(chart.live, chart.reserved, ends, ascii_only)
 
 
 def _makeup(overview: Overview, key: str, top: int, width: int) -> Iterator[Text]:
@@ -116,8 +97,8 @@ def _makeup(overview: Overview, key: str, top: int, width: int) -> Iterator[Text
         return
     if {group.name for group in groups} <= {NO_STACK, OLDER}:
         key, groups = "block size", overview.accounts.by_size(np.concatenate([group.blocks for group in groups]))
-    yield _heading(f"The peak by {_GROUPINGS.get(key, key)}")
-    lines = _table(
+    yield heading(f"The peak by {_GROUPINGS.get(key, key)}")
+    lines = table(
         [[size, f"{share / peak:.0%}", count, name] for size, share, count, name in _listed(groups, top)], ">>><"
     )
     column = min(max(map(len, lines[:top])), 72) + 2
@@ -153,8 +134,8 @@ def _pools(overview: Overview, top: int) -> Iterator[Text]:
                 f"{format_bytes(figures.lent_at_peak)} lent to another pool" if figures.lent_at_peak else "",
             ]
         )
-    yield _heading("Pools")
-    yield from _table(rows, "<<>>>><")
+    yield heading("Pools")
+    yield from table(rows, "<<>>>><")
     if len(largest) > len(shown):
         yield Text(f"  ({len(largest) - len(shown):,} more)")
 
@@ -164,22 +145,22 @@ def _trend(overview: Overview, top: int) -> Iterator[Text]:
         return
     gain = trend.floors[-1] - trend.floors[1]
     growing = gain * 100 > overview.totals.peak_live_bytes and trend.floors[1] < trend.floors[2] < trend.floors[3]
-    yield _heading("Growth")
+    yield heading("Growth")
     yield Text(f"  Least live in each quarter of the run: {', '.join(map(format_bytes, trend.floors))}")
     yield Text(f"  It rose by {format_bytes(gain)} after the second." if growing else "  No steady growth.")
     if growing:
         sites = [[f"+{format_bytes(size)}", site] for site, size in trend.grown[: min(top, 5)] if site != NO_STACK]
-        yield from _table(sites, "><")
+        yield from table(sites, "><")
 
 
 def _copies(overview: Overview) -> Iterator[Text]:
     if overview.traffic:
-        yield _heading("Copies")
+        yield heading("Copies")
         rows = [
             [way, format_bytes(size), f"{count:,} cop{'y' if count == 1 else 'ies'}", _pageable(pageable)]
             for way, size, count, pageable in overview.traffic
         ]
-        yield from _table(rows, "<>><")
+        yield from table(rows, "<>><")
 
 
 def _pageable(size: int) -> str:
@@ -188,9 +169,9 @@ def _pageable(size: int) -> str:
 
 def _managed(overview: Overview, top: int) -> Iterator[Text]:
     if overview.unprefetched:
-        yield _heading("Managed blocks that kernels used with no prefetch")
-        yield from _table([[size, count, name] for size, _, count, name in _listed(overview.unprefetched, top)], ">><")
+        yield heading("Managed blocks that kernels used with no prefetch")
+        yield from table([[size, count, name] for size, _, count, name in _listed(overview.unprefetched, top)], ">><")
     if overview.unused_prefetches:
-        yield _heading("Prefetches that nothing used")
+        yield heading("Prefetches that nothing used")
         rows = [[format_bytes(size), plural(count, "call"), site] for site, size, count in overview.unused_prefetches]
-        yield from _table(rows[:top], ">><")
+        yield from table(rows[:top], ">><")

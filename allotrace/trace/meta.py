@@ -40,6 +40,7 @@ class Meta:
     host: str = ""
     pid: int = 0
     started: int = 0  # ns since the Unix epoch; 0 when unknown
+    ended: int = 0  # likewise; a killed process does not say
     complete: bool = True  # false when the run was killed, or events were lost
     ordered: bool = True  # CUDA's own calls are here, so order can be proved
     from_start: bool = True  # false when blocks, streams and events may be older than the trace

@@ -16,8 +16,8 @@ def meta_from_notes(notes: Iterable[tuple[str, str]]) -> Meta:
                 meta.run, meta.launch = value.partition("-")[0], value.rpartition("-")[2]  # see record/run.py
             case ["host" | "worker" as name]:
                 setattr(meta, name, value)
-            case ["pid"]:
-                meta.pid = int(value)
+            case ["pid" | "ended" as name]:
+                setattr(meta, name, int(value))
             case ["command"]:
                 meta.command = value.removesuffix("\0").split("\0")
             case ["ordered"]:

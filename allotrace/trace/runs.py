@@ -25,6 +25,7 @@ _NUMBERED: Final = re.compile(r"(worker|rank|pid) ([0-9]{1,9})")
 class Process:
     path: Path
     name: str  # `worker 3`, `rank 0` or `pid 4121`; no other process of the run has it
+    started: int = 0  # ns since the Unix epoch; 0 when unknown
 
 
 @dataclass
@@ -46,8 +47,8 @@ def find_run(path: Path) -> Run:
         raise TraceError(f"{path} holds no trace. {problem}")
     latest = max(metas, key=lambda file: (metas[file].source == "recording", metas[file].started))
     processes = _named(_run_of(latest, metas))
-    stems = {process.path.name.partition(".")[0] for process in processes}
-    ours = [file for file in broken if file.name.partition(".")[0] in stems and ".earlier-" not in file.name]
+    stems = {_stem(process.path) for process in processes}
+    ours = [file for file in broken if _stem(file) in stems and ".earlier-" not in file.name]
     return Run(processes, [broken[file] for file in ours])
 
 
@@ -55,7 +56,7 @@ def processes_beside(path: Path) -> list[Process]:
     """The processes of this trace's run that are in its folder, itself included. Empty if it is no recording."""
     if path.suffix not in (".arrow", ".journal"):
         return []
-    metas = _read_folder(path.parent)[0]
+    metas = _read_folder(path.parent, _stem(path))[0]
     return _named(_run_of(path, metas)) if path in metas else []
 
 
@@ -96,11 +97,16 @@ def _is_rmm_log(file: Path) -> bool:
     return False
 
 
-def _read_folder(folder: Path) -> tuple[dict[Path, Meta], dict[Path, str]]:
+def _stem(file: Path) -> str:
+    return file.name.partition(".")[0]
+
+
+def _read_folder(folder: Path, journal_stem: str | None = None) -> tuple[dict[Path, Meta], dict[Path, str]]:
     """A journal stands for a process that is still running, or whose folder cannot be written."""
     metas, broken = {}, {}
     traces = [folder / name for name in sorted(os.listdir(folder))] if os.access(folder, os.R_OK) else []
-    for file in [*(file for file in traces if file.suffix == ".arrow"), *(file.path for file in journals_in(folder))]:
+    journals = [file.path for file in journals_in(folder) if journal_stem in (None, _stem(file.path))]
+    for file in [*(file for file in traces if file.suffix == ".arrow"), *journals]:
         try:
             if os.path.isfile(file):
                 metas[file] = read_meta(file) if file.suffix == ".arrow" else Journal(file).head.meta
@@ -158,8 +164,8 @@ def _named(metas: Mapping[Path, Meta]) -> list[Process]:
 
     choices = {file: candidates(file, meta) for file, meta in metas.items()}
     taken = Counter(name for names in choices.values() for name in names)
-    named = [Process(file, next(name for name in names if taken[name] == 1)) for file, names in choices.items()]
-    return sorted(named, key=_natural_order)
+    chosen = {file: next((name for name in names if taken[name] == 1), file.name) for file, names in choices.items()}
+    return sorted((Process(file, name, metas[file].started) for file, name in chosen.items()), key=_natural_order)
 
 
 def _natural_order(process: Process) -> list[str]:

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING, Final
 
 import numpy as np
 
-from allotrace.analysis.accounts import HOST, NO_STACK, OLDER
+from allotrace.analysis.accounts import HOST, NO_MARK, NO_STACK, OLDER, Accounts, Group
 from allotrace.analysis.failures import Failure, Failures, Outcome
 from allotrace.analysis.findings import Finding, Severity
 from allotrace.analysis.remedies import pool_name, remedy
@@ -68,7 +69,9 @@ def _finding(analysis: "Analysis", shortage: Shortage, outcome: Outcome, count: 
         suspects += [("pins free space", int(group.blocks[pinned[group.blocks].argmax()])) for group in pins[:1]]
 
     holders = accounts.by_site(shortage.holders)[:LISTED]
-    details += [f"held by the program: {_holding(group.bytes, len(group.blocks), group.name)}" for group in holders]
+    for group in holders:
+        holding = _holding(group.bytes, len(group.blocks), group.name)
+        details.append(f"held by the program: {holding}{_during(accounts, group)}")
     if not suspects and shortage.cause == Cause.CAPACITY:
         suspects = [("biggest holder", group.largest) for group in holders if group.name not in (NO_STACK, OLDER)][:1]
     details += filter(None, [_SEQUELS.get(outcome), *_caveats(analysis, shortage)])
@@ -77,6 +80,9 @@ def _finding(analysis: "Analysis", shortage: Shortage, outcome: Outcome, count: 
     if severity == Severity.ERROR and analysis.trace.meta.source == "rmm-log":
         severity = Severity.WARNING
     ops = [analysis.operation("request", shortage.row)]
+    if (mark := int(accounts.marks.around(np.array([shortage.row]))[0])) != NONE:
+        asked_in = f", during {accounts.marks.name(mark)[:100]}"
+        ops[0] = replace(ops[0], description=ops[0].description + asked_in)
     ops += [analysis.operation(role, blocks.alloc[block]) for role, block in suspects]
     asked = (
         f"a request for {format_bytes(shortage.request)}"
@@ -101,6 +107,14 @@ def _holding(size: int, count: int, site: str) -> str:
     return f"{format_bytes(size)} in {count:,} block{'s' * (count != 1)}" + (
         f" from {site}" if site != NO_STACK else ""
     )
+
+
+def _during(accounts: Accounts, group: Group) -> str:
+    """The marked range, such as a Dask task, in which most of these bytes were allocated."""
+    most = accounts.by_mark(group.blocks)[0]
+    if most.name == NO_MARK or most.bytes * 2 <= group.bytes:
+        return ""
+    return f", {'' if most.bytes == group.bytes else 'mostly '}during {most.name[:100]}"
 
 
 def _reason(shortage: Shortage) -> str:

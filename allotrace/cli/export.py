@@ -1,0 +1,140 @@
+"""`allotrace export`."""
+
+import re
+from collections.abc import Callable, Iterator
+from enum import StrEnum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, TypeVar
+
+import typer
+
+from allotrace.cli.options import TraceArgument
+from allotrace.cli.outputs import ForceOption, check_output, say_written, writing
+from allotrace.errors import TraceError, UserError
+
+if TYPE_CHECKING:
+    from allotrace.analysis import Analysis
+    from allotrace.trace.runs import Process, Run
+
+T = TypeVar("T")
+
+
+class Format(StrEnum):
+    PERFETTO = "perfetto"
+    PARQUET = "parquet"
+    RMM_CSV = "rmm-csv"
+
+
+class Table(StrEnum):
+    EVENTS = "events"
+    BLOCKS = "blocks"
+
+
+_SUFFIXES = {Format.PERFETTO: (".json", ".json.gz"), Format.PARQUET: (".parquet", ".pq"), Format.RMM_CSV: (".csv",)}
+
+
+def export(
+    path: TraceArgument,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE", help="Its ending gives the format: .json[.gz], .parquet, .csv."),
+    ] = None,
+    format: Annotated[Format | None, typer.Option(help="The format, whatever the ending.")] = None,
+    table: Annotated[Table | None, typer.Option(help="For Parquet: a row for each event (default) or block.")] = None,
+    force: ForceOption = False,
+) -> None:
+    """Write a trace for Perfetto, as Parquet, or as the CSV log that RMM's replay benchmark reads."""
+    from allotrace.report.progress import progress_bar
+    from allotrace.report.terminal import console, printable
+    from allotrace.trace.runs import find_run
+
+    ending = (kind for kind, suffixes in _SUFFIXES.items() if output and output.name.lower().endswith(suffixes))
+    if not (format := format or next(ending, None)):
+        raise UserError("say what to write: -o with a .json, .json.gz, .parquet or .csv file, or --format.")
+    if table and format != Format.PARQUET:
+        raise UserError("--table is for Parquet alone.")
+    output = output or Path(f"{path.resolve().stem or 'trace'}{_SUFFIXES[format][0]}")
+    run = find_run(path)
+    check_output(output, [process.path for process in run.processes], force)
+    with progress_bar(f"Writing {output.name}"):
+        written = [output]
+        if format == Format.PERFETTO:
+            _write_perfetto(run, output)
+        elif format == Format.PARQUET:
+            _write_parquet(run, output, table)
+        else:
+            written = _write_logs(run, output, force)
+    for problem in run.problems:
+        console(stderr=True).print(printable(f"allotrace: left out: {problem}"))
+    for file in written:
+        say_written(file)
+    raise typer.Exit(2 if run.problems else 0)
+
+
+def _analyse(path: Path) -> "Analysis":
+    from allotrace.analysis import Analysis
+    from allotrace.trace.loading import load_trace
+
+    return Analysis(load_trace(path))
+
+
+def _each(run: "Run", read: Callable[[Path], T]) -> Iterator[tuple["Process", T]]:
+    """One process at a time. Those that cannot be read join the run's problems."""
+    failures = []
+    for process in run.processes:
+        try:
+            yield process, read(process.path)
+        except TraceError as error:
+            failures.append(str(error))
+    if len(failures) == len(run.processes):
+        raise TraceError(failures[0])
+    run.problems += failures
+
+
+def _write_perfetto(run: "Run", output: Path) -> None:
+    import gzip
+    from contextlib import nullcontext
+    from typing import BinaryIO, cast
+
+    from allotrace.report.exports import timeline_of
+    from allotrace.trace.exporters.perfetto import write_perfetto
+
+    first = min((process.started for process in run.processes if process.started), default=0)
+    timelines = (
+        timeline_of(analysis, process.name, max(process.started - first, 0))
+        for process, analysis in _each(run, _analyse)
+    )
+    with writing(output) as raw:
+        packed = gzip.GzipFile("", "wb", 3, raw) if output.suffix.lower() == ".gz" else nullcontext(raw)
+        with packed as file:
+            write_perfetto(timelines, cast(BinaryIO, file))
+
+
+def _write_parquet(run: "Run", output: Path, table: Table | None) -> None:
+    from allotrace.api import OpenTrace
+    from allotrace.report.exports import event_table
+    from allotrace.trace.exporters.parquet import write_parquet
+
+    def tabulate(path: Path) -> object:
+        return OpenTrace(path).blocks if table == Table.BLOCKS else event_table(_analyse(path))
+
+    with writing(output) as file:
+        write_parquet(((process.name, rows) for process, rows in _each(run, tabulate)), file)
+
+
+def _write_logs(run: "Run", output: Path, force: bool) -> list[Path]:
+    """A log is of one device of one process. Several are told apart as RMM does it: `log.dev1.csv`."""
+    from allotrace.report.exports import write_device_log
+
+    written = []
+    for process, analysis in _each(run, _analyse):
+        devices = analysis.accounts.devices or [0]
+        for device in devices:
+            tags = [re.sub(r"[^\w.]+", "-", process.name).strip("-")] if len(run.processes) > 1 else []
+            tags += [f"dev{device}"] if len(devices) > 1 else []
+            target = output.with_stem(".".join([output.stem, *tags]))
+            check_output(target, [each.path for each in run.processes], force)
+            with writing(target) as file:
+                write_device_log(analysis, device, file)
+            written.append(target)
+    return written
