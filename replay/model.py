@@ -25,7 +25,8 @@ def simulate(
 ) -> Outcome:
     """Serve one device's requests. `spec` has been `sized`; a capacity of None has no end.
 
-    To compare with a real run, `slab_addresses` gives for each request where CUDA put the slab that served it.
+    To compare with a real run, `slab_addresses` gives for each request where CUDA put the slab that served it,
+    and last where it put the one that the allocator starts with.
     """
     levels = np.zeros(len(list(spec)), _LEVEL)
     for level, link in zip(levels[::-1], spec, strict=True):

@@ -297,10 +297,11 @@ class Plan:
 
         is_kept = self.row_of[self.analysis.trace.pointers["row"]] != NONE
         pointee = blocks.pointee[is_kept]
-        # A word may be the end of the block before it. The new layout would hide that, so the doubt goes along.
-        arguments, is_doubted = self.analysis.arguments, np.zeros(len(is_kept), bool)
-        is_doubted[arguments.index[arguments.trust == Trust.DOUBTFUL]] = True
-        pointers["flags"][is_doubted[is_kept]] |= np.uint8(PointerFlag.NOISY_SLOT)
+        # Whether a word may be the end of the block before it depends on the layout, so the recording's verdict stays.
+        arguments, verdicts = self.analysis.arguments, np.zeros(len(is_kept), np.uint8)
+        is_doubted = arguments.trust == Trust.DOUBTFUL
+        verdicts[arguments.index] = np.where(is_doubted, PointerFlag.NOISY_SLOT, PointerFlag.NOT_AN_END)
+        pointers["flags"] |= verdicts[is_kept]
         self.pointee = anchors(pointee, pointers["address"])
         # The slab is gone, and what this pointed at was never a block.
         orphans: Mask = of_blocks(self._selection.old_slabs, pointee)

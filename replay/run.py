@@ -176,7 +176,9 @@ class Replayer:
         if self._device_memory:
             settings["replay.device_memory"] = exact_bytes(self._device_memory)
         pools = [*meta.pools, spec.pool]
-        return replace(meta, source="replay", devices=list(devices.values()), pools=pools, settings=settings)
+        return replace(
+            meta, source="replay", deep=False, devices=list(devices.values()), pools=pools, settings=settings
+        )
 
     def _findings(self, replayed: Trace, ending: Ending) -> list[Finding]:
         """The checker's verdict on the replay, in terms of the recording."""

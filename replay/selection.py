@@ -11,6 +11,17 @@ from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
 
 _EVENT_OPS: Final = (Op.EVENT_CREATE, Op.EVENT_RECORD, Op.EVENT_QUERY, Op.EVENT_SYNC, Op.EVENT_DESTROY)
+_DEEP_OPS: Final = (
+    Op.WROTE,
+    Op.UNWRITTEN,
+    Op.REACHED,
+    Op.HOST_READ,
+    Op.HOST_WRITE,
+    Op.HOST_FREE,
+    Op.PAGE_FAULT,
+    Op.MIGRATION,
+)
+"""What a deep recording saw happen to the memory itself, which holds for that run's addresses only."""
 
 
 def of_blocks(mask: Mask, blocks: Rows) -> Mask:
@@ -99,6 +110,7 @@ class Selection:
         # PyTorch's events carry out record_stream, which is the program's wish and binds any allocator.
         is_recorded_use = (self.library == "torch")[events.within[inner]] & np.isin(ops, _EVENT_OPS)
         kept[inner] = is_recorded_use | (ops == Op.STREAM_CREATE)
+        kept[events.where(*_DEEP_OPS)] = False
         lifetimes = events.where(Op.ALLOC, Op.FREE, Op.RECLAIM)
         lifetimes = lifetimes[target[lifetimes] != NONE]
         kept[lifetimes] = ~self.old_slabs[target[lifetimes]]
@@ -113,7 +125,8 @@ class Selection:
         # CuPy has no hook for giving a slab back, so only the slab tells whose call that is.
         slab_of_cache = of_blocks(is_cache[self._analysis.accounts.owner], self._blocks.target[rows])
         is_slabs = is_cache[events.within[rows]] | slab_of_cache
-        rows, is_slabs = (column[is_slabs | is_cache[events.pool[rows]]] for column in (rows, is_slabs))
+        concerned = is_slabs | is_cache[events.pool[rows]]
+        rows, is_slabs = rows[concerned], is_slabs[concerned]
         gives_back = is_slabs & (events.op[rows] == Op.FREE)
         after_failure = np.append(False, (is_slabs & (events.result[rows] != 0))[:-1])[: len(rows)]
         starts = rows[gives_back & ~np.append(False, gives_back[:-1])[: len(rows)] & ~after_failure]

@@ -60,7 +60,7 @@ def safe_until_pooled(fixed=False):
     stream = reader if fixed else story.default
     result, data = story.allocate(256 * KIB, stream), story.allocate(256 * KIB, stream)
     story.sync(stream)
-    culprit = story.launch(reader, result, data, kernel="move", value=64 * KIB)
+    culprit = story.launch(reader, result, data, kernel="move")
     story.deallocate(data)
     story.launch(story.default, story.allocate(256 * KIB), kernel="fill")
     story.sync()

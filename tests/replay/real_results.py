@@ -76,7 +76,11 @@ class Run:
 
     def modelled(self, with_real_slabs=True):
         """Allocators break ties by address, and where the driver puts a slab differs from run to run."""
-        hints = self.real.slabs if with_real_slabs else ()
+        hints = ()
+        if with_real_slabs:
+            start = parse_spec(self.mr).options.get("initial", np.inf)
+            first = np.argmax((self.real.slabs != 0) & (self.requests["size"] <= start))
+            hints = np.append(self.real.slabs, self.real.slabs[first])
         outcome = simulate(self.requests, parse_spec(self.mr), CARD_BYTES, self.default_stream, slab_addresses=hints)
         addresses = np.where(self.requests["kind"] == Kind.ALLOCATE, outcome.addresses, np.uint64(0))
         calls = outcome.calls[np.isin(outcome.calls["op"], (Op.ALLOC, Op.FREE)) & (outcome.calls["result"] == 0)]

@@ -78,7 +78,7 @@ class Simulation {
 
   // `levels` come base first.
   void run(const View<Level>& levels, const View<uint64_t>& hints) {
-    if (hints.count) card.slab_hint = hints[0];
+    if (hints.count) card.slab_hint = hints[hints.count - 1];
     const bool is_built = attempt([&] {
       for (const Level& level : levels)
         chain_.push_back(make(card, level, chain_.empty() ? nullptr : chain_.back().get()));
