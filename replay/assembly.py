@@ -45,7 +45,7 @@ class _Assembly:
         self._free_at_failure: dict[int, int] = {}
         calls, builders, devices = [np.zeros(0, CALL)], [np.zeros(0, bool)], [np.zeros(0, np.int16)]
         next_event = int(plan.trace.events.cuda_event.max(initial=NONE)) + 1
-        for (device, outcome), shift in zip(outcomes.items(), self._vacant_regions(), strict=False):
+        for (device, outcome), shift in zip(outcomes.items(), self._vacant_regions(len(outcomes)), strict=True):
             chosen, table = plan.on(device)
             first = int(np.argmax(table["kind"] == Kind.ALLOCATE))
             self._addresses[chosen] = _shifted(outcome.addresses, shift)
@@ -63,7 +63,7 @@ class _Assembly:
         self._calls = np.concatenate([own.view(np.uint8) for own in calls]).view(CALL)  # records would copy slowly
         self._builds, self._devices = np.concatenate(builders), np.concatenate(devices)
 
-    def _vacant_regions(self) -> list[int]:
+    def _vacant_regions(self, count: int) -> list[int]:
         """Where new addresses cannot be mistaken for those that stay as recorded."""
         plan = self._plan
         events = plan.trace.events
@@ -75,7 +75,7 @@ class _Assembly:
         ):
             high = np.flatnonzero(addresses >= 1 << _REGION_BITS)
             taken[addresses[high[~self._is_moved[anchors.request[high]]]] >> np.uint64(_REGION_BITS)] = True
-        return [int(region) << _REGION_BITS for region in 1 + np.argsort(taken[1:], kind="stable")[:1024]]
+        return [int(region) << _REGION_BITS for region in 1 + np.resize(np.argsort(taken[1:], kind="stable"), count)]
 
     def trace(self, last_row: int, meta: Meta) -> Trace:
         plan, requests = self._plan, self._plan.requests

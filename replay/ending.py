@@ -41,7 +41,12 @@ class Ending:
                 else "Raise its size, or use binning, which passes large requests on."
             )
             return replace(finding, message=self.error[:-1], fix=fix, cause="capacity", ops=finding.ops[:1], details=())
-        return replace(finding, fix=_FIXES.get(self.reason, "") + finding.fix)
+        # The checker sees a pool's own limit only when it knows the size of the card.
+        return (
+            finding
+            if finding.fix.startswith("Raise")
+            else replace(finding, fix=_FIXES.get(self.reason, "") + finding.fix)
+        )
 
 
 def ending_of(plan: Plan, outcomes: dict[int, Outcome]) -> Ending:

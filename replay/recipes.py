@@ -68,6 +68,8 @@ def construction(spec: Spec, variable: str = "mr", limit: int | None = None) -> 
 def adoption(spec: Spec, libraries: Collection[str]) -> list[str]:
     """Python that makes a program use the allocator. `libraries` are those whose pools it has now."""
     lines = construction(spec)
+    if spec.name in ("cupy", "torch") and spec.name not in libraries:
+        return [f"# for comparison only: this program does not allocate through {spec.name}"]
     if spec.name == "torch":
         return lines if len(lines) > 1 else ["# PyTorch's default: nothing to set"]
     if spec.name == "cupy":

@@ -69,6 +69,8 @@ class _Program:
         for row in range(len(self._trace)):
             if not self._events.within[row]:
                 self._step(row)
+            elif self._events.op[row] == Op.ALLOC and any(op.event == row for op in self._finding.ops):
+                self._spec(int(self._events.within[row]))  # an idle pool is part of the story
         finding = self._shrunk.finding
         story = f"{finding.kind}: {finding.message}"
         head = [
@@ -268,9 +270,8 @@ class _Program:
             return f"call(rt.cudaMemAdvise, {target}, {number(size)}, {advice}, place)"
         return f"call(rt.cudaMemPrefetchAsync, {target}, {number(size)}, place, 0, {stream})"
 
-    def _spec(self, row: int) -> Spec | None:
-        """The allocator behind a row; None where a direct call will do."""
-        pool = int(self._events.pool[row])
+    def _spec(self, pool: int) -> Spec | None:
+        """The allocator behind a pool; None where a direct call will do."""
         if not pool or self._trace.meta.pools[pool].kind == "pinned":
             return None
         if pool not in self._pools:
@@ -289,7 +290,7 @@ class _Program:
     def _allocation(self, row: int, name: str, stream: str) -> str:
         events = self._events
         size, memory = number(int(events.size[row])), int(events.memory[row])
-        if spec := self._spec(row):
+        if spec := self._spec(int(events.pool[row])):
             variable = self._name("mr", events.pool[row])
             if spec.name == "torch":
                 return f"{name} = torch.cuda.caching_allocator_alloc({size}, stream={stream})"
@@ -308,7 +309,7 @@ class _Program:
     def _free(self, row: int, stream: str) -> str:
         events, block = self._events, int(self._blocks.target[row])
         address = self._address(block, events.address[row])
-        if spec := self._spec(row):
+        if spec := self._spec(int(events.pool[row])):
             if spec.name == "torch":
                 return f"torch.cuda.caching_allocator_delete({address})"
             if spec.name == "cupy":

@@ -63,11 +63,10 @@ def _table(results: Sequence[Result]) -> Text:
         outcome = "fits" if result.ok else f"fails at event {result.failed_event}" if result.failure else "refused"
         peak = "~" * result.is_estimate + format_bytes(result.peak_reserved_bytes)
         times = [_seconds(result.allocator_seconds), _seconds(result.seconds)] if is_timed else []
+        unused = f"{result.fragmentation:.0%}" if result.ok else "-"
         verdicts = list(result.confirmed.values())
         findings = tally(result.findings) + (f" ({sum(verdicts)} of {len(verdicts)} confirmed)" if verdicts else "")
-        rows.append(
-            [printable(result.mr), result.backend, outcome, peak, f"{result.fragmentation:.0%}", *times, findings]
-        )
+        rows.append([printable(result.mr), result.backend, outcome, peak, unused, *times, findings])
     return plain_table(["allocator", "backend", "result", *figures, "findings"], rows, figures)
 
 

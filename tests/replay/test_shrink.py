@@ -13,7 +13,7 @@ from allotrace.replay.shrink import Setting, shrink
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Memory, Op, Result
 from allotrace.trace.stacks import Frame
-from allotrace.units import KIB, MIB
+from allotrace.units import GIB, KIB, MIB
 
 
 def shrunk_and_code(trace, mr=None):
@@ -132,6 +132,19 @@ def test_a_failure_is_shrunk_to_what_makes_it_fail():
     assert (requests.size // MIB).tolist() == [600, 16, 700]
     assert shrunk.small_finding.cause == "fragmentation"
     assert "set_per_process_memory_fraction" in code
+
+
+def test_a_pool_that_starves_another_is_set_up_though_nothing_uses_it():
+    story = Story()
+    story.pool(size=14 * GIB)
+    cupy = story.builder.pool("cupy", "device")
+    failed = {"size": 4 * GIB, "result": Result.OUT_OF_MEMORY, "value": 2 * GIB}
+    story.add(Op.ALLOC, "cudaMalloc", within=cupy, **failed)
+    story.add(Op.ALLOC, "allocate", pool=cupy, stream=story.default, **failed)
+    shrunk, code = shrunk_and_code(story)
+    assert shrunk.small_finding.cause == "idle-pool"
+    assert "initial_pool_size=14 << 30" in code
+    assert ".malloc(4 << 30)" in code
 
 
 def test_the_rmm_logs_failure_needs_one_request():
