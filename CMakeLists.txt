@@ -32,9 +32,14 @@ foreach(header cupti_callbacks.h cuda.h cuda_runtime_api.h crt/host_defines.h nv
 endforeach()
 
 find_package(Threads REQUIRED)
-file(GLOB recorder_sources CONFIGURE_DEPENDS allotrace/native/recorder/*.cpp)
+file(GLOB recorder_sources CONFIGURE_DEPENDS allotrace/native/recorder/*.cpp allotrace/native/recorder/deep/*.cpp)
+set(probes ${CMAKE_CURRENT_SOURCE_DIR}/allotrace/native/recorder/deep/probes.ptx)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${probes})
+file(READ ${probes} ptx)
+file(CONFIGURE OUTPUT probes.ptx.inc CONTENT "R\"ptx(@ptx@)ptx\"" @ONLY)
 add_library(allotrace_recorder SHARED ${recorder_sources})
 target_include_directories(allotrace_recorder SYSTEM PRIVATE ${cuda_headers} ${Python_INCLUDE_DIRS})
+target_include_directories(allotrace_recorder PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 # The journal's slots are viewed through several types.
 target_compile_options(allotrace_recorder PRIVATE -fno-strict-aliasing)
 # Other libraries keep pointers to our functions, so we are never unloaded.

@@ -19,10 +19,16 @@ class Recording:
     """Records every thread of this process from `start` to `stop`, or for the length of a `with` block.
 
     CUDA may already be in use. `path` holds the trace afterwards, even if the block raised or made no CUDA call; a
-    trace that was there before is renamed. With `pools_only`, CUPTI is left free for another profiler.
+    trace that was there before is renamed. `deep` also watches contents and host accesses; `pools_only` leaves CUPTI
+    free for another profiler.
     """
 
-    def __init__(self, path: str | os.PathLike[str] = "trace.arrow", *, pools_only: bool = False) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str] = "trace.arrow", *, deep: bool = False, pools_only: bool = False
+    ) -> None:
+        if deep and pools_only:
+            raise UserError("a deep recording needs CUPTI, which pools_only leaves alone. Choose one.")
+        self._deep = deep
         self.path = Path(path).absolute()
         self._pools_only = pools_only
         self._pid: int | None = None
@@ -44,6 +50,8 @@ class Recording:
         self._pid, self._is_nested = os.getpid(), not started
         if started:
             native.note("run", os.urandom(8).hex(), lasting=False)
+            if self._deep:
+                native.recorder().allotrace_go_deep()
             adaptors.attach()
         else:
             self._write_mark(begins=True)

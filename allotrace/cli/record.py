@@ -13,6 +13,7 @@ def record(
     output: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", envvar="ALLOTRACE_OUT", help="The trace to write.")
     ] = Path("trace.arrow"),
+    deep: Annotated[bool, typer.Option("--deep", help="Also watch contents and host accesses. Slower.")] = False,
     pools_only: Annotated[
         bool, typer.Option("--pools-only", help="Record the pools alone, and leave CUPTI to another profiler.")
     ] = False,
@@ -20,4 +21,6 @@ def record(
     """Record any program, C++ included. The exit status is the program's."""
     from allotrace.launcher import record_command
 
-    raise typer.Exit(record_command(command, output, "pools" if pools_only else "1"))
+    if deep and pools_only:
+        raise typer.BadParameter("--deep needs CUPTI, which --pools-only leaves alone. Choose one.")
+    raise typer.Exit(record_command(command, output, "deep" if deep else "pools" if pools_only else "1"))

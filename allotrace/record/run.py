@@ -9,7 +9,7 @@ import os
 from allotrace.native import library_path
 from allotrace.record.native import cupti_paths
 
-MODES = ("1", "pools")
+MODES = ("1", "deep", "pools")
 INJECTION = "CUDA_INJECTION64_PATH"
 NOBODY = 2**31 - 1
 """The leader of a job, in which no rank may take the target for itself. No process has this pid."""

@@ -34,13 +34,15 @@ def _start(mode: str) -> None:
     from allotrace.record.run import MODES, Run, other_injected_tool
 
     if mode not in MODES:
-        raise ValueError(f"ALLOTRACE is {mode!r}, and must be 0, {' or '.join(MODES)}")
+        raise ValueError(f"ALLOTRACE is {mode!r}, and must be one of 0, {', '.join(MODES)}")
     run = Run.inherited() or Run.new(os.getpid(), os.environ.get("ALLOTRACE_OUT") or "trace.arrow")
     if os.path.isdir(run.target):
         run.target = os.path.join(run.target, "trace.arrow")
     other_tool = other_injected_tool()
     native.note("run", run.name)
     native.start(run.target, is_main=run.is_main_process(), late=False, with_cupti=mode != "pools")
+    if mode == "deep" and not other_tool:
+        native.recorder().allotrace_go_deep()
     os.environ.update(run.environment(mode))
     if other_tool and mode != "pools":
         native.notice(f"{other_tool} is attached to CUDA. Recording the pools alone, so races cannot be checked.")

@@ -182,6 +182,8 @@ void scan_launch(Thread& thread, Event& launch, CUfunction function, const char*
   }
 }
 
+bool may_be_host_address(uint64_t word) { return is_high_address(word) || is_in_low_heap(word); }
+
 void forget_kernels() {
   const Lock lock(Recorder::get().mutex());
   state<Kernels>(lock).clear();

@@ -15,7 +15,7 @@ Event& Call::add(Op op, uint32_t flags) {
 
 Event& Call::add(Op op, const void* stream, uint32_t flags) {
   Event& event = add(op, flags);
-  if (graph == kNone) event.stream = stream_id(thread, stream, per_thread_);
+  if (graph == kNone) set_stream(event, thread, stream, per_thread_);
   return event;
 }
 
@@ -34,7 +34,7 @@ Event& Call::alloc(uint64_t size, Memory memory, uint32_t flags) {
 
 Event& Call::alloc_async(uint64_t size, const void* stream) {
   Event& event = alloc(size, Memory::Device, flag::Async);
-  event.stream = stream_id(thread, stream, per_thread_);
+  set_stream(event, thread, stream, per_thread_);
   return event;
 }
 
@@ -62,7 +62,7 @@ Event& Call::free(uint64_t address) {
 Event& Call::free_async(uint64_t address, const void* stream) {
   Event& event = free(address);
   event.flags |= flag::Async;
-  event.stream = stream_id(thread, stream, per_thread_);
+  set_stream(event, thread, stream, per_thread_);
   return event;
 }
 

@@ -3,6 +3,7 @@
 #include "callbacks.hpp"
 
 #include "cupti.hpp"
+#include "deep/deep.hpp"
 #include "frames.hpp"
 #include "pools.hpp"
 
@@ -24,7 +25,7 @@ void attribute(Thread& thread, OpenCall& call, bool failed) {
   OpenCall* const around = runtime_call_around(thread, call);
   OpenCall& owner = around ? *around : call;
   const Op op = call.events[0].op;
-  const bool wants_native = failed || op == Op::Alloc;
+  const bool wants_native = failed || op == Op::Alloc || (op == Op::Copy && deep::is_enabled());
   if (!owner.has_stack || (wants_native && !owner.has_native_frames)) {
     NativeFrames native;
     const bool ask_who = !thread.within && may_be_allocators(op) && has_allocator_code();
@@ -112,6 +113,7 @@ void complete(Thread& thread, OpenCall& call, const CUpti_CallbackData& data, in
       write_all(thread, call);
     }
   }
+  if (call.count && !api.is_runtime && deep::is_enabled()) deep::after_call(thread, call, result);
   if (failed && api.is_runtime) {
     thread.owes_error = true;
     watch_last_error();
@@ -136,6 +138,7 @@ OpenCall& push(Thread& thread, Api& api) {
 void on_enter(Thread& thread, Api& api, const CUpti_CallbackData& data) {
   if (api.collects_error || thread.depth == thread.calls.size()) return;
   OpenCall& call = push(thread, api);
+  deep::try_counters();
   if (!api.decoder) return;
   follow_context(thread, data.context);
   Call decoding(thread, call, api.per_thread, data.symbolName);
@@ -143,6 +146,7 @@ void on_enter(Thread& thread, Api& api, const CUpti_CallbackData& data) {
   if (!call.count) return;
   if (call.events[0].op == Op::Alloc) look_for_new_resources();
   begin(thread, call);
+  if (!api.is_runtime && deep::is_enabled()) deep::before_call(thread, call);
 }
 
 void on_exit(Thread& thread, Api& api, const CUpti_CallbackData& data) {

@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "cupti.hpp"
+#include "deep/deep.hpp"
 #include "driver.hpp"
 #include "pools.hpp"
 
@@ -34,7 +35,11 @@ void start_from_environment() {
   Recorder::get().note("run", id, true);
   wants_cupti = word != "pools";
   Recorder::get().start(run + target, leader > 0 ? leader == getpid() : -leader == getppid(), false);
-  std::atexit([] { Recorder::get().stop(); });
+  deep::set_enabled(word == "deep");
+  std::atexit([] {
+    deep::finish();
+    Recorder::get().stop();
+  });
 }
 
 }  // namespace
@@ -51,6 +56,7 @@ ALLOTRACE_EXPORT int InitializeInjection() {
     find_driver();
     if (wants_cupti) subscribe();
     look_for_new_resources();
+    deep::try_counters();
   });
   return 1;
 }
@@ -73,9 +79,13 @@ ALLOTRACE_EXPORT int allotrace_start(const char* target, int is_main, int late, 
 // Copies the journal's path, which is empty if no journal was made. At exit we stay subscribed: other threads may be
 // inside CUPTI, and it may be half torn down.
 ALLOTRACE_EXPORT void allotrace_stop(int at_exit, char* path, int size) {
+  deep::finish();
   std::snprintf(path, size, "%s", Recorder::get().stop().c_str());
   if (!at_exit) unsubscribe();
 }
+
+// For the recording that has just been started.
+ALLOTRACE_EXPORT void allotrace_go_deep() { deep::set_enabled(true); }
 
 ALLOTRACE_EXPORT int allotrace_is_on() { return Recorder::get().is_on(); }
 

@@ -45,6 +45,7 @@ struct Cupti {
   decltype(&cuptiEnableCallback) enable = nullptr;
   decltype(&cuptiGetCallbackName) name_of = nullptr;
 
+  void* library = nullptr;
   std::string paths;
   Decoders decoders;
   std::unique_ptr<Api> apis[2][kMaxCallbacks];  // the driver's, then the runtime's
@@ -96,7 +97,7 @@ void* open_library() {
 bool load() {
   Cupti& c = cupti();
   if (c.subscribe) return true;
-  void* library = open_library();
+  void* library = c.library = open_library();
   if (!library) return false;
   const auto find = [&](auto& function, const char* name) {
     return function = reinterpret_cast<std::decay_t<decltype(function)>>(dlsym(library, name));
@@ -146,6 +147,8 @@ void enable(CUpti_SubscriberHandle subscriber, bool collectors) {
 }  // namespace
 
 void set_cupti_paths(const std::string& paths) { cupti().paths = paths; }
+
+void* cupti_function(const char* name) { return cupti().library ? dlsym(cupti().library, name) : nullptr; }
 
 bool is_subscribed() { return cupti().subscriber.load(std::memory_order_relaxed); }
 

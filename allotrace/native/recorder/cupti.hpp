@@ -12,6 +12,8 @@ void set_cupti_paths(const std::string& paths);
 void subscribe();
 void unsubscribe();
 bool is_subscribed();
+// Null if CUPTI is not loaded, or lacks it.
+void* cupti_function(const char* name);
 
 // Frameworks collect the last error after every launch, so we listen to that only once some call has failed.
 void watch_last_error();

@@ -1,6 +1,7 @@
 // The driver's launches, streams, events and syncs.
 #include "arguments.hpp"
 #include "call.hpp"
+#include "faults.hpp"
 #include "memory_map.hpp"
 
 namespace allotrace {
@@ -46,7 +47,10 @@ void add_streams(Decoders& decoders) {
   ON(cuStreamCreate, [=](Call& c, auto& p) { create(c, p.Flags); }, created);
   ON(cuStreamCreateWithPriority, [=](Call& c, auto& p) { create(c, p.flags); }, created);
   ON(cuGreenCtxStreamCreate, [=](Call& c, auto& p) { create(c, p.flags); }, created);
-  ON(cuStreamDestroy_v2, [](Call& c, auto& p) { c.on_stream(Op::StreamDestroy, p.hStream); });
+  ON(cuStreamDestroy_v2, [](Call& c, auto& p) {
+    c.on_stream(Op::StreamDestroy, p.hStream);
+    watch_destroyed_stream(p.hStream);
+  });
   ON(cuStreamSynchronize, [](Call& c, auto& p) { c.on_stream(Op::StreamSync, p.hStream); });
   ON(cuStreamQuery, [](Call& c, auto& p) { c.on_stream(Op::StreamQuery, p.hStream); });
   ON(cuStreamWaitEvent, [](Call& c, auto& p) {

@@ -85,12 +85,9 @@ void follow_current_context(Thread& thread) {
 }
 
 int64_t free_bytes() {
-  // In the strict modes, a call that CUDA thinks unsafe would invalidate another thread's capture.
-  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  const bool exchanged = driver().cuThreadExchangeStreamCaptureMode(&mode) == CUDA_SUCCESS;
+  const RelaxedCapture relaxed;
   size_t free = 0, total = 0;
   driver().cuMemGetInfo_v2(&free, &total);
-  if (exchanged) driver().cuThreadExchangeStreamCaptureMode(&mode);
   return free;
 }
 

@@ -83,6 +83,11 @@ int32_t stream_id(Thread& thread, const void* handle, bool per_thread) {
   return id;
 }
 
+void set_stream(Event& event, Thread& thread, const void* handle, bool per_thread) {
+  event.stream = stream_id(thread, handle, per_thread);
+  event.stream_handle = handle ? const_cast<void*>(handle) : per_thread ? CU_STREAM_PER_THREAD : CU_STREAM_LEGACY;
+}
+
 int32_t event_id(Thread& thread, const void* handle) {
   const Lock lock(Recorder::get().mutex());
   Ids& ids = state<Handles>(lock).events;

@@ -8,6 +8,7 @@ namespace allotrace {
 
 // `per_thread`: the call came through an entry point for which handle 0 is the per-thread stream.
 int32_t stream_id(Thread& thread, const void* handle, bool per_thread = false);
+void set_stream(Event& event, Thread& thread, const void* handle, bool per_thread = false);
 int32_t event_id(Thread& thread, const void* handle);
 int32_t graph_id(const void* handle);
 

@@ -1,5 +1,6 @@
 #include "modules.hpp"
 
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/uio.h>
@@ -36,6 +37,8 @@ void each_module(Visit visit) {
 }
 
 }  // namespace
+
+void* Module::pin() const { return dlopen(path.empty() ? nullptr : path.c_str(), RTLD_LAZY | RTLD_NOLOAD); }
 
 bool Module::needs(const std::string& prefix) const {
   uintptr_t strings = 0;

@@ -23,6 +23,8 @@ struct Module {
   uintptr_t dynamic = 0;
 
   std::string file_name() const { return path.substr(path.rfind('/') + 1); }
+  // Waits until another thread has finished loading it, and keeps it loaded. Returns its handle, or null.
+  void* pin() const;
   bool needs(const std::string& prefix) const;
 };
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cupti.hpp"
+#include "deep/deep.hpp"
 #include "handles.hpp"
 #include "memory_map.hpp"
 
@@ -34,13 +35,14 @@ void describe(Thread& thread, Event& event, Op op, const PoolCall& call) {
   // A default stream is that of the block's device, which need not be the current one.
   const int16_t current = std::exchange(thread.device, call.device == kNone ? thread.device : call.device);
   stamp(event, thread, op);
-  if (call.stream) event.stream = stream_id(thread, *call.stream);
+  if (call.stream) set_stream(event, thread, *call.stream);
   thread.device = current;
   event.pool = call.pool;
   event.name = Recorder::get().id_of(call.name);
   event.address = call.address;
   event.size = call.size;
   event.flags = call.flags;
+  if (op == Op::Free && deep::is_enabled()) deep::pool_freeing(thread, event);
   if (op != Op::Reclaim) {
     const Native native = op == Op::Alloc ? Native::Always : Native::IfNoPython;
     event.stack = capture_stack(thread, call.is_from_python ? Native::Never : native);
@@ -56,6 +58,7 @@ void log_pool_alloc(Thread& thread, const PoolCall& call, int result) {
   event.result = result;
   if (result) event.value = free_bytes();
   Recorder::get().write(event, thread.epoch);
+  if (deep::is_enabled()) deep::pool_allocated(thread, event);
 }
 
 void begin_pool_event(Thread& thread, Event& event, Op op, const PoolCall& call) {

@@ -22,6 +22,7 @@ using Epoch = uint32_t;
 struct Event : EventSlot {
   std::vector<PointerWord> pointers;
   std::optional<Shape> shape;
+  void* stream_handle = nullptr;  // with the default stream spelled out
   Place place;
 };
 

@@ -225,8 +225,7 @@ class Scanner {
       if (!seen_.emplace(module.base, module.path).second) continue;
       const bool is_librmm = module.file_name().rfind("librmm", 0) == 0;
       if (!is_librmm && !module.needs("librmm")) continue;
-      // This waits until another thread has finished loading it, and keeps it loaded.
-      void* handle = dlopen(module.path.empty() ? nullptr : module.path.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+      void* handle = module.pin();
       if (!handle || dlsym(handle, kOldBaseClass)) continue;
       if (is_librmm && !has_librmm) librmm = module.whole, has_librmm = true;
       for (const Span& span : module.writable) scan(module, span);

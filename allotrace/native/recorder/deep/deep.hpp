@@ -1,0 +1,26 @@
+// Deep recording: where the rest of the recorder hands over to it.
+//
+// Our own CUDA calls are made inside a hook, so they never enter the trace, and order is judged by the program's alone.
+#pragma once
+
+#include "../thread.hpp"
+
+namespace allotrace::deep {
+
+void set_enabled(bool enabled);
+bool is_enabled();
+
+// Around each call of the driver's that has events.
+void before_call(Thread& thread, OpenCall& call);
+void after_call(Thread& thread, OpenCall& call, int result);
+
+void pool_allocated(Thread& thread, const Event& event);
+void pool_freeing(Thread& thread, const Event& event);
+
+// Unified memory's counters can be switched on only between the driver's start and its first context.
+void try_counters();
+
+// Collects what is still on its way, and takes every guard off the program's memory.
+void finish();
+
+}  // namespace allotrace::deep

@@ -1,0 +1,154 @@
+#include "device.hpp"
+
+#include <sys/mman.h>
+
+#include <map>
+
+namespace allotrace::deep {
+namespace {
+
+const char kProbes[] =
+#include "probes.ptx.inc"
+    ;
+
+// By context id, which is never reused. A dead context's entry stays: its answers are in our own memory.
+struct Devices {
+  std::mutex mutex;
+  std::map<unsigned long long, std::unique_ptr<Device>> by_context;
+};
+
+Devices& devices() {
+  static Devices* const all = new Devices;
+  return *all;
+}
+
+}  // namespace
+
+bool Device::set_up() {
+  const Driver& d = driver();
+  CUmodule module;
+  if (d.cuModuleLoadData(&module, kProbes)) return false;
+  const char* names[kKernels] = {"before_work", "after_work", "find_poison", "report_poison"};
+  for (int i = 0; i < kKernels; ++i) {
+    if (d.cuModuleGetFunction(&kernels_[i], module, names[i])) return false;
+  }
+  const size_t device_bytes = kSlots * sizeof(Scratch) + kCounters * sizeof(Counter);
+  const size_t host_bytes = kSlots * sizeof(Answer);
+  void* host = mmap(nullptr, host_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  CUdeviceptr memory, mapped;
+  if (host == MAP_FAILED || d.cuMemHostRegister_v2(host, host_bytes, CU_MEMHOSTREGISTER_DEVICEMAP) ||
+      d.cuMemHostGetDevicePointer_v2(&mapped, host, 0) || d.cuMemAlloc_v2(&memory, device_bytes) ||
+      d.cuStreamCreate(&own_stream, CU_STREAM_NON_BLOCKING) ||
+      d.cuMemsetD32Async(memory, 0, device_bytes / 4, own_stream) || d.cuStreamSynchronize(own_stream)) {
+    return false;
+  }
+  scratch_ = reinterpret_cast<Scratch*>(memory);
+  counters = reinterpret_cast<Counter*>(scratch_ + kSlots);
+  answers_ = static_cast<Answer*>(host);
+  answers_on_device_ = reinterpret_cast<Answer*>(mapped);
+  for (int i = kSlots; i-- > 0;) free_.push_back(i);
+  return true;
+}
+
+Device* Device::current() {
+  unsigned long long context;
+  if (driver().cuCtxGetId(nullptr, &context)) return nullptr;
+  const Lock lock(devices().mutex);
+  const auto [entry, is_new] = devices().by_context.try_emplace(context);
+  if (is_new && !(entry->second = std::make_unique<Device>())->set_up()) {
+    entry->second.reset();
+    Recorder::get().notice("deep recording cannot run its kernels on a device, so contents are not watched there.");
+  }
+  return entry->second.get();
+}
+
+bool Device::collect(Thread& thread, bool thoroughly) {
+  bool awaits = false;
+  const Lock lock(devices().mutex);
+  for (const auto& entry : devices().by_context)
+    awaits |= entry.second && entry.second->collect_own(thread, thoroughly);
+  return awaits;
+}
+
+bool Device::collect_own(Thread& thread, bool thoroughly) {
+  const Lock lock(mutex_);
+  bool awaits = false;
+  for (auto it = awaited_.begin(); it != awaited_.end();) {
+    if (!__atomic_load_n(&answers_[it->index].is_done, __ATOMIC_ACQUIRE)) {
+      awaits |= it++->epoch == thread.epoch;
+      if (thoroughly) continue;
+      break;
+    }
+    if (it->epoch == thread.epoch) it->reader(thread, answers_[it->index]);
+    free_.push_back(it->index);
+    it = awaited_.erase(it);
+  }
+  return awaits;
+}
+
+Device::Slot Device::take_slot(Thread& thread) {
+  if ((Lock(mutex_), free_.empty())) collect_own(thread, true);
+  const Lock lock(mutex_);
+  if (free_.empty()) return {};
+  const int index = free_.back();
+  free_.pop_back();
+  answers_[index].is_done = 0;
+  return {scratch_ + index, answers_on_device_ + index, index};
+}
+
+void Device::give_back(const Slot& slot) {
+  const Lock lock(mutex_);
+  if (slot.index != kNone) free_.push_back(slot.index);
+}
+
+void Device::await(const Slot& slot, Epoch epoch, Reader reader) {
+  const Lock lock(mutex_);
+  awaited_.push_back({slot.index, epoch, std::move(reader)});
+}
+
+CUevent Device::take_event() {
+  CUevent event = nullptr;
+  if (const Lock lock(mutex_); !spare_events_.empty()) {
+    event = spare_events_.back();
+    spare_events_.pop_back();
+  }
+  if (!event) driver().cuEventCreate(&event, CU_EVENT_DISABLE_TIMING);
+  return event;
+}
+
+void Device::give_back(CUevent event) {
+  const Lock lock(mutex_);
+  spare_events_.push_back(event);
+}
+
+CUevent Device::event_of(int32_t stream) {
+  if (const Lock lock(mutex_); stream_events_.count(stream)) return stream_events_[stream];
+  const CUevent event = take_event();
+  const Lock lock(mutex_);
+  return stream_events_.try_emplace(stream, event).first->second;
+}
+
+std::vector<CUevent> Device::stream_events() {
+  const Lock lock(mutex_);
+  std::vector<CUevent> events;
+  for (const auto& entry : stream_events_) events.push_back(entry.second);
+  return events;
+}
+
+bool runs_at_once(CUstream stream) {
+  CUstreamCaptureStatus status;
+  return !driver().cuStreamIsCapturing(stream, &status) && status == CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
+void write_fact(Thread& thread, Op op, int64_t time, uint64_t address, uint64_t size, int64_t value, Memory memory,
+                const std::string& label) {
+  Event event;
+  stamp(event, thread, op);
+  event.source = time, event.address = address, event.size = size, event.value = value, event.memory = memory;
+  event.result = event.within = 0;
+  const Lock lock(Recorder::get().mutex());
+  event.label = Recorder::get().id_of(label, lock);
+  if (thread.epoch == Recorder::get().epoch()) Recorder::get().write(event, lock);
+}
+
+}  // namespace allotrace::deep

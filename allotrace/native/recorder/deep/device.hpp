@@ -1,0 +1,76 @@
+// What deep recording keeps in each context: its kernels, and a ring of slots for their answers.
+// Nothing here waits for the program's work, since that may be waiting for the host.
+#pragma once
+
+#include <deque>
+#include <functional>
+
+#include "../driver.hpp"
+#include "probe_layout.hpp"
+
+namespace allotrace::deep {
+
+class Device {
+ public:
+  enum Kernel { BeforeWork, AfterWork, FindPoison, ReportPoison, kKernels };
+  using Reader = std::function<void(Thread&, const Answer&)>;
+
+  struct Slot {
+    Scratch* scratch = nullptr;  // on the device
+    Answer* answer = nullptr;    // as the device sees it
+    int index = kNone;
+  };
+
+  // That of the current context; null if our kernels cannot run there.
+  static Device* current();
+  // Reads the answers that have come, in every context. Returns whether any is still awaited.
+  static bool collect(Thread& thread, bool thoroughly = false);
+
+  // Empty when all are in use.
+  Slot take_slot(Thread& thread);
+  void give_back(const Slot& slot);
+  void await(const Slot& slot, Epoch epoch, Reader reader);
+
+  template <class Parameters>
+  bool launch(Kernel kernel, unsigned blocks, CUstream stream, Parameters& parameters) const {
+    void* arguments[] = {&parameters};
+    return !driver().cuLaunchKernel(kernels_[kernel], blocks, 1, 1, kSamples, 1, 1, 0, stream, arguments, nullptr);
+  }
+
+  CUevent event_of(int32_t stream);  // one for each of the program's streams
+  std::vector<CUevent> stream_events();
+  CUevent take_event();
+  void give_back(CUevent event);
+
+  Counter* counters = nullptr;
+  CUstream own_stream = nullptr;
+
+ private:
+  static constexpr int kSlots = 512;
+  struct Awaited {
+    int index;
+    Epoch epoch;
+    Reader reader;
+  };
+
+  bool set_up();
+  bool collect_own(Thread& thread, bool thoroughly);
+
+  CUfunction kernels_[kKernels] = {};
+  Scratch* scratch_ = nullptr;
+  Answer *answers_ = nullptr, *answers_on_device_ = nullptr;
+  std::mutex mutex_;
+  std::vector<int> free_;
+  std::deque<Awaited> awaited_;
+  std::unordered_map<int32_t, CUevent> stream_events_;
+  std::vector<CUevent> spare_events_;
+};
+
+// False while the stream is being captured, or while using it would break another's capture.
+bool runs_at_once(CUstream stream);
+
+// A fact about the event that began at `time`.
+void write_fact(Thread& thread, Op op, int64_t time, uint64_t address, uint64_t size, int64_t value = 0,
+                Memory memory = Memory::Unknown, const std::string& label = "");
+
+}  // namespace allotrace::deep

@@ -1,0 +1,63 @@
+import pytest
+
+from allotrace.analysis import Analysis
+from allotrace.trace.schema import Op
+
+pytestmark = pytest.mark.gpu
+
+
+def test_the_trace_and_the_results_are_those_of_an_ordinary_recording(program):
+    source = """
+        import torch
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1)).cuda()
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(5):
+            model(torch.randn(32, 64).pin_memory().cuda(non_blocking=True)).square().mean().backward()
+            optimizer.step()
+            torch.cuda.synchronize()
+        graph, static = torch.cuda.CUDAGraph(), torch.ones(32, 64, device="cuda")
+        with torch.no_grad(), torch.cuda.graph(graph):
+            output = model(static)
+        graph.replay()
+        print(output.cpu().numpy().tobytes().hex())
+    """
+    runs = []
+    for mode in ("1", "deep"):
+        done, trace = program.run(source, ALLOTRACE=mode), program.trace()
+        work = trace.events.where(Op.ALLOC, Op.LAUNCH, Op.COPY, Op.MEMSET, Op.STREAM_WAIT, Op.STREAM_SYNC)
+        runs.append((done.returncode, done.stdout, [(trace.name(row), trace.label(row)) for row in work]))
+    assert runs[0] == runs[1] and runs[0][0] == 0
+    assert trace.meta.deep and len(trace.events.where(Op.WROTE)) > 50
+
+
+def test_unwritten_bytes_are_given_exactly_inside_a_pool(program):
+    source = """
+        import cupy as cp
+        cp.ones(1 << 20)
+        values = cp.empty(1000, cp.float32)
+        values[:600] = 1
+        values.get()
+    """
+    findings = Analysis(program.record(source, ALLOTRACE="deep")).findings
+    (finding,) = [finding for finding in findings if finding.kind == "uninitialized-read"]
+    assert (finding.severity, finding.details) == ("note", ("Unwritten bytes: 2,400 to 4,000.",))
+
+
+def test_faults_and_migrations_are_tied_to_their_block(program):
+    source = """
+        from kit import *
+        block = rt.mallocManaged(8 * BYTES)
+        host_view(block, 8 * N)[:] = 1
+        fill(block, 2, None, 8 * N)
+        rt.deviceSynchronize()
+        assert host_view(block, 8 * N).sum() == 16 * N
+        rt.free(block)
+    """
+    trace = program.record(source, ALLOTRACE="deep")
+    if any("unified-memory" in notice for notice in trace.meta.notices):
+        pytest.skip(trace.meta.notices[0])
+    events, moves = trace.events, trace.events.where(Op.MIGRATION)
+    assert set(Analysis(trace).blocks.target[events.where(Op.PAGE_FAULT, Op.MIGRATION)].tolist()) == {0}
+    assert [events.size[moves[events.value[moves] == side]].sum() for side in (0, -1)] == [2 << 20] * 2
+    assert (events.time[0] <= events.source[moves]).all() and (events.source[moves] <= events.time[moves]).all()
