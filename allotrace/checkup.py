@@ -59,7 +59,7 @@ def run_checks() -> list[Check]:
 
 
 def _ask(*arguments: str, record_to: Path | None = None) -> dict[str, Any]:
-    env = {key: value for key, value in os.environ.items() if key != "ALLOTRACE_RUN"}
+    env = {key: value for key, value in os.environ.items() if key not in ("ALLOTRACE_RUN", INJECTION)}
     env |= {"ALLOTRACE": "1", "ALLOTRACE_OUT": str(record_to)} if record_to else {"ALLOTRACE": "0"}
     command = [sys.executable, "-P", probe.__file__, *arguments]
     try:

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.accounts import HOST, Group
 from allotrace.analysis.failures import failed_allocations
+from allotrace.analysis.paging import Paging
 from allotrace.analysis.usage import Traffic, Usage
 from allotrace.trace.schema import Flag
 
@@ -167,5 +168,6 @@ class Overview:
                 {"name": site, "bytes": size, "prefetches": count}
                 for site, size, count in self.unused_prefetches[:JSON_GROUPS]
             ],
+            **({"paging": paging.to_json()} if (paging := Paging.of(self.analysis, JSON_GROUPS)) else {}),
             "notices": meta.notices,
         }

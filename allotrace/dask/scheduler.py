@@ -69,6 +69,9 @@ class _Sweep:
         self._client, self._tasks = client, tasks
         self._running: dict[Any, tuple[int, int]] = {}  # the task's place, and the bytes that were sent with it
         self._to_send: list[int] = []
+        # Dask blames a worker's death on every task that it held. Each gets one more try, with no other beside it.
+        self._suspects: list[int] = []
+        self._tried_alone: set[int] = set()
         self._last_worker_seen = time.monotonic()
 
     def _submit(self, number: int, sent: int, function: Any, *arguments: Any) -> None:
@@ -76,12 +79,12 @@ class _Sweep:
         self._running[self._client.submit(function, self._tasks[number], *arguments, key=key)] = number, sent
 
     def results(self) -> Iterator[tuple[int, Any]]:
-        for number, task in enumerate(self._tasks):
-            if fingerprint := _fingerprint(task.path):
-                self._submit(number, 0, _run_if_here, task.path.absolute(), fingerprint)
-            else:
-                yield number, task.run()  # which says why it cannot be read
-        while self._running or self._to_send:
+        for number in range(len(self._tasks)):
+            yield from self._offer(number)
+        while self._running or self._to_send or self._suspects:
+            if not self._running and not self._to_send:
+                self._tried_alone.add(number := self._suspects.pop())
+                yield from self._offer(number)
             while self._to_send and sum(sent for _, sent in self._running.values()) < SENT_AT_ONCE_BYTES:
                 yield from self._send(self._to_send.pop())
             done = [future for future in self._running if future.status not in ("pending", "lost")]
@@ -91,6 +94,12 @@ class _Sweep:
                 print("allotrace: the cluster has no worker left. Doing the rest here.", file=sys.stderr)
                 return
             time.sleep(0 if done else 0.1)
+
+    def _offer(self, number: int) -> Iterator[tuple[int, Any]]:
+        if fingerprint := _fingerprint(path := self._tasks[number].path):
+            self._submit(number, 0, _run_if_here, path.absolute(), fingerprint)
+        else:
+            yield number, self._tasks[number].run()  # which says why it cannot be read
 
     def _send(self, number: int) -> Iterator[tuple[int, Any]]:
         try:
@@ -108,6 +117,9 @@ class _Sweep:
             self._running[future] = number, sent
             return
         except distributed.KilledWorker:
+            if number not in self._tried_alone:
+                self._suspects.append(number)
+                return
             result = Failed(f"{self._tasks[number].path} was given up: each worker that took it died.")
         except Exception:  # the scheduler has gone; a task without a result is done here
             return

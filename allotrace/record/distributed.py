@@ -1,8 +1,9 @@
 """The adaptor for Dask's workers: it gives the trace its worker's name, and marks each task's range."""
 
 import functools
+import sys
 from contextlib import AbstractContextManager, suppress
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 from allotrace.marks import mark
@@ -39,8 +40,29 @@ class _MarkingThreads(dict[int, object]):
             opened.__exit__(None, None, None)
 
 
+def _in_file(code: CodeType, file: str) -> CodeType:
+    inner = tuple(_in_file(each, file) if isinstance(each, CodeType) else each for each in code.co_consts)
+    return code.replace(co_filename=file, co_consts=inner)
+
+
+@functools.cache
+def _restore_file_names() -> None:
+    """cloudpickle sends a script's own functions with `<dynamic-code>` for their file. Their globals still name it."""
+    cloudpickle = sys.modules.get("cloudpickle.cloudpickle")
+    if not (make := getattr(cloudpickle, "_make_function", None)):
+        return
+
+    @functools.wraps(make)
+    def make_function(code: CodeType, names: dict[str, Any], *rest: Any) -> Any:
+        is_nameless = code.co_filename == "<dynamic-code>" and isinstance(names.get("__file__"), str)
+        return make(_in_file(code, names["__file__"]) if is_nameless else code, names, *rest)
+
+    vars(cloudpickle)["_make_function"] = make_function
+
+
 def follow(worker: Any, rename: bool = True) -> None:
     """The marks stay for the life of the worker, and do nothing while no recording is on."""
+    _restore_file_names()
     if rename:
         native.note("worker", str(worker.name), lasting=False)
     if type(threads := getattr(worker, "active_threads", None)) is dict:

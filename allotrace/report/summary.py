@@ -9,6 +9,7 @@ from rich.text import Text
 
 from allotrace.analysis.accounts import HOST, NO_MARK, NO_STACK, OLDER, Group
 from allotrace.analysis.overview import Overview, Totals
+from allotrace.analysis.paging import Paging
 from allotrace.analysis.study import Analysis
 from allotrace.report.chart import MARGIN, render_chart
 from allotrace.report.source import source_line
@@ -32,6 +33,7 @@ def render_summary(overview: Overview, top: int = 8, width: int = 100, ascii_onl
         _trend(overview, top),
         _copies(overview),
         _managed(overview, top),
+        _paging(overview, top),
         (Text(f"note: {printable(notice)}", "yellow") for notice in overview.analysis.trace.meta.notices),
     ]
     return paragraphs(sections)
@@ -175,3 +177,15 @@ def _managed(overview: Overview, top: int) -> Iterator[Text]:
         yield heading("Prefetches that nothing used")
         rows = [[format_bytes(size), plural(count, "call"), site] for site, size, count in overview.unused_prefetches]
         yield from table(rows[:top], ">><")
+
+
+def _paging(overview: Overview, top: int) -> Iterator[Text]:
+    if not (paging := Paging.of(overview.analysis, top)):
+        return
+    rows = [["page faults", "to a device", "to the host", ""]]
+    # Blocks are listed too where a call site has several.
+    blocks = paging.by_block if [each[1:] for each in paging.by_block] != [each[1:] for each in paging.by_site] else []
+    for name, faults, *sizes in [paging.total, *paging.by_site, *blocks]:
+        rows.append([f"{faults:,}", *map(format_bytes, sizes), name[:120]])
+    yield heading("Migrations of managed memory")
+    yield from table(rows, ">>><")

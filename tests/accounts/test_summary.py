@@ -129,3 +129,21 @@ def test_a_folder_adds_up_processes_that_share_a_card_at_the_same_time(allotrace
     assert (report["allocations"], report["peak_live_bytes"]) == (4, 700)
     assert [process["peak_live_bytes"] for process in report["processes"]] == [300, 400, 600, 650]
     assert "peak live 700 B on the fullest card" in allotrace("summary", ".").stdout
+
+
+def test_page_faults_and_migrations_by_call_site_and_block():
+    story = Story()
+    first, second = (story.malloc(4 * MIB, Memory.MANAGED, **line(1)) for _ in range(2))
+    other = story.malloc(MIB, Memory.MANAGED, **line(2))
+    assert "paging" not in overview_of(story).to_json()
+    story.add(Op.PAGE_FAULT, address=first.address + 4096, value=7)
+    for block, size, to in [(first, 2 * MIB, 0), (second, MIB, 0), (other, 4096, -1), (first, MIB, -1), (HOST, 5, 0)]:
+        story.add(Op.MIGRATION, address=block.address, size=size, value=to)
+    paging = overview_of(story).to_json()["paging"]
+    assert [paging[key] for key in ("faults", "bytes_to_device", "bytes_to_host")] == [7, 3 * MIB + 5, MIB + 4096]
+    assert [tuple(site.values()) for site in paging["by_site"]] == [
+        ("job.py:1 in main", 7, 3 * MIB, MIB),
+        ("job.py:2 in main", 0, 0, 4096),
+        ("(no known block)", 0, 5, 0),
+    ]
+    assert "7 2 MiB 1 MiB block 0, 4 MiB from job.py:1 in main" in lines_of(story)

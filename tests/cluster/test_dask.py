@@ -28,7 +28,7 @@ def load(size):
 
 def join(_, size):
     cu.malloc(size)
-    cu.malloc(7 << 30, result=2)
+    (lambda: cu.malloc(7 << 30, result=2))()
 
 if __name__ == "__main__":
     cluster = LocalCluster(host="127.0.0.1", dashboard_address="127.0.0.1:0", memory_limit=0, {options})
@@ -84,7 +84,8 @@ def test_one_report_names_the_task_and_the_line_and_late_joiners_are_in_it(job, 
     assert (finding["count"], finding["processes"]) == (3, list(found))
     text = allotrace("check", "traces").stdout
     assert "during task join" in text and "in all 3 processes" in text
-    assert {"file": str(tmp_path / "app.py"), "line": 13, "function": "join"} in finding["ops"][0]["stack"]
+    ours = [(f["line"], f["function"]) for f in finding["ops"][0]["stack"] if f["file"] == str(tmp_path / "app.py")]
+    assert ours == [(13, "join.<locals>.<lambda>"), (13, "join")]
 
 
 def test_a_killed_workers_trace_is_gathered_though_the_block_raises(job, tmp_path):

@@ -13,7 +13,8 @@ from allotrace.trace.model import Trace
 from allotrace.trace.schema import NONE, Flag, Op
 
 CHUNK_ROWS: Final = 1 << 16
-_CATEGORIES: Final = [op.name.lower() for op in Op]
+_CATEGORIES: Final = {op.value: op.name.lower() for op in Op}
+_PAGING: Final = (Op.PAGE_FAULT, Op.MIGRATION)
 
 
 class Counter(NamedTuple):
@@ -53,7 +54,7 @@ def write_perfetto(timelines: Iterable[Timeline], file: BinaryIO) -> None:
     separator = "\n"
     # Real pids repeat between hosts, so processes are numbered.
     for pid, timeline in enumerate(timelines, 1):
-        for part in (_names, _calls, _counters, _spans, _remarks):
+        for part in (_names, _calls, _counters, _spans, _paging, _remarks):
             for records in filter(None, part(timeline, pid)):
                 file.write((separator + ",\n".join(records)).encode())
                 separator = ",\n"
@@ -85,7 +86,7 @@ def _calls(timeline: Timeline, pid: int) -> Iterator[list[str]]:
     """Each call is a slice of its thread, for as long as the host spent in it."""
     trace, events = timeline.trace, timeline.trace.events
     threads = np.unique(events.thread)
-    rows = np.flatnonzero(~np.isin(events.op, (Op.MARK_BEGIN, Op.MARK_END)) & ~events.has(Flag.IMPLICIT))
+    rows = np.flatnonzero(~np.isin(events.op, (Op.MARK_BEGIN, Op.MARK_END, *_PAGING)) & ~events.has(Flag.IMPLICIT))
     # Perfetto drops a slice that half overlaps another, so each ends where its thread's next begins.
     durations = events.duration.copy()
     by_thread = rows[np.argsort(events.thread[rows], kind="stable")]
@@ -133,17 +134,37 @@ def _counters(timeline: Timeline, pid: int) -> Iterator[list[str]]:
             yield [f'{head}{_microseconds(t + timeline.offset)},"args":{{"bytes":{value}}}}}' for t, value in steps]
 
 
-def _at(timeline: Timeline, row: int, record: dict[str, Any]) -> str:
-    return f'{json.dumps(record)[:-1]},"ts":{_microseconds(int(timeline.trace.events.time[row]) + timeline.offset)}}}'
+def _at(timeline: Timeline, time: int, record: dict[str, Any]) -> str:
+    return f'{json.dumps(record)[:-1]},"ts":{_microseconds(time + timeline.offset)}}}'
 
 
 def _spans(timeline: Timeline, pid: int) -> Iterator[list[str]]:
     """As asynchronous slices, which unlike a thread's may overlap in any way."""
     for number, (name, first, last) in enumerate(timeline.spans):
         record = {"pid": pid, "tid": _tid(pid, 0), "cat": "mark", "name": name, "id2": {"local": hex(number)}}
-        yield [_at(timeline, first, record | {"ph": "b"}), _at(timeline, last, record | {"ph": "e"})]
+        began, ended = timeline.trace.events.time[[first, last]].tolist()
+        yield [_at(timeline, began, record | {"ph": "b"}), _at(timeline, ended, record | {"ph": "e"})]
+
+
+def _paging(timeline: Timeline, pid: int) -> Iterator[list[str]]:
+    """These are written to the trace late, and hold their real time in `source`."""
+    events = timeline.trace.events
+    for row in events.where(*_PAGING).tolist():
+        facts = {"event": row, "address": hex(events.address[row])}
+        if events.op[row] == Op.PAGE_FAULT:
+            name, facts = "page faults", facts | {"faults": int(events.value[row])}
+        else:
+            name = "migration to the host" if events.value[row] < 0 else f"migration to device {events.value[row]}"
+            facts["bytes"] = int(events.size[row])
+        yield [_at(timeline, int(events.source[row]), _instant(pid, "paging", name, facts))]
+
+
+def _instant(pid: int, category: str, name: str, facts: dict[str, Any]) -> dict[str, Any]:
+    return {"ph": "i", "s": "p", "pid": pid, "tid": _tid(pid, 0), "cat": category, "name": name, "args": facts}
 
 
 def _remarks(timeline: Timeline, pid: int) -> Iterator[list[str]]:
-    record = {"ph": "i", "s": "p", "pid": pid, "tid": _tid(pid, 0), "cat": "finding"}
-    yield [_at(timeline, row, record | {"name": name, "args": facts}) for name, row, facts in timeline.remarks]
+    time = timeline.trace.events.time
+    yield [
+        _at(timeline, int(time[row]), _instant(pid, "finding", name, facts)) for name, row, facts in timeline.remarks
+    ]

@@ -1,0 +1,100 @@
+"""Work on many traces gives the same results here, in processes and on a cluster, and outlives what goes wrong."""
+
+import os
+import signal
+import socket
+
+import pytest
+from cluster.workers import at, save, worker
+
+from allotrace.spread import Failed, Task, spread
+
+
+def count_or_die(trace):
+    if trace.meta.worker == "1":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return len(trace) // int(trace.meta.worker != "2")
+
+
+@pytest.fixture
+def run(tmp_path):
+    stories = [worker(number) for number in range(4)]
+    for number, story in enumerate(stories):
+        block = story.malloc(1000 << number, **at(3))
+        story.free(block, **at(4)), story.free(block, result=1, **at(5))
+    return save(tmp_path / "run", *stories)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    distributed = pytest.importorskip("distributed")
+    import dask
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0, "threads_per_worker": 1}
+    with (
+        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
+        distributed.LocalCluster(n_workers=2, **options) as cluster,
+    ):
+        yield cluster
+
+
+@pytest.fixture(autouse=True)
+def importable(monkeypatch):
+    """Another process finds this module's functions by its name."""
+    monkeypatch.syspath_prepend(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
+
+
+def test_a_death_or_a_bug_in_one_task_loses_no_other(run):
+    results = spread([Task(path, count_or_die) for path in [*sorted(run.iterdir()), run / "absent"]], jobs=2)
+    assert [results[0], results[3]] == [4, 4]
+    for result, words in zip(
+        [results[1], results[2], results[4]], ["killed", "ZeroDivision", "cannot read"], strict=True
+    ):
+        assert isinstance(result, Failed) and words in result.reason
+
+
+@pytest.mark.parametrize("command", ["check", "summary"])
+def test_the_same_report_however_the_work_is_spread(allotrace, run, cluster, command):
+    ways = [["-j", "1"], ["-j", "2"], ["--scheduler", cluster.scheduler_address]]
+    first, *others = (allotrace(command, "run", "--json", *flags) for flags in ways)
+    assert "worker 3" in first.stdout
+    assert all(
+        (other.stdout, other.stderr, other.returncode) == (first.stdout, "", first.returncode) for other in others
+    )
+
+
+def test_a_file_that_the_workers_cannot_see_is_sent_to_them(run, cluster, monkeypatch):
+    def where(trace):
+        return trace.path, len(trace), os.getpid()
+
+    # To a worker, this is its own folder, which has no such file.
+    monkeypatch.chdir(run)
+    path = type(run)("/proc/self/cwd/trace.100.arrow")
+    ((found, events, pid),) = spread([Task(path, where)], scheduler=cluster.scheduler_address)
+    assert (found, events, pid != os.getpid()) == (path, 4, True)
+
+
+def test_a_lost_worker_loses_no_other_trace(run, cluster):
+    def die_on_one(trace):
+        return os.kill(os.getpid(), signal.SIGKILL) if trace.meta.worker == "1" else trace.meta.worker
+
+    results = spread([Task(path, die_on_one) for path in sorted(run.iterdir())], scheduler=cluster.scheduler_address)
+    assert [results[0], *results[2:]] == ["0", "2", "3"] and "each worker that took it died" in results[1].reason
+
+
+def test_a_cluster_with_no_worker_leaves_the_work_to_us(run, monkeypatch, capsys):
+    distributed = pytest.importorskip("distributed")
+    monkeypatch.setattr("allotrace.dask.scheduler.PATIENCE_SECONDS", 0.2)
+    with distributed.LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as empty:
+        assert spread([Task(run / "trace.100.arrow", len)], scheduler=empty.scheduler_address) == [4]
+    assert "no worker left" in capsys.readouterr().err
+
+
+def test_a_scheduler_that_is_not_there(run, monkeypatch):
+    pytest.importorskip("distributed")
+    from allotrace.errors import UserError
+
+    monkeypatch.setattr("allotrace.dask.scheduler.CONNECT_SECONDS", 0.3)
+    with socket.socket() as ours, pytest.raises(UserError, match="cannot reach a Dask scheduler"):
+        ours.bind(("127.0.0.1", 0))
+        spread([Task(run / "trace.100.arrow", len)], scheduler=f"tcp://127.0.0.1:{ours.getsockname()[1]}")

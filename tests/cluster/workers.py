@@ -1,0 +1,33 @@
+"""Made-up runs of several processes."""
+
+from story import Story
+
+from allotrace.trace.meta import Device
+from allotrace.trace.schema import Op
+from allotrace.trace.stacks import Frame
+from allotrace.trace.writer import write_trace
+from allotrace.units import GIB
+
+EPOCH = 10**18
+
+
+def at(line, function="main", file="/app/job.py"):
+    """The whole stack, so that one line of the made-up program is one call site wherever the test says it."""
+    return {"frames": [Frame(file, line, function), Frame("/app/start.py", 1, "<module>")]}
+
+
+def worker(number, card=None, **meta):
+    device = Device(0, "Test card", card or f"card-{number}", 16 * GIB)
+    defaults = {"run": "job", "worker": str(number), "pid": 100 + number, "started": EPOCH + number}
+    return Story(**{**defaults, "devices": [device], **meta})
+
+
+def fail(story, size, free, **fields):
+    return story.add(Op.ALLOC, "cudaMalloc", size=size, result=2, value=free, **{**at(9), **fields})
+
+
+def save(folder, *stories):
+    folder.mkdir(exist_ok=True)
+    for story in stories:
+        write_trace(trace := story.trace(), folder / f"trace.{trace.meta.pid}.arrow")
+    return folder
