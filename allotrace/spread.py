@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 SMALL_BYTES: Final = 2 << 20
 """Files that come to less than this are done before a second process could have started."""
-EXPANSION: Final = 50
+EXPANSION: Final = 70
 """About how many times its file's size a trace takes in memory while it is analysed."""
 
 
@@ -64,15 +64,15 @@ def spread(
         collect(run_on_cluster(tasks, scheduler))
     # What a cluster left undone, for want of workers, is done here.
     if left := {number: task for number, task in enumerate(tasks) if number not in results}:
-        if (jobs := min(jobs or _default_jobs(list(left.values())), len(left))) > 1:
+        if (jobs := min(jobs or default_jobs([task.path for task in left.values()]), len(left))) > 1:
             collect(_in_processes(left, jobs))
         else:
             collect((number, task.run()) for number, task in left.items())
     return [results[number] for number in range(len(tasks))]
 
 
-def _default_jobs(tasks: list[Task[T]]) -> int:
-    sizes = [os.path.getsize(task.path) if os.path.isfile(task.path) else 0 for task in tasks]
+def default_jobs(paths: Sequence[Path]) -> int:
+    sizes = [os.path.getsize(path) if os.path.isfile(path) else 0 for path in paths]
     if sum(sizes) < SMALL_BYTES:
         return 1
     jobs = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -96,6 +96,11 @@ class Sighting(NamedTuple):
     during: str  # the marked range of its first operation
     crowding: Crowding | None
 
+    @property
+    def identity(self) -> object:
+        """Equal for the same bug in any process."""
+        return self.finding.kind, self.finding.cause, self.sites
+
 
 @dataclass
 class Digest:

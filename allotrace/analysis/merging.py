@@ -60,8 +60,7 @@ def merge(seen: list[Seen], everyone: list[str], run: WholeRun | None = None) ->
 
     groups: defaultdict[object, list[Seen]] = defaultdict(list)
     for each in sorted(seen, key=order):
-        finding = each.sighting.finding
-        groups[finding.kind, finding.cause, each.sighting.sites].append(each)
+        groups[each.sighting.identity].append(each)
     return [_merged(group, everyone, run) for group in groups.values()]
 
 

@@ -132,7 +132,7 @@ def _one_process(run: WholeRun, digest: Digest, findings: Sequence[Finding]) -> 
         for number, finding in enumerate(findings[:MOST_FINDINGS], 1)
         if finding.ops and finding.severity != Severity.NOTE and _trace_of(finding, digest) == str(digest.path)
     ]
-    ticks = [f"event {first + round((count - 1) * tick):,}" for tick in _TICKS]
+    ticks = [f"event {first + min(int(count * tick), count - 1):,}" for tick in _TICKS]
     series = [Series("reserved", reserved, "reserved"), Series("live", live, "live")]
     # A pool that takes most of a card at the start would flatten the program's own curve.
     dwarfed = reserved.max() > 8 * live.max() > 0
