@@ -148,7 +148,9 @@ class Pane(QGraphicsView):
 
     def describe_row(self, parts: Parts, row: int) -> list[str]:
         analysis = parts.analysis
-        site = int(analysis.sites.site[analysis.events.stack[row]])
+        # A page fault has no stack of its own, so it is put down to where its block was allocated.
+        block = int(analysis.blocks.target[row]) if analysis.events.stack[row] < 0 else -1
+        site = int(analysis.sites.site[analysis.events.stack[analysis.blocks.alloc[block] if block >= 0 else row]])
         lines = [
             describe_event(analysis.trace, row),
             f"event {row:,}, {analysis.streams.name(analysis.events.stream[row])}",

@@ -12,6 +12,8 @@ from allotrace.trace.events import Events, Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Op, Result
 
 _CHUNK: Final = 1 << 17
+_PAGING: Final = (Op.PAGE_FAULT, Op.MIGRATION)
+_NO_THREAD: Final = -1  # owns the paging events, which the driver makes by itself
 
 
 class Kind(IntEnum):
@@ -29,10 +31,10 @@ class Kind(IntEnum):
 
 _OPS: Final = {
     Kind.ALLOCATE: [Op.ALLOC],
-    Kind.FREE: [Op.FREE, Op.RECLAIM],
+    Kind.FREE: [Op.FREE, Op.RECLAIM, Op.HOST_FREE],
     Kind.LAUNCH: [Op.LAUNCH, Op.GRAPH_LAUNCH, Op.HOST_FUNCTION],
-    Kind.COPY: [Op.COPY, Op.MEMSET, Op.WRITE_VALUE],
-    Kind.PREFETCH: [Op.PREFETCH, Op.ADVISE],
+    Kind.COPY: [Op.COPY, Op.MEMSET, Op.WRITE_VALUE, Op.MIGRATION, Op.HOST_READ, Op.HOST_WRITE],
+    Kind.PREFETCH: [Op.PREFETCH, Op.ADVISE, Op.PAGE_FAULT],
     Kind.SYNC: [op for op in Op if op.name.endswith(("_SYNC", "_QUERY", "_WAIT", "_RECORD")) or op == Op.WAIT_VALUE],
 }
 _KIND_OF_OP: Final = np.full(256, Kind.OTHER, np.uint8)
@@ -90,17 +92,21 @@ class Lanes(list[Lane]):
         streams.pop(NONE, None)
         busy = [number for number, rows in streams.items() if rows.keys() != {Kind.OTHER}]
         busy.sort(key=lambda number: (Flag.LEGACY not in analysis.streams[number].flags, number))
-        threads = _split(events, events.thread)
+        self._threads = events.thread
+        if analysis.trace.meta.deep:
+            self._threads = np.where(np.isin(events.op, _PAGING), np.int32(_NO_THREAD), events.thread)
+        threads = _split(events, self._threads)
         self.idle_streams = len(streams) - len(busy)
         self.streams = {number: lane for lane, number in enumerate(busy)}
         self.threads = {number: lane for lane, number in enumerate(sorted(threads), len(busy))}
         self.extend(Lane(analysis.streams.name(number).removeprefix("the "), streams[number]) for number in busy)
-        self.extend(Lane(f"thread {number}" if number else "host", threads[number]) for number in self.threads)
+        names = {_NO_THREAD: "managed memory", 0: "host"}
+        self.extend(Lane(names.get(number, f"thread {number}"), threads[number]) for number in self.threads)
         self.kinds = sorted({kind for lane in self for kind in lane.rows})
 
     def of(self, row: int) -> int:
         """The lane of an event's stream; failing that, of its thread."""
-        return self.streams.get(int(self._events.stream[row]), self.threads[int(self._events.thread[row])])
+        return self.streams.get(int(self._events.stream[row]), self.threads[int(self._threads[row])])
 
 
 def _last_before(rows: Rows, edges: Rows) -> NDArray[np.int32]:

@@ -91,6 +91,10 @@ def describe_event(trace: Trace, row: int) -> str:
         text = f"{'start' if op == Op.MARK_BEGIN else 'end'} of {trace.label(row)}"
     elif op in (Op.HOST_READ, Op.HOST_WRITE):
         text = f"a {'read' if op == Op.HOST_READ else 'write'} by the host"
+    elif op == Op.PAGE_FAULT:
+        text = f"page faults on the {'host' if events.device[row] < 0 else 'device'}: {events.value[row]:,}"
+    elif op == Op.MIGRATION:
+        text = f"migration of {format_bytes(size)} to the {'host' if events.value[row] < 0 else 'device'}"
     elif op in _SIZED and (size or op != Op.FREE):
         text += f" of {format_bytes(size)}"
     if op == Op.COPY and events.memory[row] and events.source_memory[row]:

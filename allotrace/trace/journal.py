@@ -1,6 +1,7 @@
 """Reads the recorder's journal, whether its process ended well, died, or is still running."""
 
 import os
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -14,6 +15,8 @@ from allotrace.errors import TraceError
 from allotrace.native.bridge import demangle
 from allotrace.trace import symbols
 from allotrace.trace.events import COLUMNS, Events
+from allotrace.trace.late_events import LateEvents
+from allotrace.trace.meta import Meta
 from allotrace.trace.model import Trace
 from allotrace.trace.notes import meta_from_notes
 from allotrace.trace.reader import check_ranges
@@ -24,6 +27,7 @@ from allotrace.trace.stacks import Frame, Stack, Stacks
 PIECE_SLOTS = 24 * CHUNK_SLOTS
 MAX_FRAMES = 512
 
+_EVENT = LAYOUTS[SlotType.EVENT]
 _OWN_SOURCE = ("/allotrace/record/", "/allotrace/recording.py", "/allotrace/marks.py")
 
 
@@ -44,43 +48,74 @@ class Piece:
         whole = (owners >= 0) & is_event[np.maximum(owners, 0)]  # a kill can come before the event is written
         return records[whole], (np.cumsum(is_event) - 1)[owners[whole]]
 
+    def gather_texts(self, texts: dict[int, bytes], notes: dict[int, bytes]) -> None:
+        for text in self.records(SlotType.TEXT):
+            (notes if text["is_note"] else texts)[int(text["id"])] += text["text"][: text["length"]].tobytes()
+
+    def drop_moved(self, latest: int) -> None:
+        """The recorder moves an event by copying it. Until the old one is erased, its duration is minus the new time."""
+        rows, duration = np.flatnonzero(self.types == SlotType.EVENT), self.slots.view(_EVENT)["duration"]
+        self.types[rows[(duration[rows] < 0) & (duration[rows] >= -latest)]] = SlotType.EMPTY
+
+
+def _header(path: Path, first: bytes) -> Any:
+    if len(first) < SLOT_BYTES or not first.startswith(MAGIC):
+        raise ValueError("it has no header")
+    header = np.frombuffer(first, LAYOUTS[SlotType.HEADER], 1)[0]
+    if header["version"] > JOURNAL_VERSION:
+        raise TraceError(f"{path} was written by a later allotrace. Upgrade allotrace to open it.")
+    return header
+
+
+def _meta(notes: dict[int, bytes]) -> Meta:
+    meta = meta_from_notes(note.decode(errors="replace").partition("\0")[::2] for note in notes.values())
+    return Meta.from_json(meta.to_json())  # whatever the reader of a trace would refuse is refused now
+
+
+def glance_at(path: Path) -> Meta:
+    """What a journal's start says of its process. Here, `complete` is whether its writer has stopped."""
+    try:
+        with path.open("rb") as file:
+            first = file.read(CHUNK_SLOTS * SLOT_BYTES)
+        header, notes = _header(path, first), defaultdict[int, bytes](bytes)
+        Piece(first).gather_texts(defaultdict(bytes), notes)
+        return replace(_meta(notes), complete=bool(header["sealed"]))
+    except (OSError, ValueError, TraceError):
+        return Meta(complete=False)
+
 
 class Journal:
     """Reads the file twice: first for what the events refer to, and then for the events, a piece at a time."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._length = 0
+        # Kept open, because another process may convert and delete the journal between our two readings.
+        self._file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        weakref.finalize(self, os.close, self._file)
+        self._length, self._latest = os.fstat(self._file).st_size, 0
+        self._late = LateEvents()
         try:
             self.head = self._read_head()
         except (ValueError, LookupError, OverflowError) as error:
             raise TraceError(f"{path} is a corrupt journal: {error}") from error
 
     def _pieces(self) -> Iterator[Piece]:
-        with self.path.open("rb") as file:
-            while (left := self._length - file.tell()) > 0 and (data := file.read(min(left, PIECE_SLOTS * SLOT_BYTES))):
-                yield Piece(data)
+        for start in range(0, self._length, step := PIECE_SLOTS * SLOT_BYTES):
+            yield Piece(os.pread(self._file, min(self._length - start, step), start))
 
     def _read_head(self) -> Trace:
-        with self.path.open("rb") as file:
-            first = file.read(SLOT_BYTES)
-            self._length = os.fstat(file.fileno()).st_size
-        if len(first) < SLOT_BYTES or not first.startswith(MAGIC):
-            raise ValueError("it has no header")
-        header = np.frombuffer(first, LAYOUTS[SlotType.HEADER])[0]
-        if header["version"] > JOURNAL_VERSION:
-            raise TraceError(f"{self.path} was written by a later allotrace. Upgrade allotrace to open it.")
-
+        header = _header(self.path, os.pread(self._file, SLOT_BYTES, 0))
         texts: dict[int, bytes] = defaultdict(bytes)
         notes: dict[int, bytes] = defaultdict(bytes)
         frames, noisy, used = [], [], defaultdict[str, list[NDArray[Any]]](list)
         slots = end = 0
         for piece in self._pieces():
-            for text in piece.records(SlotType.TEXT):
-                (notes if text["is_note"] else texts)[int(text["id"])] += text["text"][: text["length"]].tobytes()
+            piece.gather_texts(texts, notes)
             frames.append(piece.records(SlotType.FRAME))
             noisy.append(piece.records(SlotType.NOISY_SLOT))
             events = piece.records(SlotType.EVENT)
+            self._late.gather(events)
+            self._latest = int(events["time"].max(initial=self._latest))
             for column in ("name", "label", "stack"):
                 used[column].append(np.unique(events[column]))
             if len(filled := np.flatnonzero(piece.types)):
@@ -96,7 +131,7 @@ class Journal:
         }
 
         words = defaultdict(str, {key: text.decode(errors="replace") for key, text in texts.items()})
-        meta = meta_from_notes(note.decode(errors="replace").partition("\0")[::2] for note in notes.values())
+        meta = _meta(notes)
         meta.started = int(header["started"])
         meta.complete = bool(header["sealed"]) and not header["error"]
         if header["error"]:
@@ -108,30 +143,36 @@ class Journal:
         return Trace(meta, Events.of(0), names=names, labels=labels, stacks=stacks)
 
     def pieces(self) -> Iterator[Trace]:
-        now = 0
+        now, merged_until = 0, -1
         for piece in self._pieces():
+            piece.drop_moved(self._latest)
             slots = piece.records(SlotType.EVENT)
+            slots["duration"] = np.maximum(slots["duration"], 0)
+            if not len(slots):
+                continue
+            after, merged_until = merged_until, max(merged_until, int(slots["time"].max()))
+            slots, moved = self._late.merge(slots, after)
             if not len(slots):
                 continue
             events = Events.of(len(slots), **{name: slots[name] for name in COLUMNS if name != "block"})
-            pointers = self._pointers(piece, events)
+            pointers = self._pointers(piece, events, moved)
             for column, ids in self._ids.items():
                 index = np.minimum(np.searchsorted(ids, slots[column]), len(ids) - 1)
                 getattr(events, column)[:] = np.where(ids[index] == slots[column], index, 0) - (column == "stack")
             events.time = np.maximum.accumulate(np.maximum(events.time, now))
             now = int(events.time[-1])
             records, rows = piece.attached(SlotType.SHAPE)
-            trace = replace(self.head, events=events, pointers=pointers, shapes=_table(SHAPE, rows, records))
+            trace = replace(self.head, events=events, pointers=pointers, shapes=_table(SHAPE, moved[rows], records))
             try:
                 _check(trace)
             except ValueError as error:
                 raise TraceError(f"{self.path} is a corrupt journal: {error}") from error
             yield trace
 
-    def _pointers(self, piece: Piece, events: Events) -> NDArray[np.void]:
+    def _pointers(self, piece: Piece, events: Events, moved: NDArray[np.intp]) -> NDArray[np.void]:
         records, rows = piece.attached(SlotType.POINTERS)
         filled = np.arange(records["words"].shape[1]) < records["count"][:, None]
-        pointers = _table(POINTER, np.repeat(rows, filled.sum(axis=1)), records["words"][filled])
+        pointers = _table(POINTER, np.repeat(moved[rows], filled.sum(axis=1)), records["words"][filled])
         slots = _slot_keys(events.label[pointers["row"]], pointers)
         pointers["flags"][np.isin(slots, self._noisy)] |= np.uint8(PointerFlag.NOISY_SLOT)
         return pointers

@@ -61,8 +61,8 @@ class Op(IntEnum):
     HOST_READ = 37
     HOST_WRITE = 38
     HOST_FREE = 39  # CUDA's memory was given to the C library's free
-    PAGE_FAULT = 40  # `value` faults on managed memory, at the time in `source`
-    MIGRATION = 41  # managed bytes moved to device `value`, or (-1) to the host, at the time in `source`
+    PAGE_FAULT = 40  # `value` faults on managed memory; `source` is their own time
+    MIGRATION = 41  # managed bytes moved to device `value`, or (-1) to the host; `source` is their own time
 
 
 class Memory(IntEnum):

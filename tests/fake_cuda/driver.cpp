@@ -21,6 +21,7 @@ struct Kernel {
 std::map<std::pair<int, uint32_t>, std::string> names;
 std::atomic<bool> enabled[8][2048];
 std::atomic<CUpti_CallbackFunc> subscriber;
+std::atomic<int> query_result{CUDA_SUCCESS};
 thread_local int device;
 
 CUcontext context() { return reinterpret_cast<CUcontext>(0x1000 + device); }
@@ -98,5 +99,31 @@ CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t* offset, s
   for (size_t i = 0; i < index; ++i) *offset += (kernel.sizes[i] + 7) / 8 * 8;
   return *size = kernel.sizes[index], CUDA_SUCCESS;
 }
+
+// Enough for a deep recording to set itself up. No kernel runs, so it learns nothing of device memory.
+void fake_set_query_result(int result) { query_result = result; }
+CUresult cuEventQuery(CUevent) { return CUresult(query_result.load()); }
+CUresult cuCtxGetId(CUcontext, unsigned long long* id) { return *id = device, CUDA_SUCCESS; }
+CUresult cuModuleLoadData(CUmodule*, const void*) { return CUDA_SUCCESS; }
+CUresult cuModuleGetFunction(CUfunction*, CUmodule, const char*) { return CUDA_SUCCESS; }
+CUresult cuMemHostRegister(void*, size_t, unsigned) { return CUDA_SUCCESS; }
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* mapped, void*, unsigned) { return *mapped = 1 << 20, CUDA_SUCCESS; }
+CUresult cuMemAlloc(CUdeviceptr* memory, size_t) { return *memory = 1 << 20, CUDA_SUCCESS; }
+CUresult cuMemsetD32Async(CUdeviceptr, unsigned, size_t, CUstream) { return CUDA_SUCCESS; }
+CUresult cuStreamCreate(CUstream*, unsigned) { return CUDA_SUCCESS; }
+CUresult cuStreamSynchronize(CUstream) { return CUDA_SUCCESS; }
+CUresult cuEventRecord(CUevent, CUstream) { return CUDA_SUCCESS; }
+
+CUresult cuEventCreate(CUevent* event, unsigned) {
+  static std::atomic<uintptr_t> last{0};
+  return *event = reinterpret_cast<CUevent>(++last), CUDA_SUCCESS;
+}
+
+CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
+  return *status = CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
+}
+
+// As the runtime does with a stream's handle before CUPTI hears of the call.
+int fake_follow(int** handle) { return **handle; }
 
 }  // extern "C"

@@ -60,4 +60,4 @@ def test_faults_and_migrations_are_tied_to_their_block(program):
     events, moves = trace.events, trace.events.where(Op.MIGRATION)
     assert set(Analysis(trace).blocks.target[events.where(Op.PAGE_FAULT, Op.MIGRATION)].tolist()) == {0}
     assert [events.size[moves[events.value[moves] == side]].sum() for side in (0, -1)] == [2 << 20] * 2
-    assert (events.time[0] <= events.source[moves]).all() and (events.source[moves] <= events.time[moves]).all()
+    assert moves[events.value[moves] == 0].min() > events.where(Op.LAUNCH)[0] and moves.max() < events.where(Op.FREE)[0]

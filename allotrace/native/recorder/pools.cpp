@@ -42,7 +42,7 @@ void describe(Thread& thread, Event& event, Op op, const PoolCall& call) {
   event.address = call.address;
   event.size = call.size;
   event.flags = call.flags;
-  if (op == Op::Free && deep::is_enabled()) deep::pool_freeing(thread, event);
+  if (op == Op::Free && deep::is_enabled()) deep::pool_freeing(event);
   if (op != Op::Reclaim) {
     const Native native = op == Op::Alloc ? Native::Always : Native::IfNoPython;
     event.stack = capture_stack(thread, call.is_from_python ? Native::Never : native);

@@ -120,7 +120,8 @@ void after_call(Thread& thread, OpenCall& call, int result) {
     }
   }
   Device::collect(thread);
-  collect_counters(thread, first.op == Op::Free && first.memory == Memory::Managed);
+  // A context takes the records that it has not handed over with it.
+  collect_counters(thread, first.op == Op::DeviceSync);
 }
 
 void pool_allocated(Thread& thread, const Event& event) {
@@ -137,12 +138,10 @@ void pool_allocated(Thread& thread, const Event& event) {
   add(thread, event, block, !is_passed_on);
 }
 
-void pool_freeing(Thread& thread, const Event& event) {
+void pool_freeing(const Event& event) {
   const RelaxedCapture relaxed;
-  const std::optional<Block> block = block_at(event.address);
   // A block that is freed on another stream, unused, may go to a new tenant there before its poison has landed.
   if (event.stream != kNone) wait_for_poison(event, event.address);
-  if (block && block->memory == Memory::Managed) collect_counters(thread, true);
   freeing(event);
 }
 

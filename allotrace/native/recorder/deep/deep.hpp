@@ -15,7 +15,7 @@ void before_call(Thread& thread, OpenCall& call);
 void after_call(Thread& thread, OpenCall& call, int result);
 
 void pool_allocated(Thread& thread, const Event& event);
-void pool_freeing(Thread& thread, const Event& event);
+void pool_freeing(const Event& event);
 
 // Unified memory's counters can be switched on only between the driver's start and its first context.
 void try_counters();

@@ -1,0 +1,178 @@
+"""What recording costs, beside the other tools that watch GPU memory. Needs a GPU, PyTorch, CuPy and RMM.
+
+    python benchmarks/recording.py [--rounds 5] [--tools allotrace deep ...]
+
+Each tool gets a process of its own. Host-side times differ between processes and drift, so the processes take turns:
+a round gives each a short spell on every workload, and the table shows the median over the rounds.
+"""
+
+import argparse
+import contextlib
+import ctypes
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+SPELL_SECONDS = 0.15
+RMM_PAIRS = 5000  # for each thread
+
+TOOLS: dict[str, dict[str, str]] = {
+    "none": {},
+    "none again": {},
+    "allotrace": {"ALLOTRACE": "1"},
+    "deep": {"ALLOTRACE": "deep"},
+    "pools": {"ALLOTRACE": "pools"},
+    "torch.profiler": {},
+    "memory history": {},
+    "stream sanitizer": {"TORCH_CUDA_SANITIZER": "1"},
+    "compute-sanitizer": {},
+    "rmm log": {},
+}
+FRAMEWORKS = ("training step", "torch a + a", "cupy a + a")
+RMM = ("rmm, 1 thread", "rmm, 8 threads")
+
+
+def workloads_of(tool: str) -> tuple[str, ...]:
+    if tool == "rmm log":
+        return RMM
+    if tool in ("memory history", "stream sanitizer"):
+        return FRAMEWORKS[:2]
+    return FRAMEWORKS + RMM if tool in ("none", "none again", "allotrace", "pools") else FRAMEWORKS
+
+
+def build_rmm_loop(folder: Path) -> Path:
+    roots = [Path(next(iter(spec.submodule_search_locations))) for spec in map(find_spec, ("librmm", "rapids_logger"))]
+    cuda = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
+    flags = [f"-I{roots[0]}/include/rapids"]
+    for root in (*roots, cuda):
+        flags += [f"-I{root}/include", f"-L{root}/lib64", f"-Wl,-rpath,{root}/lib64"]
+    source, library = Path(__file__).with_name("rmm_loop.cpp"), folder / "rmm_loop.so"
+    libraries = ["-lrmm", "-lrapids_logger", "-lcudart_static", "-ldl", "-lrt", "-pthread"]
+    subprocess.run(
+        ["c++", "-std=c++20", "-O2", "-shared", "-fPIC", source, "-o", library, *flags, *libraries], check=True
+    )
+    return library
+
+
+def make_workloads(tool: str) -> dict[str, tuple[Callable[[], object], int]]:
+    """Each workload, with how many of its units one call runs."""
+    import cupy
+    import rmm
+    import torch
+
+    layer = torch.nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True)
+    model = torch.nn.TransformerEncoder(layer, 6).cuda()
+    optimizer, batch = torch.optim.AdamW(model.parameters()), torch.randn(32, 512, 768, device="cuda")
+
+    def step() -> None:
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = model(batch).square().mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def adding(array: Any) -> Callable[[], None]:
+        def run() -> None:
+            for _ in range(200):
+                array + array
+
+        return run
+
+    pool = rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), 1 << 24)
+    rmm.mr.set_current_device_resource(rmm.mr.LoggingResourceAdaptor(pool, "rmm.csv") if tool == "rmm log" else pool)
+    loop = ctypes.CDLL("../rmm_loop.so").allocate_and_free
+    return {
+        "training step": (step, 1),
+        "torch a + a": (adding(torch.ones(1024, device="cuda")), 200),
+        "cupy a + a": (adding(cupy.ones(1024, "f4")), 200),
+        "rmm, 1 thread": (lambda: loop(1, RMM_PAIRS), RMM_PAIRS),
+        "rmm, 8 threads": (lambda: loop(8, RMM_PAIRS), 8 * RMM_PAIRS),
+    }
+
+
+def serve(tool: str) -> None:
+    """For each workload named on stdin, prints the seconds that one unit takes."""
+    import torch
+
+    workloads = make_workloads(tool)
+    for name in workloads_of(tool):
+        workloads[name][0]()
+    if tool == "memory history":
+        torch.cuda.memory._record_memory_history(stacks="python")
+    print("@ready", flush=True)
+    for line in sys.stdin:
+        run, units = workloads[line.strip()]
+        activities = [torch.profiler.ProfilerActivity.CUDA]
+        with torch.profiler.profile(activities=activities) if tool == "torch.profiler" else contextlib.nullcontext():
+            torch.cuda.synchronize()
+            start, calls = time.perf_counter(), 0
+            while time.perf_counter() - start < SPELL_SECONDS:
+                run()
+                calls += 1
+            torch.cuda.synchronize()
+            seconds = time.perf_counter() - start
+        print(f"@{seconds / calls / units}", flush=True)
+    os._exit(0)  # nobody wants these traces written
+
+
+def answer(process: subprocess.Popen[str]) -> str:
+    """The next line that is ours. Empty if the process died."""
+    return next((line[1:].strip() for line in process.stdout or () if line.startswith("@")), "")
+
+
+@contextlib.contextmanager
+def started(tools: list[str]) -> Iterator[dict[str, subprocess.Popen[str]]]:
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        build_rmm_loop(Path(scratch))
+        processes = {}
+        for index, tool in enumerate(tools):
+            (folder := Path(scratch, str(index))).mkdir()
+            command = [tool] * (tool == "compute-sanitizer") + [
+                sys.executable,
+                os.path.abspath(__file__),
+                "--serve",
+                tool,
+            ]
+            pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            processes[tool] = stack.enter_context(
+                subprocess.Popen(command, cwd=folder, env=os.environ | TOOLS[tool], **pipes)
+            )
+        yield {tool: process for tool, process in processes.items() if answer(process)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
+    parser.add_argument("--serve", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.serve:
+        return serve(options.serve)
+    tools = [
+        tool for tool in dict.fromkeys(["none", *options.tools]) if tool != "compute-sanitizer" or shutil.which(tool)
+    ]
+    times: dict[tuple[str, str], list[float]] = {}
+    with started(tools) as processes:
+        for _ in range(options.rounds):
+            for workload in FRAMEWORKS + RMM:
+                for tool, process in processes.items():
+                    if workload in workloads_of(tool) and process.poll() is None:
+                        print(workload, file=process.stdin, flush=True)
+                        times.setdefault((workload, tool), []).append(float(answer(process) or "nan"))
+        for (workload, tool), seconds in times.items():
+            median, base = statistics.median(seconds), statistics.median(times[workload, "none"])
+            spread = f"{min(seconds) * 1e6:,.2f} to {max(seconds) * 1e6:,.2f}"
+            print(f"{workload:15} {tool:18} {median * 1e6:12,.2f} us {median / base:7.3f}x  ({spread})", flush=True)
+    return None
+
+
+if __name__ == "__main__":
+    main()
