@@ -95,12 +95,12 @@ def _bisect(fits: Callable[[int], bool], failing: int, fitting: int) -> int:
 def fit(replayer: Replayer, spec: Spec) -> Fit:
     """Size the chain's pool or arena, if its size is left open; otherwise find the card."""
     plan = replayer.plan
-    has_knob = _resized(spec, MIB) != spec
+    has_knob = resized(spec, MIB) != spec
     peak = max((_least_demand(plan, device) for device in plan.devices), default=0)
 
     def attempt(mib: int) -> tuple[Spec, dict[int, Outcome]]:
         capacity = None if has_knob else mib * MIB
-        sized = _resized(spec, mib * MIB).sized(capacity, peak)
+        sized = resized(spec, mib * MIB).sized(capacity, peak)
         return sized, {
             d: simulate(plan.on(d)[1], sized, capacity, plan.default_streams[d], False) for d in plan.devices
         }
@@ -142,9 +142,9 @@ def _least_demand(plan: Plan, device: int) -> int:
     return plan.peak_demand(device, Kind.ALLOCATE, ~plan.on(device)[1]["may_fail"])
 
 
-def _resized(spec: Spec, size: int) -> Spec:
+def resized(spec: Spec, size: int) -> Spec:
     """The chain with `size` given to its innermost pool or arena that has none."""
-    upstream = spec.upstream and _resized(spec.upstream, size)
+    upstream = spec.upstream and resized(spec.upstream, size)
     if upstream != spec.upstream:
         return replace(spec, upstream=upstream)
     if spec.name == "pool" and not spec.options:

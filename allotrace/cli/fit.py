@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from allotrace.cli.options import JsonOption, TraceArgument
+from allotrace.cli.runs import JobsOption, SchedulerOption, mention_others
 from allotrace.errors import UserError
 
 _MR_HELP = "An allocator, as for `replay`; repeat it for several. Default: all that can serve any program."
@@ -17,30 +18,39 @@ def fit(
         str, typer.Option(metavar="auto|gpu|model", help="Where the answer is checked. The search uses the models.")
     ] = "model",
     json: JsonOption = False,
+    jobs: JobsOption = None,
+    scheduler: SchedulerOption = None,
 ) -> None:
     """Find the smallest pool or card that holds a run, under each allocator."""
     from allotrace.analysis.suppressions import load_policy
-    from allotrace.replay import Replayer, parse_spec
     from allotrace.replay import fit as fitting
-    from allotrace.replay.run import UNKNOWN_SEQUEL
+    from allotrace.replay import parse_spec
     from allotrace.replay.text import render_fits
-    from allotrace.report.terminal import console, print_json
+    from allotrace.report.progress import progress_bar
+    from allotrace.report.terminal import console, print_json, printable
+    from allotrace.sweep import Settings, Sweep, fit_notices, needs_sweep
     from allotrace.trace.loading import load_trace
+    from allotrace.trace.runs import find_run
 
     specs = [parse_spec(text) for text in mr or fitting.CANDIDATES]
-    replayer = Replayer(load_trace(path), backend, policy=load_policy())
-    if not replayer.plan.devices:
-        raise UserError(f"{path} has no block that an allocator could serve, so there is nothing to fit.")
-    fits = [fitting.fit(replayer, spec) for spec in specs]
+    settings, run = Settings(backend, load_policy()), find_run(path)
+    with progress_bar("Fitting") as progress:
+        sweep = Sweep(run, settings, jobs, scheduler, progress)
+        if needs_sweep(run, len(specs), settings, jobs, scheduler):
+            fits, notices = sweep.fit([str(spec) for spec in specs])
+        else:
+            replayer = settings.replayer(load_trace(run.processes[0].path))
+            if not replayer.plan.devices:
+                raise UserError(f"{path} has no block that an allocator could serve, so there is nothing to fit.")
+            fits, notices = [], fit_notices(replayer)
+            for spec in specs:
+                fits.append(fitting.fit(replayer, spec))
+                progress(len(fits) / len(specs))
     if not mr:
         fits.sort(key=lambda found: (not found.ok, found.card_bytes))
-    notices = ["A card also holds CUDA's context and kernels, which a trace does not show. Leave room for them."]
-    if replayer.plan.requests["may_fail"].any():
-        notices.append("These sizes also hold the requests that failed in the recording and that it never got over.")
-    if replayer.plan.ends_in_failure:
-        notices.append(UNKNOWN_SEQUEL)
     if json:
         print_json({"fits": [found.to_json() for found in fits], "notices": notices})
     else:
-        console().print(*render_fits(fits), "\n".join(notices), sep="\n\n")
-    raise typer.Exit(int(not any(found.ok for found in fits)))
+        console().print(*render_fits(fits), "\n".join(map(printable, notices)), sep="\n\n")
+    mention_others(path, "fit")
+    raise typer.Exit(1 if not any(found.ok for found in fits) else 2 if sweep.problems else 0)

@@ -1,12 +1,18 @@
 """`allotrace replay`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from allotrace.cli.options import JsonOption, TraceArgument
+from allotrace.cli.runs import AllFramesOption, JobsOption, SchedulerOption, is_single, mention_others
 from allotrace.errors import UserError
+
+if TYPE_CHECKING:
+    from allotrace.replay.result import Result
+    from allotrace.sweep import Settings
+    from allotrace.trace.reader import Progress
 
 _MR_HELP = (
     "An allocator, as NAME[,key=value...][:UPSTREAM]: managed, pool,max=8GiB or prefetch:managed. The names are cuda, "
@@ -33,37 +39,64 @@ def replay(
         typer.Option("--output", "-o", metavar="FILE", help="Save the replay as a trace. Several are numbered."),
     ] = None,
     json: JsonOption = False,
-    all_frames: Annotated[bool, typer.Option("--all-frames", help="Show library frames too.")] = False,
+    all_frames: AllFramesOption = False,
+    jobs: JobsOption = None,
+    scheduler: SchedulerOption = None,
 ) -> None:
     """Run a trace under other allocators: what breaks, and what it costs."""
     from allotrace.analysis.suppressions import load_policy
-    from allotrace.replay import Replayer, parse_spec
-    from allotrace.replay.recorded import recorded_spec
+    from allotrace.replay import parse_spec
     from allotrace.replay.text import render_results
-    from allotrace.report.terminal import console, print_json, printable
-    from allotrace.trace.loading import load_trace
-    from allotrace.trace.writer import write_trace
+    from allotrace.report.progress import progress_bar
+    from allotrace.report.terminal import console, print_json
+    from allotrace.sweep import Settings, Sweep, needs_sweep
+    from allotrace.trace.runs import find_run
     from allotrace.units import parse_bytes
 
     for text in mr or []:
         parse_spec(text)
     size = None if device_memory is None else parse_bytes(device_memory)
     outputs = _numbered(output, len(mr or [None]), path)
-    policy = load_policy()
-    replayer = Replayer(load_trace(path), backend, device_memory=size, oversubscribe=oversubscribe, policy=policy)
-    results = []
-    for text, target in zip(mr or [str(recorded_spec(replayer.analysis))], outputs, strict=True):
-        results.append(result := replayer.run(text, confirm=confirm))
+    policy, run = load_policy(), find_run(path)
+    if output and (not is_single(run) or scheduler is not None):
+        raise UserError("-o saves the replay of one trace, made here. Name one trace, and leave out --scheduler.")
+    settings = Settings(backend, policy, size, oversubscribe, confirm)
+    with progress_bar("Replaying") as progress:
+        sweep = Sweep(run, settings, jobs, scheduler, progress)
+        if not output and needs_sweep(run, len(outputs), settings, jobs, scheduler):
+            results = sweep.replay(mr or [])
+        else:
+            results = _replay_here(run.processes[0].path, mr, outputs, settings, progress)
+    if json:
+        print_json({"results": [result.to_json() for result in results]})
+    else:
+        console().print(*render_results(results, all_frames), sep="\n\n")
+    mention_others(path, "replay")
+    fails = any(not result.ok or any(map(policy.fails, result.findings)) for result in results)
+    raise typer.Exit(1 if fails else 2 if sweep.problems else 0)
+
+
+def _replay_here(
+    path: Path, mrs: list[str] | None, outputs: list[Path | None], settings: "Settings", progress: "Progress"
+) -> "list[Result]":
+    from allotrace.replay.recorded import recorded_spec
+    from allotrace.report.terminal import console, printable
+    from allotrace.trace.loading import load_trace
+    from allotrace.trace.writer import write_trace
+
+    replayer = settings.replayer(load_trace(path))
+    results: list[Result] = []
+    for text, target in zip(mrs or [str(recorded_spec(replayer.analysis))], outputs, strict=True):
+        result = replayer.run(
+            text, confirm=settings.confirm, progress=lambda part: progress((len(results) + part) / len(outputs))
+        )
+        results.append(result)
         if target and len(result.trace):
             write_trace(result.trace, target)
             console(stderr=True).print(printable(f"allotrace: wrote the replay under {text} to {target}"))
         # Only one replay's events need be in memory at a time.
         result.trace = replayer.analysis.trace
-    if json:
-        print_json({"results": [result.to_json() for result in results]})
-    else:
-        console().print(*render_results(results, all_frames), sep="\n\n")
-    raise typer.Exit(int(any(not result.ok or any(map(policy.fails, result.findings)) for result in results)))
+    return results
 
 
 def _numbered(output: Path | None, count: int, recording: Path) -> list[Path | None]:

@@ -53,10 +53,10 @@ def test_a_death_or_a_bug_in_one_task_loses_no_other(run):
         assert isinstance(result, Failed) and words in result.reason
 
 
-@pytest.mark.parametrize("command", ["check", "summary"])
+@pytest.mark.parametrize("command", [["check"], ["summary"], ["replay", "--mr", "pool", "--backend", "model"]])
 def test_the_same_report_however_the_work_is_spread(allotrace, run, cluster, command):
     ways = [["-j", "1"], ["-j", "2"], ["--scheduler", cluster.scheduler_address]]
-    first, *others = (allotrace(command, "run", "--json", *flags) for flags in ways)
+    first, *others = (allotrace(*command, "run", "--json", *flags) for flags in ways)
     assert "worker 3" in first.stdout
     assert all(
         (other.stdout, other.stderr, other.returncode) == (first.stdout, "", first.returncode) for other in others
