@@ -1,6 +1,7 @@
 """Recording one part of a program: `with allotrace.record(path):`."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Self
 
@@ -11,7 +12,7 @@ from allotrace.record import adaptors, native
 from allotrace.trace.builder import TraceBuilder
 from allotrace.trace.meta import Meta
 from allotrace.trace.model import Trace
-from allotrace.trace.recovery import JournalFile, install_trace, read_journal, recover
+from allotrace.trace.recovery import JournalFile, check_output, install_trace, read_journal, recover_stopped
 from allotrace.trace.schema import Op
 
 
@@ -33,7 +34,7 @@ class Recording:
         self._pools_only = pools_only
         self._pid: int | None = None
         self._is_nested = False
-        self._mark = os.urandom(7)
+        self._mark = b""
 
     def __enter__(self) -> Self:
         return self.start()
@@ -44,8 +45,7 @@ class Recording:
     def start(self) -> Self:
         if self._pid is not None:
             raise UserError(f"the recording to {self.path} has already been started.")
-        if self.path.is_dir() or not os.access(self.path.parent, os.W_OK | os.X_OK):
-            raise UserError(f"cannot record to {self.path}: it must be a file in a folder that exists and is writable.")
+        check_output(self.path)
         started = native.start(str(self.path), is_main=True, late=True, with_cupti=not self._pools_only)
         self._pid, self._is_nested = os.getpid(), not started
         if started:
@@ -54,6 +54,7 @@ class Recording:
                 native.recorder().allotrace_go_deep()
             adaptors.attach()
         else:
+            self._mark = os.urandom(7)
             self._write_mark(begins=True)
         return self
 
@@ -64,30 +65,37 @@ class Recording:
         adaptors.note_versions()
         if self._is_nested:
             self._write_mark(begins=False)
-            install_trace(self._part_of_outer(), self.path)
-        elif file := JournalFile.named(Path(native.stop(at_exit=False))):
-            recover(file)
-        else:
-            install_trace(_empty(), self.path)
+        has_failed = bool(native.recorder().allotrace_has_failed())
+        try:
+            if self._is_nested:
+                install_trace(self._part_of_outer(has_failed), self.path)
+            elif file := JournalFile.named(Path(native.stop(at_exit=False))):
+                recover_stopped(file)
+            else:
+                install_trace(_empty(has_failed), self.path)
+        except (OSError, UserError) as error:
+            # A full disk must not stop the program, nor hide the exception that ended the block.
+            print(f"allotrace: {self.path} was not written: {error}", file=sys.stderr)
 
     def _write_mark(self, begins: bool) -> None:
         native.recorder().allotrace_mark(native.encode(self.path.name), int.from_bytes(self._mark), begins)
 
-    def _part_of_outer(self) -> Trace:
+    def _part_of_outer(self, has_failed: bool) -> Trace:
         """A process has one recorder. Under ALLOTRACE, or inside another block, ours is cut from that one's journal."""
         if not (journal := native.journal_path()):
-            return _empty()
+            return _empty(has_failed)
         trace = read_journal(Path(journal))
         events = trace.events
         marks = events.where(Op.MARK_BEGIN, Op.MARK_END)
-        ours = marks[events.value[marks] == int.from_bytes(self._mark)]
-        if len(ours) < 2:
-            return _empty()
+        if not (ours := marks[events.value[marks] == int.from_bytes(self._mark)].tolist()):
+            return _empty(has_failed)
+        begin, end = [*ours, len(trace)][:2]
         streams = events.where(Op.STREAM_CREATE)
-        part = trace.take(np.concatenate([streams[streams < ours[0]], np.arange(ours[0] + 1, ours[1])]))
-        part.meta.from_start, part.meta.complete, part.meta.run = False, True, self._mark.hex()
+        part = trace.take(np.concatenate([streams[streams < begin], np.arange(begin + 1, end)]))
+        part.meta.from_start, part.meta.complete, part.meta.run = False, len(ours) == 2, self._mark.hex()
         return part
 
 
-def _empty() -> Trace:
-    return TraceBuilder(Meta(pid=os.getpid(), from_start=False)).build()
+def _empty(has_failed: bool) -> Trace:
+    notices = ["the journal could not be written, so every event was lost."] if has_failed else []
+    return TraceBuilder(Meta(pid=os.getpid(), from_start=False, complete=not has_failed, notices=notices)).build()

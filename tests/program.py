@@ -1,6 +1,7 @@
 """Runs small Python programs under the recorder, in real processes."""
 
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -9,11 +10,18 @@ from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Flag, Op
 
 
+def heed_ctrl_c():
+    """A shell starts its background jobs, which the tests may be, with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
 class Program:
     def __init__(self, folder, env, prelude="import ctypes, os, signal, sys, threading; import fake_cuda as cu"):
         self.folder, self.prelude = folder, prelude
         self.env = {
-            key: value for key, value in os.environ.items() if "ALLOTRACE" not in key and "INJECTION" not in key
+            key: value
+            for key, value in os.environ.items()
+            if not key.startswith("ALLOTRACE") and "INJECTION" not in key
         }
         self.env |= {"ALLOTRACE": "1", **env}
 
@@ -24,12 +32,18 @@ class Program:
 
     def start(self, source, **env):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        return subprocess.Popen(self.write(source), cwd=self.folder, env=self.env | env, **pipes)
+        return subprocess.Popen(
+            self.write(source), cwd=self.folder, env=self.env | env, preexec_fn=heed_ctrl_c, **pipes
+        )
 
     def run(self, source, **env):
         process = self.start(source, **env)
         output = process.communicate(timeout=300)
         return subprocess.CompletedProcess(process.args, process.returncode, *output)
+
+    def execute(self, *command, **options):
+        """Any command, in the program's folder and environment."""
+        return subprocess.run(command, cwd=self.folder, env=self.env, capture_output=True, text=True, **options)
 
     def record(self, source, **env):
         done = self.run(source, **env)
@@ -55,3 +69,7 @@ def ops(trace):
 def only(trace, op):
     (row,) = trace.events.where(op).tolist()
     return row
+
+
+def sizes(trace):
+    return trace.events.size[trace.events.where(Op.ALLOC)].tolist()

@@ -38,6 +38,8 @@ def _start(mode: str) -> None:
     run = Run.inherited() or Run.new(os.getpid(), os.environ.get("ALLOTRACE_OUT") or "trace.arrow")
     if os.path.isdir(run.target):
         run.target = os.path.join(run.target, "trace.arrow")
+    if os.path.exists(run.target) and not os.path.isfile(run.target):
+        raise ValueError(f"{run.target} is not a regular file")
     other_tool = other_injected_tool()
     native.note("run", run.name)
     native.start(run.target, is_main=run.is_main_process(), late=False, with_cupti=mode != "pools")
@@ -85,4 +87,4 @@ def _write_trace(run: str, target: str, only: str) -> None:
     except ChildProcessError:
         pass  # the program ignores SIGCHLD, so the child is reaped for us
     except (OSError, KeyboardInterrupt) as error:
-        _say(f"the trace was not written ({error or 'interrupted'}). `allotrace check {target}` will recover it.")
+        _say(f"the trace was not written ({str(error) or 'interrupted'}). `allotrace check {target}` will recover it.")

@@ -7,13 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from allotrace.errors import TraceError
+from allotrace.trace.journal import glance_at
+from allotrace.trace.meta import Meta
 from allotrace.trace.reader import read_meta
-from allotrace.trace.recovery import JournalFile, journals_in, recover
+from allotrace.trace.recovery import JournalFile, journals_in, recover, recover_stopped
 
 
 def _say(message: str) -> None:
+    # Not print: with stderr closed, that writes to the program's stdout.
     with suppress(OSError):
-        print(f"allotrace: {message}", file=sys.stderr, flush=True)
+        if sys.stderr:
+            os.write(2, os.fsencode(f"allotrace: {message}\n"))
 
 
 def _shown(path: Path) -> str:
@@ -22,9 +26,9 @@ def _shown(path: Path) -> str:
     return shlex.quote(str(path))
 
 
-def _recover(file: JournalFile, as_main: bool = False) -> None:
+def _recover(file: JournalFile, as_main: bool = False, has_stopped: bool = True) -> None:
     try:
-        recover(file, as_main)
+        (recover_stopped if has_stopped else recover)(file, as_main)
     except TraceError as error:
         _say(str(error))
     except OSError as error:
@@ -32,26 +36,31 @@ def _recover(file: JournalFile, as_main: bool = False) -> None:
         _say(f"cannot write {_shown(file.trace)}: {cause}. Its events are kept in {_shown(file.path)}.")
 
 
-def traces_of(run: str, target: Path) -> list[Path]:
-    found = []
-    for name in sorted(os.listdir(target.parent)):
-        if name == target.name or (name.startswith(f"{target.stem}.") and name.endswith(target.suffix)):
+def _traces_of(run: str, target: Path) -> dict[Path, Meta]:
+    found = {}
+    for name in sorted(os.listdir(target.parent)) if os.access(target.parent, os.R_OK) else [target.name]:
+        is_alike = name.startswith(f"{target.stem}.") and name.endswith(target.suffix)
+        if (name == target.name or is_alike) and os.path.isfile(target.parent / name):
             with suppress(TraceError):
-                found += [target.parent / name] * (read_meta(target.parent / name).launch == run.rpartition("-")[2])
+                if (meta := read_meta(target.parent / name)).launch == run.rpartition("-")[2]:
+                    found[target.parent / name] = meta
     return found
 
 
 def finish_run(run: str, target: Path, promote_only_process: bool = False) -> list[Path]:
     """With `promote_only_process`, a run in which one process used CUDA writes `target`, whichever process that was."""
-    files = [file for file in journals_in(target.parent) if file.target == target]
-    for file in files:
-        _recover(file, promote_only_process and len(files) == 1)
-    traces = traces_of(run, target) if target.parent.is_dir() else []
-    if traces and (meta := read_meta(traces[0])).run != meta.launch:
+    metas = {file: glance_at(file.path) for file in journals_in(target.parent) if file.target == target}
+    own = [file for file, meta in metas.items() if meta.launch == run.rpartition("-")[2]]
+    is_alone = promote_only_process and len(own) == 1 and not _traces_of(run, target)
+    # The journals of earlier runs that were killed are recovered on the way.
+    for file, meta in metas.items():
+        _recover(file, is_alone and file in own, has_stopped=file in own and meta.complete)
+    traces = list(found := _traces_of(run, target))
+    if traces and (meta := found[traces[0]]).run != meta.launch:
         what = _shown(traces[0]) if len(traces) == 1 else f"{len(traces)} traces"
         _say(f"wrote {what}, part of a job. Next: allotrace check {_shown(target.parent)}")
     elif len(traces) == 1:
-        state = "" if read_meta(traces[0]).complete else " (incomplete)"
+        state = "" if found[traces[0]].complete else " (incomplete)"
         _say(f"wrote {_shown(traces[0])}{state}. Next: allotrace check {_shown(traces[0])}")
     elif traces:
         pattern = f"{_shown(target.with_suffix(''))}*{target.suffix}"
@@ -68,4 +77,5 @@ def main(run: str, target: str, only: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    with suppress(KeyboardInterrupt):  # the program has had the same Ctrl-C, and says what is left to do
+        main(*sys.argv[1:])

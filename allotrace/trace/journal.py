@@ -53,7 +53,7 @@ class Piece:
             (notes if text["is_note"] else texts)[int(text["id"])] += text["text"][: text["length"]].tobytes()
 
     def drop_moved(self, latest: int) -> None:
-        """The recorder moves an event by copying it. Until the old one is erased, its duration is minus the new time."""
+        """The recorder moves an event by copying it. Until it is erased, the old one lasts minus the new time."""
         rows, duration = np.flatnonzero(self.types == SlotType.EVENT), self.slots.view(_EVENT)["duration"]
         self.types[rows[(duration[rows] < 0) & (duration[rows] >= -latest)]] = SlotType.EMPTY
 

@@ -10,6 +10,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdio>
 
 namespace allotrace {
 
@@ -48,7 +49,9 @@ bool Journal::is_ours(int file) const {
 
 void Journal::open() {
   if (is_open() || failed_) return;
-  int file = ::open(path_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  // It gets its name once it is locked and has a header, so that no reader takes it for a dead or corrupt one.
+  const std::string draft = path_ + ".new";
+  int file = ::open(draft.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
   if (file < 0) return fail(errno);
   // Stay clear of 0 to 2: a program started with stdout closed would print into the journal.
   if (int high = fcntl(file, F_DUPFD_CLOEXEC, 100); high >= 0) {
@@ -60,14 +63,17 @@ void Journal::open() {
   lock_ = file, device_ = status.st_dev, inode_ = status.st_ino;
   // The lock tells a reader that the writer is alive. Not every file system has locks.
   flock(file, LOCK_EX);
-  if (!grow(file)) {
-    unlink(path_.c_str());
+  if (grow(file)) {
+    HeaderSlot header;
+    header.started = started_;
+    put(&current_->slots[used_++], header);
+    if (rename(draft.c_str(), path_.c_str())) fail(errno);
+  }
+  if (failed_) {
+    unlink(draft.c_str());
     return;
   }
   first_ = current_;
-  HeaderSlot header;
-  header.started = started_;
-  put(&first_->slots[used_++], header);
   header_ = reinterpret_cast<HeaderSlot*>(first_->slots);
   for (const Slot& slot : waiting_) {
     if (Place place = take(1); place.slot) put(place.slot, slot);
@@ -150,6 +156,11 @@ void Journal::count_lost() {
 
 void Journal::seal() {
   if (header_) header_->sealed = 1;
+}
+
+void Journal::unlock() {
+  // Closing is not enough: a thread that is still in CUDA keeps its chunk mapped, and a mapping holds the lock.
+  if (is_ours(lock_)) flock(lock_, LOCK_UN);
 }
 
 }  // namespace allotrace

@@ -30,7 +30,7 @@ class Chunk {
   const pid_t owner_;
 };
 
-// Where a record was put. `chunk` is null when it was not put in the file.
+// Where a record was put. `chunk` is null when it was not put in the file; with a `count`, it was counted as lost.
 struct Place {
   std::shared_ptr<Chunk> chunk;
   Slot* slot = nullptr;
@@ -61,6 +61,8 @@ class Journal {
 
   void count_lost();
   void seal();
+  // Lets a reader convert the journal. A forked child must not call this: the lock is its parent's too.
+  void unlock();
 
   template <class Record>
   static void put(Slot* slot, const Record& record) {

@@ -107,6 +107,7 @@ std::string Recorder::stop() {
   if (journal_ && journal_->is_open()) {
     write_note("ended", std::to_string(clock_ns(CLOCK_REALTIME)));
     if (in_good_order) journal_->seal();
+    journal_->unlock();
     path = journal_->path();
   }
   journal_.reset();
@@ -117,6 +118,13 @@ std::string Recorder::journal_path() {
   const Lock lock(mutex_);
   return journal_ && journal_->is_open() ? journal_->path() : "";
 }
+
+bool Recorder::has_failed() {
+  const Lock lock(mutex_);
+  return journal_ && (journal_->has_failed() || !on_);
+}
+
+ALLOTRACE_EXPORT int allotrace_has_failed() { return Recorder::get().has_failed(); }
 
 void Recorder::write_text(int32_t id, bool is_note, std::string_view text) {
   text = text.substr(0, kMaxText);
@@ -215,7 +223,8 @@ void Recorder::write(Event& event, const Lock&) {
   } else {
     event.place = journal_->take(count);
     if (!event.place.slot) {
-      if (!old.chunk) journal_->count_lost();
+      if (!old.count) journal_->count_lost();
+      event.place.count = count;
       return;
     }
     event.time = now();
@@ -230,7 +239,8 @@ void Recorder::write(Event& event, const Lock&) {
     Journal::put(slot + 1 + i, pointers);
   }
   if (event.shape) Journal::put(slot + count - 1, ShapeSlot{SlotType::Shape, uint32_t(count - 1), *event.shape});
-  // A kill between these two lines leaves the call twice, once as pending. The other order would lose it.
+  // A kill before the erase leaves the call twice, so the old copy names the time of the new one for the reader.
+  if (!stays && old.chunk) reinterpret_cast<EventSlot*>(old.slot)->duration = -event.time;
   Journal::put<EventSlot>(slot, event);
   if (!stays) journal_->erase(old);
 }

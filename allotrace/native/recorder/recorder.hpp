@@ -53,6 +53,8 @@ class Recorder {
   bool is_late() const { return late_.load(std::memory_order_relaxed); }
   Epoch epoch() const { return epoch_.load(std::memory_order_relaxed); }
   std::string journal_path();
+  // Whether this recording has stopped taking events before its time.
+  bool has_failed();
   std::mutex& mutex() { return mutex_; }
 
   // A fact about the run, for the trace's metadata. A lasting one is repeated in later recordings.

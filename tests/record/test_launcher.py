@@ -1,0 +1,105 @@
+"""`allotrace record`."""
+
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import fake_cuda
+import numpy as np
+import pytest
+from program import heed_ctrl_c, sizes
+
+from allotrace.trace.schema import Op
+
+RECORD = (sys.executable, "-m", "allotrace", "record")
+CLIENT = Path(__file__).with_name("client.cpp")
+
+
+@pytest.fixture
+def program(program):
+    del program.env["ALLOTRACE"]
+    return program
+
+
+@pytest.fixture(scope="module")
+def client(fake_driver):
+    binary = fake_driver.with_name("client")
+    flags = ["-std=c++17", "-g", "-pthread", f"-I{fake_cuda.headers()}", f"-Wl,-rpath,{fake_driver.parent}"]
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, CLIENT, fake_driver, "-o", binary], check=True)
+    return binary
+
+
+def test_a_cpp_program_has_its_files_and_lines(program, client):
+    done = program.execute(*RECORD, "-o", "out.arrow", "--", client, "1", "3")
+    assert (done.returncode, done.stderr) == (0, "allotrace: wrote out.arrow. Next: allotrace check out.arrow\n")
+    trace = program.trace("out.arrow")
+    assert sizes(trace) == [1, 2, 3] and trace.meta.complete
+    line = next(number for number, text in enumerate(CLIENT.read_text().splitlines(), 1) if "// the caller" in text)
+    for row in trace.events.where(Op.ALLOC, Op.FREE):
+        assert (str(CLIENT), line, "work(unsigned long, int)", str(client)) in trace.stack(row)
+
+
+def test_sixteen_threads_with_no_gil(program, client):
+    assert program.execute(*RECORD, "--", client, "16", "5000").returncode == 0
+    events = program.trace().events
+    by_thread = events[np.argsort(events.address, kind="stable")]
+    assert by_thread.op.tolist() == [Op.ALLOC, Op.FREE] * 16 * 5000
+    assert by_thread.size[::2].tolist() == list(range(1, 5001)) * 16
+    assert not events.result.any()
+
+
+@pytest.mark.parametrize(
+    ("ending", "status", "complete"), [("sys.exit(3)", 3, True), ("os.kill(os.getpid(), 9)", 137, False)]
+)
+def test_the_status_is_the_programs_and_the_trace_is_written(program, ending, status, complete):
+    done = program.execute(*RECORD, "--", *program.write(f"\ncu.malloc(1); print('result', flush=True); {ending}"))
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (status, "result\n", 1)
+    assert program.files() == ["trace.arrow"]
+    assert program.trace().meta.complete == complete
+
+
+@pytest.mark.parametrize(("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)])
+def test_a_signal_reaches_the_program(program, send, number):
+    command = [*RECORD, "--", *program.write("\nimport time; cu.malloc(1); print(flush=True); time.sleep(60)")]
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "preexec_fn": heed_ctrl_c}
+    process = subprocess.Popen(command, cwd=program.folder, env=program.env, start_new_session=True, **options)
+    process.stdout.readline()
+    send(process.pid, number)
+    process.communicate()
+    assert (process.returncode, program.files()) == (128 + number, ["trace.arrow"])
+
+
+def test_the_only_cuda_process_of_a_script_writes_the_named_trace(program, client):
+    """Whatever an earlier run has left in the folder."""
+    program.run("\ncu.malloc(9); os._exit(0)", ALLOTRACE="1")
+    assert program.execute(*RECORD, "--", "sh", "-c", f"{client} 1 2; true").returncode == 0
+    assert program.files() == ["trace.arrow", "trace.earlier-1.arrow"]
+    assert [sizes(program.trace(name)) for name in program.files()] == [[1, 2], [9]]
+
+
+def test_a_program_without_cuda(program):
+    done = program.execute(*RECORD, "--", "sh", "-c", "exit 4")
+    assert (done.returncode, program.files()) == (4, []) and "no trace was written" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--", "./absent"], "cannot run ./absent: No such file"),
+        (["-o", "absent/t.arrow", "--", "true"], "does not exist or is not writable"),
+        (["-o", "pipe", "--", "true"], "not a regular file"),
+    ],
+)
+def test_wrong_usage(program, arguments, cause):
+    os.mkfifo(program.folder / "pipe")
+    done = program.execute(*RECORD, *arguments)
+    assert done.returncode == 2 and cause in done.stderr and len(done.stderr.splitlines()) == 1
+
+
+def test_the_demo_tells_the_whole_story(allotrace):
+    done = allotrace("demo", CUDA_VISIBLE_DEVICES="")
+    assert (done.returncode, done.stderr) == (0, "")
+    for part in ("There is no GPU", "$ allotrace summary", "-race", "$ allotrace replay", "pipeline.py:"):
+        assert part in done.stdout
