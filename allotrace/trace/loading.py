@@ -1,6 +1,9 @@
 """Opens whatever the user names as TRACE."""
 
 import os
+import shutil
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from allotrace.errors import TraceError
@@ -10,6 +13,10 @@ from allotrace.trace.model import Trace
 from allotrace.trace.reader import Progress, read_trace
 from allotrace.trace.recovery import read_journal
 from allotrace.trace.runs import find_run
+from allotrace.units import GIB, MIB
+
+STDIN = Path("-")
+MAX_PIPED_BYTES = 4 * GIB
 
 
 def load_trace(path: str | os.PathLike[str], progress: Progress | None = None) -> Trace:
@@ -19,15 +26,39 @@ def load_trace(path: str | os.PathLike[str], progress: Progress | None = None) -
         raise TraceError(f"{path} holds {len(paths)} traces of one run. Name one of them, such as {paths[0]}.")
     path = paths[0]
     try:
-        with path.open("rb") as file:
-            head = file.read(len(slots.MAGIC))
-        if head.startswith(slots.MAGIC):
-            return read_journal(path, progress)
+        return _load_piped(path, progress) if _is_piped(path) else _load(path, progress)
     except OSError as error:
         raise TraceError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _load(path: Path, progress: Progress | None) -> Trace:
+    with path.open("rb") as file:
+        head = file.read(len(slots.MAGIC))
     if not head:
         raise TraceError(f"{path} is empty.")
+    if head.startswith(slots.MAGIC):
+        return read_journal(path, progress)
     return read_trace(path, progress) if head.startswith(reader.MAGIC) else import_foreign(path, progress)
+
+
+def _is_piped(path: Path) -> bool:
+    return path.is_fifo() or path.is_socket() or (path == STDIN and not path.exists())
+
+
+def _load_piped(path: Path, progress: Progress | None) -> Trace:
+    """A pipe can be read only once, and from its start, so it is copied to a file."""
+    is_stdin = path in (STDIN, Path("/dev/stdin"))
+    with tempfile.NamedTemporaryFile(prefix="allotrace-") as copy:
+        limit = min(MAX_PIPED_BYTES, shutil.disk_usage(copy.name).free // 2)
+        with open(0 if is_stdin else path, "rb", closefd=not is_stdin) as pipe:
+            while data := pipe.read(MIB):
+                if copy.tell() + copy.write(data) > limit:
+                    raise TraceError(f"{path} goes on for over {limit:,} bytes. Save it to a file, and name that.")
+        copy.flush()
+        try:
+            return replace(_load(Path(copy.name), progress), path=path)
+        except TraceError as error:
+            raise TraceError(str(error).replace(copy.name, str(path))) from error
 
 
 def trace_paths(path: str | os.PathLike[str]) -> list[Path]:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from allotrace.errors import TraceError
 from allotrace.trace.events import COLUMNS, Events
+from allotrace.trace.extent import check_extent
 from allotrace.trace.layout import META_KEY, SCHEMA, VERSION_KEY, WORDS
 from allotrace.trace.meta import Meta
 from allotrace.trace.model import Trace
@@ -28,10 +29,13 @@ Progress = Callable[[float], None]
 def read_trace(path: Path, progress: Progress | None = None) -> Trace:
     try:
         with pa.OSFile(bytes(path)) as file:
-            return _read(pa.ipc.open_file(file), path, progress)
+            reader = pa.ipc.open_file(file)
+            _meta(reader.schema, path)  # a foreign or newer file is told so, however large it is
+            check_extent(path)
+            return _read(reader, path, progress)
     except MemoryError:
         raise TraceError(f"{path} does not fit in this machine's memory, or is corrupt.") from None
-    except (pa.ArrowException, OSError, ValueError, RecursionError) as error:
+    except (pa.ArrowException, OSError, ValueError, OverflowError, RecursionError) as error:
         cause = " ".join(str(error).split())[:200]
         raise TraceError(f"{path} is cut short or corrupt: {cause}") from error
 
