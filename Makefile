@@ -3,24 +3,39 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 NATIVE := $(shell find allotrace tests benchmarks -path tests/cases -prune -o \( -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' \) -print)
 # Recording live needs CUDA's Python packages, which are of no use without a driver.
-GPU_EXTRA := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cu13)
+GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
+SOURCES := pyproject.toml CMakeLists.txt $(filter allotrace/%,$(NATIVE))
+COMMA := ,
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: setup demo test lint types
+.PHONY: setup demo test test-install sanitize lint types
 
 setup: $(VENV)/.dev
 
-$(BIN)/python:
+# pip comes last, so an environment that failed half way is made again.
+$(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.dev: pyproject.toml CMakeLists.txt $(filter allotrace/%,$(NATIVE)) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable '.[dev,viewer,dask$(GPU_EXTRA)]'
+$(VENV)/.base: $(SOURCES) | $(BIN)/pip
+	$(INSTALL) '.$(if $(GPU),[cu13])'
 	touch $@
 
-demo: setup
+$(VENV)/.dev: $(SOURCES) | $(BIN)/pip
+	$(INSTALL) '.[dev,viewer,dask$(if $(GPU),$(COMMA)cu13)]'
+	touch $@ $(VENV)/.base
+
+demo: $(VENV)/.base
 	$(BIN)/allotrace demo
 
 test: setup
 	$(BIN)/python -m pytest
+
+test-install: | $(BIN)/pip
+	$(BIN)/python tests/install.py
+
+sanitize: setup
+	tests/sanitize.sh $(BIN)/python address,undefined tests/record tests/trace tests/analysis tests/accounts tests/replay
+	tests/sanitize.sh $(BIN)/python thread tests/record -k 'thread and not fork'
 
 lint: setup types
 	$(BIN)/ruff check .

@@ -1,4 +1,5 @@
 import ctypes
+import importlib
 import os
 import subprocess
 import sys
@@ -19,6 +20,20 @@ def has_gpu():
     # In a child, so that the tests' own process can still fork.
     probe = "import ctypes, sys; sys.exit(ctypes.CDLL('libcuda.so.1').cuInit(0) != 0)"
     return subprocess.run([sys.executable, "-c", probe]).returncode == 0
+
+
+try:
+    importlib.import_module("PySide6.QtWidgets")
+except ImportError as error:
+    QT_PROBLEM = str(error)
+
+    def pytest_addoption(pluginmanager):
+        # It would end the whole run at start-up.
+        pluginmanager.set_blocked("pytest-qt")
+
+    @pytest.fixture(scope="session")
+    def qapp():
+        pytest.skip(f"Qt cannot load ({QT_PROBLEM}); install the viewer extra and the libraries in docs/viewer.md")
 
 
 def pytest_runtest_setup(item):
