@@ -221,14 +221,17 @@ class Scanner {
   void scan_new_modules() {
     const uint64_t count = load_count();
     if (count == loads_seen_.load(std::memory_order_relaxed) || scanning_.exchange(true)) return;
-    for (const Module& module : loaded_modules()) {
-      if (!seen_.emplace(module.base, module.path).second) continue;
-      const bool is_librmm = module.file_name().rfind("librmm", 0) == 0;
-      if (!is_librmm && !module.needs("librmm")) continue;
-      void* handle = module.pin();
-      if (!handle || dlsym(handle, kOldBaseClass)) continue;
-      if (is_librmm && !has_librmm) librmm = module.whole, has_librmm = true;
-      for (const Span& span : module.writable) scan(module, span);
+    const std::vector<Module> modules = loaded_modules();
+    for (const Module& module : modules) {
+      // Only librmm is asked: cuDF links nvCOMP, which carries an old RMM of its own.
+      void* handle = !has_librmm && module.file_name().rfind("librmm", 0) == 0 ? module.pin() : nullptr;
+      if (handle && !dlsym(handle, kOldBaseClass)) librmm = module.whole, has_librmm = true;
+    }
+    for (const Module& module : modules) {
+      if (!has_librmm || !seen_.emplace(module.base, module.path).second) continue;
+      if ((module.whole.start != librmm.start && !module.needs("librmm")) || !module.pin()) continue;
+      // The tables are constant. Looking further would page in cuDF's hundreds of megabytes of kernels.
+      for (const Span& span : module.relro.end ? std::vector{module.relro} : module.writable) scan(module, span);
     }
     loads_seen_ = count;
     scanning_ = false;
