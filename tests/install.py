@@ -22,9 +22,9 @@ TESTS = "python_line or other_processes or switched_off or one_line or had_begun
 
 def run(*command, cwd):
     env = {key: value for key, value in os.environ.items() if not key.startswith(("PYTHON", "ALLOTRACE"))}
-    done = subprocess.run(command, cwd=cwd, env=env, stdout=subprocess.PIPE, text=True)
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"{done.stdout}\n{' '.join(map(str, command))} failed with status {done.returncode}")
+        sys.exit(f"{done.stdout}{done.stderr}\n{' '.join(map(str, command))} failed with status {done.returncode}")
     return done.stdout
 
 

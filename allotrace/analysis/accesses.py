@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.conventions import Direction, Trust
+from allotrace.native.bridge import return_freed_memory
 from allotrace.trace.events import Mask
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 
 if TYPE_CHECKING:
     from allotrace.analysis.study import Analysis
 
-_PIECE: Final = 1 << 18
+_PIECE: Final = 1 << 15
 
 
 class Reach(IntEnum):
@@ -50,6 +51,7 @@ def find_accesses(analysis: "Analysis") -> NDArray[np.void]:
     eager = ranges.is_source & analysis.events.has(Flag.EAGER_SOURCE, ranges.row)
     sides = np.flatnonzero(ranges.is_access & ranges.is_live & is_seen[ranges.block] & ~eager)
     words = np.flatnonzero((arguments.trust != Trust.DOUBTFUL) & arguments.is_live & is_seen[arguments.block])
+    words = words.astype(np.int32)
     reached = np.flatnonzero(uploads.is_live & is_seen[uploads.block])
 
     touched_end = np.zeros(len(blocks), np.int64)
@@ -62,35 +64,37 @@ def find_accesses(analysis: "Analysis") -> NDArray[np.void]:
     rows = np.concatenate([ranges.row[sides], arguments.row[words], uploads.row[reached]])
     place = np.empty(len(rows), np.int32)
     place[np.argsort(rows, kind="stable")] = np.arange(len(rows), dtype=np.int32)
-    table = np.empty(len(rows), ACCESS)
-    table["row"][place] = rows
+    del rows
+    if len(place) > _PIECE:
+        return_freed_memory()
+    table = np.empty(len(place), ACCESS)
     at_sides, at_words, at_reached = np.split(place, [len(sides), len(sides) + len(words)])
 
     def fill(at: NDArray[Any], block: NDArray[Any], offset: Any, end: Any, **columns: Any) -> None:
         base = blocks.address[block].view(np.int64)
-        for name, values in {
-            "block": block,
-            "start": base + offset,
-            "end": base + end,
-            "stride": NONE,
-            **columns,
-        }.items():
-            table[name][at] = values
+        records = np.empty(len(at), ACCESS)
+        for name, values in ({"block": block, "start": base + offset, "end": base + end} | columns).items():
+            records[name] = values
+        table.put(at, records)
 
     block, offset, end, stride = (column[sides] for column in (ranges.block, ranges.offset, ranges.end, ranges.stride))
     is_whole = (offset == 0) & (end >= touched_end[block]) & ((stride == NONE) | ~is_sliced[block])
     reach = np.where(is_whole, Reach.WHOLE_RANGE, Reach.RANGE)
-    fill(at_sides, block, offset, end, stride=stride, reach=reach, writes=~ranges.is_source[sides], trust=Trust.SURE)
+    row, writes = ranges.row[sides], ~ranges.is_source[sides]
+    fill(at_sides, block, offset, end, row=row, stride=stride, reach=reach, writes=writes, trust=Trust.SURE)
+    del touched_end
 
     # In pieces, because the temporaries for all words at once are three times the size of the table.
     for start in range(0, len(words), _PIECE):
-        some = words[piece := slice(start, start + _PIECE)]
+        some = words[piece := slice(start, start + _PIECE)].astype(np.intp)
         block, offset, direction = arguments.block[some], arguments.offset[some], arguments.direction[some]
         writes = (direction == Direction.WRITE) | ((direction == Direction.UNKNOWN) & _is_first_touch(analysis, some))
         reach = _reach_of_arguments(analysis, some, is_sliced)
-        fill(at_words[piece], block, offset, offset + 1, reach=reach, writes=writes, trust=arguments.trust[some])
+        row, trust = arguments.row[some], arguments.trust[some]
+        fill(at_words[piece], block, offset, offset + 1, row=row, stride=NONE, reach=reach, writes=writes, trust=trust)
 
-    fill(at_reached, uploads.block[reached], 0, 1, reach=Reach.UNKNOWN, writes=False, trust=Trust.LIKELY)
+    row, block = uploads.row[reached], uploads.block[reached]
+    fill(at_reached, block, 0, 1, row=row, stride=NONE, reach=Reach.UNKNOWN, writes=False, trust=Trust.LIKELY)
     return _with_observed(analysis, table) if analysis.trace.meta.deep else table
 
 

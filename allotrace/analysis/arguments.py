@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
@@ -25,9 +26,9 @@ LARGEST_ELEMENT = 64
 
 def factorize(keys: NDArray[np.int64]) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
     """A code for each key, and the index of one example of each code. Hashing beats np.unique's sort many times."""
-    codes = pc.dictionary_encode(keys).indices.to_numpy()
+    codes = pc.dictionary_encode(keys, memory_pool=pa.system_memory_pool()).indices.to_numpy()
     examples = np.zeros(codes.max(initial=-1) + 1, np.intp)
-    examples[codes] = np.arange(len(codes))
+    examples[codes] = np.arange(len(codes), dtype=np.int32)
     return codes, examples
 
 
@@ -39,7 +40,7 @@ class Arguments:
         launched = (events.op == Op.LAUNCH) & (events.result <= 0)
         self.index = np.flatnonzero(launched[pointers["row"]] & (blocks.pointee != NONE)).astype(np.int32)
         """Its place in the trace's pointers."""
-        pointers = pointers[self.index]
+        pointers = pointers if len(self.index) == len(pointers) else pointers.take(self.index)
         self.row: NDArray[np.int32] = pointers["row"].copy()
         self.block: NDArray[np.int32] = blocks.pointee[self.index]
         self.offset: NDArray[np.int64] = (pointers["address"] - blocks.address[self.block]).view(np.int64)
@@ -47,9 +48,12 @@ class Arguments:
         self.is_vendors: Mask = events.has(Flag.VENDOR, self.row)
 
         label = events.label[self.row]
-        slot, examples = factorize(
-            label.astype(np.int64) << 32 | pointers["parameter"].astype(np.int64) << 16 | pointers["offset"]
-        )
+        keys = label.astype(np.int64)
+        for part in ("parameter", "offset"):
+            keys <<= 16
+            keys |= pointers[part]
+        slot, examples = factorize(keys)
+        del keys
         labels = [trace.labels[index] for index in label[examples].tolist()]
         places = pointers[["parameter", "offset", "parameter_size"]][examples].tolist()
         slots = np.array([slot_of(name, *place) for name, place in zip(labels, places, strict=True)], np.uint8)
@@ -87,8 +91,8 @@ class Arguments:
         is_open &= pointers["flags"] & np.uint8(PointerFlag.NOT_AN_END) == 0
         could_be = np.zeros(len(self), bool)
         for gap in (1, 2, 3):
-            ends = np.flatnonzero(is_open[gap:] & (self.row[gap:] == self.row[:-gap])) + gap
-            ends = ends[address[ends] > address[ends - gap]]
+            rises = is_open[gap:] & (self.row[gap:] == self.row[:-gap]) & (address[gap:] > address[:-gap])
+            ends = np.flatnonzero(rises) + gap
             begins = ends - gap
             span = (address[ends] - address[begins]).view(np.int64)
             within = span <= blocks.size[self.block[begins]] - self.offset[begins]

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from allotrace.native.bridge import columns_of, run_pass, view_of
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.model import Trace
-from allotrace.trace.schema import NONE, POINTER, Memory
+from allotrace.trace.schema import NONE, POINTER, Memory, Op
 
 BLOCK: Final = np.dtype(
     [
@@ -39,8 +39,9 @@ class Blocks:
 
         self.target: NDArray[np.int32] = target
         """For each event, the block at its `address`."""
-        self.source: NDArray[np.int32] = source
-        """For each copy, the block at its `source`."""
+        self.copied: NDArray[np.int32] = source
+        """For the trace's copies in turn, the block at the `source`."""
+        self._events = events
         self.pointee: NDArray[np.int32] = pointee
         """For each of the trace's pointers, the block it points into."""
         self.handovers: NDArray[np.void] = handovers
@@ -50,11 +51,11 @@ class Blocks:
         """The row that allocated the block."""
         self.free: NDArray[np.int32] = table["free"].copy()
         """The row at which the program gave it up, or NONE. An empty block ends on the row that made it."""
-        self.reclaim: NDArray[np.int32] = table["reclaim"].copy()
+        self.reclaim: NDArray[np.int32] = table["reclaim"]
         """The row from which its allocator could reuse it, or NONE."""
-        self.freed_by_call: Mask = table["freed_by_call"].copy()
+        self.freed_by_call: Mask = table["freed_by_call"]
         """False when it lives on, or went with its slab, with a device reset, or by a free that we did not see."""
-        self.parent: NDArray[np.int32] = table["parent"].copy()
+        self.parent: NDArray[np.int32] = table["parent"]
         """The slab that it starts in, or NONE."""
 
         self.address: NDArray[np.uint64] = events.address[self.alloc]
@@ -74,6 +75,13 @@ class Blocks:
 
     def __len__(self) -> int:
         return len(self.alloc)
+
+    @cached_property
+    def source(self) -> NDArray[np.int32]:
+        """For each event that is a copy, the block at its `source`. Else NONE."""
+        source = np.full(len(self._events), NONE, np.int32)
+        source[self._events.op == Op.COPY] = self.copied
+        return source
 
     @cached_property
     def on_device(self) -> Mask:

@@ -12,6 +12,7 @@ from allotrace.analysis.blocks import BLOCK, HANDOVER, Blocks
 from allotrace.analysis.ranges import STRIDES
 from allotrace.native.bridge import columns_of, run_pass, view_of
 from allotrace.trace.events import Events
+from allotrace.trace.schema import NONE
 
 
 class Hazard(IntEnum):
@@ -54,7 +55,7 @@ class Order:
 
         self.done: NDArray[np.int32] = done
         """For each launch, copy, memset and prefetch, the row by which the host knew it had finished, or NONE."""
-        self.capture: NDArray[np.int32] = capture
+        self.capture: NDArray[np.int32] = capture if len(capture) else np.broadcast_to(np.int32(NONE), len(events))
         """For captured work, the capture that holds it; for a graph launch, the capture that it runs. Else NONE."""
         self.pairs: NDArray[np.void] = pairs
         self.has_weak_waits = bool(weak_waits[0])

@@ -22,7 +22,7 @@ class Ranges:
         targets, sources = events.where(Op.COPY, Op.MEMSET, Op.PREFETCH), events.where(Op.COPY)
         row = np.concatenate([sources, targets])
         is_source = np.arange(len(row)) < len(sources)
-        block = np.concatenate([blocks.source[sources], blocks.target[targets]])
+        block = np.concatenate([blocks.copied, blocks.target[targets]])
         memory = np.concatenate([events.source_memory[sources], events.memory[targets]])
         kept = np.flatnonzero((block != NONE) & (events.size[row] > 0) & (memory != Memory.ARRAY))
         kept = kept[np.argsort(row[kept], kind="stable")]

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,12 @@ def view_of(table: NDArray[Any], dtype: DTypeLike) -> Any:
     """A `View` of engine/columns.hpp."""
     table = np.ascontiguousarray(table, dtype)
     return _words([table.ctypes.data, len(table)], table)
+
+
+def return_freed_memory() -> None:
+    """glibc holds on to freed arrays of under 32 MB, which add up to a tenth of a large analysis."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def run_pass(name: str, inputs: Sequence[Any], outputs: Sequence[DTypeLike]) -> list[NDArray[Any]]:

@@ -1,6 +1,8 @@
 """The event table, one NumPy array per column."""
 
 from dataclasses import dataclass, field, fields
+from functools import reduce
+from operator import ior
 from typing import Any, Final, Self
 
 import numpy as np
@@ -64,6 +66,8 @@ class Events:
 
     def where(self, *ops: int) -> Rows:
         """The rows of these operations, whatever their result."""
+        if 0 < len(ops) <= 6:  # comparing is several times faster than looking up
+            return np.flatnonzero(reduce(ior, (self.op == np.uint8(op) for op in ops)))
         wanted = np.zeros(256, bool)
         wanted[list(ops)] = True
         return np.flatnonzero(wanted[self.op])

@@ -1,6 +1,7 @@
 """Reads an Arrow trace. Files come from strangers, so everything that is later used as an index is checked here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -66,12 +67,9 @@ def _meta(schema: pa.Schema, path: Path) -> Meta:
 def _read(reader: pa.RecordBatchFileReader, path: Path, progress: Progress | None) -> Trace:
     meta = _meta(reader.schema, path)
     columns = {name: np.zeros(0, dtype) for name, dtype in COLUMNS.items()}
-    pointers, shapes, frames = [np.zeros(0, POINTER)], [np.zeros(0, SHAPE)], []
+    pointers, shapes, frames = _Pile(POINTER), _Pile(SHAPE), []
     names, labels, count = [""], [""], 0
-    for index in range(reader.num_record_batches):
-        batch = reader.get_batch(index)
-        # Every batch shares the first one's dictionaries, which are costly to check.
-        batch.validate(full=index == 0)
+    for index, (batch, own_pointers, own_shapes) in enumerate(_unpacked(reader)):
         if count + len(batch) > MAX_EVENTS:
             raise TraceError(f"{path} holds more than {MAX_EVENTS:,} events, which is the limit.")
         if index == 0:
@@ -84,8 +82,8 @@ def _read(reader: pa.RecordBatchFileReader, path: Path, progress: Progress | Non
                 columns[name] = room
             if (values := _values(name, batch[name])).any():
                 columns[name][count : count + len(batch)] = values
-        pointers.append(_records(batch["pointers"], POINTER, count))
-        shapes.append(_records(batch["shape"], SHAPE, count))
+        pointers.add(own_pointers)
+        shapes.add(own_shapes)
         if batch["frames"].null_count < len(batch):
             batch["frames"].validate(full=True)
             frames.append(batch["frames"].drop_null())
@@ -93,9 +91,43 @@ def _read(reader: pa.RecordBatchFileReader, path: Path, progress: Progress | Non
         if progress:
             progress((index + 1) / reader.num_record_batches)
     events = Events(**{name: column[:count] for name, column in columns.items()})
-    trace = Trace(meta, events, np.concatenate(pointers), np.concatenate(shapes), names, labels, _stacks(frames), path)
+    trace = Trace(meta, events, pointers.table(), shapes.table(), names, labels, _stacks(frames), path)
     check_ranges(trace)
+    pa.default_memory_pool().release_unused()
     return trace
+
+
+def _unpacked(reader: pa.RecordBatchFileReader) -> Iterator[tuple[pa.RecordBatch, NDArray[np.void], NDArray[np.void]]]:
+    """Each batch with its pointers and shapes. The next is unpacked while the caller copies this one."""
+
+    def unpack(index: int, first_row: int) -> tuple[pa.RecordBatch, NDArray[np.void], NDArray[np.void]]:
+        batch = reader.get_batch(index)
+        # Every batch shares the first one's dictionaries, which are costly to check.
+        batch.validate(full=index == 0)
+        return batch, _records(batch["pointers"], POINTER, first_row), _records(batch["shape"], SHAPE, first_row)
+
+    if not reader.num_record_batches:
+        return
+    ready, rows = unpack(0, 0), 0
+    with ThreadPoolExecutor(1) as thread:
+        for index in range(1, reader.num_record_batches):
+            coming = thread.submit(unpack, index, rows := rows + len(ready[0]))
+            yield ready
+            ready = coming.result()
+    yield ready
+
+
+class _Pile:
+    """Records that come in parts. A bytearray grows in place, where joining the parts would hold them all twice."""
+
+    def __init__(self, dtype: np.dtype[np.void]) -> None:
+        self._dtype, self._bytes = dtype, bytearray()
+
+    def add(self, records: NDArray[np.void]) -> None:
+        self._bytes += records.view(np.uint8).data
+
+    def table(self) -> NDArray[np.void]:
+        return np.frombuffer(self._bytes, self._dtype)
 
 
 def _texts(array: pa.DictionaryArray) -> list[str]:

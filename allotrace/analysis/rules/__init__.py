@@ -13,7 +13,9 @@ if TYPE_CHECKING:
 
 def run_rules(analysis: "Analysis") -> list[Finding]:
     folded: dict[object, Finding] = {}
-    for name in sorted({module.name for module in pkgutil.iter_modules(__path__)}):
+    # These two need much room for a moment, and no order, so they go before the tables of accesses are made.
+    names = {module.name for module in pkgutil.iter_modules(__path__)}
+    for name in sorted(names, key=lambda name: (name not in ("invalid_free", "leak"), name)):
         for finding in import_module(f"{__name__}.{name}").find(analysis):
             # The first two operations are the bug; later ones are context, which differs between its repeats.
             sites = tuple(analysis.sites.key(int(analysis.events.stack[op.event])) for op in finding.ops[:2])

@@ -18,13 +18,15 @@ class BlockPass {
 
   void run(const View<Pointer>& pointers, Allocate allocate) {
     BlockId* target = output<BlockId>(allocate, e_.count);
-    BlockId* source = output<BlockId>(allocate, e_.count);
+    BlockId* source = output<BlockId>(allocate, std::count(e_.op, e_.op + e_.count, Op::Copy));
     BlockId* pointee = output<BlockId>(allocate, pointers.count);
     std::fill_n(pointee, pointers.count, kNone);
+    blocks_.reserve(std::count(e_.op, e_.op + e_.count, Op::Alloc));
+    handovers_.reserve(2 * blocks_.capacity());
     int64_t next = 0;
     for (Row row = 0; row < e_.count; ++row) {
       target[row] = step(row);
-      source[row] = e_.op[row] == Op::Copy ? innermost(e_.source[row]) : kNone;
+      if (e_.op[row] == Op::Copy) *source++ = innermost(e_.source[row]);
       for (; next < pointers.count && pointers[next].row <= row; ++next) {
         pointee[next] = innermost(pointers[next].address);
       }

@@ -80,6 +80,8 @@ class OrderPass {
         return free(row);
       case Op::StreamCreate:
         return timeline_.create_stream(e_.stream[row], e_.device[row], e_.flags[row]);
+      case Op::StreamDestroy:
+        return timeline_.destroy_stream(e_.stream[row]);
       case Op::StreamSync:
       case Op::StreamQuery:
         return on_return(row, timeline_.act(lane_of(row), row));
@@ -242,7 +244,7 @@ class OrderPass {
     }
     const Stamp stamp = timeline_.act(lane, row).own;
     timeline_.wait(lane, event.point);
-    if (event.is_foreign && capture_[row] == kNone) hazards_.unknown_wait(stamp);
+    if (event.is_foreign && timeline_.lane(lane).capture == kNone) hazards_.unknown_wait(stamp);
   }
 
   void value(Row row) {
@@ -340,9 +342,15 @@ ALLOTRACE_EXPORT int allotrace_order(const Columns* events, const View<Block>* b
                                      const View<Rows>* strides, const bool* promised_only, Allocate allocate) {
   return guarded([&] {
     Row* done = output<Row>(allocate, events->count);
-    CaptureId* capture = output<CaptureId>(allocate, events->count);
+    // Most traces have no graph, and then no memory is spent on saying so.
+    bool has_graphs = false;
+    for (Row row = 0; row < events->count; ++row) {
+      has_graphs |=
+          (events->graph[row] != kNone) | (events->op[row] >= Op::CaptureBegin && events->op[row] <= Op::GraphLaunch);
+    }
+    CaptureId* capture = output<CaptureId>(allocate, has_graphs ? events->count : 0);
     std::fill_n(done, events->count, kNone);
-    std::fill_n(capture, events->count, kNone);
+    std::fill_n(capture, has_graphs ? events->count : 0, kNone);
     const Inputs inputs{*events, *blocks, *handovers, *target, *accesses, *strides, *promised_only};
     OrderPass pass(inputs, done, capture);
     pass.run();

@@ -16,11 +16,38 @@ Timeline::Device& Timeline::device(int index) {
   return devices_[index];
 }
 
+// Clocks hold a stamp for each unfinished lane, so they would grow without end in a program that makes stream after
+// stream and never syncs. Past a limit, a new stream continues the oldest destroyed one. That adds order, which can
+// hide a race with so old a stream and cannot invent one.
+LaneId Timeline::spare_lane(int16_t index, bool is_blocking) {
+  constexpr size_t kMaxRetired = 256;
+  std::deque<LaneId>& retired = device(std::max<int16_t>(index, 0)).retired[is_blocking];
+  const auto is_over = [&](LaneId id) { return is_finished(lanes_[id].now.own); };
+  if (retired.size() > kMaxRetired) {
+    const auto latest = retired.end() - std::min(retired.size(), 2 * kMaxRetired);
+    retired.erase(std::remove_if(latest, retired.end(), is_over), retired.end());
+  }
+  while (!retired.empty() && is_over(retired.front())) retired.pop_front();
+  if (retired.size() <= kMaxRetired) return add_lane(index);
+  const LaneId oldest = retired.front();
+  retired.pop_front();
+  return oldest;
+}
+
+void Timeline::destroy_stream(int32_t stream) {
+  const auto found = streams_.find(stream);
+  if (found == streams_.end()) return;
+  const Lane& lane = lanes_[found->second];
+  if (lane.is_legacy || is_finished(lane.now.own)) return;
+  devices_[lane.device].retired[lane.is_blocking].push_back(found->second);
+}
+
 void Timeline::create_stream(int32_t stream, int16_t index, uint32_t flags) {
-  const LaneId id = streams_[stream] = add_lane(index);
+  const bool is_legacy = flags & flag::Legacy, is_blocking = !(flags & flag::NonBlocking);
+  const LaneId id = streams_[stream] = is_legacy ? add_lane(index) : spare_lane(index, is_blocking);
   Lane& lane = lanes_[id];
-  lane.is_legacy = flags & flag::Legacy;
-  lane.is_blocking = !(flags & flag::NonBlocking);
+  lane.is_legacy = is_legacy;
+  lane.is_blocking = is_blocking;
   if (lane.is_legacy) device(lane.device).legacy = id;
 }
 

@@ -31,6 +31,7 @@ class Timeline {
   explicit Timeline(Row* done) : done_(done) {}
 
   void create_stream(int32_t stream, int16_t device, uint32_t flags);
+  void destroy_stream(int32_t stream);
   LaneId lane_of(int32_t stream, int16_t device);
   const Lane& lane(LaneId id) const { return lanes_[id]; }
 
@@ -57,11 +58,13 @@ class Timeline {
     LaneId legacy = kNone;
     std::vector<LaneId> busy;             // may have work that the host does not know to be finished
     std::vector<LaneId> awaiting_legacy;  // blocking lanes that have acted since the legacy lane last did
+    std::deque<LaneId> retired[2];        // of destroyed streams, oldest first: non-blocking, then blocking
     Point floor;
     Tick floor_tick = 0;
   };
 
   LaneId add_lane(int16_t device);
+  LaneId spare_lane(int16_t device, bool is_blocking);
   Device& device(int index);
   void follow(Point& point, const Point* others, size_t count) const;
   void follow_implicit(const Lane& lane, Point& point) const;
