@@ -3,6 +3,7 @@
 Allocators fail and try again all the time: they flush a cache, spill, or ask for less. Only the last attempt counts.
 """
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -24,7 +25,7 @@ LEAST_FALLBACK: Final = 64
 
 
 class Outcome(Enum):
-    FATAL = auto()  # the thread did no more GPU work
+    FATAL = auto()  # the thread, or its Dask task, did no more GPU work
     SURVIVED = auto()  # it went on without the memory
     RECOVERED = auto()  # it got the memory later, or made do with less
 
@@ -82,7 +83,7 @@ class Failures:
             return Outcome.RECOVERED
         if wanted and (sizes == wanted).any():
             return Outcome.RECOVERED
-        launches = self._launches[np.searchsorted(self._launches, row, "right") :]
+        launches = self._launches[slice(*np.searchsorted(self._launches, [row, self._task_end(row)], "right"))]
         launches = launches[events.thread[launches] == events.thread[row]]
         if self._has_stack(row):
             stacks = np.unique(events.stack[np.concatenate([later, launches[:1]])]).tolist()
@@ -127,12 +128,31 @@ class Failures:
         return self._lines[stack]
 
     def _following(self, row: int, count: int) -> Rows:
-        """The next requests of this row's thread."""
+        """The next requests of this row's thread, within its task."""
         thread = int(self._events.thread[row])
         if thread not in self._requests:
             self._requests[thread] = self._all_requests[self._events.thread[self._all_requests] == thread]
-        start = int(np.searchsorted(self._requests[thread], row, "right"))
-        return self._requests[thread][start : start + count]
+        start, stop = np.searchsorted(self._requests[thread], [row, self._task_end(row)], "right").tolist()
+        return self._requests[thread][start : min(start + count, stop)]
+
+    def _task_end(self, row: int) -> int:
+        """A Dask worker goes on to other tasks when one fails, and what those get is no recovery."""
+        begins, ends = self._tasks.get(int(self._events.thread[row]), ((), ()))
+        task = bisect_right(begins, row) - 1
+        return ends[task] if task >= 0 and ends[task] >= row else len(self._events)
+
+    @cached_property
+    def _tasks(self) -> dict[int, tuple[list[int], list[int]]]:
+        """For each thread, the rows at which its tasks began and ended. record/distributed.py marks them."""
+        tasks: dict[int, tuple[list[int], list[int]]] = {}
+        if self._analysis.trace.meta.worker:
+            marks = self._analysis.accounts.marks
+            for mark in np.flatnonzero(marks.depth == 0).tolist():
+                if marks.name(mark).startswith("task "):
+                    begins, ends = tasks.setdefault(int(marks.thread[mark]), ([], []))
+                    begins.append(int(marks.begin[mark]))
+                    ends.append(int(marks.end[mark]))
+        return tasks
 
     @cached_property
     def _all_requests(self) -> Rows:

@@ -125,3 +125,13 @@ def test_a_real_mpirun_twice_in_one_folder(program, launcher):
         subprocess.run(command, cwd=program.folder, env=env, check=True, stdin=subprocess.DEVNULL, timeout=120)
         assert names(program.folder) == ["rank 0", "rank 1"]
         assert {process.path.name for process in find_run(program.folder).processes} == set(program.files()) - before
+
+
+def test_two_hosts_with_the_same_pid_keep_both_traces(program):
+    source = ALLOCATE + "\nfrom allotrace.record import native\nnative.note('host', os.environ['NODE'])\nos._exit(0)"
+    for node in ("node-a", "node-b"):
+        program.run(source, NODE=node, ALLOTRACE_JOB="shared")
+    for journal in list(program.folder.glob("*.journal")):
+        journal.rename(journal.with_name(f"trace.arrow.child-77-{journal.name.rpartition('-')[2]}"))
+    assert sorted(name.partition(" on ")[2] for name in names(program.folder)) == ["node-a", "node-b"]
+    assert program.files() == ["trace.77.arrow", "trace.77.node-b.arrow"]

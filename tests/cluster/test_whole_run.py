@@ -138,3 +138,15 @@ def test_one_trace_mentions_the_others_and_keeps_its_json_clean(allotrace, tmp_p
     done = allotrace("check", "trace.101.arrow", "--json")
     assert json.loads(done.stdout)["findings"] == []
     assert done.stderr == "This is worker 1. Its run also has workers 0, 2. For all 3: allotrace check .\n"
+
+
+@pytest.mark.parametrize(("same_task", "severity"), [(False, "error"), (True, "note")])
+def test_the_next_tasks_success_is_no_recovery(same_task, severity):
+    story = worker(0)
+    pool = story.pool(size=256 * MIB)
+    story.add(Op.MARK_BEGIN, label="task join", value=1)
+    fail(story, 300 * MIB, free=GIB, pool=pool.pool)
+    if not same_task:
+        story.add(Op.MARK_END, value=1), story.add(Op.MARK_BEGIN, label="task join", value=2)
+    story.launch(story.default, story.take(pool, 100 * MIB, **at(9)), **at(9))
+    assert [finding.severity for finding in story.findings() if finding.cause] == [severity]
