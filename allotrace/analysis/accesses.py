@@ -50,14 +50,15 @@ def find_accesses(analysis: "Analysis") -> NDArray[np.void]:
     is_seen = ~analysis.ownership.is_opaque
     eager = ranges.is_source & analysis.events.has(Flag.EAGER_SOURCE, ranges.row)
     sides = np.flatnonzero(ranges.is_access & ranges.is_live & is_seen[ranges.block] & ~eager)
-    words = np.flatnonzero((arguments.trust != Trust.DOUBTFUL) & arguments.is_live & is_seen[arguments.block])
-    words = words.astype(np.int32)
+    words = (arguments.trust != Trust.DOUBTFUL) & arguments.is_live & is_seen[arguments.block]
     reached = np.flatnonzero(uploads.is_live & is_seen[uploads.block])
 
     touched_end = np.zeros(len(blocks), np.int64)
     np.maximum.at(touched_end, ranges.block[sides], ranges.end[sides])
-    inner = words[arguments.offset[words] > 0]
-    np.maximum.at(touched_end, arguments.block[inner], arguments.offset[inner] + 1)
+    inner = np.flatnonzero(words & (arguments.offset > 0))
+    np.maximum.at(touched_end, arguments.block[inner], arguments.offset[inner].astype(np.int64) + 1)
+    holds_all = (ranges.offset[sides] == 0) & (ranges.end[sides] >= touched_end[ranges.block[sides]])
+    del touched_end
     is_sliced = np.zeros(len(blocks), bool)
     is_sliced[ranges.block[sides[ranges.offset[sides] > 0]]] = is_sliced[arguments.block[inner]] = True
 
@@ -65,10 +66,10 @@ def find_accesses(analysis: "Analysis") -> NDArray[np.void]:
     place = np.empty(len(rows), np.int32)
     place[np.argsort(rows, kind="stable")] = np.arange(len(rows), dtype=np.int32)
     del rows
-    if len(place) > _PIECE:
+    if len(place) > 32 * _PIECE:
         return_freed_memory()
     table = np.empty(len(place), ACCESS)
-    at_sides, at_words, at_reached = np.split(place, [len(sides), len(sides) + len(words)])
+    at_sides, at_words, at_reached = np.split(place, [len(sides), len(place) - len(reached)])
 
     def fill(at: NDArray[Any], block: NDArray[Any], offset: Any, end: Any, **columns: Any) -> None:
         base = blocks.address[block].view(np.int64)
@@ -78,20 +79,20 @@ def find_accesses(analysis: "Analysis") -> NDArray[np.void]:
         table.put(at, records)
 
     block, offset, end, stride = (column[sides] for column in (ranges.block, ranges.offset, ranges.end, ranges.stride))
-    is_whole = (offset == 0) & (end >= touched_end[block]) & ((stride == NONE) | ~is_sliced[block])
+    is_whole = holds_all & ((stride == NONE) | ~is_sliced[block])
     reach = np.where(is_whole, Reach.WHOLE_RANGE, Reach.RANGE)
     row, writes = ranges.row[sides], ~ranges.is_source[sides]
     fill(at_sides, block, offset, end, row=row, stride=stride, reach=reach, writes=writes, trust=Trust.SURE)
-    del touched_end
 
     # In pieces, because the temporaries for all words at once are three times the size of the table.
     for start in range(0, len(words), _PIECE):
-        some = words[piece := slice(start, start + _PIECE)].astype(np.intp)
+        some = np.flatnonzero(words[start : start + _PIECE]) + start
+        at, at_words = at_words[: len(some)], at_words[len(some) :]
         block, offset, direction = arguments.block[some], arguments.offset[some], arguments.direction[some]
         writes = (direction == Direction.WRITE) | ((direction == Direction.UNKNOWN) & _is_first_touch(analysis, some))
         reach = _reach_of_arguments(analysis, some, is_sliced)
         row, trust = arguments.row[some], arguments.trust[some]
-        fill(at_words[piece], block, offset, offset + 1, row=row, stride=NONE, reach=reach, writes=writes, trust=trust)
+        fill(at, block, offset, offset + 1, row=row, stride=NONE, reach=reach, writes=writes, trust=trust)
 
     row, block = uploads.row[reached], uploads.block[reached]
     fill(at_reached, block, 0, 1, row=row, stride=NONE, reach=Reach.UNKNOWN, writes=False, trust=Trust.LIKELY)

@@ -37,13 +37,13 @@ class Arguments:
 
     def __init__(self, trace: Trace, blocks: Blocks) -> None:
         events, pointers = trace.events, trace.pointers
-        launched = (events.op == Op.LAUNCH) & (events.result <= 0)
-        self.index = np.flatnonzero(launched[pointers["row"]] & (blocks.pointee != NONE)).astype(np.int32)
-        """Its place in the trace's pointers."""
-        pointers = pointers if len(self.index) == len(pointers) else pointers.take(self.index)
+        self._is_kept = ((events.op == Op.LAUNCH) & (events.result <= 0))[pointers["row"]] & (blocks.pointee != NONE)
+        pointers = pointers if self._is_kept.all() else pointers.compress(self._is_kept)
         self.row: NDArray[np.int32] = pointers["row"].copy()
-        self.block: NDArray[np.int32] = blocks.pointee[self.index]
-        self.offset: NDArray[np.int64] = (pointers["address"] - blocks.address[self.block]).view(np.int64)
+        self.block: NDArray[np.int32] = blocks.pointee[self._is_kept]
+        self.offset: NDArray[np.signedinteger[Any]] = (pointers["address"] - blocks.address[self.block]).view(np.int64)
+        if self.offset.view(np.uint64).max(initial=0) < 1 << 30:
+            self.offset = self.offset.astype(np.int32)
         self.is_live: Mask = blocks.is_live(self.block, self.row)
         self.is_vendors: Mask = events.has(Flag.VENDOR, self.row)
 
@@ -76,6 +76,11 @@ class Arguments:
         self.trust[doubtful] = Trust.DOUBTFUL
         self.trust[self._may_be_ends(trace, blocks, pointers, slot)] = Trust.DOUBTFUL
         self._find_writes(np.array([writes_last_array(name) for name in labels], bool)[slot], events.flags[self.row])
+
+    @property
+    def index(self) -> NDArray[np.intp]:
+        """Each one's place in the trace's pointers."""
+        return np.flatnonzero(self._is_kept)
 
     def __len__(self) -> int:
         return len(self.row)

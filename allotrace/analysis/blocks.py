@@ -79,9 +79,13 @@ class Blocks:
     @cached_property
     def source(self) -> NDArray[np.int32]:
         """For each event that is a copy, the block at its `source`. Else NONE."""
+        return self.source_of(slice(None))
+
+    def source_of(self, rows: Rows | slice) -> NDArray[np.int32]:
+        """`source[rows]`, without keeping a column as long as the trace."""
         source = np.full(len(self._events), NONE, np.int32)
         source[self._events.op == Op.COPY] = self.copied
-        return source
+        return source[rows]
 
     @cached_property
     def on_device(self) -> Mask:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from allotrace.analysis.accesses import ACCESS
 from allotrace.analysis.blocks import BLOCK, HANDOVER, Blocks
 from allotrace.analysis.ranges import STRIDES
-from allotrace.native.bridge import columns_of, run_pass, view_of
+from allotrace.native.bridge import columns_of, return_freed_memory, run_pass, view_of
 from allotrace.trace.events import Events
 from allotrace.trace.schema import NONE
 
@@ -51,6 +51,8 @@ class Order:
         tables = [(blocks.table, BLOCK), (blocks.handovers, HANDOVER), (blocks.target, np.dtype("i4"))]
         views = [view_of(*table) for table in (*tables, (accesses, ACCESS), (strides, STRIDES))]
         inputs = [columns_of(events), *views, ctypes.c_bool(promised_only)]
+        if len(accesses) > 1 << 20:
+            return_freed_memory()
         done, capture, pairs, weak_waits = run_pass("order", inputs, ["i4", "i4", PAIR, "i8"])
 
         self.done: NDArray[np.int32] = done

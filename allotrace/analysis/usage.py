@@ -41,7 +41,7 @@ class Usage:
         """Pairs of columns: rising rows, and the block that each touched, which may be NONE."""
         blocks, rows = self._analysis.blocks, self._done(Op.COPY, Op.MEMSET).astype(np.int32)
         launches = np.ascontiguousarray(self._analysis.trace.pointers["row"])
-        return [(rows, blocks.target[rows]), (rows, blocks.source[rows]), (launches, blocks.pointee)]
+        return [(rows, blocks.target[rows]), (rows, blocks.source_of(rows)), (launches, blocks.pointee)]
 
     @cached_property
     def last_touch(self) -> NDArray[np.int32]:

@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -47,6 +48,13 @@ def test_a_trace_comes_back_whole(trace, tmp_path, monkeypatch, batch_rows):
     for row in range(len(trace)):
         assert (loaded.name(row), loaded.label(row)) == (trace.name(row), trace.label(row))
         assert loaded.stack(row) == trace.stack(row)
+
+
+def test_a_recording_of_format_1_opens_for_ever():
+    """The file is never written again, whatever becomes of the format."""
+    trace = load_trace(Path(__file__).parents[1] / "data/format-1.arrow")
+    assert (len(trace), len(trace.pointers), len(trace.stacks)) == (74, 0, 13)
+    assert trace.events.size[trace.events.where(Op.ALLOC)].tolist() == [8 << 20] * 2 + [1 << 20] * 16
 
 
 def test_a_trace_with_no_events(tmp_path):

@@ -27,14 +27,32 @@ Hazards::Hazards(const Columns& events, const View<Block>& blocks, const View<Ha
       accesses_(accesses),
       strides_(strides),
       timeline_(timeline),
-      states_(blocks.count),
+      slots_(blocks.count),
+      states_(1),
       heirs_(blocks.count) {
   for (const Handover& handover : handovers) ++heirs_[handover.previous];
 }
 
 Hazards::State& Hazards::state_of(BlockId block) {
-  if (!states_[block]) states_[block] = std::make_unique<State>();
-  return *states_[block];
+  int32_t& slot = slots_[block];
+  if (!slot && spare_slots_.empty()) {
+    slot = states_.size();
+    states_.emplace_back();
+  } else if (!slot) {
+    slot = spare_slots_.back();
+    spare_slots_.pop_back();
+  }
+  return states_[slot];
+}
+
+// Its storage is kept for the next block.
+void Hazards::forget(BlockId block) {
+  if (!slots_[block]) return;
+  State& state = state_of(block);
+  state.lanes.clear();
+  state.inherited.clear();
+  state.last_write = 0;
+  spare_slots_.push_back(std::exchange(slots_[block], 0));
 }
 
 Pair& Hazards::add(Hazard hazard, BlockId block, Use first, int32_t second, Row second_row) {
@@ -48,16 +66,16 @@ Pair& Hazards::add(Hazard hazard, BlockId block, Use first, int32_t second, Row 
 
 void Hazards::allocate(BlockId block, Row row, const Point& at, bool ordered) {
   if (ordered) state_of(block).inherited.push_back({at.own.lane, {at.own.tick, kNone}, true});
-  if (const BlockId slab = blocks_[block].parent; slab != kNone && states_[slab]) {
-    for (const Inherited& before : states_[slab]->inherited) {
+  if (const BlockId slab = blocks_[block].parent; slab != kNone && slots_[slab]) {
+    for (const Inherited& before : state_of(slab).inherited) {
       if (before.use.access != kNone || timeline_.is_finished({before.lane, before.use.tick})) continue;
       state_of(block).inherited.push_back(before);
     }
   }
   for (; next_handover_ < handovers_.count && handovers_[next_handover_].tenant <= block; ++next_handover_) {
     const BlockId previous = handovers_[next_handover_].previous;
-    if (states_[previous]) inherit(block, previous, row, at);
-    if (--heirs_[previous] == 0) states_[previous].reset();
+    if (slots_[previous]) inherit(block, previous, row, at);
+    if (--heirs_[previous] == 0) forget(previous);
   }
   if (!unexposed_.empty()) expose(row, at);
 }
@@ -65,7 +83,7 @@ void Hazards::allocate(BlockId block, Row row, const Point& at, bool ordered) {
 void Hazards::inherit(BlockId tenant, BlockId previous, Row row, const Point& at) {
   if (!blocks_[previous].freed_by_call) return;
   const uint64_t start = e_.address[row], end = end_of(start, e_.size[row]);
-  for (const LaneUses& lane : states_[previous]->lanes) {
+  for (const LaneUses& lane : state_of(previous).lanes) {
     const Use use = lane.uses.back();
     const Stamp stamp{lane.lane, use.tick};
     const Access& access = accesses_[use.access];
@@ -154,8 +172,8 @@ void Hazards::remember(State& state, int32_t index, const Point& at) {
 }
 
 void Hazards::release(BlockId block, Row row, const Point* at) {
-  if (!states_[block]) return;
-  State& state = *states_[block];
+  if (!slots_[block]) return;
+  State& state = state_of(block);
   erase_if(state.lanes, [&](const LaneUses& lane) {
     return timeline_.is_finished({lane.lane, lane.uses.back().tick}) || timeline_.lane(lane.lane).capture != kNone;
   });
@@ -167,13 +185,13 @@ void Hazards::release(BlockId block, Row row, const Point* at) {
     const Row alloc = blocks_[block].alloc;
     unexposed_[{e_.pool[alloc], e_.stream[alloc]}].emplace_back(pairs.size() - 1, stamp);
   }
-  if (!heirs_[block] || state.lanes.empty()) states_[block].reset();
+  if (!heirs_[block] || state.lanes.empty()) forget(block);
 }
 
 void Hazards::end_capture(CaptureId capture) {
   for (BlockId block : captured_[capture]) {
-    if (!states_[block]) continue;
-    erase_if(states_[block]->lanes, [&](auto& uses) { return timeline_.lane(uses.lane).capture == capture; });
+    if (!slots_[block]) continue;
+    erase_if(state_of(block).lanes, [&](auto& uses) { return timeline_.lane(uses.lane).capture == capture; });
   }
   captured_.erase(capture);
 }

@@ -59,6 +59,7 @@ class Hazards {
   void inherit(BlockId tenant, BlockId previous, Row row, const Point& at);
   void expose(Row row, const Point& at);
   State& state_of(BlockId block);
+  void forget(BlockId block);
   Pair& add(Hazard hazard, BlockId block, Use first, int32_t second, Row second_row);
 
   const Columns& e_;
@@ -68,7 +69,9 @@ class Hazards {
   const View<Rows>& strides_;
   const Timeline& timeline_;
 
-  std::vector<std::unique_ptr<State>> states_;
+  std::vector<int32_t> slots_;  // for each block, its place in `states_`, or 0
+  std::deque<State> states_;
+  std::vector<int32_t> spare_slots_;
   std::vector<int32_t> heirs_;  // how many tenants have yet to take over each block's bytes
   int64_t next_handover_ = 0;
   std::map<CaptureId, std::vector<BlockId>> captured_;
