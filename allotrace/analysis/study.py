@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.accesses import ACCESS, find_accesses
-from allotrace.analysis.arguments import Arguments
+from allotrace.analysis.arguments import Arguments, factorize
 from allotrace.analysis.blocks import Blocks
 from allotrace.analysis.findings import Finding, Operation, Severity
 from allotrace.analysis.observations import Observations
@@ -153,6 +153,10 @@ class Analysis:
         A rule words one finding for each group, however many million suspects there are.
         """
         if len(rows[0]):
-            keys = np.column_stack([*(self.events.stack[some] for some in rows), *by]).astype(np.int64)
-            _, first, counts = np.unique(keys, axis=0, return_index=True, return_counts=True)
+            groups = np.zeros(len(rows[0]), np.int32)
+            for column in (*(self.events.stack[some] for some in rows), *by):
+                groups = factorize(groups.astype(np.int64) << 32 | factorize(column.astype(np.int64))[0])[0]
+            counts = np.bincount(groups)
+            first = np.full(len(counts), len(groups))
+            np.minimum.at(first, groups, np.arange(len(groups)))
             yield from sorted(zip(first.tolist(), counts.tolist(), strict=True))

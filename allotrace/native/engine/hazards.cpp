@@ -5,6 +5,7 @@ namespace {
 
 // These keep the work for one access bounded. Only a stream that runs this far ahead of every sync loses anything.
 constexpr size_t kMaxUsesPerLane = 1024;
+constexpr size_t kMaxLanesPerBlock = 2048;
 constexpr size_t kMaxPairsPerAccess = 8;
 constexpr size_t kRecentUses = 8;
 
@@ -56,9 +57,11 @@ void Hazards::forget(BlockId block) {
 }
 
 Pair& Hazards::add(Hazard hazard, BlockId block, Use first, int32_t second, Row second_row) {
-  const size_t waits = unknown_waits_.size();
-  erase_if(unknown_waits_, [&](Stamp wait) { return timeline_.is_finished(wait); });
-  if (unknown_waits_.size() < waits) murky_until_ = second_row;
+  for (auto it = unknown_waits_.begin(); it != unknown_waits_.end();) {
+    auto& [lane, ticks] = *it;
+    for (; !ticks.empty() && timeline_.is_finished({lane, ticks.front()}); ticks.pop_front()) murky_until_ = second_row;
+    it = ticks.empty() ? unknown_waits_.erase(it) : std::next(it);
+  }
   const Row first_row = first.tick - 1;
   const bool murky = !unknown_waits_.empty() || first_row < murky_until_;
   return pairs.emplace_back(Pair{hazard, block, first.access, second, first_row, second_row, murky});
@@ -151,6 +154,9 @@ void Hazards::remember(State& state, int32_t index, const Point& at) {
     // Dropping finished lanes as the list doubles keeps it short for a block that many streams only read.
     if (state.lanes.size() == state.lanes.capacity()) {
       erase_if(state.lanes, [&](auto& l) { return timeline_.is_finished({l.lane, l.uses.back().tick}); });
+    }
+    if (state.lanes.size() == 2 * kMaxLanesPerBlock) {
+      state.lanes.erase(state.lanes.begin(), state.lanes.begin() + kMaxLanesPerBlock);
     }
     state.lanes.push_back({at.own.lane, {}});
     lane = state.lanes.rbegin();

@@ -25,7 +25,7 @@ class Hazards {
   void end_capture(CaptureId capture);
 
   // A wait that we cannot pair may order anything that comes before it ends.
-  void unknown_wait(Stamp wait) { unknown_waits_.push_back(wait); }
+  void unknown_wait(Stamp wait) { unknown_waits_[wait.lane].push_back(wait.tick); }
   void unknown_sync(Row row) { murky_until_ = row; }
 
   std::vector<Pair> pairs;
@@ -77,7 +77,7 @@ class Hazards {
   std::map<CaptureId, std::vector<BlockId>> captured_;
   // By pool and stream: the Free pairs since that stream last allocated from it.
   std::map<std::pair<int16_t, int32_t>, std::vector<std::pair<size_t, Stamp>>> unexposed_;
-  std::vector<Stamp> unknown_waits_;
+  std::map<LaneId, std::deque<Tick>> unknown_waits_;
   Row murky_until_ = kNone;
 };
 
