@@ -8,8 +8,7 @@ namespace allotrace {
 enum class Reach : uint8_t { Range, WholeRange, Exact, Covering, Base, SlicedBase, Interior, Unknown };
 enum class Hazard : uint8_t { Data, Free, Alloc, Reuse };
 
-#pragma pack(push, 1)
-struct Access {
+struct ALLOTRACE_PACKED Access {
   Row row;
   BlockId block;
   uint64_t start, end;
@@ -20,18 +19,17 @@ struct Access {
 };
 
 // The bytes of a strided range, from its start.
-struct Rows {
+struct ALLOTRACE_PACKED Rows {
   uint64_t width, height, depth, pitch, slice;
 };
 
-struct Pair {
+struct ALLOTRACE_PACKED Pair {
   Hazard hazard;
   BlockId block;
   int32_t first, second;      // accesses, or kNone
   Row first_row, second_row;  // for captured work, the launch of its graph
   bool murky = false, exposed = false, before_allocation = false;
 };
-#pragma pack(pop)
 
 // Whether two accesses are known to share a byte.
 bool overlap(const Access& a, const Access& b, const View<Rows>& strides);

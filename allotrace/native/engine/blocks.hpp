@@ -5,8 +5,7 @@
 
 namespace allotrace {
 
-#pragma pack(push, 1)
-struct Block {
+struct ALLOTRACE_PACKED Block {
   Row alloc, free = kNone, reclaim = kNone;
   BlockId parent = kNone;
   uint8_t depth = 0;
@@ -14,9 +13,8 @@ struct Block {
   bool freed_by_call = false;
 };
 
-struct Handover {
+struct ALLOTRACE_PACKED Handover {
   BlockId tenant, previous;
 };
-#pragma pack(pop)
 
 }  // namespace allotrace

@@ -10,6 +10,8 @@
 #include "../schema.hpp"
 
 #define ALLOTRACE_EXPORT extern "C" __attribute__((visibility("default")))
+// As NumPy lays records out. With `#pragma pack`, a reference could bind to a misaligned member.
+#define ALLOTRACE_PACKED __attribute__((packed))
 
 namespace allotrace {
 
@@ -49,15 +51,13 @@ struct View {
   const T& operator[](int64_t index) const { return data[index]; }
 };
 
-#pragma pack(push, 1)
-struct Pointer {
+struct ALLOTRACE_PACKED Pointer {
   Row row;
   uint64_t address;
   uint16_t offset, parameter, parameter_size;
   Memory memory;
   uint8_t flags;
 };
-#pragma pack(pop)
 
 using Allocate = void* (*)(int64_t count, int64_t item_size);
 
