@@ -42,8 +42,7 @@ def carry_out(folder: Path, device: Device, stamp: Callable[[int], object]) -> d
     finally:
         stamp(NONE)
     performer = (Prover if orders["race"] else Performer)(device, allocator, np.load(folder / "touches.npy"), addresses)
-    # PyTorch never destroys a stream, and so may sync any that it has seen.
-    performer.card_bytes, performer.keeps_streams = orders["card_bytes"], spec.name == "torch"
+    performer.card_bytes = orders["card_bytes"]
     if isinstance(performer, Prover):
         performer.watch(Race(*orders["race"]))
 

@@ -44,7 +44,6 @@ class Performer:
         self.held_bytes = 0
         self.card_bytes: int | None = None
         """The size of the card that is asked about, if it is not this one."""
-        self.keeps_streams = False
         self.handles = {NONE: 0}
         self._streams: dict[int, Any] = {NONE: allocator.stream(0)}
         self._events: dict[int, int] = {}
@@ -90,9 +89,8 @@ class Performer:
         self._streams[step.stream] = self.allocator.stream(handle)
 
     def destroy_stream(self, step: Step) -> None:
-        if not self.keeps_streams:
-            del self._streams[step.stream]
-            self.device.destroy_stream(self.handles.pop(step.stream))
+        del self._streams[step.stream]
+        self.device.destroy_stream(self.handles.pop(step.stream))
 
     def sync_stream(self, step: Step) -> None:
         self.device.sync(self.handles[step.stream])

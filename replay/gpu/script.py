@@ -91,11 +91,19 @@ class Script:
         self._sizes = np.append(self.requests["size"], np.uint64(0))
 
         work = np.concatenate([self._request_steps(), self._call_steps()])
+        allocates = work["action"] == Action.ALLOCATE
+        if spec.name == "cupy":
+            # CuPy knows a stream by its handle, and the driver would recycle those differently this time.
+            work["stream"][allocates] = self.requests["lane"][work["block"][allocates]]
         if spec.pool.library != "rmm":
             work["stream"][work["action"] == Action.RELEASE] = NONE  # their frees name no stream
         work["stream"][np.isin(work["stream"], list(plan.default_streams.values()))] = NONE
         steps = np.concatenate([self._stream_steps(work, Action.CREATE_STREAM), work])
-        steps = np.concatenate([steps, self._stream_steps(work, Action.DESTROY_STREAM)])
+        ends = self._stream_steps(work, Action.DESTROY_STREAM)
+        if spec.pool.library != "rmm":
+            # These remember a stream for ever, and PyTorch may sync any that it has seen.
+            ends = ends[~np.isin(ends["stream"], work["stream"][allocates])]
+        steps = np.concatenate([steps, ends])
         self.steps: NDArray[np.void] = steps[np.argsort(steps["row"], kind="stable")]
 
     def block_for(self, request: int) -> int:

@@ -154,7 +154,6 @@ def serve(device, spec, script_steps, count):
     allocator = make_allocator(spec, CARD_BYTES)
     answers = Answers(np.zeros(count, np.uint64), np.zeros(count, np.uint64), [], 0)
     performer = Performer(device, allocator, None, answers.addresses)
-    performer.keeps_streams = spec.name == "torch"
     live, cuda_pool = {}, None
     for step in each_step(script_steps):
         try:

@@ -102,8 +102,8 @@ class StrictDevice:
     record = wait = sync_event = _use
 
 
-def job_for(story):
-    return gpu.Job(Plan(Analysis(story.trace())), 0, parse_spec("pool,initial=1MiB"), CARD, None, False)
+def job_for(story, mr="pool,initial=1MiB"):
+    return gpu.Job(Plan(Analysis(story.trace())), 0, parse_spec(mr), CARD, None, False)
 
 
 def perform(work, race=None):
@@ -159,7 +159,7 @@ def test_no_trace_can_make_a_replay_misuse_the_device(moves):
                 story.add(Op.PREFETCH, stream=stream, address=inside.address, size=size)
             case 11:
                 story.add(Op.DEVICE_RESET if first else Op.RECLAIM, address=block.address, pool=block.pool)
-    assert "seconds" in perform(job_for(story))[1]
+    assert all("seconds" in perform(job_for(story, mr))[1] for mr in ("pool,initial=1MiB", "cupy"))
     for mr in ("pool,initial=1MiB", "arena,size=8MiB", "binning", "async", "cupy", "torch,expandable=true"):
         assert replay(story.trace(), mr, "model").backend == "model"
 

@@ -218,13 +218,13 @@ def test_a_cupy_block_may_outlive_its_stream(run):
     assert alarms(run(story, POOL)) == alarms(run(story, "cupy")) == []
 
 
-def test_cupy_reuses_the_blocks_of_a_stream_whose_handle_is_recycled():
+def test_cupy_reuses_the_blocks_of_a_stream_whose_handle_is_recycled(run):
     story = PlainRmm()
     for _ in range(5):
         stream = story.stream(address=0x5000)
         story.deallocate(story.allocate(MIB, stream))
         story.add(Op.STREAM_DESTROY, "cudaStreamDestroy", stream=stream)
-    assert model(story, "cupy").peak_reserved_bytes == MIB
+    assert run(story, "cupy").peak_reserved_bytes == MIB
 
 
 def test_emptying_pytorchs_cache_is_replayed():

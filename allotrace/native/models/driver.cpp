@@ -100,8 +100,8 @@ class Cuda final : public Resource {
   std::set<uint64_t> hinted_;
 };
 
-// An estimate. What CUDA's own pool reuses depends on timing, and it can remap pages to close a gap, so this
-// holds the high-water mark of its blocks, in the pool's steps of 32 MiB.
+// An estimate, since what CUDA's own pool reuses depends on timing: best fit in one range that grows 32 MiB at a time.
+// On a full card the real one remaps idle pages to close its gaps, so only the live bytes must fit.
 class Async final : public Resource {
  public:
   Async(Card& card, uint64_t initial) : card_(card) {
@@ -111,15 +111,17 @@ class Async final : public Resource {
   uint64_t allocate(uint64_t size, Stream stream) override {
     if (!size) return 0;
     const uint64_t rounded = round_up(size, kDriverAlignment);
-    const uint64_t more = std::max(round_up(in_use_ + rounded, kRegion), reserved_) - reserved_;
+    const uint64_t needed = std::max(round_up(in_use_ + rounded, kRegion), reserved_) - reserved_;
     Call call{card_.request, Op::Alloc, stream.id, kNone, 0, size, Memory::Device, flag::Async};
-    if (!card_.has_room(more)) {
+    if (!card_.has_room(needed)) {
       call.result = kOutOfMemory;
       call.value = card_.free_bytes();
       card_.log(call);
       throw Exhausted{Reason::CardFull};
     }
-    call.address = addresses_.take(size);
+    if (!free_.best_fit(rounded)) extend(rounded);
+    call.address = free_.cut(*free_.best_fit(rounded), rounded);
+    const uint64_t more = card_.has_room(extent_ - reserved_) ? extent_ - reserved_ : needed;
     card_.take(more);
     card_.reserve(more);
     reserved_ += more;
@@ -129,7 +131,7 @@ class Async final : public Resource {
   }
 
   void deallocate(uint64_t address, uint64_t size, Stream stream) override {
-    addresses_.give_back(address, size);
+    free_.insert({address, round_up(size, kDriverAlignment)});
     in_use_ -= round_up(size, kDriverAlignment);
     card_.log({card_.request, Op::Free, stream.id, kNone, address, size, Memory::Device, flag::Async});
   }
@@ -137,9 +139,20 @@ class Async final : public Resource {
   Memory memory() const override { return Memory::Device; }
 
  private:
+  static constexpr uint64_t kStart = uint64_t{1} << 34, kMaxExtent = uint64_t{1} << 47;
+
+  void extend(uint64_t size) {
+    const auto last = free_.by_address().rbegin();
+    const bool is_at_end = last != free_.by_address().rend() && last->first + last->second == kStart + extent_;
+    const uint64_t more = round_up(size - (is_at_end ? last->second : 0), kRegion);
+    if (extent_ + more > kMaxExtent) throw Exhausted{Reason::CardFull};
+    free_.insert({kStart + extent_, more});
+    extent_ += more;
+  }
+
   Card& card_;
-  AddressSpace addresses_;
-  uint64_t in_use_ = 0, reserved_ = 0;
+  FreeList free_;
+  uint64_t in_use_ = 0, reserved_ = 0, extent_ = 0;
 };
 
 class Prefetch final : public Layer {
