@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from allotrace.analysis.digest import Digest
+from allotrace.analysis.digest import Holder, Site
 from allotrace.analysis.findings import Finding
 from allotrace.analysis.sites import users_frames
 from allotrace.analysis.whole_run import WholeRun
@@ -20,6 +20,18 @@ class SiteChange(NamedTuple):
     before: int
     after: int
     frame: Frame | None  # in the later run, if it has the site
+
+
+@dataclass(frozen=True)
+class _Sites:
+    holders: list[Holder]  # of each process at its own peak
+    sites: dict[Frame, Site]
+
+    @classmethod
+    def of(cls, run: WholeRun) -> Self:
+        digests = [digest for card in run.cards[:1] for digest in run.digests if digest.name in card.users]
+        holders = [holder for digest in digests for holder in digest.holders["site"]]
+        return cls(holders, {frame: site for digest in reversed(digests) for frame, site in digest.sites.items()})
 
 
 @dataclass(frozen=True)
@@ -40,7 +52,7 @@ class Difference:
 
 
 def difference(before: WholeRun, after: WholeRun, had: Sequence[Finding], has: Sequence[Finding]) -> Difference:
-    """`had` and `has` are the two runs' findings. Sites are those of each run's fullest process."""
+    """`had` and `has` are the two runs' findings. Sites are those of the processes on each run's fullest card."""
     fixed, new, unchanged = list(had), list(has), []
     for identity in (_at_the_same_lines, _in_the_same_functions):
         for finding in list(new):
@@ -51,7 +63,7 @@ def difference(before: WholeRun, after: WholeRun, had: Sequence[Finding], has: S
                     new.remove(finding)
                     unchanged.append(finding)
     peaks = before.totals.peak_live_bytes, after.totals.peak_live_bytes
-    return Difference(*peaks, _site_changes(before.fullest, after.fullest), new, fixed, unchanged)
+    return Difference(*peaks, _site_changes(_Sites.of(before), _Sites.of(after)), new, fixed, unchanged)
 
 
 def _counterpart(finding: Finding, among: list[Finding], identity: Callable[[Finding], object]) -> Finding | None:
@@ -76,14 +88,14 @@ def _in_the_same_functions(finding: Finding) -> object:
     return finding.kind, finding.cause, calls, functions
 
 
-def _site_changes(before: Digest, after: Digest) -> list[SiteChange]:
+def _site_changes(before: _Sites, after: _Sites) -> list[SiteChange]:
     moved = _moved_sites(before, after)
     sizes: defaultdict[object, list[int]] = defaultdict(lambda: [0, 0])
     shown: dict[object, tuple[str, Frame | None]] = {}
-    for side, digest in enumerate((before, after)):
-        for holder in digest.holders["site"]:
+    for side, run in enumerate((before, after)):
+        for holder in run.holders:
             key: object = holder.name
-            if holder.frame in digest.sites and holder.frame.line > 0:
+            if holder.frame in run.sites and holder.frame.line > 0:
                 frame = holder.frame if side else moved.get(holder.frame)
                 key = frame or (holder.frame,)
                 gone = f"{holder.name} (only before)"
@@ -94,11 +106,11 @@ def _site_changes(before: Digest, after: Digest) -> list[SiteChange]:
     return sorted(changes, key=lambda change: -abs(change.after - change.before))
 
 
-def _moved_sites(before: Digest, after: Digest) -> dict[Frame, Frame]:
+def _moved_sites(before: _Sites, after: _Sites) -> dict[Frame, Frame]:
     """Where each site is now. A function's sites are lined up in order, by the size that each first asked for."""
     functions: defaultdict[object, tuple[list[Frame], list[Frame]]] = defaultdict(lambda: ([], []))
-    for side, digest in enumerate((before, after)):
-        for frame in sorted(digest.sites, key=lambda frame: (frame.line, frame.file)):
+    for side, run in enumerate((before, after)):
+        for frame in sorted(run.sites, key=lambda frame: (frame.line, frame.file)):
             functions[_function(frame)][side].append(frame)
     moved: dict[Frame, Frame] = {}
     for old, new in functions.values():

@@ -108,6 +108,7 @@ class Digest:
     meta: Meta
     totals: Totals
     peak_reserved: int
+    lacks_slabs: bool  # some pool's are not in the trace, so more was reserved than it shows
     cards: list[CardUse]
     holders: dict[str, list[Holder]]  # at the peak, by site, library and mark
     sites: dict[Frame, Site]  # all that allocated
@@ -129,7 +130,8 @@ def digest_of(analysis: Analysis, *, summary: bool = False, findings: bool = Fal
         for key, groups in overview.at_peak.items()
     }
     cards = [_card_use(analysis, device) for device in accounts.devices]
-    figures = overview.totals, accounts.reserved().peak, cards, holders, _sites(analysis)
+    lacks_slabs = any(pool.peak_reserved is None and pool.device != HOST for pool in overview.pools)
+    figures = overview.totals, accounts.reserved().peak, lacks_slabs, cards, holders, _sites(analysis)
     chart = overview.chart(CHART_COLUMNS)
     digest = Digest(trace.path or Path(), trace.meta, *figures, chart)
     if summary:

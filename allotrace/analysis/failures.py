@@ -3,7 +3,6 @@
 Allocators fail and try again all the time: they flush a cache, spill, or ask for less. Only the last attempt counts.
 """
 
-from bisect import bisect_right
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -137,22 +136,11 @@ class Failures:
 
     def _task_end(self, row: int) -> int:
         """A Dask worker goes on to other tasks when one fails, and what those get is no recovery."""
-        begins, ends = self._tasks.get(int(self._events.thread[row]), ((), ()))
-        task = bisect_right(begins, row) - 1
-        return ends[task] if task >= 0 and ends[task] >= row else len(self._events)
-
-    @cached_property
-    def _tasks(self) -> dict[int, tuple[list[int], list[int]]]:
-        """For each thread, the rows at which its tasks began and ended. record/distributed.py marks them."""
-        tasks: dict[int, tuple[list[int], list[int]]] = {}
         if self._analysis.trace.meta.worker:
             marks = self._analysis.accounts.marks
-            for mark in np.flatnonzero(marks.depth == 0).tolist():
-                if marks.name(mark).startswith("task "):
-                    begins, ends = tasks.setdefault(int(marks.thread[mark]), ([], []))
-                    begins.append(int(marks.begin[mark]))
-                    ends.append(int(marks.end[mark]))
-        return tasks
+            if (task := int(marks.task_around(np.array([row]))[0])) != NONE:
+                return int(marks.end[task])
+        return len(self._events)
 
     @cached_property
     def _all_requests(self) -> Rows:

@@ -1,6 +1,7 @@
 """The ranges that a program marked."""
 
 from collections import defaultdict
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,4 +85,21 @@ class Marks:
         for thread, nest in self._threads.items():
             mine = order[slice(*np.searchsorted(threads, np.array([thread, thread + 1])))]
             found[mine] = nest.at(rows[mine])
+        return found
+
+    @cached_property
+    def _tasks(self) -> dict[int, NDArray[np.int64]]:
+        """For each thread of a Dask worker, the ranges of its tasks. record/distributed.py marks them."""
+        is_task = np.array([label.startswith("task ") for label in self._trace.labels]) & bool(self._trace.meta.worker)
+        tasks = np.flatnonzero(is_task[self.label] & (self.depth == 0))
+        return {thread: tasks[self.thread[tasks] == thread] for thread in np.unique(self.thread[tasks]).tolist()}
+
+    def task_around(self, rows: Rows) -> NDArray[np.int32]:
+        """The range of the Dask task that each row's thread was running, or NONE."""
+        found = np.full(len(rows), NONE, np.int32)
+        for thread, tasks in self._tasks.items():
+            if len(mine := np.flatnonzero(self._trace.events.thread[rows] == thread)):
+                latest = tasks[np.searchsorted(self.begin[tasks], rows[mine], "right") - 1]
+                inside = (self.begin[latest] <= rows[mine]) & (rows[mine] <= self.end[latest])
+                found[mine[inside]] = latest[inside]
         return found

@@ -26,6 +26,7 @@ class Card:
     live: Steps
     reserved: Steps
     live_at_exit: int
+    lacks_slabs: bool
 
 
 class Compared(NamedTuple):
@@ -55,6 +56,7 @@ class WholeRun:
                 Steps.sum([use.live for _, use in some]),
                 Steps.sum([use.reserved for _, use in some]),
                 sum(use.live_at_exit for _, use in some),
+                any(digest.lacks_slabs for digest, _ in some),
             )
             for some in users.values()
         ]
@@ -144,7 +146,7 @@ class WholeRun:
                 "total_bytes": card.device.total_bytes or None,
                 "processes": card.users,
                 "peak_live_bytes": card.live.peak,
-                "peak_reserved_bytes": card.reserved.peak,
+                "peak_reserved_bytes": None if card.lacks_slabs else card.reserved.peak,
             }
 
         return asdict(self.totals) | {

@@ -86,10 +86,11 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]], styles: Sequenc
 
 def _figures(run: WholeRun, findings: Sequence[Finding], suppressed: int) -> str:
     totals, on_card = run.totals, ", fullest card" if len(run.digests) > 1 else ""
+    reserved = max((card.reserved.peak for card in run.cards), default=0)
     figures = {
         "Findings": tally(findings) + (f" ({suppressed:,} suppressed)" if suppressed else ""),
         f"Peak live{on_card}": format_bytes(totals.peak_live_bytes),
-        "Peak reserved": format_bytes(max((card.reserved.peak for card in run.cards), default=0)),
+        "Peak reserved": "unknown" if any(card.lacks_slabs for card in run.cards) else format_bytes(reserved),
         "Allocations": f"{totals.allocations:,}"
         + f", {totals.failed_allocations:,} failed" * bool(totals.failed_allocations),
         "Events": f"{totals.events:,}",

@@ -55,7 +55,7 @@ def _cards(run: WholeRun, top: int) -> Iterator[Text]:
     rows = [["", "peak live", "peak reserved", "in all", ""]]
     for card in run.cards[:top]:
         name = " ".join(filter(None, [card.device.name or "card", card.device.uuid[:12]]))
-        sizes = (format_bytes(size) for size in (card.live.peak, card.reserved.peak))
+        sizes = format_bytes(card.live.peak), "unknown" if card.lacks_slabs else format_bytes(card.reserved.peak)
         total = format_bytes(card.device.total_bytes) if card.device.total_bytes else "unknown"
         rows.append([name, *sizes, total, list_names(card.users)])
     yield heading("Cards, with their processes added up")
@@ -71,7 +71,8 @@ def ranked(run: WholeRun) -> list[Digest]:
 
 def process_row(digest: Digest) -> list[str]:
     totals = digest.totals
-    sizes = map(format_bytes, (totals.peak_live_bytes, digest.peak_reserved, totals.live_at_exit_bytes))
+    live, reserved, left = map(format_bytes, (totals.peak_live_bytes, digest.peak_reserved, totals.live_at_exit_bytes))
+    sizes = live, "unknown" if digest.lacks_slabs else reserved, left
     return [digest.name, *sizes, f"{totals.allocations:,}", f"{totals.failed_allocations:,}"]
 
 

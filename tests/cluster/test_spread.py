@@ -5,15 +5,9 @@ import signal
 import socket
 
 import pytest
-from cluster.workers import at, save, worker
+from cluster.workers import at, count_or_die, save, worker
 
 from allotrace.spread import Failed, Task, spread
-
-
-def count_or_die(trace):
-    if trace.meta.worker == "1":
-        os.kill(os.getpid(), signal.SIGKILL)
-    return len(trace) // int(trace.meta.worker != "2")
 
 
 @pytest.fixture
@@ -36,12 +30,6 @@ def cluster():
         distributed.LocalCluster(n_workers=2, **options) as cluster,
     ):
         yield cluster
-
-
-@pytest.fixture(autouse=True)
-def importable(monkeypatch):
-    """Another process finds this module's functions by its name."""
-    monkeypatch.syspath_prepend(os.path.dirname(os.path.dirname(os.path.dirname(__file__))))
 
 
 def test_a_death_or_a_bug_in_one_task_loses_no_other(run):

@@ -1,6 +1,7 @@
 """One report for many processes."""
 
 import json
+from pathlib import Path
 
 import pytest
 from cluster.workers import EPOCH, at, fail, save, worker
@@ -150,3 +151,26 @@ def test_the_next_tasks_success_is_no_recovery(same_task, severity):
         story.add(Op.MARK_END, value=1), story.add(Op.MARK_BEGIN, label="task join", value=2)
     story.launch(story.default, story.take(pool, 100 * MIB, **at(9)), **at(9))
     assert [finding.severity for finding in story.findings() if finding.cause] == [severity]
+
+
+@pytest.mark.parametrize(("a_task_each", "severities"), [(True, ["note"]), (False, ["warning"])])
+def test_results_that_a_worker_keeps_are_not_called_a_leak(a_task_each, severities):
+    story = worker(0, from_start=False)
+    for step in range(200):
+        if a_task_each or step == 0:
+            story.add(Op.MARK_END, value=step - 1), story.add(Op.MARK_BEGIN, label="task load", value=step)
+        scratch = story.malloc(MIB, **at(2))
+        story.launch(story.default, story.malloc(MIB, **at(3)), scratch, **at(4))
+        story.free(scratch)
+    assert [finding.severity for finding in story.findings()] == severities
+
+
+def test_a_real_cluster_in_which_one_worker_ran_out_of_memory(allotrace):
+    """Four of the 16 traces of docs/examples/dask_join.py --skew, from an H100."""
+    folder = Path(__file__).parents[1] / "data/dask_skew"
+    (finding,) = run_findings(whole(folder))
+    assert (finding.severity, finding.cause, finding.processes) == ("error", "capacity", ("worker 11",))
+    text = allotrace("check", folder).stdout
+    assert "during task join" in text and "dask_join.py:29 in join" in text and "worker 11 stands out" in text
+    (card,) = json.loads(allotrace("summary", folder, "--json").stdout)["cards"]
+    assert (len(card["processes"]), card["peak_reserved_bytes"]) == (4, None)

@@ -1,5 +1,8 @@
 """Made-up runs of several processes."""
 
+import os
+import signal
+
 from story import Story
 
 from allotrace.trace.meta import Device
@@ -31,3 +34,10 @@ def save(folder, *stories):
     for story in stories:
         write_trace(trace := story.trace(), folder / f"trace.{trace.meta.pid}.arrow")
     return folder
+
+
+def count_or_die(trace):
+    """Work for another process, which must be able to import it."""
+    if trace.meta.worker == "1":
+        os.kill(os.getpid(), signal.SIGKILL)
+    return len(trace) // int(trace.meta.worker != "2")

@@ -146,3 +146,14 @@ def test_the_threshold(allotrace, tmp_path, limit, status):
 def test_a_threshold_that_makes_no_sense(allotrace):
     done = allotrace("diff", "a", "b", "--max-growth", "lots")
     assert (done.returncode, "such as 5%" in done.stderr) == (2, True)
+
+
+def test_diff_adds_up_the_sites_of_processes_that_share_a_card(allotrace, tmp_path):
+    for folder, sizes in (("a", (50, 10)), ("b", (50, 30))):
+        stories = [worker(number, "shared", ended=2 * 10**18) for number in range(2)]
+        for story, size in zip(stories, sizes, strict=True):
+            story.malloc(size * MIB, **at(3))
+        save(tmp_path / folder, *stories)
+    report = json.loads(allotrace("diff", "a", "b", "--json").stdout)
+    assert report["sites"] == [{"name": "job.py:3 in main", **report["peak_live_bytes"]}]
+    assert report["peak_live_bytes"] == {"before": 60 * MIB, "after": 80 * MIB}

@@ -29,7 +29,8 @@ _FIX: Final = "Free the block when its step ends, or allocate it once, before th
 
 def find(analysis: "Analysis") -> Iterator[Finding]:
     growth = Growth(analysis)
-    piles = [pile for pile in growth.piles() if not pile.doubt or pile.bytes >= WORTH_A_NOTE]
+    piles = [_unless_results(analysis, pile) for pile in growth.piles()]
+    piles = [pile for pile in piles if not pile.doubt or pile.bytes >= WORTH_A_NOTE]
     for alike in ([pile for pile in piles if not pile.doubt], [pile for pile in piles if pile.doubt]):
         # One kept tensor can hold a whole graph, and so make every line of a model grow.
         yield from (_growing(analysis, growth, pile) for pile in alike[: LISTED - 1])
@@ -37,12 +38,24 @@ def find(analysis: "Analysis") -> Iterator[Finding]:
             yield _with_others(analysis, _growing(analysis, growth, rest[0]), rest[1:])
 
     meta, blocks = analysis.trace.meta, analysis.blocks
-    if meta.complete and meta.source == "recording":
+    # A worker that goes on running holds its tasks' results, as it should.
+    if meta.complete and meta.source == "recording" and (meta.from_start or not meta.worker):
         left = analysis.accounts.is_new & (blocks.free == NONE)
         for pile in piles:
             left[pile.blocks] = False
         if blocks.size[left].sum() >= WORTH_A_NOTE:
             yield _left_at_exit(analysis, left)
+
+
+def _unless_results(analysis: "Analysis", pile: Pile) -> Pile:
+    if pile.doubt or not analysis.trace.meta.worker:
+        return pile
+    tasks = np.unique(analysis.accounts.marks.task_around(analysis.blocks.alloc[pile.blocks]))
+    if np.count_nonzero(tasks != NONE) < 2:
+        return pile
+    return replace(
+        pile, doubt="They come from different Dask tasks, and may be results that the worker is told to keep."
+    )
 
 
 def _growing(analysis: "Analysis", growth: Growth, pile: Pile) -> Finding:
