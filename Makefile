@@ -34,7 +34,8 @@ test-install: | $(BIN)/pip
 	$(BIN)/python tests/install.py
 
 sanitize: setup
-	tests/sanitize.sh $(BIN)/python address,undefined tests/record tests/trace tests/analysis tests/accounts tests/replay
+	tests/sanitize.sh $(BIN)/python address,undefined tests/record tests/trace tests/analysis tests/accounts tests/replay \
+	  -k 'not given_to_free'  # that program makes a bad free on purpose
 	tests/sanitize.sh $(BIN)/python thread tests/record -k 'thread and not fork'
 
 lint: setup types
