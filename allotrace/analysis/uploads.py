@@ -34,6 +34,7 @@ class Uploads:
         writes = np.sort(
             np.concatenate(
                 [
+                    [NONE],  # stands for no write: every upload may have failed
                     _keys(ranges.block[written], ranges.row[written]),
                     _keys(arguments.block[by_kernel], arguments.row[by_kernel]),
                 ]

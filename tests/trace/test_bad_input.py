@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pytest
+from story import HOST, Story
 
 from allotrace.analysis import Analysis
 from allotrace.demo.story import RECORDING
@@ -179,3 +180,11 @@ def test_piped_input(allotrace, name, path):
 def test_bad_piped_input(data, cause):
     done = subprocess.run([sys.executable, "-m", "allotrace", "check", "-"], input=data, capture_output=True)
     assert (done.returncode, done.stderr.count(b"\n")) == (2, 1) and cause in done.stderr.decode()
+
+
+def test_a_failed_upload_of_pointers_reaches_nothing():
+    story = Story()
+    table, block = story.malloc(), story.malloc()
+    story.copy(table, HOST, pointers=[(block.address, 0, 0, 8, block.memory, 0)], result=1)
+    story.launch(story.default, table)
+    assert len(Analysis(story.trace()).uploads.row) == 0

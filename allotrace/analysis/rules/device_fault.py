@@ -53,4 +53,4 @@ def _doubtful_pointers(analysis: Analysis, row: int) -> Iterator[str]:
         else:
             continue
         kernel = kernel_name(trace.label(row))
-        yield f"Argument {pointer['parameter'] + 1} of {kernel} (event {row}) points {doubt}."
+        yield f"Argument {int(pointer['parameter']) + 1} of {kernel} (event {row}) points {doubt}."
