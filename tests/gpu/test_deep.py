@@ -10,7 +10,7 @@ def test_the_trace_and_the_results_are_those_of_an_ordinary_recording(program):
     source = """
         import torch
         torch.manual_seed(0)
-        model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1)).cuda()
+        model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(24))).cuda()  # 48 blocks in one launch
         optimizer = torch.optim.Adam(model.parameters())
         for _ in range(5):
             model(torch.randn(32, 64).pin_memory().cuda(non_blocking=True)).square().mean().backward()

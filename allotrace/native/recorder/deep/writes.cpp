@@ -14,7 +14,7 @@ constexpr uint32_t kFewestDense = 8;  // fewer changed samples say nothing of th
 uint8_t add_key(Watch& watch, uint16_t key) {
   const uint16_t* found = std::find(watch.keys, watch.keys + watch.key_count, key);
   if (found != watch.keys + watch.key_count) return found - watch.keys;
-  if (watch.key_count == kMaxKeys - 1 && key != kWildKey) return add_key(watch, kWildKey);
+  if (watch.key_count >= kMaxKeys - 1 && key != kWildKey) return add_key(watch, kWildKey);
   watch.keys[watch.key_count] = key;
   return watch.key_count++;
 }
