@@ -1,6 +1,7 @@
 """The adaptors for CuPy's device and pinned pools."""
 
 import ctypes
+import itertools
 import sys
 from types import ModuleType
 from typing import Any
@@ -18,33 +19,12 @@ def attach(cupy: ModuleType) -> None:
         _attach_pinned(cupy)
 
 
-def _device_hook(cupy: ModuleType) -> Any:
-    recorder = native.recorder()
-    pool = recorder.allotrace_pool(b"cupy", b"device", 0)
-    log_alloc, log_free, at_work = (
-        getattr(recorder, f"allotrace_pool_{name}") for name in ("alloc", "free", "at_work")
-    )
-    current_stream = cupy.cuda.get_current_stream
-
-    class Hook(cupy.cuda.MemoryHook):  # type: ignore[name-defined,misc]
-        name = "allotrace"
-
-        def alloc_preprocess(self, **_: int) -> None:
-            at_work(pool)
-
-        def alloc_postprocess(self, **_: int) -> None:
-            at_work(0)
-
-        def malloc_postprocess(self, size: int, mem_ptr: int, **_: int) -> None:
-            if size:
-                result = 0 if mem_ptr else native.OUT_OF_MEMORY
-                log_alloc(pool, mem_ptr, min(size, sys.maxsize), current_stream().ptr, result)
-
-        def free_preprocess(self, mem_ptr: int, **_: int) -> None:
-            # The block goes back to the stream that it was allocated on, and the size given here is a rounded one.
-            log_free(pool, mem_ptr, 0, native.NO_STREAM, False)
-
-    return Hook()
+def device_hook(cuda: Any) -> Any:
+    """A MemoryHook whose methods are those of native/recorder/cupy_hook.cpp."""
+    method_at = native.recorder().allotrace_cupy_method
+    method_at.argtypes, method_at.restype = [ctypes.c_int, ctypes.py_object], ctypes.py_object
+    methods = itertools.takewhile(bool, (method_at(index, cuda.get_current_stream) for index in itertools.count()))
+    return type("Hook", (cuda.MemoryHook,), {"name": "allotrace", **{method.__name__: method for method in methods}})()
 
 
 def _exported(module: ModuleType, name: str) -> tuple[int, bytes]:
@@ -62,7 +42,7 @@ def _attach_device(cupy: ModuleType) -> None:
     has_hooks, signature = _exported(hooks, "_has_memory_hooks")
     if signature != b"int (int __pyx_skip_dispatch)":
         raise UnknownVersionError("its memory hooks have changed")
-    hook, get_hooks = _device_hook(cupy), hooks.get_memory_hooks
+    hook, get_hooks = device_hook(cupy.cuda), hooks.get_memory_hooks
     add_hook = ctypes.PYFUNCTYPE(None)(lambda: get_hooks().__setitem__(hook.name, hook))
     _callbacks.append(add_hook)
     if not native.recorder().allotrace_watch_cupy(_exported(memory, "alloc")[0], has_hooks, add_hook):

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "frames.hpp"
 #include "memory_map.hpp"
@@ -126,18 +127,19 @@ void scan_parameter(Event& launch, Kernel& kernel, size_t index, const char* byt
 }
 
 void resolve(Thread& thread, PointerWord& pointer) {
-  // Padding can hold the same host address in every launch, and asking costs a system call.
+  // Padding can hold the same stray address in every launch, and asking costs a system call. An old answer is good
+  // enough for a word inside a struct; a whole parameter is asked about again unless it was the host's.
   const uint64_t page = pointer.address >> 12;
-  uint64_t& remembered = thread.host_pages[page % thread.host_pages.size()];
-  const bool was_cudas = pointer.flags;
-  pointer.flags = 0;
-  if (remembered == page && !was_cudas) {
-    pointer.memory = Memory::Pageable;
+  auto& [probed, memory] = thread.probed_pages[page % thread.probed_pages.size()];
+  const bool was_cudas = std::exchange(pointer.flags, 0);
+  if (probed == page && !was_cudas && (memory == Memory::Pageable || pointer.parameter_size > 8)) {
+    pointer.memory = memory;
   } else if (const Region region = ask_driver(pointer.address); region.memory != Memory::Unknown) {
     pointer.memory = region.memory;
     pointer.flags = pointer_flag::Unseen;
-  } else if ((pointer.memory = probe_host(pointer.address)) == Memory::Pageable) {
-    remembered = page;
+  } else {
+    probed = page;
+    pointer.memory = memory = probe_host(pointer.address);
   }
 }
 

@@ -40,7 +40,7 @@ struct Thread {
   bool owes_error = false;                            // a runtime call failed, and the error is not yet collected
 
   std::unordered_map<uint64_t, uintptr_t> next_slot;  // see native_frames.cpp
-  std::array<uint64_t, 64> host_pages{};
+  std::array<std::pair<uint64_t, Memory>, 64> probed_pages{};
 
   struct {
     int depth = 0;  // resources that are at work, the outermost of which logs
