@@ -8,7 +8,7 @@ SOURCES := pyproject.toml CMakeLists.txt $(filter allotrace/%,$(NATIVE))
 COMMA := ,
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: setup demo test test-install sanitize lint types
+.PHONY: setup demo test test-install sanitize probes lint types
 
 setup: $(VENV)/.dev
 
@@ -37,6 +37,10 @@ sanitize: setup
 	tests/sanitize.sh $(BIN)/python address,undefined tests/record tests/trace tests/analysis tests/accounts tests/replay \
 	  -k 'not given_to_free'  # that program makes a bad free on purpose
 	tests/sanitize.sh $(BIN)/python thread tests/record -k 'thread and not fork'
+
+# Needs nvcc. The result is checked in, so that nothing else does.
+probes:
+	cd allotrace/native/recorder/deep && nvcc -std=c++17 -ptx -arch=compute_75 -O3 probes.cu -o probes.ptx
 
 lint: setup types
 	$(BIN)/ruff check .
