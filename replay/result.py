@@ -22,6 +22,7 @@ class Result:
     peak_live_bytes: int = 0  # the most that the program had from it there
     peak_other_bytes: int = 0  # the most device memory there that stayed as recorded
     is_estimate: bool = False
+    is_refused: bool = False  # it was not run
     seconds: float | None = None
     allocator_seconds: float | None = None
     notices: list[str] = field(default_factory=list)

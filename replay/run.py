@@ -120,6 +120,7 @@ class Replayer:
         replayed = assemble(plan, spec, {} if refusal else outcomes, ending.last_row, self._meta(resolved, card))
         report(0.85)
         result = Result(str(mr), str(resolved), "gpu" if card else "model", replayed, notices=notices)
+        result.is_refused = bool(refusal)
         result.error, result.findings = ending.error, self._findings(replayed, ending)
         if ending.failed_row != NONE:
             result.failure = self.analysis.operation("failed", plan.trace.events.origin[ending.failed_row])

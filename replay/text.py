@@ -55,18 +55,25 @@ def _failure(result: Result) -> Text:
     return text
 
 
+def _outcome(result: Result) -> str:
+    if result.ok:
+        return "fits"
+    if result.is_refused:
+        return "refused"
+    return f"fails at event {result.failed_event}" if result.failure else "fails"
+
+
 def _table(results: Sequence[Result]) -> Text:
     is_timed = any(result.seconds is not None for result in results)
     figures = ["peak reserved", "fragmentation", *(["allocator time", "total time"] if is_timed else [])]
     rows = []
     for result in results:
-        outcome = "fits" if result.ok else f"fails at event {result.failed_event}" if result.failure else "refused"
         peak = "~" * result.is_estimate + format_bytes(result.peak_reserved_bytes)
         times = [_seconds(result.allocator_seconds), _seconds(result.seconds)] if is_timed else []
         unused = f"{result.fragmentation:.0%}" if result.ok else "-"
         verdicts = list(result.confirmed.values())
         findings = tally(result.findings) + (f" ({sum(verdicts)} of {len(verdicts)} confirmed)" if verdicts else "")
-        rows.append([printable(result.mr), result.backend, outcome, peak, unused, *times, findings])
+        rows.append([printable(result.mr), result.backend, _outcome(result), peak, unused, *times, findings])
     return plain_table(["allocator", "backend", "result", *figures, "findings"], rows, figures)
 
 

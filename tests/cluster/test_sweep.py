@@ -52,6 +52,13 @@ def test_processes_on_one_card_at_one_time_are_added_up(allotrace, tmp_path, sec
     assert (result["ok"], result["peak_reserved_bytes"]) == (ok, (60 if ok else 120) * MIB)
 
 
+@pytest.mark.parametrize(("mr", "card", "outcome"), [("cuda", "100MiB", "fails"), ("managed", "50MiB", "refused")])
+def test_the_table_tells_a_crowded_card_from_a_refusal(allotrace, tmp_path, mr, card, outcome):
+    save(tmp_path, holding(0, 60, card="shared"), holding(1, 60, card="shared"))
+    report = allotrace("replay", ".", "--backend", "model", "--mr", mr, "--device-memory", card).stdout
+    assert [mr, "model", outcome] in [line.split()[:3] for line in report.splitlines()]
+
+
 def test_fit_gives_one_pool_for_all_and_a_card_for_those_that_share_it(allotrace, tmp_path):
     save(tmp_path, holding(0, 10, card="shared"), holding(1, 10, 30, card="shared"), holding(2, 20), worker(3))
     status, report = answer(allotrace, "fit", ".", "--mr", "pool", "--mr", "cuda")
