@@ -28,6 +28,7 @@ TOOLS: dict[str, dict[str, str]] = {
     "none": {},
     "none again": {},
     "allotrace": {"ALLOTRACE": "1"},
+    "capped": {"ALLOTRACE": "1", "ALLOTRACE_MAX_SIZE": "16MiB"},
     "deep": {"ALLOTRACE": "deep"},
     "pools": {"ALLOTRACE": "pools"},
     "torch.profiler": {},

@@ -4,13 +4,17 @@ A recording holds line numbers: after moving a case's culprit, make it again wit
 """
 
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from allotrace.analysis import Analysis
 from allotrace.replay import replay
+from allotrace.trace.cut import Cut
 from allotrace.trace.loading import load_trace
+from allotrace.trace.schema import NONE, Op
 
 HERE = Path(__file__).parent
 SCORE = runpy.run_path(str(HERE / "cases" / "score.py"))
@@ -55,3 +59,32 @@ def test_a_bug_that_needs_another_allocator_is_not_claimed_of_the_recording(name
 @pytest.mark.parametrize("spec", ["managed", "pool", "async"])
 def test_a_correct_pipeline_is_correct_under_other_allocators(spec):
     assert alarms(RECORDINGS / "default" / "clean_cupy_pipeline-ok.arrow", spec) == []
+
+
+def cut_at(trace, row):
+    """What a size cap leaves when it drops the rows before this one."""
+    events, blocks = trace.events, Analysis(trace).blocks
+    is_kept = np.arange(len(trace)) >= row
+    is_kept[blocks.alloc[(blocks.free == NONE) | (blocks.free >= row)]] = True
+    is_kept[events.where(Op.STREAM_CREATE, Op.EVENT_CREATE)] = True
+    begins, ends = events.where(Op.CAPTURE_BEGIN), events.where(Op.CAPTURE_END)
+    is_kept[begins[ends >= row]] = True
+    rows = np.flatnonzero(is_kept)
+    part = trace.take(rows)
+    part.events.time = rows.astype(np.int64)  # as in a journal, no two are equal
+    names = ["time", "op", "stream", "result", "flags"]
+    slots = np.rec.fromarrays([getattr(part.events, name) for name in names], names=names)
+    cut = Cut(slots[rows < row])
+    cut.gather(slots[rows >= row])
+    is_left_out = cut.apply(slots)
+    part.events.flags, part.events.time = slots["flags"].copy(), events.time[rows]
+    part.meta = replace(part.meta, from_start=False, is_cut=True)
+    return part.take(np.flatnonzero(~is_left_out))
+
+
+@recordings("ok")
+def test_a_correct_program_draws_no_alarm_wherever_a_size_cap_cuts_it(path):
+    trace = load_trace(path)
+    rows = {*np.linspace(1, len(trace) - 1, 12).astype(int).tolist(), *(trace.events.where(Op.CAPTURE_END)[:3] - 1)}
+    found = {row: Analysis(cut_at(trace, row)).findings for row in rows}
+    assert [(row, f.kind, f.message) for row in found for f in found[row] if f.severity != "note"] == []

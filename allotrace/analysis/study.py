@@ -108,7 +108,7 @@ class Analysis:
             limits.append("The trace is incomplete: its process was killed, is still running, or lost events.")
         if not meta.ordered:
             limits.append("The trace holds blocks alone, with no copies, launches or waits, so races were not checked.")
-        elif not meta.from_start:
+        elif not meta.from_start and not meta.is_cut:
             limits.append("The recording began while the program ran. Blocks older than it were not checked.")
         for library in self.ownership.unseen_pools:
             limits.append(f"The pool of {library} has no adaptor. Races, bounds and leaks inside it were not checked.")

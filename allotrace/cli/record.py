@@ -1,5 +1,6 @@
 """`allotrace record`."""
 
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -17,10 +18,15 @@ def record(
     pools_only: Annotated[
         bool, typer.Option("--pools-only", help="Record the pools alone, and leave CUPTI to another profiler.")
     ] = False,
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Keep only the latest events, in this much disk: 2GiB, say.")
+    ] = None,
 ) -> None:
     """Record any program, C++ included. The exit status is the program's."""
     from allotrace.launcher import record_command
 
     if deep and pools_only:
         raise typer.BadParameter("--deep needs CUPTI, which --pools-only leaves alone. Choose one.")
+    if max_size is not None:
+        os.environ["ALLOTRACE_MAX_SIZE"] = max_size
     raise typer.Exit(record_command(command, output, "deep" if deep else "pools" if pools_only else "1"))

@@ -11,6 +11,7 @@ from allotrace.record.native import cupti_paths
 
 MODES = ("1", "deep", "pools")
 INJECTION = "CUDA_INJECTION64_PATH"
+SMALLEST_CAP = 2 << 20
 NOBODY = 2**31 - 1
 """The leader of a job, in which no rank may take the target for itself. No process has this pid."""
 
@@ -71,8 +72,25 @@ class Run:
             "ALLOTRACE_RUN": f"{self.name}:{self.leader}:{self.target}",
             "ALLOTRACE_CUPTI": cupti_paths(),
             "NVTX_INJECTION64_PATH": os.environ.get("NVTX_INJECTION64_PATH") or library_path("recorder"),
+            "ALLOTRACE_MAX_BYTES": _size_cap(),
             INJECTION: other_injected_tool() or library_path("recorder"),
         }
+
+
+def _size_cap() -> str:
+    """In bytes, which is all that the native recorder reads."""
+    if not (text := os.environ.get("ALLOTRACE_MAX_SIZE")):
+        return "0"
+    from allotrace.errors import UserError
+    from allotrace.units import parse_bytes
+
+    try:
+        size = parse_bytes(text)
+    except UserError as error:
+        raise UserError(f"the size cap {error}") from error
+    if 0 < size < SMALLEST_CAP:
+        raise UserError(f"the size cap must be 2MiB or more, and is {text}")
+    return str(min(size, 1 << 62))
 
 
 def _job_id() -> str:

@@ -19,7 +19,7 @@ def start() -> None:
     try:
         _start(mode)
     except Exception as error:
-        _say(f"cannot start: {error}. The program goes on, unrecorded.")
+        _say(f"cannot start: {str(error).rstrip('.')}. The program goes on, unrecorded.")
 
 
 def _say(message: str) -> None:
@@ -40,12 +40,12 @@ def _start(mode: str) -> None:
         run.target = os.path.join(run.target, "trace.arrow")
     if os.path.exists(run.target) and not os.path.isfile(run.target):
         raise ValueError(f"{run.target} is not a regular file")
-    other_tool = other_injected_tool()
+    other_tool, environment = other_injected_tool(), run.environment(mode)
     native.note("run", run.name)
     native.start(run.target, is_main=run.is_main_process(), late=False, with_cupti=mode != "pools")
     if mode == "deep" and not other_tool:
         native.recorder().allotrace_go_deep()
-    os.environ.update(run.environment(mode))
+    os.environ.update(environment)
     if other_tool and mode != "pools":
         native.notice(f"{other_tool} is attached to CUDA. Recording the pools alone, so races cannot be checked.")
     adaptors.attach()

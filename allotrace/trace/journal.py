@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from allotrace.errors import TraceError
 from allotrace.native.bridge import demangle
 from allotrace.trace import symbols
+from allotrace.trace.cut import Cut, hold_still
 from allotrace.trace.events import COLUMNS, Events
 from allotrace.trace.late_events import LateEvents
 from allotrace.trace.meta import Meta
@@ -23,10 +24,12 @@ from allotrace.trace.reader import check_ranges
 from allotrace.trace.schema import NONE, POINTER, SHAPE, Memory, Op, PointerFlag
 from allotrace.trace.slots import CHUNK_SLOTS, JOURNAL_VERSION, LAYOUTS, MAGIC, SLOT_BYTES, SlotType
 from allotrace.trace.stacks import Frame, Stack, Stacks
+from allotrace.units import format_bytes
 
 PIECE_SLOTS = 24 * CHUNK_SLOTS
 MAX_FRAMES = 512
 
+_CHUNK_BYTES = CHUNK_SLOTS * SLOT_BYTES
 _EVENT = LAYOUTS[SlotType.EVENT]
 _OWN_SOURCE = ("/allotrace/record/", "/allotrace/recording.py", "/allotrace/marks.py")
 
@@ -76,8 +79,10 @@ def glance_at(path: Path) -> Meta:
     """What a journal's start says of its process. Here, `complete` is whether its writer has stopped."""
     try:
         with path.open("rb") as file:
-            first = file.read(CHUNK_SLOTS * SLOT_BYTES)
-        header, notes = _header(path, first), defaultdict[int, bytes](bytes)
+            header, notes = _header(path, first := file.read(_CHUNK_BYTES)), defaultdict[int, bytes](bytes)
+            if header["cap"]:
+                first = first[: int(header["kept"]) * SLOT_BYTES]
+                first += os.pread(file.fileno(), _CHUNK_BYTES, int(header["first_chunk"]) * _CHUNK_BYTES)
         Piece(first).gather_texts(defaultdict(bytes), notes)
         return replace(_meta(notes), complete=bool(header["sealed"]))
     except (OSError, ValueError, TraceError):
@@ -92,7 +97,9 @@ class Journal:
         # Kept open, because another process may convert and delete the journal between our two readings.
         self._file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         weakref.finalize(self, os.close, self._file)
-        self._length, self._latest = os.fstat(self._file).st_size, 0
+        self._start = self._latest = 0
+        self._kept: Piece | None = None
+        self._cut: Cut | None = None
         self._late = LateEvents()
         try:
             self.head = self._read_head()
@@ -100,11 +107,36 @@ class Journal:
             raise TraceError(f"{path} is a corrupt journal: {error}") from error
 
     def _pieces(self) -> Iterator[Piece]:
-        for start in range(0, self._length, step := PIECE_SLOTS * SLOT_BYTES):
+        if self._kept:
+            yield self._kept
+        for start in range(self._start, self._length, step := PIECE_SLOTS * SLOT_BYTES):
             yield Piece(os.pread(self._file, min(self._length - start, step), start))
 
-    def _read_head(self) -> Trace:
+    def _read_header(self) -> Any:
         header = _header(self.path, os.pread(self._file, SLOT_BYTES, 0))
+        if header["cap"]:
+            hold_still(self._file)
+            header = _header(self.path, os.pread(self._file, SLOT_BYTES, 0))
+            self._start = int(header["first_chunk"]) * _CHUNK_BYTES
+        self._length = os.fstat(self._file).st_size
+        if header["cap"]:
+            self._read_kept(int(header["kept"]) * SLOT_BYTES)
+        return header
+
+    def _read_kept(self, length: int) -> None:
+        """Kept events reuse each other's slots, so they are in no order. A kill may leave copies of later ones."""
+        if not 0 < length <= self._start < self._length:
+            raise ValueError("its cut lies outside it")
+        kept = Piece(os.pread(self._file, length, 0))
+        later = Piece(os.pread(self._file, _CHUNK_BYTES, self._start)).records(SlotType.EVENT)
+        rows, events = np.flatnonzero(kept.types == SlotType.EVENT), kept.records(SlotType.EVENT)
+        order = np.argsort(events["time"])
+        order = order[~np.isin(events["time"][order], later["time"])]
+        self._kept = Piece(kept.slots[kept.types != SlotType.EVENT].tobytes() + kept.slots[rows[order]].tobytes())
+        self._cut = Cut(events[order])
+
+    def _read_head(self) -> Trace:
+        header = self._read_header()
         texts: dict[int, bytes] = defaultdict(bytes)
         notes: dict[int, bytes] = defaultdict(bytes)
         frames, noisy, used = [], [], defaultdict[str, list[NDArray[Any]]](list)
@@ -118,11 +150,15 @@ class Journal:
             self._latest = int(events["time"].max(initial=self._latest))
             for column in ("name", "label", "stack"):
                 used[column].append(np.unique(events[column]))
+            if piece is self._kept:
+                continue
+            if self._cut:
+                self._cut.gather(events)
             if len(filled := np.flatnonzero(piece.types)):
                 end = slots + int(filled[-1]) + 1
             slots += len(piece.types)
         # A live writer goes on, and its later events may refer to texts that we have not read.
-        self._length = end * SLOT_BYTES
+        self._length = self._start + end * SLOT_BYTES
         slot = np.concatenate(noisy)
         self._noisy = _slot_keys(slot["label"], slot)
         self._ids = {
@@ -137,6 +173,12 @@ class Journal:
         if header["error"]:
             cause = os.strerror(int(header["error"]))
             meta.notices.append(f"the journal could not grow ({cause}), and {header['lost']:,} later events were lost.")
+        if header["cap"] and header["before_cut"]:
+            meta.from_start, meta.is_cut = False, True
+            meta.notices.append(
+                f"the size cap of {format_bytes(int(header['cap']))} dropped the first {header['before_cut']:,} "
+                "events, but for the blocks, streams and ranges that they left. Findings and peaks cover the rest."
+            )
         names = [words[key] for key in self._ids["name"].tolist()]
         labels = [demangle(words[key]) for key in self._ids["label"].tolist()]
         stacks = Stacks.of(_stacks(np.concatenate(frames), words, self._ids["stack"][1:].tolist()))
@@ -147,6 +189,10 @@ class Journal:
         for piece in self._pieces():
             piece.drop_moved(self._latest)
             slots = piece.records(SlotType.EVENT)
+            if self._cut:
+                is_left_out = self._cut.apply(slots)
+                piece.types[np.flatnonzero(piece.types == SlotType.EVENT)[is_left_out]] = SlotType.EMPTY
+                slots = slots[~is_left_out]
             slots["duration"] = np.maximum(slots["duration"], 0)
             if not len(slots):
                 continue

@@ -50,6 +50,7 @@ class Meta:
     pools: list[Pool] = field(default_factory=lambda: [CUDA])
     versions: dict[str, str] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)  # allocator and rank settings
+    is_cut: bool = False  # a size cap dropped the oldest events, and kept the state that they left
 
     def device(self, index: int) -> Device:
         """The device with that index; one with default attributes if the trace does not describe it."""

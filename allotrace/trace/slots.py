@@ -41,7 +41,18 @@ WORD: Final = np.dtype(
 )
 
 LAYOUTS: Final = {
-    SlotType.HEADER: _slot(magic="S11", version="u4", started="i8", sealed="i4", error="i4", lost="i8"),
+    SlotType.HEADER: _slot(
+        magic="S11",
+        version="u4",
+        started="i8",
+        sealed="i4",
+        error="i4",
+        lost="i8",
+        cap="i8",
+        kept="u4",
+        first_chunk="u4",
+        before_cut="i8",
+    ),
     SlotType.EVENT: _slot(
         **dict.fromkeys(["op", "memory", "source_memory"], "u1"),
         **dict.fromkeys(["device", "result"], "i2"),

@@ -178,7 +178,8 @@ class OrderPass {
 
   void allocate(Row row) {
     const BlockId block = in_.target[row];
-    if (e_.stream[row] == kNone) return hazards_.allocate(block, row, {}, false);
+    // The waits that followed an older block's allocation are not in the trace.
+    if (e_.stream[row] == kNone || e_.has(row, flag::Implicit)) return hazards_.allocate(block, row, {}, false);
     const LaneId lane = lane_of(row);
     const bool is_ordered = !is_captured(row) && !e_.pool[row] && e_.has(row, flag::Async);
     hazards_.allocate(block, row, is_ordered ? timeline_.act(lane, row) : timeline_.next_on(lane), is_ordered);

@@ -35,6 +35,8 @@ Chunk::~Chunk() {
   if (getpid() == owner_) munmap(slots, kBytes);
 }
 
+void Chunk::detach() { mmap(slots, kBytes, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); }
+
 Journal::Journal(std::string path, int64_t started) : path_(std::move(path)), started_(started) {}
 
 Journal::~Journal() {
@@ -67,13 +69,15 @@ void Journal::open() {
     HeaderSlot header;
     header.started = started_;
     put(&current_->slots[used_++], header);
-    if (rename(draft.c_str(), path_.c_str())) fail(errno);
+    first_ = current_;
+    cap_ = SizeCap::from_environment(file, *reinterpret_cast<HeaderSlot*>(first_->slots));
+    if (cap_) length_ = SizeCap::kFirstChunk * Chunk::kBytes, grow(file);
+    if (!failed_ && rename(draft.c_str(), path_.c_str())) fail(errno);
   }
   if (failed_) {
     unlink(draft.c_str());
     return;
   }
-  first_ = current_;
   header_ = reinterpret_cast<HeaderSlot*>(first_->slots);
   for (const Slot& slot : waiting_) {
     if (Place place = take(1); place.slot) put(place.slot, slot);
@@ -102,7 +106,8 @@ bool Journal::grow(int file) {
   current_ = std::make_shared<Chunk>(static_cast<Slot*>(mapping));
   length_ += Chunk::kBytes;
   used_ = 0;
-  return true;
+  if (const int cause = cap_ ? cap_->make_room(file, current_) : 0) fail(cause);
+  return !failed_;
 }
 
 bool Journal::grow() {

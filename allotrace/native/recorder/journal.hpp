@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "size_cap.hpp"
 #include "slots.hpp"
 
 namespace allotrace {
@@ -23,6 +24,9 @@ class Chunk {
   explicit Chunk(Slot* slots);
   Chunk(const Chunk&) = delete;
   ~Chunk();
+
+  // From now on, a call that is still open writes to memory that nobody reads.
+  void detach();
 
   Slot* const slots;
 
@@ -83,6 +87,7 @@ class Journal {
   std::vector<Slot> waiting_;
   std::shared_ptr<Chunk> first_, current_;
   HeaderSlot* header_ = nullptr;
+  std::unique_ptr<SizeCap> cap_;
   size_t used_ = 0;
   off_t length_ = 0;
   int lock_ = -1;

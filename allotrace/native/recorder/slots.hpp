@@ -18,6 +18,11 @@ struct alignas(8) Slot {
   uint8_t bytes[kSlotBytes - 1];
 };
 
+// The slots from `kept` up to the start of `chunk` are not to be read. Both change in one store.
+struct alignas(8) Cut {
+  uint32_t kept = 0, chunk = 0;
+};
+
 struct HeaderSlot {
   SlotType type = SlotType::Header;
   char magic[11] = "allotrace\n";
@@ -26,6 +31,9 @@ struct HeaderSlot {
   int32_t sealed = 0;   // the recording was stopped in good order
   int32_t error = 0;    // the errno that cut it short
   int64_t lost = 0;     // events that came after that
+  int64_t cap = 0;      // in bytes. The rest is used only under a cap; see size_cap.hpp
+  Cut cut;
+  int64_t before_cut = 0;  // how many events there were, the kept ones included
 };
 
 struct EventSlot {
