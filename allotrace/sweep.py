@@ -88,6 +88,7 @@ def fit_notices(replayer: Replayer) -> list[str]:
     notices = ["A card also holds CUDA's context and kernels, which a trace does not show. Leave room for them."]
     if replayer.plan.requests["may_fail"].any():
         notices.append("These sizes also hold the requests that failed in the recording and that it never got over.")
+    notices += replayer.analysis.losses
     return notices + [UNKNOWN_SEQUEL] * bool(replayer.plan.ends_in_failure)
 
 

@@ -100,12 +100,17 @@ class Analysis:
         return run_rules(self)
 
     @cached_property
+    def losses(self) -> list[str]:
+        """What of the run is missing from this trace, a sentence each."""
+        losses = [notice[:1].upper() + notice[1:] for notice in self.trace.meta.notices]
+        if not self.trace.meta.complete:
+            losses.append("The trace is incomplete: its process was killed, is still running, or lost events.")
+        return losses
+
+    @cached_property
     def limits(self) -> list[str]:
         """What the checks could not see in this trace, a sentence each."""
-        meta = self.trace.meta
-        limits = [notice[:1].upper() + notice[1:] for notice in meta.notices]
-        if not meta.complete:
-            limits.append("The trace is incomplete: its process was killed, is still running, or lost events.")
+        meta, limits = self.trace.meta, list(self.losses)
         if not meta.ordered:
             limits.append("The trace holds blocks alone, with no copies, launches or waits, so races were not checked.")
         elif not meta.from_start and not meta.is_cut:

@@ -160,11 +160,12 @@ def test_nothing_is_dropped_from_under_a_reader(program):
     assert len(made) > 5000 and made == list(range(made[0], made[-1] + 1))
 
 
-def test_record_takes_the_cap_as_an_option(program):
+def test_record_takes_the_cap_and_every_report_states_it(program, allotrace):
     command = program.write(f"\n{CHURN}")
     program.env["ALLOTRACE"] = "0"
     assert program.execute(sys.executable, "-m", "allotrace", "record", "--max-size", "2MiB", *command).returncode == 0
-    assert program.trace().meta.is_cut
+    for command in ("check", "summary", "replay", "fit"):
+        assert "size cap of 2 MiB dropped" in allotrace(command, program.folder / "trace.arrow").stdout, command
 
 
 @pytest.mark.parametrize(("size", "cause"), [("lots", "'lots' is not a size"), ("1MiB", "must be 2MiB or more")])
