@@ -28,6 +28,7 @@ def claims():
     for struct, dtype in {**records, "PointerWord": slots.WORD, "Pointer": schema.POINTER}.items():
         for name, (kind, offset) in dtype.fields.items():
             member = f"shape.{name}" if struct == "ShapeSlot" and name in schema.SHAPE.names else name
+            member = {"kept": "cut.kept", "first_chunk": "cut.chunk"}.get(name, member)
             yield f"offsetof({struct}, {member}) == {offset} && sizeof({struct}{{}}.{member}) == {kind.itemsize}"
     for index, (name, dtype) in enumerate(COLUMNS.items(), 1):
         yield f"offsetof(Columns, {name}) == {8 * index} && sizeof(*Columns{{}}.{name}) == {dtype.itemsize}"
