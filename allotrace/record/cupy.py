@@ -3,13 +3,13 @@
 import ctypes
 import itertools
 import sys
-from types import ModuleType
+from types import GetSetDescriptorType, MethodDescriptorType, ModuleType
 from typing import Any
 
 from allotrace.record import native
 from allotrace.record.adaptors import UnknownVersionError, or_notice
 
-_callbacks: list[object] = []  # native code holds pointers to these
+_kept: list[object] = []  # native code holds pointers to these
 
 
 def attach(cupy: ModuleType) -> None:
@@ -27,26 +27,31 @@ def device_hook(cuda: Any) -> Any:
     return type("Hook", (cuda.MemoryHook,), {"name": "allotrace", **{method.__name__: method for method in methods}})()
 
 
-def _exported(module: ModuleType, name: str) -> tuple[int, bytes]:
-    """The address and C signature of a function that a Cython module shares with others."""
-    capsule = ctypes.py_object(module.__pyx_capi__[name])
+def _exported(module: str, name: str, signature: bytes | None = None) -> int | None:
+    """The address of a function that a Cython module shares with others; None if it lacks it or that C signature."""
+    capsule = getattr(sys.modules.get(module), "__pyx_capi__", {}).get(name)
+    if capsule is None:
+        return None
     get_name, get_pointer = ctypes.pythonapi["PyCapsule_GetName"], ctypes.pythonapi["PyCapsule_GetPointer"]
     get_name.restype, get_pointer.restype = ctypes.c_char_p, ctypes.c_void_p
-    signature = get_name(capsule)
-    return get_pointer(capsule, signature), signature
+    actual = get_name(ctypes.py_object(capsule))
+    return int(get_pointer(ctypes.py_object(capsule), actual)) if signature in (None, actual) else None
 
 
 def _attach_device(cupy: ModuleType) -> None:
     """A hook belongs to one thread, so native/recorder/cupy.cpp has ours added to each that uses the pool."""
-    hooks, memory = sys.modules["cupy.cuda.memory_hook"], sys.modules["cupy.cuda.memory"]
-    has_hooks, signature = _exported(hooks, "_has_memory_hooks")
-    if signature != b"int (int __pyx_skip_dispatch)":
+    recorder, memory = native.recorder(), cupy.cuda.memory
+    inside = _exported("cupy.cuda.memory", "alloc")
+    has_hooks = _exported("cupy.cuda.memory_hook", "_has_memory_hooks", b"int (int __pyx_skip_dispatch)")
+    get_hooks = _exported("cupy.cuda.memory_hook", "get_memory_hooks", b"PyObject *(int __pyx_skip_dispatch)")
+    hook = device_hook(cupy.cuda)
+    _kept.append(hook)
+    if not (has_hooks and get_hooks and recorder.allotrace_watch_cupy(inside, has_hooks, get_hooks, hook.name, hook)):
         raise UnknownVersionError("its memory hooks have changed")
-    hook, get_hooks = device_hook(cupy.cuda), hooks.get_memory_hooks
-    add_hook = ctypes.PYFUNCTYPE(None)(lambda: get_hooks().__setitem__(hook.name, hook))
-    _callbacks.append(add_hook)
-    if not native.recorder().allotrace_watch_cupy(_exported(memory, "alloc")[0], has_hooks, add_hook):
-        raise UnknownVersionError("its memory hooks have changed")
+    get_stream = _exported("cupy_backends.cuda.stream", "get_current_stream_ptr", b"intptr_t (void)")
+    malloc, address = memory.MemoryPool.malloc, getattr(memory.PooledMemory, "ptr", None)
+    if get_stream and isinstance(malloc, MethodDescriptorType) and isinstance(address, GetSetDescriptorType):
+        recorder.allotrace_add_cupy_shortcuts(inside, malloc, memory.PooledMemory, address, get_stream)
 
 
 def _attach_pinned(cupy: ModuleType) -> None:

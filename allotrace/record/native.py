@@ -3,7 +3,7 @@
 import ctypes
 import os
 import sys
-from ctypes import c_char_p, c_int, c_int64, c_uint64, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_uint64, c_void_p, py_object
 from functools import cache
 
 from allotrace.native import library_path
@@ -21,7 +21,8 @@ _SIGNATURES: dict[str, list[type]] = {
     "pool_free": [c_int, c_uint64, c_uint64, c_int64, c_int],
     "watch_torch": [c_void_p, c_void_p],
     "watch_torch_pinned": [c_void_p],
-    "watch_cupy": [c_void_p, c_void_p, c_void_p],
+    "watch_cupy": [c_void_p, c_void_p, c_void_p, py_object, py_object],
+    "add_cupy_shortcuts": [c_void_p, py_object, py_object, py_object, c_void_p],
 }
 _PATH_MAX = 4096
 

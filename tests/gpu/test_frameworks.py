@@ -49,6 +49,36 @@ def test_every_pool_on_every_thread_in_any_order_of_imports(program, order):
     assert trace.meta.notices == []
 
 
+def test_a_cupy_block_is_logged_once_whichever_way_it_comes_and_goes(program):
+    trace = program.record("""
+        import cupy, numpy
+        pool, seen = cupy.get_default_memory_pool(), []
+        class Theirs(cupy.cuda.MemoryHook):
+            name = "theirs"
+            def malloc_postprocess(self, size, **_): seen.append(size)
+            def free_preprocess(self, mem_size, **_): seen.append(-mem_size)
+        pool.malloc(1), pool.malloc(size=2), pool.malloc(numpy.int64(3)), pool.malloc(0)
+        pool.malloc(4).mem.free()
+        with Theirs():
+            pool.malloc(5)
+        with cupy.cuda.Stream():
+            pool.malloc(6)
+        assert seen == [5, -512]
+        pool.set_limit(size=1 << 20)
+        try:
+            pool.malloc(2 << 20)
+        except cupy.cuda.memory.OutOfMemoryError:
+            pass
+    """)
+    events, pool = trace.events, [str(pool) for pool in trace.meta.pools].index("cupy device")
+    allocs, frees = (rows[events.pool[rows] == pool] for rows in (events.where(Op.ALLOC), events.where(Op.FREE)))
+    assert (events.size[allocs].tolist(), events.result[allocs].tolist()) == ([*range(1, 7), 2 << 20], [0] * 6 + [2])
+    assert sorted(events.address[frees]) == sorted(events.address[allocs[:6]])
+    assert (events.stream[allocs] == events.stream[allocs[0]]).tolist() == [True] * 5 + [False, True]
+    slabs = events.where(Op.ALLOC)[events.pool[events.where(Op.ALLOC)] == 0]
+    assert events.within[slabs].tolist() == [pool] * 4
+
+
 def test_recording_after_cuda_is_in_use(program):
     source = """
         import allotrace, cupy, torch

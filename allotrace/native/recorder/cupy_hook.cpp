@@ -1,29 +1,12 @@
-// The methods of our CuPy MemoryHook. CuPy calls four for each array, so in Python they would cost more than all the
-// rest of recording. This library does not link to Python, and finds its functions at run time.
-#include <Python.h>
-#include <dlfcn.h>
+// The methods of our CuPy MemoryHook.
+#include "cupy.hpp"
 
-#include "pools.hpp"
-
-namespace allotrace {
-namespace {
-
-#define PYTHON(name) decltype(&::name) name = reinterpret_cast<decltype(&::name)>(dlsym(RTLD_DEFAULT, #name))
-
-struct Python {
-  PYTHON(Py_IncRef);
-  PYTHON(Py_DecRef);
-  PYTHON(PyCMethod_New);
-  PYTHON(PyErr_Clear);
-  PYTHON(PyLong_AsUnsignedLongLongMask);
-  PYTHON(PyObject_CallNoArgs);
-  PYTHON(PyObject_GetAttr);
-  PYTHON(PyUnicode_InternFromString);
-  PyObject* none = static_cast<PyObject*>(dlsym(RTLD_DEFAULT, "_Py_NoneStruct"));
-  PyObject* ptr = PyUnicode_InternFromString("ptr");
-};
+namespace allotrace::cupy {
 
 const Python* python;
+
+namespace {
+
 int16_t pool;
 Name allocate_name("cupy allocate"), free_name("cupy free");
 
@@ -42,28 +25,19 @@ struct Keywords {
   }
 };
 
-std::optional<const void*> stream_from(PyObject* get_current_stream) {
+std::optional<uint64_t> stream_from(PyObject* get_current_stream) {
   PyObject* stream = python->PyObject_CallNoArgs(get_current_stream);
-  PyObject* handle = stream ? python->PyObject_GetAttr(stream, python->ptr) : nullptr;
-  std::optional<const void*> found;
-  if (handle) found = reinterpret_cast<const void*>(python->PyLong_AsUnsignedLongLongMask(handle));
-  python->Py_DecRef(handle);
+  const auto handle = python->word(stream ? python->PyObject_GetAttr(stream, python->ptr) : nullptr);
   python->Py_DecRef(stream);
-  return found;
+  return handle;
 }
 
 void allocated(PyObject* get_current_stream, const Keywords& given) {
-  PoolCall call{pool, allocate_name, given["mem_ptr"], given["size"], {}};
-  if (!call.size || !Recorder::get().is_on()) return;
-  call.stream = stream_from(get_current_stream);
-  hook([&](Thread& thread) { log_pool_alloc(thread, call, call.address ? 0 : 2); });
+  const uint64_t size = given["size"];
+  if (size && Recorder::get().is_on()) log_malloc(given["mem_ptr"], size, stream_from(get_current_stream));
 }
 
-// The block goes back to the stream that it was allocated on, and the size given here is a rounded one.
-void freeing(PyObject*, const Keywords& given) {
-  hook([&](Thread& thread) { log_pool_event(thread, Op::Free, {pool, free_name, given["mem_ptr"], 0, {}}); });
-}
-
+void freeing(PyObject*, const Keywords& given) { log_free(given["mem_ptr"]); }
 void growing(PyObject*, const Keywords&) { Thread::get().within = pool; }
 void grown(PyObject*, const Keywords&) { Thread::get().within = 0; }
 void nothing(PyObject*, const Keywords&) {}
@@ -85,7 +59,18 @@ PyMethodDef methods[] = {method<growing>("alloc_preprocess"),  method<grown>("al
 
 }  // namespace
 
-// One of the methods, or None after the last. Called with the GIL held.
+void log_malloc(uint64_t address, uint64_t size, std::optional<uint64_t> stream) {
+  PoolCall call{pool, allocate_name, address, size, {}};
+  if (stream) call.stream = reinterpret_cast<const void*>(*stream);
+  hook([&](Thread& thread) { log_pool_alloc(thread, call, address ? 0 : 2); });
+}
+
+// The block goes back to the stream that it was allocated on, and CuPy knows only its rounded size.
+void log_free(uint64_t address) {
+  hook([&](Thread& thread) { log_pool_event(thread, Op::Free, {pool, free_name, address, 0, {}}); });
+}
+
+// One of the methods, or None after the last.
 ALLOTRACE_EXPORT PyObject* allotrace_cupy_method(int index, PyObject* get_current_stream) {
   if (!python) python = new Python, pool = Recorder::get().pool("cupy", "device");
   if (static_cast<size_t>(index) < std::size(methods)) {
@@ -95,4 +80,4 @@ ALLOTRACE_EXPORT PyObject* allotrace_cupy_method(int index, PyObject* get_curren
   return python->none;
 }
 
-}  // namespace allotrace
+}  // namespace allotrace::cupy
