@@ -22,8 +22,12 @@ void allocate_and_free(uint64_t address, uint64_t size) {
   for (int is_exit : {0, 1}) fake_callback(kDriver, kFree, is_exit, &address, 0);
 }
 
+// Their frames are of one size, so only a return address tells their stacks apart.
+void odd(uint64_t address, uint64_t size) { allocate_and_free(address, size); }
+void even(uint64_t address, uint64_t size) { allocate_and_free(address, size); }
+
 void work(uint64_t thread, int blocks) {
-  for (int size = 1; size <= blocks; ++size) allocate_and_free((thread + 1) << 40, size);  // the caller
+  for (int size = 1; size <= blocks; ++size) (size % 2 ? odd : even)((thread + 1) << 40, size);  // the caller
 }
 
 int main(int, char** arguments) {

@@ -41,6 +41,13 @@ def test_a_cpp_program_has_its_files_and_lines(program, client):
         assert (str(CLIENT), line, "work(unsigned long, int)", str(client)) in trace.stack(row)
 
 
+def test_two_callers_at_one_depth_keep_their_own_stacks(program, client):
+    program.execute(*RECORD, "--", client, "1", "6")
+    trace = program.trace()
+    callers = [{frame.function.partition("(")[0] for frame in trace.stack(row)} for row in trace.events.where(Op.ALLOC)]
+    assert [names & {"odd", "even"} for names in callers] == [{"odd"}, {"even"}] * 3
+
+
 def test_sixteen_threads_with_no_gil(program, client):
     assert program.execute(*RECORD, "--", client, "16", "5000").returncode == 0
     events = program.trace().events

@@ -53,10 +53,9 @@ Kernel describe(CUfunction function, const char* symbol, std::string& name) {
 
 // These libraries pass pointers that lie before or after their block, or that the kernel never follows.
 bool is_called_by_vendor(Thread& thread) {
-  NativeFrames frames;
-  frames.read(thread);
+  const NativePath& frames = native_path(thread);
   for (size_t i = 0; i < std::min<size_t>(frames.count, 24); ++i) {
-    const auto module = module_at(frames.addresses[i]);
+    const auto module = module_at(frames[i]);
     const std::string name = module ? module->file_name() : "";
     for (const char* library :
          {"libcublas", "libcudnn", "libcudss", "libcufft", "libcufile", "libcurand", "libcusolver", "libcusparse",

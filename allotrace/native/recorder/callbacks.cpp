@@ -27,12 +27,10 @@ void attribute(Thread& thread, OpenCall& call, bool failed) {
   const Op op = call.events[0].op;
   const bool wants_native = failed || op == Op::Alloc || (op == Op::Copy && deep::is_enabled());
   if (!owner.has_stack || (wants_native && !owner.has_native_frames)) {
-    NativeFrames native;
     const bool ask_who = !thread.within && may_be_allocators(op) && has_allocator_code();
-    if (ask_who) native.read(thread);
-    owner.within = ask_who ? allocator_in(native) : allocator_at_work(thread);
-    owner.stack =
-        capture_stack(thread, wants_native ? Native::Always : Native::IfNoPython, ask_who ? &native : nullptr);
+    const NativePath* native = ask_who ? &native_path(thread) : nullptr;
+    owner.within = native ? allocator_in(*native) : allocator_at_work(thread);
+    owner.stack = capture_stack(thread, wants_native ? Native::Always : Native::IfNoPython, native);
     owner.has_stack = true;
     owner.has_native_frames = wants_native;
   }

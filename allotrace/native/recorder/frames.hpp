@@ -25,13 +25,8 @@ size_t python_frames(PythonFrame* frames);
 SourceLine source_of(const PythonFrame& frame);
 bool is_in_interpreter_loop(uintptr_t address);
 
-// Return addresses, innermost first, as far as the innermost Python frame.
-struct NativeFrames {
-  uintptr_t addresses[kMaxNativeFrames];
-  size_t count = 0;
-
-  void read(Thread& thread);
-};
+// Valid until the next call on this thread.
+const NativePath& native_path(Thread& thread);
 
 inline uint64_t mix(uint64_t hash, uint64_t value) {
   hash = (hash ^ value) * 0x9E3779B97F4A7C15;
@@ -40,7 +35,7 @@ inline uint64_t mix(uint64_t hash, uint64_t value) {
 
 enum class Native { IfNoPython, Always, Never };
 
-// The id of the calling thread's stack. `native` may hold frames that have been read already.
-int32_t capture_stack(Thread& thread, Native wanted, const NativeFrames* native = nullptr);
+// The id of the calling thread's stack. `native` is its native part, if that has been read already.
+int32_t capture_stack(Thread& thread, Native wanted, const NativePath* native = nullptr);
 
 }  // namespace allotrace

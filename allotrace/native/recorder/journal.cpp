@@ -134,6 +134,9 @@ Place Journal::take(size_t count) {
   }
   if (used_ + count > Chunk::kSlots && !grow()) return {};
   used_ += count;
+  // The next lock would wait for stores that missed the cache. A prefetch past the mapping is ignored.
+  const auto ahead = reinterpret_cast<uintptr_t>(current_->slots + used_) + 2 * kSlotBytes;
+  for (size_t line = 0; line < 3; ++line) __builtin_prefetch(reinterpret_cast<void*>(ahead + 64 * line), 1);
   return {current_, &current_->slots[used_ - count], count};
 }
 

@@ -88,9 +88,9 @@ void set_allocator_code(Span code, int16_t pool) {
 
 bool has_allocator_code() { return allocator_code_pool.load(std::memory_order_acquire); }
 
-int16_t allocator_in(const NativeFrames& frames) {
-  const auto is_allocators = [](uintptr_t address) { return allocator_code.holds(address); };
-  return std::any_of(frames.addresses, frames.addresses + frames.count, is_allocators) ? allocator_code_pool.load() : 0;
+int16_t allocator_in(const NativePath& path) {
+  const auto is_allocators = [](const NativePath::Return& each) { return allocator_code.holds(each.address); };
+  return std::any_of(path.returns.begin(), path.returns.end(), is_allocators) ? allocator_code_pool.load() : 0;
 }
 
 }  // namespace allotrace

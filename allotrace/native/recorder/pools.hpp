@@ -44,7 +44,7 @@ int16_t allocator_at_work(const Thread& thread);
 // For an allocator that cannot be wrapped: CUDA calls that come from this code are its own.
 void set_allocator_code(Span code, int16_t pool);
 bool has_allocator_code();
-int16_t allocator_in(const NativeFrames& frames);
+int16_t allocator_in(const NativePath& path);
 
 // Hooks the RMM resources of any binary loaded since last time. Returns whether a pool's type has been hooked.
 bool look_for_new_resources();

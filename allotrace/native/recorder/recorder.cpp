@@ -41,6 +41,14 @@ int64_t clock_ns(clockid_t clock) {
   return now.tv_sec * int64_t{1000000000} + now.tv_nsec;
 }
 
+// Word by word: a copy of unknown length compiles to an instruction that takes longer to start than these to finish.
+PointersSlot pointers_slot(uint32_t back, const PointerWord* words, size_t left) {
+  static_assert(PointersSlot::kCapacity == 5);
+  const auto at = [&](size_t index) { return index < left ? words[index] : PointerWord{}; };
+  const uint8_t count = std::min(PointersSlot::kCapacity, left);
+  return {SlotType::Pointers, count, back, {at(0), at(1), at(2), at(3), at(4)}};
+}
+
 }  // namespace
 
 Recorder& Recorder::get() {
@@ -232,11 +240,8 @@ void Recorder::write(Event& event, const Lock&) {
   }
   Slot* const slot = event.place.slot;
   for (size_t i = 0; i < pointer_slots; ++i) {
-    PointersSlot pointers;
-    pointers.back = i + 1;
-    pointers.count = std::min(PointersSlot::kCapacity, event.pointers.size() - i * PointersSlot::kCapacity);
-    std::copy_n(event.pointers.begin() + i * PointersSlot::kCapacity, pointers.count, pointers.words);
-    Journal::put(slot + 1 + i, pointers);
+    const size_t first = i * PointersSlot::kCapacity;
+    Journal::put(slot + 1 + i, pointers_slot(i + 1, &event.pointers[first], event.pointers.size() - first));
   }
   if (event.shape) Journal::put(slot + count - 1, ShapeSlot{SlotType::Shape, uint32_t(count - 1), *event.shape});
   // A kill before the erase leaves the call twice, so the old copy names the time of the new one for the reader.

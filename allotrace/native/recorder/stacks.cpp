@@ -59,22 +59,12 @@ int32_t add(uint64_t hash, int32_t parent, const Described& frame, Epoch epoch) 
   return entry->second;
 }
 
-}  // namespace
-
-int32_t capture_stack(Thread& thread, Native wanted, const NativeFrames* given) {
-  PythonFrame python[kMaxPythonFrames];
-  const size_t python_count = python_frames(python);
-  NativeFrames own;
-  const bool with_native = wanted == Native::Always || (wanted == Native::IfNoPython && !python_count);
-  if (with_native && !given) own.read(thread);
-  const NativeFrames& native = with_native && given ? *given : own;
-
+int32_t intern(const PythonFrame* python, size_t python_count, const NativePath* native, Epoch epoch) {
   // Outermost first, so that stacks share the frames they have in common.
-  const size_t count = python_count + native.count;
+  const size_t count = python_count + (native ? native->count : 0);
   uint64_t hashes[kMaxPythonFrames + kMaxNativeFrames], hash = 0;
   for (size_t i = 0; i < count; ++i) {
-    hashes[i] = hash =
-        mix(hash, i < python_count ? python[python_count - 1 - i].identity : native.addresses[count - 1 - i]);
+    hashes[i] = hash = mix(hash, i < python_count ? python[python_count - 1 - i].identity : (*native)[count - 1 - i]);
   }
   size_t have = count;
   std::optional<int32_t> id;
@@ -82,10 +72,25 @@ int32_t capture_stack(Thread& thread, Native wanted, const NativeFrames* given) 
   int32_t stack = id.value_or(kNone);
   for (size_t i = have; i < count; ++i) {
     const Described frame =
-        i < python_count ? describe(python[python_count - 1 - i]) : describe(native.addresses[count - 1 - i]);
-    stack = add(hashes[i], stack, frame, thread.epoch);
+        i < python_count ? describe(python[python_count - 1 - i]) : describe((*native)[count - 1 - i]);
+    stack = add(hashes[i], stack, frame, epoch);
   }
   return stack;
+}
+
+}  // namespace
+
+int32_t capture_stack(Thread& thread, Native wanted, const NativePath* native) {
+  PythonFrame python[kMaxPythonFrames];
+  const size_t python_count = python_frames(python);
+  const bool with_native = wanted == Native::Always || (wanted == Native::IfNoPython && !python_count);
+  native = !with_native ? nullptr : native ? native : &native_path(thread);
+
+  uint64_t hash = mix(1, native ? native->hash : 0);
+  for (size_t i = 0; i < python_count; ++i) hash = mix(hash, python[i].identity);
+  auto& recent = thread.recent_stacks[hash % thread.recent_stacks.size()];
+  if (recent.first != hash) recent = {hash, intern(python, python_count, native, thread.epoch)};
+  return recent.second;
 }
 
 }  // namespace allotrace

@@ -34,6 +34,7 @@ Thread& Thread::get() {
     thread.id = syscall(SYS_gettid);
     thread.calls = {};
     thread.depth = 0;
+    thread.recent_stacks = {};
     thread.context = nullptr;
     thread.legacy_streams.clear();
     thread.own_streams.clear();

@@ -4,6 +4,7 @@
 #include <array>
 #include <exception>
 
+#include "native_path.hpp"
 #include "recorder.hpp"
 
 namespace allotrace {
@@ -39,7 +40,8 @@ struct Thread {
   std::pair<Op, int32_t> not_ready{Op::Call, kNone};  // the query that this thread is spinning on
   bool owes_error = false;                            // a runtime call failed, and the error is not yet collected
 
-  std::unordered_map<uint64_t, uintptr_t> next_slot;  // see native_frames.cpp
+  NativePaths paths;
+  std::array<std::pair<uint64_t, int32_t>, 256> recent_stacks{};  // hash and id, to spare the lock
   std::array<std::pair<uint64_t, Memory>, 64> probed_pages{};
 
   struct {
