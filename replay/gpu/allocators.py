@@ -1,6 +1,8 @@
 """The real allocators behind one interface. A stream is a driver handle, and 0 is the default stream."""
 
+import ctypes
 import os
+from pathlib import Path
 from typing import Any, Protocol
 
 from allotrace.replay.recipes import rmm_constructor, torch_setting
@@ -9,6 +11,9 @@ from allotrace.replay.spec import Spec
 
 
 class Allocator(Protocol):
+    c_functions: tuple[Any, Any] | None
+    """Its allocate and deallocate for the native loop, if it has any."""
+
     def stream(self, handle: int) -> Any:
         """The library's own object for a stream."""
 
@@ -68,6 +73,12 @@ class Rmm:
                 self._limiter = resource = rmm.mr.LimitingResourceAdaptor(resource, limit)
         # Bound here, so that a timed call goes straight to RMM.
         self.allocate, self.deallocate = resource.allocate, resource.deallocate
+        # RMM ships two C functions, meant for PyTorch, that serve from the current resource.
+        self.c_functions: tuple[Any, Any] | None = None
+        if paths := [path for root in rmm.__path__ for path in Path(root).glob("librmm/_torch_allocator.so")]:
+            rmm.mr.set_current_device_resource(resource)
+            library = ctypes.CDLL(str(paths[0]))
+            self.c_functions = library.allocate, library.deallocate
 
     def stream(self, handle: int) -> Any:
         return self._wrap(_Handle(handle))
@@ -80,6 +91,8 @@ class Rmm:
 
 
 class CuPy:
+    c_functions: tuple[Any, Any] | None = None
+
     def __init__(self, spec: Spec, limit: int | None) -> None:
         os.environ.pop("CUPY_GPU_MEMORY_LIMIT", None)
         import cupy
@@ -116,6 +129,8 @@ class CuPy:
 
 
 class Torch:
+    c_functions: tuple[Any, Any] | None = None
+
     def __init__(self, spec: Spec, limit: int | None) -> None:
         for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING"):
             os.environ.pop(name, None)

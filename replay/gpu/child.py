@@ -11,7 +11,7 @@ import numpy as np
 
 from allotrace.replay.gpu.allocators import make_allocator, reason_for
 from allotrace.replay.gpu.device import CudaError, Device
-from allotrace.replay.gpu.performer import Performer, each_step
+from allotrace.replay.gpu.performer import Performer
 from allotrace.replay.gpu.prover import Prover, Race
 from allotrace.replay.gpu.script import Action
 from allotrace.replay.requests import Reason
@@ -19,8 +19,12 @@ from allotrace.replay.spec import parse_spec
 from allotrace.trace.schema import NONE
 
 
-def carry_out(folder: Path, device: Device, stamp: Callable[[int], object]) -> dict[str, Any]:
-    """`stamp` marks the calls that follow with a step's number; one past the last stands for building the allocator."""
+def carry_out(folder: Path, device: Device, stamp: Callable[[int], object] | None = None) -> dict[str, Any]:
+    """`stamp`, a ctypes function, marks the calls that follow with a step's number.
+
+    One past the last stands for building the allocator.
+    """
+    mark = stamp or int
     orders = json.loads((folder / "orders.json").read_text())
     spec, limit = parse_spec(orders["mr"]), orders["limit"]
     steps = np.load(folder / "steps.npy", mmap_mode="r")
@@ -32,7 +36,7 @@ def carry_out(folder: Path, device: Device, stamp: Callable[[int], object]) -> d
     def free_bytes(used: int) -> int:
         return max(orders["card_bytes"] - used, 0) if orders["card_bytes"] else device.free_bytes()
 
-    stamp(len(steps))
+    mark(len(steps))
     try:
         allocator = make_allocator(spec, limit)
         device.sync()
@@ -40,31 +44,29 @@ def carry_out(folder: Path, device: Device, stamp: Callable[[int], object]) -> d
         failures.append((NONE, reason_for(error, spec, limit), free_bytes(0)))
         return answer
     finally:
-        stamp(NONE)
-    performer = (Prover if orders["race"] else Performer)(device, allocator, np.load(folder / "touches.npy"), addresses)
+        mark(NONE)
+    touches = np.load(folder / "touches.npy")
+    performer = (Prover if orders["race"] else Performer)(device, allocator, steps, touches, addresses, position, stamp)
     performer.card_bytes = orders["card_bytes"]
     if isinstance(performer, Prover):
         performer.watch(Race(*orders["race"]))
 
-    cuda_pool, wants_pool, place = None, spec.base == "async", position.data
+    cuda_pool, wants_pool, place, count = None, spec.base == "async", position.data, len(steps)
     began = perf_counter()
-    for index, step in enumerate(each_step(steps)):
-        place[0] = index
-        stamp(index)
+    while (index := place[0] + 1) < count and not performer.is_finished():
         try:
-            performer.perform(step)
+            performer.advance(index, index + 1 if wants_pool else count)
         except MemoryError as error:
+            step = performer.step(place[0])
             if step.action not in (Action.ALLOCATE, Action.HOLD):
                 raise
             reason = reason_for(error, spec, limit) if step.action == Action.ALLOCATE else Reason.CARD_FULL
             failures.append((step.block, reason, free_bytes(allocator.limited_bytes() + performer.held_bytes)))
             if not step.switch:
                 break
-        if wants_pool and step.action == Action.ALLOCATE and addresses[step.block]:
+        if wants_pool and (step := performer.step(index)).action == Action.ALLOCATE and addresses[step.block]:
             cuda_pool, wants_pool = device.pool_of(int(addresses[step.block])), False
-        if performer.is_finished():
-            break
-    stamp(NONE)
+    mark(NONE)
     device.sync()
     answer |= {"seconds": perf_counter() - began, "allocator_seconds": performer.allocator_ns / 1e9}
     if cuda_pool is not None:
@@ -75,7 +77,7 @@ def carry_out(folder: Path, device: Device, stamp: Callable[[int], object]) -> d
 
 
 def main() -> None:
-    stamp: Callable[[int], object] = int
+    stamp: Callable[[int], object] | None = None
     if os.environ.get("ALLOTRACE") == "1":
         from allotrace.record.native import recorder
 
@@ -83,7 +85,7 @@ def main() -> None:
     try:
         answer = carry_out(Path(), Device(), stamp)
     except (CudaError, MemoryError, RuntimeError) as error:
-        stamp(NONE)
+        (stamp or int)(NONE)
         answer = {"crash": str(error).strip().partition("\n")[0] or type(error).__name__}
     Path("answer.json").write_text(json.dumps(answer))
     # Tearing the libraries down is slow, and the parent reads the recorder's journal as it is.

@@ -17,6 +17,13 @@ def _checked(answer: Sequence[Any]) -> Any:
     return answer[-1]
 
 
+def check_result(result: int) -> None:
+    """For a call that was made from native code."""
+    from cuda.bindings import driver
+
+    _checked([driver.CUresult(result)])
+
+
 class Device:
     def __init__(self) -> None:
         from cuda.bindings import driver
@@ -34,6 +41,12 @@ class Device:
         for name in names:
             self.launch(name, 0, [])
         self.sync()
+
+    def c_function(self, name: str) -> Any:
+        return ctypes.CDLL("libcuda.so.1")[name]
+
+    def kernel(self, name: str) -> int:
+        return int(self._kernels[name])
 
     def launch(self, kernel: str, stream: int, arguments: list[int], threads: int = 1) -> None:
         self._words[:] = arguments + [0] * (TOUCHED - len(arguments))
@@ -53,9 +66,6 @@ class Device:
 
     def free(self, address: int) -> None:
         _checked(self._driver.cuMemFree(address))
-
-    def copy(self, target: int, source: int, size: int, stream: int) -> None:
-        _checked(self._driver.cuMemcpyAsync(target, source, size, stream))
 
     def memset(self, target: int, size: int, stream: int) -> None:
         _checked(self._driver.cuMemsetD8Async(target, 0, size, stream))
@@ -77,20 +87,11 @@ class Device:
     def new_event(self) -> int:
         return int(_checked(self._driver.cuEventCreate(self._driver.CUevent_flags.CU_EVENT_DISABLE_TIMING.value)))
 
-    def destroy_event(self, event: int) -> None:
-        _checked(self._driver.cuEventDestroy(event))
-
     def record(self, event: int, stream: int) -> None:
         _checked(self._driver.cuEventRecord(event, stream))
 
-    def wait(self, stream: int, event: int) -> None:
-        _checked(self._driver.cuStreamWaitEvent(stream, event, 0))
-
     def is_done(self, event: int) -> bool:
         return int(self._driver.cuEventQuery(event)[0]) != 600
-
-    def sync_event(self, event: int) -> None:
-        _checked(self._driver.cuEventSynchronize(event))
 
     def sync(self, stream: int | None = None) -> None:
         _checked(self._driver.cuCtxSynchronize() if stream is None else self._driver.cuStreamSynchronize(stream))

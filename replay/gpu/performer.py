@@ -1,22 +1,17 @@
-"""Carries out a script's steps on a device."""
+"""Carries out a script's steps on a device: the frequent ones in the native loop, and the rest here."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import perf_counter_ns
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.replay.gpu.allocators import Allocator
 from allotrace.replay.gpu.device import Device
+from allotrace.replay.gpu.loop import Loop
 from allotrace.replay.gpu.script import Action
 from allotrace.trace.schema import NONE
-from allotrace.units import MIB
-
-SCRATCH_BYTES: Final = 16 * MIB
-"""A pinned buffer stands for the far side of a copy, so no longer copy than this leaves the device."""
-
-_STEPS_AT_ONCE: Final = 1 << 14
 
 
 class Step(NamedTuple):
@@ -35,22 +30,46 @@ class Step(NamedTuple):
 
 class Performer:
     def __init__(
-        self, device: Device, allocator: Allocator, touches: NDArray[np.void], addresses: NDArray[np.uint64]
+        self,
+        device: Device,
+        allocator: Allocator,
+        steps: NDArray[np.void],
+        touches: NDArray[np.void],
+        addresses: NDArray[np.uint64],
+        position: NDArray[np.int64],
+        stamp: Callable[[int], object] | None = None,
     ) -> None:
-        """`addresses` receives each request's block."""
+        """`addresses` receives each request's block. `position[0]` and `stamp` are told of each step as it begins."""
         self.device, self.allocator, self.touches = device, allocator, touches
-        self.addresses = addresses.data
-        self.allocator_ns = 0
+        self.addresses, self.position = addresses.data, position.data
         self.held_bytes = 0
         self.card_bytes: int | None = None
         """The size of the card that is asked about, if it is not this one."""
         self.handles = {NONE: 0}
+        self._steps, self._stamp, self._allocator_ns = np.asarray(steps), stamp, 0
         self._streams: dict[int, Any] = {NONE: allocator.stream(0)}
-        self._events: dict[int, int] = {}
-        self._scratch = device.malloc_pinned(SCRATCH_BYTES)
-        self._actions: list[Callable[[Step], None]] = [getattr(self, action.name.lower()) for action in Action]
+        self._loop = Loop(device, allocator, (steps, touches, addresses, position), stamp)
+        self._is_native = np.isin(steps["action"], list(self._loop.actions)).data
+        self._actions: dict[int, Callable[[Step], None]] = {
+            action: getattr(self, action.name.lower()) for action in Action if action not in self._loop.actions
+        }
 
-    def perform(self, step: Step) -> None:
+    @property
+    def allocator_ns(self) -> int:
+        return self._allocator_ns + self._loop.allocator_ns
+
+    def step(self, index: int) -> Step:
+        return Step._make(self._steps.item(index))
+
+    def advance(self, start: int, stop: int) -> None:
+        """Do the step at `start`, and perhaps more before `stop`. The position says how far that went."""
+        if self._is_native[start]:
+            self._loop.run(start, stop)
+            return
+        self.position[0] = start
+        if self._stamp:
+            self._stamp(start)
+        step = self.step(start)
         self._actions[step.action](step)
 
     def is_finished(self) -> bool:
@@ -60,7 +79,7 @@ class Performer:
         allocate, size, stream = self.allocator.allocate, step.size, self._streams[step.stream]
         began = perf_counter_ns()
         address = allocate(size, stream)
-        self.allocator_ns += perf_counter_ns() - began
+        self._allocator_ns += perf_counter_ns() - began
         self.addresses[step.block] = address
 
     def release(self, step: Step) -> None:
@@ -68,7 +87,7 @@ class Performer:
             deallocate, size, stream = self.allocator.deallocate, step.size, self._streams[step.stream]
             began = perf_counter_ns()
             deallocate(address, size, stream)
-            self.allocator_ns += perf_counter_ns() - began
+            self._allocator_ns += perf_counter_ns() - began
 
     def trim(self, step: Step) -> None:
         self.allocator.trim()
@@ -87,61 +106,18 @@ class Performer:
     def create_stream(self, step: Step) -> None:
         self.handles[step.stream] = handle = self.device.new_stream(step.switch)
         self._streams[step.stream] = self.allocator.stream(handle)
+        self._loop.set_stream(step.stream, handle)
 
     def destroy_stream(self, step: Step) -> None:
         del self._streams[step.stream]
+        self._loop.set_stream(step.stream, 0)
         self.device.destroy_stream(self.handles.pop(step.stream))
-
-    def sync_stream(self, step: Step) -> None:
-        self.device.sync(self.handles[step.stream])
-
-    def record(self, step: Step) -> None:
-        if step.other not in self._events:
-            self._events[step.other] = self.device.new_event()
-        self.device.record(self._events[step.other], self.handles[step.stream])
-
-    # An event that was never recorded, or has been destroyed, holds nothing back.
-    def wait(self, step: Step) -> None:
-        if step.other in self._events:
-            self.device.wait(self.handles[step.stream], self._events[step.other])
-
-    def sync_event(self, step: Step) -> None:
-        if step.other in self._events:
-            self.device.sync_event(self._events[step.other])
-
-    def destroy_event(self, step: Step) -> None:
-        if step.other in self._events:
-            self.device.destroy_event(self._events.pop(step.other))
-
-    def sync_device(self, step: Step) -> None:
-        self.device.sync()
-
-    def copy(self, step: Step) -> None:
-        target, source = self._at(step.block, step.offset), self._at(step.other, step.other_offset)
-        if step.size and (target or source):
-            size = step.size if target and source else min(step.size, SCRATCH_BYTES)
-            self.device.copy(target or self._scratch, source or self._scratch, size, self.handles[step.stream])
-        if step.switch:
-            self.sync_stream(step)
-
-    def memset(self, step: Step) -> None:
-        if step.size and (target := self._at(step.block, step.offset)):
-            self.device.memset(target, step.size, self.handles[step.stream])
 
     def prefetch(self, step: Step) -> None:
         if step.size and (target := self._at(step.block, step.offset)):
             self.device.prefetch(target, step.size, step.switch, self.handles[step.stream])
 
-    def launch(self, step: Step) -> None:
-        touched = [self._at(*touch) for touch in self.touches[step.other : step.other + step.size].tolist()]
-        self.device.launch("touch", self.handles[step.stream], touched)
-
     def _at(self, block: int, offset: int) -> int:
         """0 for a block that the child does not have."""
         start: int = 0 if block == NONE else self.addresses[block]
         return start and start + offset
-
-
-def each_step(steps: NDArray[np.void]) -> Iterator[Step]:
-    for start in range(0, len(steps), _STEPS_AT_ONCE):
-        yield from map(Step._make, steps[start : start + _STEPS_AT_ONCE].tolist())

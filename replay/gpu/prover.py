@@ -48,38 +48,39 @@ class Prover(Performer):
     def is_finished(self) -> bool:
         return self._watched[1] > 0 and self.device.is_done(self._probed)
 
-    def perform(self, step: Step) -> None:
-        is_work = step.action in (Action.ALLOCATE, Action.COPY, Action.MEMSET, Action.LAUNCH)
+    def advance(self, start: int, stop: int) -> None:
+        """One step at a time."""
+        step = self.step(start)
+        self.position[0] = start
+        is_use = step.action in (Action.COPY, Action.MEMSET, Action.LAUNCH)
         if step.action == Action.ALLOCATE:
             self._sizes[step.block] = step.size
-        if step.row != self._race.early_row or not is_work:
-            super().perform(step)
-            return
+        if step.row == self._race.early_row and (is_use or step.action == Action.ALLOCATE):
+            self._probe_late(start, step)
+        elif is_use:
+            self._use(step)
+        else:
+            super().advance(start, start + 1)
+        if step.action == Action.COPY and step.switch:
+            self.device.sync(self.handles[step.stream])
+
+    def _probe_late(self, index: int, step: Step) -> None:
         stream = self.handles[step.stream]
         self.device.launch("hold", stream, [HOLD_NANOSECONDS])
         if step.action == Action.ALLOCATE:
-            super().perform(step)
+            super().advance(index, index + 1)
         start = self._at(self._race.block, 0)
         self._watched = (
             (start, start + min(self._race.size, _WATCHED_BYTES)) if start else (self._spare, self._spare + 8)
         )
         self.device.launch("probe", stream, [*self._watched, self._finding], _THREADS)
         self.device.record(self._probed, stream)
-        if step.action == Action.COPY and step.switch:
-            self.sync_stream(step)
 
-    def copy(self, step: Step) -> None:
-        self._use(step, [step.block, step.other])
-        if step.switch:
-            self.sync_stream(step)
-
-    def memset(self, step: Step) -> None:
-        self._use(step, [step.block])
-
-    def launch(self, step: Step) -> None:
-        self._use(step, self.touches["block"][step.other : step.other + step.size].tolist())
-
-    def _use(self, step: Step, blocks: list[int]) -> None:
+    def _use(self, step: Step) -> None:
+        if step.action == Action.LAUNCH:
+            blocks = self.touches["block"][step.other : step.other + step.size].tolist()
+        else:
+            blocks = [step.block, step.other] if step.action == Action.COPY else [step.block]
         low, high = self._watched
         ranges = [(low, high)] if step.row == self._race.late_row else []
         if self._race.late_row == NONE:

@@ -26,8 +26,8 @@ from allotrace.analysis import Analysis
 from allotrace.replay import gpu, parse_spec
 from allotrace.replay.gpu.allocators import make_allocator
 from allotrace.replay.gpu.device import Device
-from allotrace.replay.gpu.performer import Performer, each_step
-from allotrace.replay.gpu.script import Action, Script
+from allotrace.replay.gpu.performer import Performer
+from allotrace.replay.gpu.script import TOUCH, Action, Script
 from allotrace.replay.model import simulate
 from allotrace.replay.plan import Plan
 from allotrace.replay.recipes import torch_setting
@@ -153,11 +153,12 @@ def serve(device, spec, script_steps, count):
 
     allocator = make_allocator(spec, CARD_BYTES)
     answers = Answers(np.zeros(count, np.uint64), np.zeros(count, np.uint64), [], 0)
-    performer = Performer(device, allocator, None, answers.addresses)
+    performer = Performer(device, allocator, script_steps, np.zeros(0, TOUCH), answers.addresses, np.zeros(1, np.int64))
     live, cuda_pool = {}, None
-    for step in each_step(script_steps):
+    for index in range(len(script_steps)):
+        step = performer.step(index)
         try:
-            performer.perform(step)
+            performer.advance(index, index + 1)
         except MemoryError:
             answers.failures.append(step.block)
             if not step.switch:

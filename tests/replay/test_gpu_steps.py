@@ -27,9 +27,53 @@ CARD = gpu.Card("Test card", 8 * GIB, 8 * GIB)
 class StrictDevice:
     """Both a device and an allocator. It fails on a dead handle, and on any byte outside a live block."""
 
-    def __init__(self):
-        self.blocks, self.handles, self.log = {}, {0}, []
+    def __init__(self, has_c_functions):
+        self.blocks, self.handles, self.log, self.errors = {}, {0}, [], []
+        self.c_functions = None
+        if has_c_functions:
+            self.c_functions = (
+                self._callback("LLiL", lambda size, _, stream: self.allocate(size, stream)),
+                self._callback("iLLiL", lambda address, size, _, stream: self.deallocate(address, size, stream)),
+            )
         self._numbers, self._idle, self._buffers = itertools.count(1), {}, []
+
+    def _callback(self, signature, function):
+        """An exception cannot pass through the native loop, so it is kept for later."""
+
+        def call(*arguments):
+            try:
+                return function(*arguments) or 0
+            except MemoryError:
+                return 0
+            except Exception as error:
+                self.errors.append(error)
+                return 0
+
+        types = {"L": ctypes.c_uint64, "i": ctypes.c_int, "P": ctypes.POINTER(ctypes.c_uint64)}
+        return ctypes.CFUNCTYPE(*map(types.get, signature))(call)
+
+    def c_function(self, name):
+        def launch(*given):
+            words = [ctypes.c_uint64.from_address(address).value for address in given[9][: kernels.TOUCHED]]
+            self.launch("touch", given[8], [word for word in words if word])
+
+        return self._callback(
+            *{
+                "cuStreamSynchronize": ("iL", self.sync),
+                "cuStreamWaitEvent": ("iLLi", lambda stream, event, _: self._use(stream, event)),
+                "cuEventCreate": ("iPi", lambda out, _: out.__setitem__(0, self.new_event())),
+                "cuEventRecord": ("iLL", self._use),
+                "cuEventSynchronize": ("iL", self._use),
+                "cuEventDestroy_v2": ("iL", self.destroy_event),
+                "cuCtxSynchronize": ("i", self.sync),
+                "cuMemcpyAsync": ("iLLLL", self.copy),
+                "cuMemsetD8Async": ("iLiLL", lambda target, _, size, stream: self.memset(target, size, stream)),
+                "cuLaunchKernel": ("iLiiiiiiiLPL", launch),
+            }[name]
+        )
+
+    def kernel(self, name):
+        return 1
 
     def _covers(self, address, size):
         assert any(start <= address and address + size <= start + length for start, length in self.blocks.items())
@@ -99,18 +143,20 @@ class StrictDevice:
 
     free_bytes = trim = limited_bytes
     malloc, new_stream, destroy_stream = allocate, new_event, destroy_event
-    record = wait = sync_event = _use
+    record = _use
 
 
 def job_for(story, mr="pool,initial=1MiB"):
     return gpu.Job(Plan(Analysis(story.trace())), 0, parse_spec(mr), CARD, None, False)
 
 
-def perform(work, race=None):
-    device = StrictDevice()
+def perform(work, race=None, stamp=None):
+    device = StrictDevice(has_c_functions=work.spec.pool.library == "rmm")
     with pytest.MonkeyPatch.context() as patch, work._folder(race) as folder:
         patch.setattr(child, "make_allocator", lambda *_: device)
-        return device, child.carry_out(folder, device, lambda _: None)
+        answer = child.carry_out(folder, device, stamp and ctypes.CFUNCTYPE(None, ctypes.c_int)(stamp))
+    assert device.errors == []
+    return device, answer
 
 
 def test_every_copy_and_launch_of_a_correct_program_runs():
@@ -119,6 +165,15 @@ def test_every_copy_and_launch_of_a_correct_program_runs():
     assert [len(arguments) for kernel, _, arguments in device.log if kernel == "touch"] == [2] * 12
     assert sum(arguments[0] for kind, _, arguments in device.log if kind == "write") == 3 * 3 * 2000 * KIB
     assert len({stream for _, stream, _ in device.log}) == 3
+
+
+@pytest.mark.parametrize("mr", ["pool,initial=1MiB", "cupy"])
+def test_each_step_is_stamped_once_and_in_order_whoever_does_it(mr):
+    work, stamps = job_for(pipeline(), mr), []
+    _, answer = perform(work, stamp=stamps.append)
+    count = len(work.script.steps)
+    assert stamps == [count, NONE, *range(count), NONE]
+    assert 0 < answer["allocator_seconds"] < answer["seconds"]
 
 
 sizes = st.sampled_from([0, 1, 1000, 4096, MIB, 1 << 40, (1 << 64) - 1])
