@@ -22,11 +22,14 @@ def simulate(
     default_stream: int,
     with_calls: bool = True,
     slab_addresses: ArrayLike = (),
+    block_addresses: ArrayLike = (),
+    stream_order: ArrayLike = (),
 ) -> Outcome:
     """Serve one device's requests. `spec` has been `sized`; a capacity of None has no end.
 
-    To compare with a real run, `slab_addresses` gives for each request where CUDA put the slab that served it,
-    and last where it put the one that the allocator starts with.
+    The rest settles what a real run leaves to chance, so as to compare with one. `slab_addresses` gives for each
+    request where CUDA put the slab that served it, and last where it put the one that the allocator starts with.
+    `block_addresses` chooses among gaps of one size for CuPy. `stream_order` is that in which RMM searches streams.
     """
     levels = np.zeros(len(list(spec)), _LEVEL)
     for level, link in zip(levels[::-1], spec, strict=True):
@@ -35,6 +38,7 @@ def simulate(
             level["options"][index] = link.options.get(key, _UNSET if key.startswith("max") else 0)
     setting = np.array([(_UNSET if capacity is None else capacity, default_stream, with_calls)], _SETTING)
     inputs = [view_of(setting, _SETTING), view_of(levels, _LEVEL), view_of(requests, REQUEST)]
-    inputs.append(view_of(np.asarray(slab_addresses, np.uint64), "u8"))
+    for hint, dtype in ((slab_addresses, "u8"), (block_addresses, "u8"), (stream_order, "i4")):
+        inputs.append(view_of(np.asarray(hint, dtype), dtype))
     addresses, calls, failures, totals = run_pass("simulate", inputs, ["u8", CALL, FAILURE, _TOTALS])
     return Outcome(addresses, calls, failures, *totals[0].tolist())

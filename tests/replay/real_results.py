@@ -15,6 +15,7 @@ import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from importlib import import_module
+from itertools import permutations
 from pathlib import Path
 
 import numpy as np
@@ -74,14 +75,29 @@ class Run:
     def streams(self):
         return len(np.unique(self.requests["stream"][self.requests["kind"] <= Kind.RELEASE]))
 
-    def modelled(self, with_real_slabs=True):
-        """Allocators break ties by address, and where the driver puts a slab differs from run to run."""
-        hints = ()
-        if with_real_slabs:
-            start = parse_spec(self.mr).options.get("initial", np.inf)
-            first = np.argmax((self.real.slabs != 0) & (self.requests["size"] <= start))
-            hints = np.append(self.real.slabs, self.real.slabs[first])
-        outcome = simulate(self.requests, parse_spec(self.mr), CARD_BYTES, self.default_stream, slab_addresses=hints)
+    def modelled(self, with_real_ties=True):
+        """Ties are broken by addresses that differ from run to run: those of slabs, and of objects on the host.
+
+        With the real ones, a model has no freedom left. The order of RMM's events was not seen, so each is tried.
+        """
+        if not with_real_ties:
+            return self._answers(self._simulate())
+        start = parse_spec(self.mr).options.get("initial", np.inf)
+        first = np.argmax((self.real.slabs != 0) & (self.requests["size"] <= start))
+        hints = {"slab_addresses": np.append(self.real.slabs, self.real.slabs[first])}
+        hints["block_addresses"] = self.real.addresses
+        streams = sorted(
+            {self.default_stream, *self.requests["stream"][self.requests["kind"] <= Kind.RELEASE].tolist()}
+        )
+        orders = permutations(streams) if self.mr.startswith(("pool", "fixed", "binning")) else [()]
+        tries = (self._simulate(**hints, stream_order=order) for order in orders)
+        is_served = self.real.addresses != 0
+        return self._answers(max(tries, key=lambda tried: (tried.addresses == self.real.addresses)[is_served].sum()))
+
+    def _simulate(self, **hints):
+        return simulate(self.requests, parse_spec(self.mr), CARD_BYTES, self.default_stream, **hints)
+
+    def _answers(self, outcome):
         addresses = np.where(self.requests["kind"] == Kind.ALLOCATE, outcome.addresses, np.uint64(0))
         calls = outcome.calls[np.isin(outcome.calls["op"], (Op.ALLOC, Op.FREE)) & (outcome.calls["result"] == 0)]
         pending, starts, slabs = calls[["request", "op", "address"]].tolist()[::-1], set(), np.zeros_like(addresses)
@@ -218,11 +234,11 @@ def measure(recordings, seconds):
 
 
 def compare():
-    print(f"{'':90}with the real slab addresses    with the model's")
+    print(f"{'':90}with the real run's ties        with the model's")
     print(f"{'workload':36}{'allocator':46}streams    peak  offsets  failures     peak  offsets  failures")
     for run in load():
         line = f"{run.workload:36}{run.mr:46}{run.streams:7}"
-        for model in (run.modelled(), run.modelled(with_real_slabs=False)):
+        for model in (run.modelled(), run.modelled(with_real_ties=False)):
             same = sum(a == b for a, b in zip(run.real.offsets, model.offsets, strict=False)) / len(run.real.offsets)
             line += f"{model.peak / run.real.peak:8.4f}{same:9.1%}  {model.failures == run.real.failures!s:9}"
         print(line)

@@ -6,7 +6,9 @@ import real_results
 from programs import SPECS, random_requests
 
 from allotrace.analysis import Analysis
-from allotrace.replay import replay
+from allotrace.replay import parse_spec, replay
+from allotrace.replay.model import simulate
+from allotrace.replay.requests import REQUEST, Kind
 from allotrace.units import MIB
 
 RUNS = real_results.load()
@@ -17,18 +19,32 @@ def tolerance(run):
     return 0.07 if run.streams > 1 and run.mr.startswith("pool") and run.real.failures and "max=" in run.mr else 0.02
 
 
-@pytest.mark.parametrize("run", [run for run in RUNS if not run.mr.startswith(("async", "cupy"))], ids=str)
+@pytest.mark.parametrize("run", [run for run in RUNS if run.mr != "async"], ids=str)
 def test_a_model_places_blocks_as_the_real_allocator_did(run):
     model = run.modelled()
-    if run.streams == 1 or run.mr.startswith("torch"):
-        assert (model.offsets, model.peak, model.failures) == (run.real.offsets, run.real.peak, run.real.failures)
-    else:
-        assert model.peak == pytest.approx(run.real.peak, rel=tolerance(run))
+    assert (model.peak, model.failures) == (run.real.peak, run.real.failures)
+    # A real arena passes from a dead stream to the next one with its handle, which the fixtures do not hold.
+    if run.streams == 1 or not run.mr.startswith("arena"):
+        assert model.offsets == run.real.offsets
 
 
-@pytest.mark.parametrize("run", [run for run in RUNS if not run.mr.startswith("async")], ids=str)
-def test_the_peak_hardly_depends_on_where_the_driver_puts_slabs(run):
-    assert run.modelled(with_real_slabs=False).peak == pytest.approx(run.real.peak, rel=tolerance(run))
+def test_a_real_address_only_settles_a_tie():
+    sizes = [2048, 512, 1024, 512, 1024, 512]
+    requests = np.zeros(12, REQUEST)
+    requests["kind"] = [Kind.ALLOCATE, Kind.RELEASE, *[Kind.ALLOCATE] * 6, *[Kind.RELEASE] * 3, Kind.ALLOCATE]
+    requests["size"] = [sum(sizes), sum(sizes), *sizes, 2048, 1024, 1024, 1024]
+    requests["partner"] = [-1, 0, *[-1] * 6, 2, 4, 6, -1]
+    large, first, second = simulate(requests, parse_spec("cupy"), None, 0).addresses[[2, 4, 6]].tolist()
+    taken = [
+        simulate(requests, parse_spec("cupy"), None, 0, block_addresses=[0] * 11 + [hint]).addresses[-1]
+        for hint in (0, second, large)
+    ]
+    assert taken == [first, second, first]
+
+
+@pytest.mark.parametrize("run", [run for run in RUNS if run.mr != "async"], ids=str)
+def test_the_peak_hardly_depends_on_how_ties_fall(run):
+    assert run.modelled(with_real_ties=False).peak == pytest.approx(run.real.peak, rel=tolerance(run))
 
 
 @pytest.mark.parametrize("run", [run for run in RUNS if run.mr == "async"], ids=str)

@@ -98,6 +98,7 @@ class CuPy final : public Cache {
     size = round_up(size, kUnit);
     FreeList& list = lists_[{stream.lane, false}];
     auto range = list.best_fit(size);
+    if (range && card_.block_hint && list.size_at(card_.block_hint) == range->size) range->address = card_.block_hint;
     if (!range && size > limit_) throw Exhausted{Reason::PoolLimit};
     if (!range) range = try_new_slab(list, size);
     if (!range) {

@@ -48,7 +48,10 @@ class Card {
 
   const Stream default_stream;
   int32_t request = kNone;  // the one being served
-  uint64_t slab_hint = 0;   // where the real driver put this request's slab, when the models are being checked
+  // When the models are being checked, what a real run left to chance: where the driver put this request's slab, which
+  // of several equal gaps the block got, and the order of the streams' events by handle.
+  uint64_t slab_hint = 0, block_hint = 0;
+  std::vector<int32_t> stream_order;
   std::vector<Call> calls;
   uint64_t peak_reserved = 0, peak_used = 0;
 

@@ -77,7 +77,7 @@ class Simulation {
   std::vector<Failure> failures;
 
   // `levels` come base first.
-  void run(const View<Level>& levels, const View<uint64_t>& hints) {
+  void run(const View<Level>& levels, const View<uint64_t>& hints, const View<uint64_t>& block_hints) {
     if (hints.count) card.slab_hint = hints[hints.count - 1];
     const bool is_built = attempt([&] {
       for (const Level& level : levels)
@@ -88,6 +88,7 @@ class Simulation {
     for (card.request = 0; card.request < requests_.count; ++card.request) {
       const Request& request = requests_[card.request];
       card.slab_hint = card.request < hints.count ? hints[card.request] : 0;
+      card.block_hint = card.request < block_hints.count ? block_hints[card.request] : 0;
       if (!attempt([&] { serve(request); }) && !request.may_fail) return;
     }
   }
@@ -135,12 +136,15 @@ class Simulation {
 }  // namespace
 
 ALLOTRACE_EXPORT int allotrace_simulate(const View<Setting>* setting, const View<Level>* levels,
-                                        const View<Request>* requests, const View<uint64_t>* hints, Allocate allocate) {
+                                        const View<Request>* requests, const View<uint64_t>* hints,
+                                        const View<uint64_t>* block_hints, const View<int32_t>* stream_order,
+                                        Allocate allocate) {
   return guarded([&] {
     uint64_t* addresses = output<uint64_t>(allocate, requests->count);
     std::fill_n(addresses, requests->count, 0);
     Simulation simulation((*setting)[0], *requests, addresses);
-    simulation.run(*levels, *hints);
+    simulation.card.stream_order.assign(stream_order->begin(), stream_order->end());
+    simulation.run(*levels, *hints, *block_hints);
     output(allocate, simulation.card.calls);
     output(allocate, simulation.failures);
     *output<Totals>(allocate, 1) = {simulation.card.peak_reserved, simulation.card.peak_used};

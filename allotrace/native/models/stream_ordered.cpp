@@ -18,25 +18,24 @@ class StreamOrdered : public Layer {
 
   uint64_t allocate(uint64_t size, Stream stream) override {
     if (!size) return 0;
-    const int32_t event = event_of(stream);
+    const Key key = key_of(stream);
     size = round_up(size, kRmmAlignment);
     if (size > largest_request()) throw Exhausted{Reason::TooLarge};
-    List& own = lists_[event];
+    List& own = lists_[key];
     if (uint64_t address = take(own, size)) return address;
-    // RMM visits the other lists in the order of their events' handles, which mostly rise.
     for (auto& [other, list] : lists_) {
-      if (uint64_t address = other == event ? 0 : take(list, size)) {
-        card_.log(Op::StreamWait, stream.id, other);
+      if (uint64_t address = other == key ? 0 : take(list, size)) {
+        card_.log(Op::StreamWait, stream.id, other.second);
         return address;
       }
     }
     for (auto other = lists_.begin(); other != lists_.end();) {
-      if (other->first == event) {
+      if (other->first == key) {
         ++other;
         continue;
       }
-      card_.log(Op::StreamWait, stream.id, other->first);
-      card_.log(Op::EventRecord, stream.id, event);
+      card_.log(Op::StreamWait, stream.id, other->first.second);
+      card_.log(Op::EventRecord, stream.id, key.second);
       merge(own, other->second);
       other = lists_.erase(other);
       if (uint64_t address = take(own, size)) return address;
@@ -46,13 +45,13 @@ class StreamOrdered : public Layer {
   }
 
   void deallocate(uint64_t address, uint64_t size, Stream stream) override {
-    const int32_t event = event_of(stream);
-    card_.log(Op::EventRecord, stream.id, event);
-    put(lists_[event], {address, round_up(size, kRmmAlignment)});
+    const Key key = key_of(stream);
+    card_.log(Op::EventRecord, stream.id, key.second);
+    put(lists_[key], {address, round_up(size, kRmmAlignment)});
   }
 
  protected:
-  List& list_of(Stream stream) { return lists_[event_of(stream)]; }
+  List& list_of(Stream stream) { return lists_[key_of(stream)]; }
 
  private:
   virtual uint64_t largest_request() const { return kUnset; }
@@ -61,14 +60,20 @@ class StreamOrdered : public Layer {
   virtual void merge(List& into, List& from) = 0;
   virtual void grow(List& list, uint64_t size, Stream stream) = 0;
 
-  int32_t event_of(Stream stream) {
-    auto [entry, is_new] = events_.try_emplace(stream.id);
-    if (is_new) entry->second = card_.new_event();
+  // A list's place in the search, and its event. RMM goes by the events' handles, which mostly rise.
+  using Key = std::pair<int32_t, int32_t>;
+
+  Key key_of(Stream stream) {
+    auto [entry, is_new] = keys_.try_emplace(stream.id);
+    if (is_new) {
+      const auto& order = card_.stream_order;
+      entry->second = {std::find(order.begin(), order.end(), stream.id) - order.begin(), card_.new_event()};
+    }
     return entry->second;
   }
 
-  std::unordered_map<int32_t, int32_t> events_;
-  std::map<int32_t, List> lists_;
+  std::unordered_map<int32_t, Key> keys_;
+  std::map<Key, List> lists_;
 };
 
 class Pool final : public StreamOrdered<FreeList> {
