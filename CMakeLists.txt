@@ -11,6 +11,10 @@ set(ALLOTRACE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as addres
 if(ALLOTRACE_SANITIZE)
   add_compile_options(-fsanitize=${ALLOTRACE_SANITIZE} -fno-sanitize-recover=all -g)
   add_link_options(-fsanitize=${ALLOTRACE_SANITIZE})
+else()
+  # One event passes through a dozen small functions in as many files.
+  include(CheckIPOSupported)
+  check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
 endif()
 
 file(GLOB engine_sources CONFIGURE_DEPENDS allotrace/native/engine/*.cpp allotrace/native/models/*.cpp)
@@ -42,12 +46,6 @@ target_include_directories(allotrace_recorder SYSTEM PRIVATE ${cuda_headers} ${P
 target_include_directories(allotrace_recorder PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 # The journal's slots are viewed through several types.
 target_compile_options(allotrace_recorder PRIVATE -fno-strict-aliasing)
-# One event passes through a dozen small functions in as many files.
-include(CheckIPOSupported)
-check_ipo_supported(RESULT can_inline_across_files)
-if(can_inline_across_files AND NOT ALLOTRACE_SANITIZE)
-  set_property(TARGET allotrace_recorder PROPERTY INTERPROCEDURAL_OPTIMIZATION ON)
-endif()
 # Other libraries keep pointers to our functions, so we are never unloaded.
 target_link_options(allotrace_recorder PRIVATE -Wl,-z,nodelete -Wl,-z,now -Wl,--no-undefined)
 target_link_libraries(allotrace_recorder PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

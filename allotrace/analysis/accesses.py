@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.conventions import Direction, Trust
 from allotrace.native.bridge import return_freed_memory
-from allotrace.trace.events import Mask
+from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 
 if TYPE_CHECKING:
@@ -88,10 +88,11 @@ def find_accesses(analysis: "Analysis") -> NDArray[np.void]:
     for start in range(0, len(words), _PIECE):
         some = np.flatnonzero(words[start : start + _PIECE]) + start
         at, at_words = at_words[: len(some)], at_words[len(some) :]
-        block, offset, direction = arguments.block[some], arguments.offset[some], arguments.direction[some]
-        writes = (direction == Direction.WRITE) | ((direction == Direction.UNKNOWN) & _is_first_touch(analysis, some))
-        reach = _reach_of_arguments(analysis, some, is_sliced)
-        row, trust = arguments.row[some], arguments.trust[some]
+        row, block = arguments.row[some].astype(np.intp), arguments.block[some].astype(np.intp)  # the fastest indices
+        offset, direction, trust = arguments.offset[some], arguments.direction[some], arguments.trust[some]
+        is_first = _is_first_touch(analysis, block, row)
+        writes = (direction == np.uint8(Direction.WRITE)) | (direction == np.uint8(Direction.UNKNOWN)) & is_first
+        reach = _reach_of_arguments(analysis, some, block, row, is_sliced[block])
         fill(at, block, offset, offset + 1, row=row, stride=NONE, reach=reach, writes=writes, trust=trust)
 
     row, block = uploads.row[reached], uploads.block[reached]
@@ -123,24 +124,19 @@ def _with_observed(analysis: "Analysis", table: NDArray[np.void]) -> NDArray[np.
     return table[np.argsort(table["row"], kind="stable")]
 
 
-def _is_first_touch(analysis: "Analysis", words: NDArray[Any]) -> Mask:
+def _is_first_touch(analysis: "Analysis", block: Rows, row: Rows) -> Mask:
     """The first thing to touch fresh device memory must write it."""
-    block, row = analysis.arguments.block[words], analysis.arguments.row[words]
     return np.asarray(analysis.touches.is_untouched(block, row) & (analysis.blocks.memory[block] == Memory.DEVICE))
 
 
-def _reach_of_arguments(analysis: "Analysis", words: NDArray[Any], is_sliced: Mask) -> NDArray[np.uint8]:
+def _reach_of_arguments(analysis: "Analysis", words: Rows, block: Rows, row: Rows, is_sliced: Mask) -> NDArray[np.uint8]:
     arguments, events = analysis.arguments, analysis.events
-    block = arguments.block[words]
-    reach = np.where(is_sliced[block], np.uint8(Reach.SLICED_BASE), np.uint8(Reach.BASE))
-    plain = np.flatnonzero(~is_sliced[block] & ~arguments.is_exact[words] & ~arguments.is_vendors[words])
-    row, size = arguments.row[words[plain]], analysis.blocks.size[block[plain]]
-    count = events.value[row]
+    reach = np.where(is_sliced, np.uint8(Reach.SLICED_BASE), np.uint8(Reach.BASE))
+    size, count = analysis.blocks.size[block], events.value[row]
     # Eight bytes an element is left out: half a block of floats looks the same.
-    covers = ((size == count) | (size == 2 * count) | (size == 4 * count)) & (
-        events.size[row] >= count.astype(np.uint64)
-    )
-    reach[plain[covers]] = Reach.COVERING
+    covers = np.flatnonzero(((size == count) | (size == 2 * count) | (size == 4 * count)) & ~is_sliced)
+    covers = covers[(events.size[row[covers]] >= count[covers].astype(np.uint64)) & ~arguments.is_vendors[words[covers]]]
+    reach[covers] = Reach.COVERING
     reach[arguments.offset[words] > 0] = Reach.INTERIOR
     reach[arguments.is_exact[words]] = Reach.EXACT
     return reach

@@ -1,5 +1,6 @@
 """How far each pointer among a launch's arguments can be trusted, and whether the kernel writes through it."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ from allotrace.trace.model import Trace
 from allotrace.trace.schema import NONE, Flag, Op, PointerFlag
 
 LARGEST_ELEMENT = 64
+_PIECE = 1 << 15  # few enough pointers for their temporaries to stay in the processor's cache
+_FARTHEST_END = 3  # how many pointers may lie from a range's beginning to its end
 
 
 def factorize(keys: NDArray[np.int64]) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
@@ -37,24 +40,29 @@ class Arguments:
 
     def __init__(self, trace: Trace, blocks: Blocks) -> None:
         events, pointers = trace.events, trace.pointers
-        self._is_kept = ((events.op == Op.LAUNCH) & (events.result <= 0))[pointers["row"]] & (blocks.pointee != NONE)
+        is_launch = (events.op == Op.LAUNCH) & (events.result <= 0)
+        self._is_kept = is_launch.take(pointers["row"]) & (blocks.pointee != NONE)
         pointers = pointers if self._is_kept.all() else pointers.compress(self._is_kept)
         self.row: NDArray[np.int32] = pointers["row"].copy()
         self.block: NDArray[np.int32] = blocks.pointee[self._is_kept]
-        self.offset: NDArray[np.signedinteger[Any]] = (pointers["address"] - blocks.address[self.block]).view(np.int64)
-        if self.offset.view(np.uint64).max(initial=0) < 1 << 30:
-            self.offset = self.offset.astype(np.int32)
-        self.is_live: Mask = blocks.is_live(self.block, self.row)
-        self.is_vendors: Mask = events.has(Flag.VENDOR, self.row)
-
-        label = events.label[self.row]
-        keys = label.astype(np.int64)
-        for part in ("parameter", "offset"):
-            keys <<= 16
-            keys |= pointers[part]
+        self.offset: NDArray[np.signedinteger[Any]] = np.empty(len(self), np.int64)
+        self.is_live: Mask = np.empty(len(self), bool)
+        self.is_vendors: Mask = np.empty(len(self), bool)
+        is_plain, is_padding, keys = np.empty(len(self), bool), np.empty(len(self), bool), np.empty(len(self), np.int64)
+        for part in _pieces(len(self)):
+            some, row, block = pointers[part], self.row[part].astype(np.intp), self.block[part].astype(np.intp)
+            self.offset[part] = (some["address"] - blocks.address[block]).view(np.int64)
+            self.is_live[part] = blocks.is_live(block, row)
+            self.is_vendors[part] = events.has(Flag.VENDOR, row)
+            is_plain[part] = ~events.has(Flag.VENDOR | Flag.TRUNCATED, row)
+            is_padding[part] = self.offset[part] >= blocks.size[block]
+            keys[part] = (events.label[row].astype(np.int64) << 16 | some["parameter"]) << 16 | some["offset"]
         slot, examples = factorize(keys)
         del keys
-        labels = [trace.labels[index] for index in label[examples].tolist()]
+        if self.offset.view(np.uint64).max(initial=0) < 1 << 30:
+            self.offset = self.offset.astype(np.int32)
+
+        labels = [trace.labels[index] for index in events.label[self.row[examples]].tolist()]
         places = pointers[["parameter", "offset", "parameter_size"]][examples].tolist()
         slots = np.array([slot_of(name, *place) for name, place in zip(labels, places, strict=True)], np.uint8)
         trust, direction, is_exact, needs_start = slots.reshape(-1, 4).T
@@ -63,19 +71,18 @@ class Arguments:
         is_loose |= self.is_vendors[examples]
         is_solvers = self.is_vendors[examples] & ~np.array([passes_real_operands(name) for name in labels], bool)
         was_stale = np.bincount(slot[~self.is_live], minlength=len(examples)) > 0
-        self.trust: NDArray[np.uint8] = np.where(is_loose & was_stale | is_solvers, np.uint8(Trust.DOUBTFUL), trust)[
-            slot
-        ]
+        trust = np.where(is_loose & was_stale | is_solvers, np.uint8(Trust.DOUBTFUL), trust)
+        self.trust: NDArray[np.uint8] = trust[slot]
         self.direction: NDArray[np.uint8] = direction[slot]
         self.is_exact: Mask = is_exact.astype(bool)[slot]
 
         doubtful = (pointers["flags"] & np.uint8(PointerFlag.NOISY_SLOT) != 0) & ~self.is_exact
         doubtful |= (needs_start.astype(bool)[slot] | self.is_vendors) & (self.offset != 0)
-        doubtful |= self.offset >= blocks.size[self.block]  # in the pool's padding
+        doubtful |= is_padding
         self.trust[self.is_vendors] = np.minimum(self.trust[self.is_vendors], Trust.LIKELY)
         self.trust[doubtful] = Trust.DOUBTFUL
         self.trust[self._may_be_ends(trace, blocks, pointers, slot)] = Trust.DOUBTFUL
-        self._find_writes(np.array([writes_last_array(name) for name in labels], bool)[slot], events.flags[self.row])
+        self._find_writes(np.array([writes_last_array(name) for name in labels], bool), slot, is_plain)
 
     @property
     def index(self) -> NDArray[np.intp]:
@@ -91,20 +98,23 @@ class Arguments:
         Pools pack blocks tightly, so the end of one is the start of the next. A launch that also has a length needs
         no end; nor is a slot an end if, in some other launch, it could not have been one.
         """
-        address, events = pointers["address"], trace.events
+        events = trace.events
         is_open = (self.trust != Trust.DOUBTFUL) & ~self.is_exact
         is_open &= pointers["flags"] & np.uint8(PointerFlag.NOT_AN_END) == 0
         could_be = np.zeros(len(self), bool)
-        for gap in (1, 2, 3):
-            rises = is_open[gap:] & (self.row[gap:] == self.row[:-gap]) & (address[gap:] > address[:-gap])
-            ends = np.flatnonzero(rises) + gap
-            begins = ends - gap
-            span = (address[ends] - address[begins]).view(np.int64)
-            within = span <= blocks.size[self.block[begins]] - self.offset[begins]
-            ends, begins, span = ends[within], begins[within], span[within]
-            length = events.value[self.row[ends]]
-            has_length = (length > 0) & (length <= span) & (span // LARGEST_ELEMENT <= length) & (length > 1)
-            could_be[ends[~has_length | self.is_vendors[ends]]] = True
+        for part in _pieces(len(self), overlap=_FARTHEST_END):
+            address, row = pointers["address"][part].copy(), self.row[part]
+            room = blocks.size.take(self.block[part]) - self.offset[part]
+            for gap in range(1, _FARTHEST_END + 1):
+                spans = (address[gap:] - address[:-gap]).view(np.int64)
+                rises = is_open[part][gap:] & (row[gap:] == row[:-gap]) & (address[gap:] > address[:-gap])
+                begins = np.flatnonzero(rises & (spans <= room[:-gap]))
+                ends, span = begins + gap + part.start, spans[begins]
+                length = events.value[self.row[ends]]
+                has_length = (length > 1) & (length <= span) & (span // LARGEST_ELEMENT <= length)
+                could_be[ends[~has_length | self.is_vendors[ends]]] = True
+        if not could_be.any():
+            return np.zeros(0, np.intp)
         count = int(slot.max(initial=-1)) + 1
         is_never_otherwise = np.bincount(slot[~could_be], minlength=count) == 0
         ends = np.flatnonzero(could_be)
@@ -118,18 +128,28 @@ class Arguments:
             alike.append(not whole or types[parameter] in types[:parameter])
         return np.asarray(ends[np.array(alike, bool)[group]])
 
-    def _find_writes(self, last_is_output: Mask, flags: NDArray[np.uint32]) -> None:
-        if not len(self):
-            return
-        starts = np.flatnonzero(np.diff(self.row, prepend=-1))
-        counts = np.diff(starts, append=len(self))
-        position = np.where(self.is_exact, np.arange(len(self), dtype=np.int32), -1)
-        is_last = np.repeat(np.maximum.reduceat(position, starts), counts) == position
-        self.direction[last_is_output & self.is_exact] = Direction.READ
-        self.direction[last_is_output & self.is_exact & is_last] = Direction.WRITE
+    def _find_writes(self, last_is_output: Mask, slot: NDArray[np.int32], is_plain: Mask) -> None:
+        """`last_is_output` is by slot."""
+        if last_is_output.any():
+            is_last = self.is_exact.copy()
+            is_last[self.is_exact] = _changes(self.row[self.is_exact])[1:]
+            is_array = last_is_output[slot] & self.is_exact
+            self.direction[is_array] = Direction.READ
+            self.direction[is_array & is_last] = Direction.WRITE
 
         # A kernel that could write nothing else must write this.
-        writable = self.direction != Direction.READ
-        is_sole = np.repeat(np.add.reduceat(writable, starts, dtype=np.int32), counts) == 1
-        is_plain = flags & np.uint32(Flag.VENDOR | Flag.TRUNCATED) == 0
-        self.direction[writable & is_sole & is_plain & (self.trust == Trust.SURE)] = Direction.WRITE
+        is_sole = self.direction != np.uint8(Direction.READ)
+        changes = _changes(self.row[is_sole])
+        is_sole[is_sole] = changes[:-1] & changes[1:]
+        self.direction[is_sole & is_plain & (self.trust == np.uint8(Trust.SURE))] = Direction.WRITE
+
+
+def _pieces(count: int, overlap: int = 0) -> Iterator[slice]:
+    return (slice(start, start + _PIECE + overlap) for start in range(0, count, _PIECE))
+
+
+def _changes(rows: NDArray[np.int32]) -> Mask:
+    """For each gap between neighbours, and for both ends, whether a launch begins or ends there."""
+    changes = np.ones(len(rows) + 1, bool)
+    np.not_equal(rows[1:], rows[:-1], out=changes[1:-1])
+    return changes

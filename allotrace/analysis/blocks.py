@@ -58,20 +58,21 @@ class Blocks:
         self.parent: NDArray[np.int32] = table["parent"]
         """The slab that it starts in, or NONE."""
 
-        self.address: NDArray[np.uint64] = events.address[self.alloc]
-        self.size: NDArray[np.int64] = np.minimum(events.size[self.alloc], 1 << 56).astype(np.int64)
+        rows = self.alloc.astype(np.intp)
+        self.address: NDArray[np.uint64] = events.address[rows]
+        self.size: NDArray[np.int64] = np.minimum(events.size[rows], 1 << 56).view(np.int64)
         """The bytes asked for. No real block reaches the cap, which keeps a corrupt size from wrapping round."""
-        self.pool: NDArray[np.int16] = events.pool[self.alloc]
-        self.stream: NDArray[np.int32] = events.stream[self.alloc]
-        self.is_slab: Mask = table["has_children"] | (events.within[self.alloc] != 0)
+        self.pool: NDArray[np.int16] = events.pool[rows]
+        self.stream: NDArray[np.int32] = events.stream[rows]
+        self.is_slab: Mask = table["has_children"] | (events.within[rows] != 0)
         """Memory that a pool holds for its blocks: reserved, not live."""
 
-        self.memory: NDArray[np.uint8] = events.memory[self.alloc]
-        self.device: NDArray[np.int16] = events.device[self.alloc]
+        self.memory: NDArray[np.uint8] = events.memory[rows]
+        self.device: NDArray[np.int16] = events.device[rows]
         for depth in range(1, int(table["depth"].max(initial=0)) + 1):
             inside = np.flatnonzero((table["depth"] == depth) & (self.parent != NONE))
-            self.memory[inside] = self.memory[self.parent[inside]]
-            self.device[inside] = self.device[self.parent[inside]]
+            slabs = self.parent[inside].astype(np.intp)
+            self.memory[inside], self.device[inside] = self.memory[slabs], self.device[slabs]
 
     def __len__(self) -> int:
         return len(self.alloc)
@@ -94,4 +95,5 @@ class Blocks:
 
     def is_live(self, blocks: Rows | int, rows: Rows | int) -> Mask:
         """Whether each block, which must not be NONE, was still the program's when its row began."""
-        return np.asarray((self.free[blocks] == NONE) | (self.free[blocks] >= rows))
+        free = self.free[blocks]
+        return np.asarray((free == NONE) | (free >= rows))

@@ -40,15 +40,18 @@ class Touches:
 
     def is_untouched(self, blocks: Rows, rows: Rows) -> Mask:
         untouched = np.asarray(self.first_touch[blocks] >= rows)
-        untouched[untouched] = ~self.has_blind_work(blocks[untouched], rows[untouched])
+        if len(self._blind):
+            untouched[untouched] = ~self.has_blind_work(blocks[untouched], rows[untouched])
         return untouched
 
 
 def _blind_rows(analysis: "Analysis") -> Rows:
     trace, events, arguments = analysis.trace, analysis.events, analysis.arguments
-    is_blind = (events.op == Op.GRAPH_LAUNCH) | (events.op == Op.HOST_FUNCTION) | events.has(Flag.TRUNCATED)
-    is_blind |= np.array([label.startswith("nccl") for label in trace.labels] or [False])[events.label]
+    is_blind = events.has(Flag.TRUNCATED)
+    is_blind[events.where(Op.GRAPH_LAUNCH, Op.HOST_FUNCTION)] = True
+    if any(is_nccl := [label.startswith("nccl") for label in trace.labels]):
+        is_blind |= np.array(is_nccl)[events.label]
     # The host can put pointers in memory that it shares with the device, and we would not see them.
-    is_shared = analysis.blocks.memory[arguments.block] != Memory.DEVICE
+    is_shared = (analysis.blocks.memory != Memory.DEVICE)[arguments.block]
     is_blind[arguments.row[is_shared & arguments.is_live & ~arguments.is_exact]] = True
     return np.flatnonzero(is_blind)

@@ -21,15 +21,16 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     events, blocks = analysis.events, analysis.blocks
     rows = events.where(Op.FREE)
     rows = rows[(events.address[rows] != 0) & (rows < analysis.first_fault) & (events.within[rows] == 0)]
-    block = blocks.target[rows]
-    is_sound = np.zeros(len(rows), bool)
-    known = np.flatnonzero(block != NONE)
-    row, mine = rows[known], block[known]
-    has_size = (events.size[row] == blocks.size[mine].view(np.uint64)) | (events.size[row] == 0) & (
-        blocks.pool[mine] == 0
-    )
-    is_rmms = np.array([pool.library == "rmm" for pool in analysis.trace.meta.pools])[events.pool[row]]
-    is_sound[known] = (blocks.free[mine] == row) & (events.pool[row] == blocks.pool[mine]) & (has_size | ~is_rmms)
+    block = blocks.target[rows].astype(np.intp)
+    is_sound = block != NONE
+    row, mine = rows[is_sound], block[is_sound]
+    pool = events.pool[row]
+    is_its_free = (blocks.free[mine] == row) & (pool == blocks.pool[mine])
+    # RMM alone is told the size.
+    told = np.flatnonzero(np.array([each.library == "rmm" for each in analysis.trace.meta.pools])[pool])
+    size, own = events.size[row[told]], mine[told]
+    is_its_free[told] &= (size == blocks.size[own].view(np.uint64)) | (size == 0) & (blocks.pool[own] == 0)
+    is_sound[is_sound] = is_its_free
     suspects = rows[~is_sound | (events.result[rows] > 0)]
     target = blocks.target[suspects]
     state = np.where(target == NONE, 0, 1 + (np.append(blocks.free, 0)[target] == suspects))

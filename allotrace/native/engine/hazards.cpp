@@ -89,9 +89,9 @@ void Hazards::inherit(BlockId tenant, BlockId previous, Row row, const Point& at
   for (const LaneUses& lane : state_of(previous).lanes) {
     const Use use = lane.uses.back();
     const Stamp stamp{lane.lane, use.tick};
+    if (timeline_.is_finished(stamp) || timeline_.lane(lane.lane).capture != kNone) continue;
     const Access& access = accesses_[use.access];
-    const bool misses = access.reach <= Reach::WholeRange && (access.end <= start || end <= access.start);
-    if (misses || timeline_.is_finished(stamp) || timeline_.lane(lane.lane).capture != kNone) continue;
+    if (access.reach <= Reach::WholeRange && (access.end <= start || end <= access.start)) continue;
     if (e_.stream[row] == kNone) {
       add(Hazard::Reuse, tenant, use, kNone, row);  // the host may write it at once, unseen
     } else {

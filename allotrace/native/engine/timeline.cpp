@@ -45,6 +45,7 @@ void Timeline::destroy_stream(int32_t stream) {
 void Timeline::create_stream(int32_t stream, int16_t index, uint32_t flags) {
   const bool is_legacy = flags & flag::Legacy, is_blocking = !(flags & flag::NonBlocking);
   const LaneId id = streams_[stream] = is_legacy ? add_lane(index) : spare_lane(index, is_blocking);
+  recent(stream) = {stream, id};
   Lane& lane = lanes_[id];
   lane.is_legacy = is_legacy;
   lane.is_blocking = is_blocking;
@@ -55,8 +56,12 @@ LaneId Timeline::lane_of(int32_t stream, int16_t index) {
   if (!capturing_.empty()) {
     if (const auto found = capturing_.find(stream); found != capturing_.end()) return found->second;
   }
-  const auto found = streams_.find(stream);
-  return found != streams_.end() ? found->second : streams_[stream] = add_lane(index);
+  auto& [known, lane] = recent(stream);
+  if (known != stream || lane == kNone) {
+    const auto found = streams_.find(stream);
+    known = stream, lane = found != streams_.end() ? found->second : streams_[stream] = add_lane(index);
+  }
+  return lane;
 }
 
 void Timeline::follow(Point& point, const Point* others, size_t count) const {

@@ -63,6 +63,13 @@ class Timeline {
     Tick floor_tick = 0;
   };
 
+  struct Recent {
+    int32_t stream = kNone;
+    LaneId lane = kNone;
+  };
+
+  // Spares most events a lookup in `streams_`.
+  Recent& recent(int32_t stream) { return recent_[static_cast<uint32_t>(stream) % std::size(recent_)]; }
   LaneId add_lane(int16_t device);
   LaneId spare_lane(int16_t device, bool is_blocking);
   Device& device(int index);
@@ -74,6 +81,7 @@ class Timeline {
   std::vector<Tick> host_;
   std::vector<Device> devices_;
   std::unordered_map<int32_t, LaneId> streams_, capturing_;
+  Recent recent_[256];
 };
 
 }  // namespace allotrace
