@@ -6,7 +6,7 @@ python benchmarks/replay_model.py --events 2000000
 import argparse
 from dataclasses import replace
 from itertools import pairwise
-from time import process_time
+from time import perf_counter
 
 from synthetic import training_trace
 
@@ -27,23 +27,21 @@ def main():
     arguments = parser.parse_args()
     trace = training_trace(arguments.events, arguments.streams, arguments.live_blocks)
 
-    began = process_time()
+    began = perf_counter()
     plan = Plan(Analysis(trace))
-    planning = process_time() - began
-    print(
-        f"{len(trace):,} events, {len(plan.requests):,} requests. Seconds of CPU; the plan takes {planning:.2f} once."
-    )
+    planning = perf_counter() - began
+    print(f"{len(trace):,} events, {len(plan.requests):,} requests. Seconds; the plan takes {planning:.2f} once.")
     print(f"{'allocator':24}   model  assembly   check  M events/s  with the check")
     for mr in arguments.mr or CANDIDATES:
         spec = parse_spec(mr).sized(None, plan.peak_demand(0))
-        marks = [process_time()]
+        marks = [perf_counter()]
         outcome = simulate(plan.requests, spec, None, plan.default_streams[0])
-        marks.append(process_time())
+        marks.append(perf_counter())
         meta = replace(trace.meta, pools=[*trace.meta.pools, spec.pool])
         replayed = assemble(plan, spec, {0: outcome}, len(plan.trace) - 1, meta)
-        marks.append(process_time())
+        marks.append(perf_counter())
         findings = Analysis(replayed).findings
-        marks.append(process_time())
+        marks.append(perf_counter())
         model, assembly, check = (after - before for before, after in pairwise(marks))
         rates = [len(trace) / 1e6 / (planning + model + assembly + extra) for extra in (0, check)]
         alarms = [finding.kind for finding in findings if finding.severity != "note"]

@@ -12,6 +12,7 @@ from allotrace.trace.events import Events, Mask, Rows
 from allotrace.trace.meta import Meta
 from allotrace.trace.model import Trace
 from allotrace.trace.numbering import BlockNumbering
+from allotrace.trace.pieces import pieces
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
 
 _REGION_BITS: Final = 50
@@ -130,10 +131,12 @@ class _Assembly:
     def _move(
         self, anchors: Anchors, rows: Rows, places: Rows, addresses: NDArray[np.uint64], memory: NDArray[np.uint8]
     ) -> None:
-        requests = anchors.request[rows]
-        moved = np.flatnonzero(self._is_moved[requests])
-        addresses[places[moved]] = self._addresses[requests[moved]] + anchors.offset[rows[moved]]
-        memory[places[moved]] = self._memory
+        for part in pieces(len(rows)):
+            requests = anchors.request[rows[part]].astype(np.intp)
+            moved = np.flatnonzero(self._is_moved[requests])
+            at = places[part][moved]
+            addresses[at] = self._addresses[requests[moved]] + anchors.offset[rows[part][moved]]
+            memory[at] = self._memory
 
     def _answer(self, events: Events, row_of: Rows) -> None:
         requests = self._plan.requests
@@ -183,6 +186,8 @@ def _space_out(events: Events, covering: Rows) -> None:
     A row lasts over one more of the rows after it for each time it is listed in `covering`.
     """
     rows = np.arange(len(events))
-    ends = np.maximum(np.searchsorted(events.time, events.time + events.duration), rows + 1)
-    events.duration += ends - rows + np.bincount(covering, minlength=len(events))
+    # Most calls return before the next begins, and need no search.
+    long = np.flatnonzero((events.time + events.duration)[:-1] > events.time[1:])
+    events.duration[long] += np.searchsorted(events.time, events.time[long] + events.duration[long]) - long - 1
+    events.duration += 1 + np.bincount(covering, minlength=len(events))
     events.time += rows

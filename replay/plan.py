@@ -42,6 +42,7 @@ class Anchors:
 
 def blank(events: Events, rows: Rows, op: Op | NDArray[np.uint8], **columns: Any) -> None:
     """Turn copies of an event into new events made at the same moment, by the same line."""
+    rows = rows.astype(np.intp, copy=False)
     for name, default in DEFAULTS.items():
         if name not in _CONTEXT:
             getattr(events, name)[rows] = op if name == "op" else columns.get(name, default)
@@ -319,6 +320,9 @@ def carried(table: NDArray[np.void], row_of: Rows) -> NDArray[np.void]:
 
 def looked_up(table: dict[int, int], keys: Rows, default: int | Rows) -> Rows:
     """`table.get(key, default)` for each key."""
+    if len(table) == 1:
+        [(key, value)] = table.items()
+        return np.where(keys == key, np.int64(value), default)
     known, values = np.array([*sorted(table.items()), (1 << 40, 0)], np.int64).T
     places = np.searchsorted(known, keys)
     return np.where(known[places] == keys, values[places], default)

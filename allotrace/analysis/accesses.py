@@ -9,12 +9,11 @@ from numpy.typing import NDArray
 from allotrace.analysis.conventions import Direction, Trust
 from allotrace.native.bridge import return_freed_memory
 from allotrace.trace.events import Mask, Rows
+from allotrace.trace.pieces import pieces
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 
 if TYPE_CHECKING:
     from allotrace.analysis.study import Analysis
-
-_PIECE: Final = 1 << 15
 
 
 class Reach(IntEnum):
@@ -66,7 +65,7 @@ def find_accesses(analysis: "Analysis") -> NDArray[np.void]:
     place = np.empty(len(rows), np.int32)
     place[np.argsort(rows, kind="stable")] = np.arange(len(rows), dtype=np.int32)
     del rows
-    if len(place) > 32 * _PIECE:
+    if len(place) > 1 << 20:
         return_freed_memory()
     table = np.empty(len(place), ACCESS)
     at_sides, at_words, at_reached = np.split(place, [len(sides), len(place) - len(reached)])
@@ -85,8 +84,8 @@ def find_accesses(analysis: "Analysis") -> NDArray[np.void]:
     fill(at_sides, block, offset, end, row=row, stride=stride, reach=reach, writes=writes, trust=Trust.SURE)
 
     # In pieces, because the temporaries for all words at once are three times the size of the table.
-    for start in range(0, len(words), _PIECE):
-        some = np.flatnonzero(words[start : start + _PIECE]) + start
+    for part in pieces(len(words)):
+        some = np.flatnonzero(words[part]) + part.start
         at, at_words = at_words[: len(some)], at_words[len(some) :]
         row, block = arguments.row[some].astype(np.intp), arguments.block[some].astype(np.intp)  # the fastest indices
         offset, direction, trust = arguments.offset[some], arguments.direction[some], arguments.trust[some]
@@ -129,13 +128,17 @@ def _is_first_touch(analysis: "Analysis", block: Rows, row: Rows) -> Mask:
     return np.asarray(analysis.touches.is_untouched(block, row) & (analysis.blocks.memory[block] == Memory.DEVICE))
 
 
-def _reach_of_arguments(analysis: "Analysis", words: Rows, block: Rows, row: Rows, is_sliced: Mask) -> NDArray[np.uint8]:
+def _reach_of_arguments(
+    analysis: "Analysis", words: Rows, block: Rows, row: Rows, is_sliced: Mask
+) -> NDArray[np.uint8]:
     arguments, events = analysis.arguments, analysis.events
     reach = np.where(is_sliced, np.uint8(Reach.SLICED_BASE), np.uint8(Reach.BASE))
     size, count = analysis.blocks.size[block], events.value[row]
     # Eight bytes an element is left out: half a block of floats looks the same.
     covers = np.flatnonzero(((size == count) | (size == 2 * count) | (size == 4 * count)) & ~is_sliced)
-    covers = covers[(events.size[row[covers]] >= count[covers].astype(np.uint64)) & ~arguments.is_vendors[words[covers]]]
+    covers = covers[
+        (events.size[row[covers]] >= count[covers].astype(np.uint64)) & ~arguments.is_vendors[words[covers]]
+    ]
     reach[covers] = Reach.COVERING
     reach[arguments.offset[words] > 0] = Reach.INTERIOR
     reach[arguments.is_exact[words]] = Reach.EXACT

@@ -1,6 +1,5 @@
 """How far each pointer among a launch's arguments can be trusted, and whether the kernel writes through it."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -20,10 +19,10 @@ from allotrace.analysis.conventions import (
 )
 from allotrace.trace.events import Mask
 from allotrace.trace.model import Trace
+from allotrace.trace.pieces import pieces
 from allotrace.trace.schema import NONE, Flag, Op, PointerFlag
 
 LARGEST_ELEMENT = 64
-_PIECE = 1 << 15  # few enough pointers for their temporaries to stay in the processor's cache
 _FARTHEST_END = 3  # how many pointers may lie from a range's beginning to its end
 
 
@@ -49,12 +48,12 @@ class Arguments:
         self.is_live: Mask = np.empty(len(self), bool)
         self.is_vendors: Mask = np.empty(len(self), bool)
         is_plain, is_padding, keys = np.empty(len(self), bool), np.empty(len(self), bool), np.empty(len(self), np.int64)
-        for part in _pieces(len(self)):
+        for part in pieces(len(self)):
             some, row, block = pointers[part], self.row[part].astype(np.intp), self.block[part].astype(np.intp)
             self.offset[part] = (some["address"] - blocks.address[block]).view(np.int64)
             self.is_live[part] = blocks.is_live(block, row)
-            self.is_vendors[part] = events.has(Flag.VENDOR, row)
-            is_plain[part] = ~events.has(Flag.VENDOR | Flag.TRUNCATED, row)
+            flags = events.flags[row] & np.uint32(Flag.VENDOR | Flag.TRUNCATED)
+            self.is_vendors[part], is_plain[part] = flags & np.uint32(Flag.VENDOR) != 0, flags == 0
             is_padding[part] = self.offset[part] >= blocks.size[block]
             keys[part] = (events.label[row].astype(np.int64) << 16 | some["parameter"]) << 16 | some["offset"]
         slot, examples = factorize(keys)
@@ -102,7 +101,7 @@ class Arguments:
         is_open = (self.trust != Trust.DOUBTFUL) & ~self.is_exact
         is_open &= pointers["flags"] & np.uint8(PointerFlag.NOT_AN_END) == 0
         could_be = np.zeros(len(self), bool)
-        for part in _pieces(len(self), overlap=_FARTHEST_END):
+        for part in pieces(len(self), overlap=_FARTHEST_END):
             address, row = pointers["address"][part].copy(), self.row[part]
             room = blocks.size.take(self.block[part]) - self.offset[part]
             for gap in range(1, _FARTHEST_END + 1):
@@ -142,10 +141,6 @@ class Arguments:
         changes = _changes(self.row[is_sole])
         is_sole[is_sole] = changes[:-1] & changes[1:]
         self.direction[is_sole & is_plain & (self.trust == np.uint8(Trust.SURE))] = Direction.WRITE
-
-
-def _pieces(count: int, overlap: int = 0) -> Iterator[slice]:
-    return (slice(start, start + _PIECE + overlap) for start in range(0, count, _PIECE))
 
 
 def _changes(rows: NDArray[np.int32]) -> Mask:

@@ -62,6 +62,8 @@ class Events:
         return len(self.time)
 
     def __getitem__(self, rows: slice | Rows | Mask) -> Self:
+        if isinstance(rows, np.ndarray) and rows.dtype.kind == "i":
+            rows = rows.astype(np.intp, copy=False)  # once, and not for each column
         return type(self)(**{name: getattr(self, name)[rows] for name in COLUMNS})
 
     def where(self, *ops: int) -> Rows:
@@ -74,7 +76,8 @@ class Events:
 
     def has(self, flag: int, rows: Rows | int | slice = slice(None)) -> Mask:
         """Whether each row carries any bit of `flag`."""
-        return np.asarray(self.flags[rows] & np.uint32(flag) != 0)
+        flags = self.flags[rows]
+        return np.asarray(np.bitwise_and(flags, np.uint32(flag), out=np.empty(flags.shape, bool), casting="unsafe"))
 
 
 COLUMNS: Final[dict[str, np.dtype[Any]]] = {f.name: f.metadata["dtype"] for f in fields(Events)}

@@ -9,6 +9,8 @@ constexpr size_t kMaxLanesPerBlock = 2048;
 constexpr size_t kMaxPairsPerAccess = 8;
 constexpr size_t kRecentUses = 8;
 
+constexpr size_t kMaxSpareLists = 1024;
+
 bool same_bytes(const Access& a, const Access& b) {
   return a.start == b.start && a.end == b.end && a.reach == b.reach && a.rows == kNone && b.rows == kNone;
 }
@@ -38,18 +40,21 @@ Hazards::State& Hazards::state_of(BlockId block) {
   int32_t& slot = slots_[block];
   if (!slot && spare_slots_.empty()) {
     slot = states_.size();
-    states_.emplace_back();
+    states_.push_back(std::make_unique<State>());
   } else if (!slot) {
     slot = spare_slots_.back();
     spare_slots_.pop_back();
   }
-  return states_[slot];
+  return *states_[slot];
 }
 
 // Its storage is kept for the next block.
 void Hazards::forget(BlockId block) {
   if (!slots_[block]) return;
   State& state = state_of(block);
+  for (LaneUses& lane : state.lanes) {
+    if (spare_uses_.size() < kMaxSpareLists) spare_uses_.push_back(std::move(lane.uses));
+  }
   state.lanes.clear();
   state.inherited.clear();
   state.last_write = 0;
@@ -160,6 +165,11 @@ void Hazards::remember(State& state, int32_t index, const Point& at) {
     }
     state.lanes.push_back({at.own.lane, {}});
     lane = state.lanes.rbegin();
+    if (!spare_uses_.empty()) {
+      lane->uses = std::move(spare_uses_.back());
+      lane->uses.clear();
+      spare_uses_.pop_back();
+    }
     if (const CaptureId capture = timeline_.lane(at.own.lane).capture; capture != kNone) {
       captured_[capture].push_back(access.block);
     }

@@ -70,7 +70,8 @@ class Hazards {
   const Timeline& timeline_;
 
   std::vector<int32_t> slots_;  // for each block, its place in `states_`, or 0
-  std::deque<State> states_;
+  std::vector<std::unique_ptr<State>> states_;
+  std::vector<std::vector<Use>> spare_uses_;
   std::vector<int32_t> spare_slots_;
   std::vector<int32_t> heirs_;  // how many tenants have yet to take over each block's bytes
   int64_t next_handover_ = 0;

@@ -195,7 +195,9 @@ class OrderPass {
     }
     if (block == kNone || in_.blocks[block].reclaim != row || !in_.blocks[block].freed_by_call) return;
     // A pool's own calls come inside its free, and may be what makes the block safe to reuse.
-    is_captured_free ? hazards_.release(block, row, nullptr) : on_return(row, {}, block);
+    if (is_captured_free) return hazards_.release(block, row, nullptr);
+    const bool returns_next = row + 1 < e_.count && e_.time[row] + e_.duration[row] <= e_.time[row + 1];
+    returns_next&& returns_.empty() && e_.succeeded(row) ? release(block, row) : on_return(row, {}, block);
   }
 
   bool is_stream_ordered(BlockId block) const {

@@ -33,7 +33,7 @@ class Timeline {
   void create_stream(int32_t stream, int16_t device, uint32_t flags);
   void destroy_stream(int32_t stream);
   LaneId lane_of(int32_t stream, int16_t device);
-  const Lane& lane(LaneId id) const { return lanes_[id]; }
+  const Lane& lane(LaneId id) const { return *lanes_[id]; }
 
   // Puts an action on a lane, after all that CUDA orders before it without being asked. Returns where it stands.
   const Point& act(LaneId id, Row row, bool is_work = false);
@@ -77,7 +77,7 @@ class Timeline {
   void follow_implicit(const Lane& lane, Point& point) const;
 
   Row* const done_;
-  std::deque<Lane> lanes_;
+  std::vector<std::unique_ptr<Lane>> lanes_;  // references to them outlive the adding of more
   std::vector<Tick> host_;
   std::vector<Device> devices_;
   std::unordered_map<int32_t, LaneId> streams_, capturing_;
