@@ -63,10 +63,7 @@ def build_rmm_loop(folder: Path) -> Path:
     return library
 
 
-def make_workloads(tool: str) -> dict[str, tuple[Callable[[], object], int]]:
-    """Each workload, with how many of its units one call runs."""
-    import cupy
-    import rmm
+def training_step() -> Callable[[], None]:
     import torch
 
     layer = torch.nn.TransformerEncoderLayer(768, 12, 3072, batch_first=True)
@@ -80,6 +77,15 @@ def make_workloads(tool: str) -> dict[str, tuple[Callable[[], object], int]]:
         optimizer.step()
         optimizer.zero_grad()
 
+    return step
+
+
+def make_workloads(tool: str) -> dict[str, tuple[Callable[[], object], int]]:
+    """Each workload, with how many of its units one call runs."""
+    import cupy
+    import rmm
+    import torch
+
     def adding(array: Any) -> Callable[[], None]:
         def run() -> None:
             for _ in range(200):
@@ -91,7 +97,7 @@ def make_workloads(tool: str) -> dict[str, tuple[Callable[[], object], int]]:
     rmm.mr.set_current_device_resource(rmm.mr.LoggingResourceAdaptor(pool, "rmm.csv") if tool == "rmm log" else pool)
     loop = ctypes.CDLL("../rmm_loop.so").allocate_and_free
     return {
-        "training step": (step, 1),
+        "training step": (training_step(), 1),
         "torch a + a": (adding(torch.ones(1024, device="cuda")), 200),
         "cupy a + a": (adding(cupy.ones(1024, "f4")), 200),
         "rmm, 1 thread": (lambda: loop(1, RMM_PAIRS), RMM_PAIRS),
