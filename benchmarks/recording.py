@@ -17,9 +17,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+
+from rmm_build import build
 
 SPELL_SECONDS = 0.15
 RMM_PAIRS = 5000  # for each thread
@@ -47,20 +48,6 @@ def workloads_of(tool: str) -> tuple[str, ...]:
     if tool in ("memory history", "stream sanitizer"):
         return FRAMEWORKS[:2]
     return FRAMEWORKS + RMM if tool in ("none", "none again", "allotrace", "pools") else FRAMEWORKS
-
-
-def build_rmm_loop(folder: Path) -> Path:
-    roots = [Path(next(iter(spec.submodule_search_locations))) for spec in map(find_spec, ("librmm", "rapids_logger"))]
-    cuda = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
-    flags = [f"-I{roots[0]}/include/rapids"]
-    for root in (*roots, cuda):
-        flags += [f"-I{root}/include", f"-L{root}/lib64", f"-Wl,-rpath,{root}/lib64"]
-    source, library = Path(__file__).with_name("rmm_loop.cpp"), folder / "rmm_loop.so"
-    libraries = ["-lrmm", "-lrapids_logger", "-lcudart_static", "-ldl", "-lrt", "-pthread"]
-    subprocess.run(
-        ["c++", "-std=c++20", "-O2", "-shared", "-fPIC", source, "-o", library, *flags, *libraries], check=True
-    )
-    return library
 
 
 def training_step() -> Callable[[], None]:
@@ -138,7 +125,7 @@ def answer(process: subprocess.Popen[str]) -> str:
 @contextlib.contextmanager
 def started(tools: list[str]) -> Iterator[dict[str, subprocess.Popen[str]]]:
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        build_rmm_loop(Path(scratch))
+        build("rmm_loop.cpp", Path(scratch, "rmm_loop.so"), "-shared", "-fPIC")
         processes = {}
         for index, tool in enumerate(tools):
             (folder := Path(scratch, str(index))).mkdir()

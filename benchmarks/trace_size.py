@@ -34,7 +34,7 @@ def train(tool: str, steps: int) -> None:
         step()
     torch.cuda.synchronize()
     if tool == "RMM log":
-        rmm.mr._flush_logs()
+        rmm.mr.get_current_device_resource().flush()
     if tool == "PyTorch snapshot":
         torch.cuda.memory._dump_snapshot(FILES[tool])
 

@@ -31,7 +31,7 @@ Memory memory_of_block(const PoolCall& call) {
 
 void describe(Thread& thread, Event& event, Op op, const PoolCall& call) {
   if (op == Op::Alloc && !thread.context) find_driver();
-  follow_current_context(thread);
+  if (!thread.context || call.device != thread.device) follow_current_context(thread);
   // A default stream is that of the block's device, which need not be the current one.
   const int16_t current = std::exchange(thread.device, call.device == kNone ? thread.device : call.device);
   stamp(event, thread, op);
