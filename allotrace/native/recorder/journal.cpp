@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -94,6 +95,9 @@ bool Journal::grow(int file) {
     // The blocks are reserved now, because a store to a mapped hole on a full disk raises SIGBUS.
     while ((error = posix_fallocate(file, length_, Chunk::kBytes)) == EINTR) continue;
   }
+  // A write brings the pages into the cache in large units, at half the cost of faulting them in. It need not succeed.
+  static char zeros[Chunk::kBytes];
+  if (!error) syscall(SYS_pwrite64, file, zeros, sizeof zeros, length_);  // pwrite() would act on a pthread_cancel
   void* mapping = error ? MAP_FAILED : mmap(nullptr, Chunk::kBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, length_);
   if (mapping == MAP_FAILED) {
     fail(error ? error : errno);
