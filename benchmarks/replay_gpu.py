@@ -1,16 +1,20 @@
 """Times a replay on the GPU beside a bare C++ loop over the same RMM pool.
 
 python benchmarks/replay_gpu.py --allocations 100000
+
+A replay uses the pool in RMM's Python wheel. One compiled from RMM's headers is timed too, as the two builds differ.
 """
 
 import argparse
-import subprocess
+import ctypes
 import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 from time import perf_counter
 
+import numpy as np
+import rmm
 from rmm_build import build
 
 TESTS = Path(__file__).parents[1] / "tests"
@@ -28,20 +32,23 @@ def main():
     arguments = parser.parse_args()
 
     replayer = Replayer(random_requests(1, count=arguments.allocations), "gpu")
-    requests = replayer.plan.requests[["kind", "size", "partner"]].tolist()
-    lines = "".join(f"{kind} {size} {max(partner, 0)}\n" for kind, size, partner in requests)
-    rounds = []
+    requests = np.array(replayer.plan.requests[["kind", "size", "partner"]].tolist(), np.int64)
     with tempfile.TemporaryDirectory() as folder:
-        loop = build("replay_loop.cpp", Path(folder, "replay_loop"))
-        for _ in range(arguments.rounds):
-            bare = float(subprocess.check_output([loop, str(GIB)], input=lines, text=True))
-            began = perf_counter()
-            result = replayer.run("pool,initial=1GiB")
-            rounds.append((perf_counter() - began, bare, result.allocator_seconds, result.seconds))
+        loops = ctypes.CDLL(build("replay_loop.cpp", Path(folder, "replay_loop.so"), "-shared", "-fPIC"))
+    loops.serve_from_current.restype = loops.serve_from_own.restype = ctypes.c_double
+    given = ctypes.c_void_p(requests.ctypes.data), ctypes.c_size_t(len(requests))
+    rounds = []
+    for _ in range(arguments.rounds):
+        rmm.mr.set_current_device_resource(rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), GIB))
+        bare = loops.serve_from_current(*given), loops.serve_from_own(*given, ctypes.c_size_t(GIB))
+        began = perf_counter()
+        result = replayer.run("pool,initial=1GiB")
+        rounds.append((perf_counter() - began, *bare, result.allocator_seconds, result.seconds))
     whole, *times = map(median, zip(*rounds, strict=True))
     print(f"{len(requests):,} requests. The whole replay took {whole:.1f} s, with its processes and its recorded run.")
-    for name, seconds in zip(("C++ loop", "allocator time", "total"), times, strict=True):
-        print(f"{name:15}{seconds / len(requests) * 1e6:6.2f} us a request{seconds / times[0]:6.2f}x")
+    names = ("C++ loop, the wheel's pool", "C++ loop, the headers' pool", "replay, allocator time", "replay, total")
+    for name, seconds in zip(names, times, strict=True):
+        print(f"{name:28}{seconds / len(requests) * 1e6:6.2f} us a request{seconds / times[0]:6.2f}x")
 
 
 if __name__ == "__main__":

@@ -1,33 +1,38 @@
-// The yardstick of replay_gpu.py: the same requests, given to RMM's pool by a bare loop.
-//
-//   replay_loop POOL_BYTES < requests
-//
-// Each line is `0 size 0` to allocate, or `1 size line` to free what that line allocated. It prints the seconds taken.
+// The yardsticks of replay_gpu.py: the same requests, given to RMM's pool by a bare loop. Each returns its seconds.
 #include <chrono>
-#include <iostream>
 #include <rmm/mr/cuda_memory_resource.hpp>
+#include <rmm/mr/per_device_resource.hpp>
 #include <rmm/mr/pool_memory_resource.hpp>
-#include <string>
 #include <vector>
 
+namespace {
+
+// It allocates, or frees what `partner` allocated.
 struct Request {
-  bool frees;
-  size_t size, partner;
-  void* address;
+  int64_t frees, size, partner;
 };
 
-int main(int, char** arguments) {
-  std::vector<Request> requests;
-  for (Request request{}; std::cin >> request.frees >> request.size >> request.partner;) requests.push_back(request);
-  rmm::mr::pool_memory_resource pool(rmm::mr::cuda_memory_resource{}, std::stoull(arguments[1]));
+template <class Resource>
+double serve(Resource&& resource, const Request* requests, size_t count) {
+  std::vector<void*> addresses(count);
   const cuda::stream_ref stream{cudaStream_t{nullptr}};
   const auto began = std::chrono::steady_clock::now();
-  for (Request& request : requests) {
-    if (request.frees) {
-      pool.deallocate(stream, requests[request.partner].address, request.size, 256);
+  for (size_t i = 0; i < count; ++i) {
+    if (requests[i].frees) {
+      resource.deallocate(stream, addresses[requests[i].partner], requests[i].size, 256);
     } else {
-      request.address = pool.allocate(stream, request.size, 256);
+      addresses[i] = resource.allocate(stream, requests[i].size, 256);
     }
   }
-  std::cout << std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count() << "\n";
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - began).count();
+}
+
+}  // namespace
+
+extern "C" double serve_from_current(const Request* requests, size_t count) {
+  return serve(rmm::mr::get_current_device_resource_ref(), requests, count);
+}
+
+extern "C" double serve_from_own(const Request* requests, size_t count, size_t pool_bytes) {
+  return serve(rmm::mr::pool_memory_resource(rmm::mr::cuda_memory_resource{}, pool_bytes), requests, count);
 }
