@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -10,6 +11,7 @@ import numpy as np
 from allotrace.errors import UserError
 from allotrace.record import adaptors, native
 from allotrace.trace.builder import TraceBuilder
+from allotrace.trace.journal_tail import current_chunk, skip_to
 from allotrace.trace.meta import Meta
 from allotrace.trace.model import Trace
 from allotrace.trace.recovery import JournalFile, check_output, install_trace, read_journal, recover_stopped
@@ -35,6 +37,7 @@ class Recording:
         self._pid: int | None = None
         self._is_nested = False
         self._mark = b""
+        self._offset = 0
 
     def __enter__(self) -> Self:
         return self.start()
@@ -54,7 +57,10 @@ class Recording:
                 native.recorder().allotrace_go_deep()
             adaptors.attach()
         else:
-            self._mark = os.urandom(7)
+            self._mark, self._offset = os.urandom(7), 0
+            if journal := native.journal_path():
+                with suppress(OSError):
+                    self._offset = current_chunk(Path(journal))
             self._write_mark(begins=True)
         return self
 
@@ -84,7 +90,7 @@ class Recording:
         """A process has one recorder. Under ALLOTRACE, or inside another block, ours is cut from that one's journal."""
         if not (journal := native.journal_path()):
             return _empty(has_failed)
-        trace = read_journal(Path(journal))
+        trace = read_journal(Path(journal), skipped=skip_to(Path(journal), self._offset))
         events = trace.events
         marks = events.where(Op.MARK_BEGIN, Op.MARK_END)
         if not (ours := marks[events.value[marks] == int.from_bytes(self._mark)].tolist()):

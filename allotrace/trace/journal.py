@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,11 +27,18 @@ from allotrace.trace.stacks import Frame, Stack, Stacks
 from allotrace.units import format_bytes
 
 PIECE_SLOTS = 24 * CHUNK_SLOTS
+CHUNK_BYTES, PIECE_BYTES = CHUNK_SLOTS * SLOT_BYTES, PIECE_SLOTS * SLOT_BYTES
 MAX_FRAMES = 512
 
-_CHUNK_BYTES = CHUNK_SLOTS * SLOT_BYTES
 _EVENT = LAYOUTS[SlotType.EVENT]
 _OWN_SOURCE = ("/allotrace/record/", "/allotrace/recording.py", "/allotrace/marks.py")
+
+
+class Skipped(NamedTuple):
+    """The first `length` bytes of a journal, and the slots that stand for them."""
+
+    length: int
+    slots: bytes
 
 
 class Piece:
@@ -79,10 +86,10 @@ def glance_at(path: Path) -> Meta:
     """What a journal's start says of its process. Here, `complete` is whether its writer has stopped."""
     try:
         with path.open("rb") as file:
-            header, notes = _header(path, first := file.read(_CHUNK_BYTES)), defaultdict[int, bytes](bytes)
+            header, notes = _header(path, first := file.read(CHUNK_BYTES)), defaultdict[int, bytes](bytes)
             if header["cap"]:
                 first = first[: int(header["kept"]) * SLOT_BYTES]
-                first += os.pread(file.fileno(), _CHUNK_BYTES, int(header["first_chunk"]) * _CHUNK_BYTES)
+                first += os.pread(file.fileno(), CHUNK_BYTES, int(header["first_chunk"]) * CHUNK_BYTES)
         Piece(first).gather_texts(defaultdict(bytes), notes)
         return replace(_meta(notes), complete=bool(header["sealed"]))
     except (OSError, ValueError, TraceError):
@@ -92,13 +99,14 @@ def glance_at(path: Path) -> Meta:
 class Journal:
     """Reads the file twice: first for what the events refer to, and then for the events, a piece at a time."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, skipped: Skipped | None = None) -> None:
+        """A journal with a size cap is short, and is read whole whatever is `skipped`."""
         self.path = path
         # Kept open, because another process may convert and delete the journal between our two readings.
         self._file = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         weakref.finalize(self, os.close, self._file)
-        self._start = self._latest = 0
-        self._kept: Piece | None = None
+        self._start, self._latest = skipped.length if skipped else 0, 0
+        self._kept = Piece(skipped.slots) if skipped else None
         self._cut: Cut | None = None
         self._late = LateEvents()
         try:
@@ -109,15 +117,15 @@ class Journal:
     def _pieces(self) -> Iterator[Piece]:
         if self._kept:
             yield self._kept
-        for start in range(self._start, self._length, step := PIECE_SLOTS * SLOT_BYTES):
-            yield Piece(os.pread(self._file, min(self._length - start, step), start))
+        for start in range(self._start, self._length, PIECE_BYTES):
+            yield Piece(os.pread(self._file, min(self._length - start, PIECE_BYTES), start))
 
     def _read_header(self) -> Any:
         header = _header(self.path, os.pread(self._file, SLOT_BYTES, 0))
         if header["cap"]:
             hold_still(self._file)
             header = _header(self.path, os.pread(self._file, SLOT_BYTES, 0))
-            self._start = int(header["first_chunk"]) * _CHUNK_BYTES
+            self._start = int(header["first_chunk"]) * CHUNK_BYTES
         self._length = os.fstat(self._file).st_size
         if header["cap"]:
             self._read_kept(int(header["kept"]) * SLOT_BYTES)
@@ -128,7 +136,7 @@ class Journal:
         if not 0 < length <= self._start < self._length:
             raise ValueError("its cut lies outside it")
         kept = Piece(os.pread(self._file, length, 0))
-        later = Piece(os.pread(self._file, _CHUNK_BYTES, self._start)).records(SlotType.EVENT)
+        later = Piece(os.pread(self._file, CHUNK_BYTES, self._start)).records(SlotType.EVENT)
         rows, events = np.flatnonzero(kept.types == SlotType.EVENT), kept.records(SlotType.EVENT)
         order = np.argsort(events["time"])
         order = order[~np.isin(events["time"][order], later["time"])]
@@ -244,6 +252,11 @@ def _check(trace: Trace) -> None:
 
 def _stacks(records: NDArray[Any], words: dict[int, str], wanted: list[int]) -> Iterator[Stack]:
     nodes = records[["id", "parent", "is_native", "file", "function", "line"]].tolist()
+    needed = set(wanted)
+    for key, parent, *_ in reversed(nodes):  # a frame comes after its parent
+        if key in needed:
+            needed.add(parent)
+    nodes = [node for node in nodes if node[0] in needed]
     offsets = defaultdict(set)
     for _, _, is_native, file, _, offset in nodes:
         if is_native:

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from allotrace.errors import TraceError, UserError
-from allotrace.trace.journal import Journal, glance_at
+from allotrace.trace.journal import Journal, Skipped, glance_at
 from allotrace.trace.meta import Meta
 from allotrace.trace.model import Trace
 from allotrace.trace.reader import Progress, read_meta, read_trace
@@ -197,9 +197,9 @@ def _set_aside(source: Path, path: Path) -> Path:
     return source.rename(next(name for name in _earlier_names(path) if not os.path.lexists(name)))
 
 
-def read_journal(path: Path, progress: Progress | None = None) -> Trace:
+def read_journal(path: Path, progress: Progress | None = None, skipped: Skipped | None = None) -> Trace:
     """What a journal holds now. It is left as it is."""
-    journal = Journal(path)
+    journal = Journal(path, skipped)
     with tempfile.TemporaryDirectory(prefix="allotrace-") as folder:
         write_pieces(journal.head, journal.pieces(), copy := Path(folder, "trace.arrow"))
         trace = read_trace(copy, progress)

@@ -48,6 +48,35 @@ def test_repeated_and_nested_blocks_hold_their_own_calls(program):
     assert inner.events.block[inner.events.where(Op.ALLOC)].tolist() == [0]
 
 
+def test_a_nested_block_reads_little_of_a_long_outer_recording(program):
+    done = run(
+        program,
+        """
+        kernel, read, pread = cu.Kernel("fill", 8), [], os.pread
+        os.pread = lambda *arguments: read.append(len(data := pread(*arguments))) or data
+        def work(stream, size): kernel(stream, cu.malloc(size))
+        with allotrace.record("outer.arrow"):
+            stream = cu.stream()
+            for index in range(3):
+                for _ in range(15_000):
+                    work(stream, 64)
+                read.clear()
+                with allotrace.record(f"{index}.arrow"):
+                    work(stream, index + 1)
+                print(sum(read))
+    """,
+    )
+    first, *later = map(int, done.stdout.split())
+    assert max(later) < 1.5 * first
+    for index in range(3):
+        trace = program.trace(f"{index}.arrow")
+        launch = len(trace) - 1
+        assert (sizes(trace), trace.label(launch), trace.meta.complete) == ([index + 1], "fill", True)
+        assert trace.events.stream[trace.events.where(Op.STREAM_CREATE)].tolist() == [trace.events.stream[launch]]
+        assert "work" in [frame.function for frame in trace.stack(launch)]
+        assert (trace.meta.ordered, trace.meta.devices[0].name) == (True, "Fake card")
+
+
 def test_a_block_that_raises_or_does_nothing_still_writes_its_trace(program):
     run(
         program,

@@ -175,3 +175,16 @@ def test_a_wrong_cap_is_named(program, size, cause):
     program.env["ALLOTRACE"] = "0"
     done = program.execute(sys.executable, "-m", "allotrace", "record", "--max-size", size, "true")
     assert done.returncode == 2 and cause in done.stderr
+
+
+def test_a_block_inside_a_capped_run_holds_its_own_calls(program):
+    source = f"""
+        import allotrace
+        stream = cu.stream()
+        {CHURN}
+        with allotrace.record("part.arrow"):
+            cu.Kernel("fill", 8)(stream, cu.malloc(7))
+    """
+    assert program.record(source, **CAP).meta.is_cut
+    part = program.trace("part.arrow")
+    assert (sizes(part), part.label(len(part) - 1), len(part.events.where(Op.STREAM_CREATE))) == ([7], "fill", 1)
