@@ -9,8 +9,6 @@ from typing import Any
 from allotrace.record import native
 from allotrace.record.adaptors import UnknownVersionError, or_notice
 
-_kept: list[object] = []  # native code holds pointers to these
-
 
 def attach(cupy: ModuleType) -> None:
     with or_notice("the device pool", cupy):
@@ -45,7 +43,6 @@ def _attach_device(cupy: ModuleType) -> None:
     has_hooks = _exported("cupy.cuda.memory_hook", "_has_memory_hooks", b"int (int __pyx_skip_dispatch)")
     get_hooks = _exported("cupy.cuda.memory_hook", "get_memory_hooks", b"PyObject *(int __pyx_skip_dispatch)")
     hook = device_hook(cupy.cuda)
-    _kept.append(hook)
     if not (has_hooks and get_hooks and recorder.allotrace_watch_cupy(inside, has_hooks, get_hooks, hook.name, hook)):
         raise UnknownVersionError("its memory hooks have changed")
     get_stream = _exported("cupy_backends.cuda.stream", "get_current_stream_ptr", b"intptr_t (void)")

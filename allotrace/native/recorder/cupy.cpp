@@ -86,6 +86,9 @@ void logging_dealloc(PyObject* block) {
   block_dealloc(block);
 }
 
+// Blocks are still freed while the interpreter tears its modules down.
+PyObject* for_ever(PyObject* object) { return python->Py_IncRef(object), object; }
+
 bool is_writable(const Module& module, const void* address) {
   const auto holds = [&](const Span& span) { return span.holds(reinterpret_cast<uintptr_t>(address)); };
   return !holds(module.relro) && std::any_of(module.writable.begin(), module.writable.end(), holds);
@@ -93,12 +96,12 @@ bool is_writable(const Module& module, const void* address) {
 
 }  // namespace
 
-// `inside` is any address in the module that holds the pointer. The caller keeps `name` and `hook` alive.
+// `inside` is any address in the module that holds the pointer.
 ALLOTRACE_EXPORT int allotrace_watch_cupy(uintptr_t inside, int (*ask)(int), PyObject* (*get)(int), PyObject* name,
                                           PyObject* hook) {
   const auto module = module_at(inside);
   if (!module || has_hooks) return 0;
-  has_hooks = ask, get_hooks = get, our_name = name, our_hook = hook;
+  has_hooks = ask, get_hooks = get, our_name = for_ever(name), our_hook = for_ever(hook);
   int patched = 0;
   for (const Span& span : module->writable) {
     for (auto* slot = reinterpret_cast<uintptr_t*>((span.start + 7) & -8); uintptr_t(slot + 1) <= span.end; ++slot) {
@@ -118,7 +121,7 @@ ALLOTRACE_EXPORT int allotrace_add_cupy_shortcuts(uintptr_t inside, PyMethodDesc
   PyMethodDef* definition = method->d_method;
   if (!module || pool_malloc || !is_writable(*module, definition)) return 0;
   if (definition->ml_flags != (METH_FASTCALL | METH_KEYWORDS)) return 0;
-  current_stream = get_stream, block_address = address;
+  current_stream = get_stream, block_address = for_ever(address);
   pool_malloc = reinterpret_cast<Method>(reinterpret_cast<void (*)()>(definition->ml_meth));
   definition->ml_meth = reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(logging_malloc));
   block_dealloc = std::exchange(block_type->tp_dealloc, logging_dealloc);
