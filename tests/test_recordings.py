@@ -12,6 +12,7 @@ import pytest
 
 from allotrace.analysis import Analysis
 from allotrace.replay import replay
+from allotrace.trace import pieces
 from allotrace.trace.cut import Cut
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import NONE, Op
@@ -59,6 +60,18 @@ def test_a_bug_that_needs_another_allocator_is_not_claimed_of_the_recording(name
 @pytest.mark.parametrize("spec", ["managed", "pool", "async"])
 def test_a_correct_pipeline_is_correct_under_other_allocators(spec):
     assert alarms(RECORDINGS / "default" / "clean_cupy_pipeline-ok.arrow", spec) == []
+
+
+@pytest.mark.parametrize("name", ["clean_cupy_pipeline", "torch_streams", "shared_rmm", "order_idioms"])
+def test_where_a_column_is_split_into_pieces_changes_nothing(name, monkeypatch):
+    def results():
+        analysis = Analysis(load_trace(RECORDINGS / "default" / f"{name}-ok.arrow"))
+        replayed = replay(analysis, "pool", backend="model").trace
+        return [table.tobytes() for table in (analysis.arguments.trust, analysis.accesses, replayed.pointers)]
+
+    whole = results()
+    monkeypatch.setattr(pieces, "PIECE", 5)
+    assert results() == whole and all(whole)
 
 
 def cut_at(trace, row):
