@@ -30,7 +30,8 @@ Progress = Callable[[float], None]
 def read_trace(path: Path, progress: Progress | None = None) -> Trace:
     try:
         with pa.OSFile(bytes(path)) as file:
-            reader = pa.ipc.open_file(file)
+            # Arrow's own pool would keep some of the unpacked batches for each core.
+            reader = pa.ipc.open_file(file, memory_pool=pa.system_memory_pool())
             _meta(reader.schema, path)  # a foreign or newer file is told so, however large it is
             check_extent(path)
             return _read(reader, path, progress)
@@ -93,7 +94,8 @@ def _read(reader: pa.RecordBatchFileReader, path: Path, progress: Progress | Non
     events = Events(**{name: column[:count] for name, column in columns.items()})
     trace = Trace(meta, events, pointers.table(), shapes.table(), names, labels, _stacks(frames), path)
     check_ranges(trace)
-    pa.default_memory_pool().release_unused()
+    for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
+        pool.release_unused()
     return trace
 
 
