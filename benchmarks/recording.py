@@ -1,9 +1,10 @@
 """What recording costs, beside the other tools that watch GPU memory. Needs a GPU, PyTorch, CuPy and RMM.
 
-    python benchmarks/recording.py [--rounds 5] [--tools allotrace deep ...]
+    python benchmarks/recording.py [--rounds 15] [--tools allotrace deep ...]
 
 Each tool gets a process of its own. Host-side times differ between processes and drift, so the processes take turns:
-a round gives each a short spell on every workload, and the table shows the median over the rounds.
+a round gives each a short spell on every workload. A slowdown is taken against the same round's process with no tool,
+and the table shows the median over the rounds, with the quartiles.
 """
 
 import argparse
@@ -144,7 +145,7 @@ def started(tools: list[str]) -> Iterator[dict[str, subprocess.Popen[str]]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_args()
@@ -162,9 +163,10 @@ def main() -> None:
                         print(workload, file=process.stdin, flush=True)
                         times.setdefault((workload, tool), []).append(float(answer(process) or "nan"))
         for (workload, tool), seconds in times.items():
-            median, base = statistics.median(seconds), statistics.median(times[workload, "none"])
-            spread = f"{min(seconds) * 1e6:,.2f} to {max(seconds) * 1e6:,.2f}"
-            print(f"{workload:15} {tool:18} {median * 1e6:12,.2f} us {median / base:7.3f}x  ({spread})", flush=True)
+            ratios = [mine / base for mine, base in zip(seconds, times[workload, "none"], strict=False)]
+            low, middle, high = statistics.quantiles(ratios * 2 if len(ratios) == 1 else ratios, method="inclusive")
+            took = statistics.median(seconds) * 1e6
+            print(f"{workload:15} {tool:18} {took:12,.2f} us {middle:7.3f}x  ({low:.3f} to {high:.3f})", flush=True)
     return None
 
 
