@@ -197,7 +197,11 @@ class OrderPass {
     // A pool's own calls come inside its free, and may be what makes the block safe to reuse.
     if (is_captured_free) return hazards_.release(block, row, nullptr);
     const bool returns_next = row + 1 < e_.count && e_.time[row] + e_.duration[row] <= e_.time[row + 1];
-    returns_next&& returns_.empty() && e_.succeeded(row) ? release(block, row) : on_return(row, {}, block);
+    if (returns_next && returns_.empty() && e_.succeeded(row)) {
+      release(block, row);  // it would leave the queue before anything else happened
+    } else {
+      on_return(row, {}, block);
+    }
   }
 
   bool is_stream_ordered(BlockId block) const {
