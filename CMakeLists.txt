@@ -6,18 +6,19 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 add_compile_options(-Wall -Wextra)
+include_directories(allotrace/native)
 
 set(ALLOTRACE_SANITIZE "" CACHE STRING "Sanitizers to build with, such as address,undefined or thread")
 if(ALLOTRACE_SANITIZE)
   add_compile_options(-fsanitize=${ALLOTRACE_SANITIZE} -fno-sanitize-recover=all -g)
   add_link_options(-fsanitize=${ALLOTRACE_SANITIZE})
-else()
+elseif(NOT DEFINED CMAKE_INTERPROCEDURAL_OPTIMIZATION)
   # One event passes through a dozen small functions in as many files.
   include(CheckIPOSupported)
   check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
 endif()
 
-file(GLOB engine_sources CONFIGURE_DEPENDS allotrace/native/engine/*.cpp allotrace/native/models/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS allotrace/native/engine/*.cpp replay/models/*.cpp replay/gpu/*.cpp)
 add_library(allotrace_engine SHARED ${engine_sources})
 install(TARGETS allotrace_engine LIBRARY DESTINATION allotrace/native)
 
@@ -36,7 +37,7 @@ foreach(header cupti_callbacks.h cuda.h cuda_runtime_api.h crt/host_defines.h nv
 endforeach()
 
 find_package(Threads REQUIRED)
-file(GLOB recorder_sources CONFIGURE_DEPENDS allotrace/native/recorder/*.cpp allotrace/native/recorder/deep/*.cpp)
+file(GLOB_RECURSE recorder_sources CONFIGURE_DEPENDS allotrace/native/recorder/*.cpp)
 set(probes ${CMAKE_CURRENT_SOURCE_DIR}/allotrace/native/recorder/deep/probes.ptx)
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${probes})
 file(READ ${probes} ptx)
@@ -51,4 +52,4 @@ target_link_options(allotrace_recorder PRIVATE -Wl,-z,nodelete -Wl,-z,now -Wl,--
 target_link_libraries(allotrace_recorder PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 install(TARGETS allotrace_recorder LIBRARY DESTINATION allotrace/native)
 
-install(FILES allotrace/record/allotrace.pth DESTINATION .)
+install(FILES allotrace/hooks/allotrace.pth DESTINATION .)

@@ -1,10 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-NATIVE := $(shell find allotrace tests benchmarks -path tests/cases -prune -o \( -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' \) -print)
+NATIVE := $(shell find allotrace replay tests benchmarks -path tests/cases -prune -o \( -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' \) -print)
 # Recording live needs CUDA's Python packages, which are of no use without a driver.
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
-SOURCES := pyproject.toml CMakeLists.txt $(filter allotrace/%,$(NATIVE))
+SOURCES := pyproject.toml CMakeLists.txt $(filter allotrace/% replay/%,$(NATIVE))
 COMMA := ,
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 

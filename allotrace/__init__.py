@@ -10,26 +10,27 @@ __version__ = "0.1.0"
 # This module is imported in every traced program, so each name is loaded when it is first used.
 _PUBLIC = {
     "Finding": ("analysis", "Finding"),
-    "TraceResourceAdaptor": ("rmm_adaptor", "TraceResourceAdaptor"),
-    "mark": ("marks", "mark"),
+    "TraceResourceAdaptor": ("recording.rmm_resource", "TraceResourceAdaptor"),
+    "mark": ("hooks.marks", "mark"),
     "open": ("api", "OpenTrace"),
+    "record": ("recording.session", "Recording"),
 }
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from allotrace.analysis import Finding as Finding
     from allotrace.api import OpenTrace
-    from allotrace.marks import mark as mark
-    from allotrace.rmm_adaptor import TraceResourceAdaptor as TraceResourceAdaptor
+    from allotrace.hooks.marks import mark as mark
+    from allotrace.recording.rmm_resource import TraceResourceAdaptor as TraceResourceAdaptor
+    from allotrace.recording.session import Recording
 
     open = OpenTrace
+    record = Recording
 
 
 def __getattr__(name: str) -> object:
     from importlib import import_module
 
-    if name == "record":
-        return import_module("allotrace.record")
     if name not in _PUBLIC:
         raise AttributeError(f"module 'allotrace' has no attribute {name!r}")
     module, attribute = _PUBLIC[name]
@@ -37,4 +38,4 @@ def __getattr__(name: str) -> object:
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *_PUBLIC, "record"})
+    return sorted({*globals(), *_PUBLIC})

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from allotrace.analysis import Analysis, Finding
-from allotrace.report.findings import render_report
-from allotrace.trace.layout import WORDS
+from allotrace.report.text.findings import render_report
+from allotrace.trace.arrow.schema import WORDS
+from allotrace.trace.arrow.writer import to_table
 from allotrace.trace.loading import load_trace
-from allotrace.trace.meta import Meta
+from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE
 from allotrace.trace.stacks import Stack
-from allotrace.trace.writer import to_table
 
 
 class OpenTrace:

@@ -30,9 +30,9 @@ class Checker:
     """One recording covers a test's setup and its call, so that its fixtures' blocks are known."""
 
     def __init__(self, config: pytest.Config) -> None:
-        from allotrace.analysis.suppressions import load_policy
+        from allotrace.analysis.findings.suppressions import load_policy
         from allotrace.errors import UserError
-        from allotrace.recording import Recording
+        from allotrace.recording.session import Recording
 
         try:
             self._policy = load_policy(fail_on=config.getoption("allotrace_fail_on"), start=config.rootpath)
@@ -63,7 +63,7 @@ class Checker:
 
     def _check(self, item: pytest.Item) -> str:
         from allotrace.analysis import Analysis
-        from allotrace.report.findings import render_report
+        from allotrace.report.text.findings import render_report
         from allotrace.trace.loading import load_trace
 
         self._recording.stop()

@@ -65,7 +65,7 @@ COMMANDS = {
 
 
 def write(shape, path):
-    from allotrace.trace.writer import write_trace
+    from allotrace.trace.arrow.writer import write_trace
 
     write_trace(trace := SHAPES[shape](), path)
     print(f"{shape}: {len(trace):,} events, {path.stat().st_size / len(trace):.1f} bytes each", flush=True)

@@ -12,9 +12,9 @@ from synthetic import training_trace
 
 from allotrace.analysis import Analysis
 from allotrace.replay import parse_spec
-from allotrace.replay.assembly import assemble
+from allotrace.replay.build_trace import assemble
 from allotrace.replay.fit import CANDIDATES
-from allotrace.replay.model import simulate
+from allotrace.replay.models.backend import simulate
 from allotrace.replay.plan import Plan
 
 

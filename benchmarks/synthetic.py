@@ -12,14 +12,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from allotrace.trace.arrow.writer import write_trace
+from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.builder import TraceBuilder
 from allotrace.trace.events import COLUMNS, Events
-from allotrace.trace.meta import Device, Meta
-from allotrace.trace.model import Trace
-from allotrace.trace.numbering import BlockNumbering
+from allotrace.trace.metadata import Device, Meta
 from allotrace.trace.schema import POINTER, Flag, Memory, Op
 from allotrace.trace.stacks import Frame
-from allotrace.trace.writer import write_trace
+from allotrace.trace.trace import Trace
 from allotrace.units import GIB, KIB, MIB
 
 LAYERS = 12

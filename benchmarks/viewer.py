@@ -22,7 +22,7 @@ FRAMES = 40
 
 def measure(path: Path, began: float) -> None:
     import allotrace.cli  # noqa: F401
-    from allotrace.viewer.reading import Reading
+    from allotrace.viewer.loading.preview import Reading
 
     reading = Reading(path)
     from PySide6.QtWidgets import QApplication

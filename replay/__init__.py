@@ -3,8 +3,8 @@
 result = replay(load_trace("trace.arrow"), "pool,max=8GiB")
 """
 
+from allotrace.replay.replayer import Replayer, replay
 from allotrace.replay.result import Result
-from allotrace.replay.run import Replayer, replay
 from allotrace.replay.spec import Spec, parse_spec
 
 __all__ = ["Replayer", "Result", "Spec", "parse_spec", "replay"]

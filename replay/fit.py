@@ -8,12 +8,12 @@ from typing import Any, Final
 import numpy as np
 
 from allotrace.analysis import Finding
-from allotrace.replay.ending import ending_of
-from allotrace.replay.model import simulate
+from allotrace.replay.failure import ending_of
+from allotrace.replay.models.backend import simulate
 from allotrace.replay.plan import Plan
-from allotrace.replay.recipes import adoption
+from allotrace.replay.replayer import Replayer
 from allotrace.replay.requests import Kind, Outcome
-from allotrace.replay.run import Replayer
+from allotrace.replay.setup_code import adoption
 from allotrace.replay.spec import MAX_BYTES, Spec
 from allotrace.units import MIB, TIB
 

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.conventions import Trust
-from allotrace.analysis.failures import Failures
-from allotrace.analysis.failures import Outcome as Sequel
+from allotrace.analysis.access.kernel_signatures import Trust
+from allotrace.analysis.memory.failed_allocations import Failures
+from allotrace.analysis.memory.failed_allocations import Outcome as Sequel
 from allotrace.replay.requests import REQUEST, Kind
 from allotrace.replay.selection import Selection, of_blocks
 from allotrace.replay.spec import MAX_BYTES

@@ -1,4 +1,4 @@
-"""What a backend is asked to do, and what it answers. native/models/ mirrors the tables."""
+"""What a backend is asked to do, and what it answers. The models in C++ mirror the tables."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from allotrace.analysis import Finding, Operation
-from allotrace.trace.model import Trace
+from allotrace.trace.trace import Trace
 
 
 @dataclass

@@ -6,7 +6,7 @@ from difflib import get_close_matches
 from typing import Final
 
 from allotrace.errors import UserError
-from allotrace.trace.meta import Pool
+from allotrace.trace.metadata import Pool
 from allotrace.units import GIB, KIB, MIB, TIB, parse_bytes
 
 OPTIONS: Final[dict[str, tuple[str, ...]]] = {
@@ -21,7 +21,7 @@ OPTIONS: Final[dict[str, tuple[str, ...]]] = {
     "cupy": ("max",),
     "torch": ("max", "max_split", "expandable"),
 }
-"""Each allocator's options. native/models/simulate.cpp takes both the names and the options in this order."""
+"""Each allocator's options. replay/models/simulate.cpp takes both the names and the options in this order."""
 
 BASES: Final = ("cuda", "managed", "async")
 ALIGNMENT: Final = 256

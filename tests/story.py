@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from allotrace.analysis import Analysis, Severity
 from allotrace.trace.builder import TraceBuilder
-from allotrace.trace.meta import Device, Meta
+from allotrace.trace.metadata import Device, Meta
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.trace.stacks import Frame
 

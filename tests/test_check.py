@@ -6,8 +6,8 @@ import pytest
 from story import Story
 
 import allotrace as api
+from allotrace.trace.arrow.writer import write_trace
 from allotrace.trace.stacks import Frame
-from allotrace.trace.writer import write_trace
 
 LIBRARY = Frame("/env/lib/python3.12/site-packages/torch/optim/adam.py", 9, "step")
 

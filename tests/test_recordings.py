@@ -12,8 +12,8 @@ import pytest
 
 from allotrace.analysis import Analysis
 from allotrace.replay import replay
-from allotrace.trace import pieces
-from allotrace.trace.cut import Cut
+from allotrace.trace import chunks
+from allotrace.trace.journal.size_cap import Cut
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import NONE, Op
 
@@ -70,7 +70,7 @@ def test_where_a_column_is_split_into_pieces_changes_nothing(name, monkeypatch):
         return [table.tobytes() for table in (analysis.arguments.trust, analysis.accesses, replayed.pointers)]
 
     whole = results()
-    monkeypatch.setattr(pieces, "PIECE", 5)
+    monkeypatch.setattr(chunks, "PIECE", 5)
     assert results() == whole and all(whole)
 
 

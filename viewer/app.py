@@ -15,8 +15,8 @@ from PySide6.QtWidgets import QApplication
 
 from allotrace.analysis import Severity
 from allotrace.errors import UserError
-from allotrace.viewer import moves
-from allotrace.viewer.reading import Reading
+from allotrace.viewer.loading.preview import Reading
+from allotrace.viewer.session import navigation
 from allotrace.viewer.window import Window, save_png
 
 
@@ -92,9 +92,9 @@ def take_screenshot(reading: Reading, target: Path) -> None:
     if session.parts.stopped:
         raise UserError(session.parts.stopped)
     if (findings := session.parts.findings) and findings[0].severity != Severity.NOTE:
-        moves.show_finding(session, findings[0])
+        navigation.show_finding(session, findings[0])
     else:
-        moves.show_peak(session)
+        navigation.show_peak(session)
     run_until(lambda: not session.background.is_running())
     save_png(window, target)
     window.close()

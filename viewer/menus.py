@@ -8,10 +8,10 @@ from PySide6.QtGui import QAction, QActionGroup, QKeySequence
 from PySide6.QtWidgets import QDialog, QMenu
 
 from allotrace import __version__
-from allotrace.report.terminal import printable
-from allotrace.viewer import moves
-from allotrace.viewer.document import Document
-from allotrace.viewer.plots import column
+from allotrace.terminal import printable
+from allotrace.viewer.plots.stack import column
+from allotrace.viewer.session import navigation
+from allotrace.viewer.widgets.rich_text import Document
 
 if TYPE_CHECKING:
     from allotrace.viewer.window import Window
@@ -68,7 +68,7 @@ class Menus:
         window, session, addresses = self._window, self._window.session, self._window.plots.addresses
 
         def show_all() -> None:
-            moves.zoom_out_fully(session)
+            navigation.zoom_out_fully(session)
             addresses.show_all()
 
         self._add(menu, "Zoom in", partial(session.zoom, 0.6), "W", "+", "=")
@@ -76,8 +76,8 @@ class Menus:
         self._add(menu, "Pan left", partial(session.pan, -0.15), "A")
         self._add(menu, "Pan right", partial(session.pan, 0.15), "D")
         self._add(menu, "Show all", show_all, "0", "Home")
-        self._add(menu, "Zoom to selection", partial(moves.zoom_to_selection, session), "Z")
-        self._add(menu, "Zoom to the block's life", partial(moves.zoom_to_life, session), "L")
+        self._add(menu, "Zoom to selection", partial(navigation.zoom_to_selection, session), "Z")
+        self._add(menu, "Zoom to the block's life", partial(navigation.zoom_to_life, session), "L")
         self._add(menu, "Back", session.go_back, "Backspace", "Alt+Left")
         menu.addSeparator()
         self._add(menu, "Zoom in on addresses", partial(addresses.zoom_addresses, 0.5), "Shift+W")
@@ -102,18 +102,18 @@ class Menus:
     def _go(self, menu: QMenu) -> None:
         session = self._window.session
         for what, move, later, earlier in (
-            ("finding", moves.step_finding, "N", "Shift+N"),
-            ("event", moves.step_event, "Right", "Left"),
-            ("event in the lane", moves.step_in_lane, "Shift+Right", "Shift+Left"),
-            ("event of the block", moves.step_in_life, "Ctrl+Right", "Ctrl+Left"),
+            ("finding", navigation.step_finding, "N", "Shift+N"),
+            ("event", navigation.step_event, "Right", "Left"),
+            ("event in the lane", navigation.step_in_lane, "Shift+Right", "Shift+Left"),
+            ("event of the block", navigation.step_in_life, "Ctrl+Right", "Ctrl+Left"),
         ):
             self._add(menu, f"Next {what}", partial(move, session, 1), later)
             self._add(menu, f"Previous {what}", partial(move, session, -1), earlier)
-        self._add(menu, "Peak", partial(moves.show_peak, session), "P")
+        self._add(menu, "Peak", partial(navigation.show_peak, session), "P")
         self._add(menu, "Search", self._window.start_search, "Ctrl+F", "/")
         menu.addSeparator()
-        self._add(menu, "Start the range at the selected event", partial(moves.bound_range, session, False), "[")
-        self._add(menu, "End the range at the selected event", partial(moves.bound_range, session, True), "]")
+        self._add(menu, "Start the range at the selected event", partial(navigation.bound_range, session, False), "[")
+        self._add(menu, "End the range at the selected event", partial(navigation.bound_range, session, True), "]")
         self._add(menu, "Cancel loading, or clear the range or the selection", self._window.escape, "Esc")
 
     def _panes(self, menu: QMenu) -> None:

@@ -18,22 +18,22 @@ from PySide6.QtWidgets import (
 )
 
 from allotrace.errors import UserError
-from allotrace.report.terminal import printable
+from allotrace.terminal import printable
 from allotrace.trace.schema import NONE
-from allotrace.viewer import moves
-from allotrace.viewer.bars import StatusBar, ToolBar
-from allotrace.viewer.details import Details
-from allotrace.viewer.events import Events
-from allotrace.viewer.findings import Findings
-from allotrace.viewer.flame import FlamePage
+from allotrace.viewer.loading.preview import Reading
 from allotrace.viewer.menus import Menus
-from allotrace.viewer.plots import Plots
-from allotrace.viewer.reading import Reading
-from allotrace.viewer.session import Session
-from allotrace.viewer.sites import Sites
-from allotrace.viewer.summary import Summary
-from allotrace.viewer.theme import DARK, LIGHT, THEMES
-from allotrace.viewer.what_if import WhatIf
+from allotrace.viewer.panels.details import Details
+from allotrace.viewer.panels.events import Events
+from allotrace.viewer.panels.findings import Findings
+from allotrace.viewer.panels.flame_graph import FlamePage
+from allotrace.viewer.panels.sites import Sites
+from allotrace.viewer.panels.summary import Summary
+from allotrace.viewer.panels.toolbars import StatusBar, ToolBar
+from allotrace.viewer.panels.what_if import WhatIf
+from allotrace.viewer.plots.stack import Plots
+from allotrace.viewer.session import navigation
+from allotrace.viewer.session.session import Session
+from allotrace.viewer.widgets.theme import DARK, LIGHT, THEMES
 
 SIZE: Final = (1600, 1000)
 ROOM_FOR_TWO_SIDES: Final = 1550
@@ -166,7 +166,7 @@ class Window(QMainWindow):
             self.events.query.clear()
             self.plots.lanes.setFocus()
         else:
-            moves.clear(self.session)
+            navigation.clear(self.session)
 
     # What is remembered.
 

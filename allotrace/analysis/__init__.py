@@ -1,6 +1,6 @@
 """What a trace means: block lives, order, and the rules that turn them into findings."""
 
-from allotrace.analysis.findings import Finding, Operation, Severity
-from allotrace.analysis.study import Analysis
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.findings.finding import Finding, Operation, Severity
 
 __all__ = ["Analysis", "Finding", "Operation", "Severity"]

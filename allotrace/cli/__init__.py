@@ -42,7 +42,7 @@ def main() -> None:
     try:
         app(prog_name="allotrace")
     except UserError as error:
-        from allotrace.report.terminal import printable
+        from allotrace.terminal import printable
 
         print(f"allotrace: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from allotrace.cli.options import JsonOption, TraceArgument
-from allotrace.cli.runs import (
+from allotrace.cli._options import JsonOption, TraceArgument
+from allotrace.cli._runs import (
     AllFramesOption,
     FailOnOption,
     JobsOption,
@@ -30,12 +30,12 @@ def check(
     scheduler: SchedulerOption = None,
 ) -> None:
     """Find races and invalid calls in a trace."""
-    from allotrace.analysis.merging import findings_and_limits, run_findings
-    from allotrace.analysis.suppressions import load_policy
-    from allotrace.report.findings import render_report
-    from allotrace.report.sarif import to_sarif
-    from allotrace.report.terminal import console, print_json
-    from allotrace.trace.runs import find_run
+    from allotrace.analysis.findings.suppressions import load_policy
+    from allotrace.export.sarif import to_sarif
+    from allotrace.multiprocess.merge_findings import findings_and_limits, run_findings
+    from allotrace.report.text.findings import render_report
+    from allotrace.terminal import console, print_json
+    from allotrace.trace.discovery import find_run
 
     if json and sarif:
         raise UserError("give --json or --sarif, not both.")

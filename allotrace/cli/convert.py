@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from allotrace.cli.outputs import ForceOption, check_output
+from allotrace.cli._output import ForceOption, check_output
 from allotrace.errors import UserError
 
 
@@ -19,10 +19,10 @@ def convert(
     force: ForceOption = False,
 ) -> None:
     """Make a trace of an RMM log or a PyTorch snapshot."""
-    from allotrace.report.progress import progress_bar
-    from allotrace.report.terminal import console, printable
+    from allotrace.cli._progress import progress_bar
+    from allotrace.terminal import console, printable
+    from allotrace.trace.arrow.writer import write_trace
     from allotrace.trace.loading import load_trace
-    from allotrace.trace.writer import write_trace
 
     if target and output:
         raise UserError("name the output once, with or without --output.")

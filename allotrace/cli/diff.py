@@ -8,8 +8,8 @@ from typing import Annotated
 
 import typer
 
-from allotrace.cli.options import JsonOption
-from allotrace.cli.runs import (
+from allotrace.cli._options import JsonOption
+from allotrace.cli._runs import (
     AllFramesOption,
     FailOnOption,
     JobsOption,
@@ -41,12 +41,12 @@ def diff(
     scheduler: SchedulerOption = None,
 ) -> None:
     """Compare two runs: the peak by call site, and new and fixed findings. Only new findings fail."""
-    from allotrace.analysis.difference import difference
-    from allotrace.analysis.merging import run_findings
-    from allotrace.analysis.suppressions import load_policy
-    from allotrace.report.difference import render_difference, signed
-    from allotrace.report.terminal import console, print_json
-    from allotrace.trace.runs import find_run
+    from allotrace.analysis.findings.suppressions import load_policy
+    from allotrace.multiprocess.diff import difference
+    from allotrace.multiprocess.merge_findings import run_findings
+    from allotrace.report.text.diff import render_difference, signed
+    from allotrace.terminal import console, print_json
+    from allotrace.trace.discovery import find_run
 
     allowance, policy = _allowance(max_growth), load_policy(suppressions or (), fail_on)
     old, new = (digest_run(run, jobs, scheduler, findings=True) for run in [find_run(before), find_run(after)])

@@ -2,7 +2,7 @@
 
 import typer
 
-from allotrace.cli.options import JsonOption
+from allotrace.cli._options import JsonOption
 
 
 def doctor(json: JsonOption = False) -> None:
@@ -11,9 +11,9 @@ def doctor(json: JsonOption = False) -> None:
 
     from rich.text import Text
 
-    from allotrace.checkup import State, run_checks
-    from allotrace.report.progress import progress_bar
-    from allotrace.report.terminal import console, print_json, printable
+    from allotrace.cli._progress import progress_bar
+    from allotrace.doctor.checks import State, run_checks
+    from allotrace.terminal import console, print_json, printable
 
     with progress_bar("Trying the driver and each library"):
         checks = run_checks()

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from allotrace.cli.options import TraceArgument
-from allotrace.cli.outputs import ForceOption, check_output, say_written, writing
+from allotrace.cli._options import TraceArgument
+from allotrace.cli._output import ForceOption, check_output, say_written, writing
 from allotrace.errors import TraceError, UserError
 
 if TYPE_CHECKING:
     from allotrace.analysis import Analysis
-    from allotrace.trace.runs import Process, Run
+    from allotrace.trace.discovery import Process, Run
 
 T = TypeVar("T")
 
@@ -44,9 +44,9 @@ def export(
     force: ForceOption = False,
 ) -> None:
     """Write a trace for Perfetto, as Parquet, or as the CSV log that RMM's replay benchmark reads."""
-    from allotrace.report.progress import progress_bar
-    from allotrace.report.terminal import console, printable
-    from allotrace.trace.runs import find_run
+    from allotrace.cli._progress import progress_bar
+    from allotrace.terminal import console, printable
+    from allotrace.trace.discovery import find_run
 
     ending = (kind for kind, suffixes in _SUFFIXES.items() if output and output.name.lower().endswith(suffixes))
     if not (format := format or next(ending, None)):
@@ -96,8 +96,8 @@ def _write_perfetto(run: "Run", output: Path) -> None:
     from contextlib import nullcontext
     from typing import BinaryIO, cast
 
-    from allotrace.report.exports import timeline_of
-    from allotrace.trace.exporters.perfetto import write_perfetto
+    from allotrace.export.perfetto import write_perfetto
+    from allotrace.export.prepare import timeline_of
 
     first = min((process.started for process in run.processes if process.started), default=0)
     timelines = (
@@ -112,8 +112,8 @@ def _write_perfetto(run: "Run", output: Path) -> None:
 
 def _write_parquet(run: "Run", output: Path, table: Table | None) -> None:
     from allotrace.api import OpenTrace
-    from allotrace.report.exports import event_table
-    from allotrace.trace.exporters.parquet import write_parquet
+    from allotrace.export.parquet import write_parquet
+    from allotrace.export.prepare import event_table
 
     def tabulate(path: Path) -> object:
         return OpenTrace(path).blocks if table == Table.BLOCKS else event_table(_analyse(path))
@@ -124,7 +124,7 @@ def _write_parquet(run: "Run", output: Path, table: Table | None) -> None:
 
 def _write_logs(run: "Run", output: Path, force: bool) -> list[Path]:
     """A log is of one device of one process. Several are told apart as RMM does it: `log.dev1.csv`."""
-    from allotrace.report.exports import write_device_log
+    from allotrace.export.prepare import write_device_log
 
     written = []
     for process, analysis in _each(run, _analyse):

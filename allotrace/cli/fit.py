@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from allotrace.cli.options import JsonOption, TraceArgument
-from allotrace.cli.runs import JobsOption, SchedulerOption, mention_others
+from allotrace.cli._options import JsonOption, TraceArgument
+from allotrace.cli._runs import JobsOption, SchedulerOption, mention_others
 from allotrace.errors import UserError
 
 _MR_HELP = "An allocator, as for `replay`; repeat it for several. Default: all that can serve any program."
@@ -22,15 +22,15 @@ def fit(
     scheduler: SchedulerOption = None,
 ) -> None:
     """Find the smallest pool or card that holds a run, under each allocator."""
-    from allotrace.analysis.suppressions import load_policy
+    from allotrace.analysis.findings.suppressions import load_policy
+    from allotrace.cli._progress import progress_bar
     from allotrace.replay import fit as fitting
     from allotrace.replay import parse_spec
-    from allotrace.replay.text import render_fits
-    from allotrace.report.progress import progress_bar
-    from allotrace.report.terminal import console, print_json, printable
-    from allotrace.sweep import Settings, Sweep, fit_notices, needs_sweep
+    from allotrace.replay.multiprocess import Settings, Sweep, fit_notices, needs_sweep
+    from allotrace.replay.report import render_fits
+    from allotrace.terminal import console, print_json, printable
+    from allotrace.trace.discovery import find_run
     from allotrace.trace.loading import load_trace
-    from allotrace.trace.runs import find_run
 
     specs = [parse_spec(text) for text in mr or fitting.CANDIDATES]
     settings, run = Settings(backend, load_policy()), find_run(path)

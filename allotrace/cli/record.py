@@ -23,7 +23,7 @@ def record(
     ] = None,
 ) -> None:
     """Record any program, C++ included. The exit status is the program's."""
-    from allotrace.launcher import record_command
+    from allotrace.recording.launcher import record_command
 
     if deep and pools_only:
         raise typer.BadParameter("--deep needs CUPTI, which --pools-only leaves alone. Choose one.")

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from allotrace.cli.options import JsonOption, TraceArgument
-from allotrace.cli.runs import AllFramesOption, JobsOption, SchedulerOption, is_single, mention_others
+from allotrace.cli._options import JsonOption, TraceArgument
+from allotrace.cli._runs import AllFramesOption, JobsOption, SchedulerOption, is_single, mention_others
 from allotrace.errors import UserError
 
 if TYPE_CHECKING:
+    from allotrace.replay.multiprocess import Settings
     from allotrace.replay.result import Result
-    from allotrace.sweep import Settings
-    from allotrace.trace.reader import Progress
+    from allotrace.trace.arrow.reader import Progress
 
 _MR_HELP = (
     "An allocator, as NAME[,key=value...][:UPSTREAM]: managed, pool,max=8GiB or prefetch:managed. The names are cuda, "
@@ -44,13 +44,13 @@ def replay(
     scheduler: SchedulerOption = None,
 ) -> None:
     """Run a trace under other allocators: what breaks, and what it costs."""
-    from allotrace.analysis.suppressions import load_policy
+    from allotrace.analysis.findings.suppressions import load_policy
+    from allotrace.cli._progress import progress_bar
     from allotrace.replay import parse_spec
-    from allotrace.replay.text import render_results
-    from allotrace.report.progress import progress_bar
-    from allotrace.report.terminal import console, print_json
-    from allotrace.sweep import Settings, Sweep, needs_sweep
-    from allotrace.trace.runs import find_run
+    from allotrace.replay.multiprocess import Settings, Sweep, needs_sweep
+    from allotrace.replay.report import render_results
+    from allotrace.terminal import console, print_json
+    from allotrace.trace.discovery import find_run
     from allotrace.units import parse_bytes
 
     for text in mr or []:
@@ -79,10 +79,10 @@ def replay(
 def _replay_here(
     path: Path, mrs: list[str] | None, outputs: list[Path | None], settings: "Settings", progress: "Progress"
 ) -> "list[Result]":
-    from allotrace.replay.recorded import recorded_spec
-    from allotrace.report.terminal import console, printable
+    from allotrace.replay.recorded_allocator import recorded_spec
+    from allotrace.terminal import console, printable
+    from allotrace.trace.arrow.writer import write_trace
     from allotrace.trace.loading import load_trace
-    from allotrace.trace.writer import write_trace
 
     replayer = settings.replayer(load_trace(path))
     results: list[Result] = []

@@ -5,9 +5,9 @@ from typing import Annotated
 
 import typer
 
-from allotrace.cli.options import TraceArgument
-from allotrace.cli.outputs import ForceOption, check_output, say_written, writing
-from allotrace.cli.runs import JobsOption, SchedulerOption, SuppressionsOption, digest_run, mention_others
+from allotrace.cli._options import TraceArgument
+from allotrace.cli._output import ForceOption, check_output, say_written, writing
+from allotrace.cli._runs import JobsOption, SchedulerOption, SuppressionsOption, digest_run, mention_others
 
 
 def report(
@@ -19,10 +19,10 @@ def report(
     scheduler: SchedulerOption = None,
 ) -> None:
     """Write one offline HTML page with the memory chart, the holders and the findings."""
-    from allotrace.analysis.merging import run_findings
-    from allotrace.analysis.suppressions import load_policy
-    from allotrace.report.page import is_page, render_page
-    from allotrace.trace.runs import find_run
+    from allotrace.analysis.findings.suppressions import load_policy
+    from allotrace.multiprocess.merge_findings import run_findings
+    from allotrace.report.html.page import is_page, render_page
+    from allotrace.trace.discovery import find_run
 
     policy, run = load_policy(suppressions or ()), find_run(path)
     check_output(output, [process.path for process in run.processes], force or is_page(output))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from allotrace.cli.options import JsonOption, TraceArgument
+from allotrace.cli._options import JsonOption, TraceArgument
 from allotrace.errors import UserError
 
 if TYPE_CHECKING:
@@ -32,14 +32,14 @@ def shrink(
 ) -> None:
     """Cut a trace to the few events that show a finding, and write them as a Python program."""
     from allotrace.analysis import Analysis
-    from allotrace.analysis.suppressions import load_policy
+    from allotrace.analysis.findings.suppressions import load_policy
     from allotrace.replay import parse_spec
-    from allotrace.replay import shrink as shrinking
-    from allotrace.replay.reproducer import write_reproducer
-    from allotrace.report.findings import render_finding
-    from allotrace.report.terminal import console, plural, print_json, printable
+    from allotrace.replay.shrink import minimize as shrinking
+    from allotrace.replay.shrink.reproducer import write_reproducer
+    from allotrace.report.text.findings import render_finding
+    from allotrace.terminal import console, plural, print_json, printable
+    from allotrace.trace.arrow.writer import write_trace
     from allotrace.trace.loading import load_trace
-    from allotrace.trace.writer import write_trace
     from allotrace.units import parse_bytes
 
     if device_memory and not mr:

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from allotrace.cli.options import JsonOption, TraceArgument
-from allotrace.cli.runs import JobsOption, SchedulerOption, digest_run, is_single, mention_others, work_on
+from allotrace.cli._options import JsonOption, TraceArgument
+from allotrace.cli._runs import JobsOption, SchedulerOption, digest_run, is_single, mention_others, work_on
 
 
 def summary(
@@ -18,10 +18,10 @@ def summary(
     """Show where the memory went."""
     from functools import partial
 
-    from allotrace.report.run_summary import render_run
-    from allotrace.report.summary import summarize
-    from allotrace.report.terminal import console, print_json
-    from allotrace.trace.runs import find_run
+    from allotrace.report.text.run_summary import render_run
+    from allotrace.report.text.summary import summarize
+    from allotrace.terminal import console, print_json
+    from allotrace.trace.discovery import find_run
 
     run, out = find_run(path), console()
     if json:

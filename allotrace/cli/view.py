@@ -39,8 +39,8 @@ def view(
             "`ssh -X`, or copy the trace to your own machine: the viewer needs no GPU."
         )
 
-    from allotrace.trace.recovery import recover_for
-    from allotrace.viewer.reading import Reading
+    from allotrace.trace.journal.recovery import recover_for
+    from allotrace.viewer.loading.preview import Reading
 
     # A killed run's trace may not exist until its journal has been recovered.
     if path and not os.path.exists(path) and not os.path.exists(recover_for(path)):

@@ -13,12 +13,12 @@ from typing import Any
 from distributed import WorkerPlugin
 
 from allotrace.errors import TraceError
-from allotrace.record import native
-from allotrace.record.distributed import follow
-from allotrace.recording import Recording
+from allotrace.hooks import native
+from allotrace.hooks.adaptors.dask_worker import follow
+from allotrace.recording.session import Recording
+from allotrace.trace.arrow.writer import write_trace
+from allotrace.trace.journal.recovery import journals_in, recover
 from allotrace.trace.loading import load_trace
-from allotrace.trace.recovery import journals_in, recover
-from allotrace.trace.writer import write_trace
 
 
 @dataclass

@@ -13,8 +13,8 @@ from typing import Any, Final, Self
 
 from allotrace.dask import plugin
 from allotrace.errors import TraceError, UserError
-from allotrace.report.terminal import plural, printable
-from allotrace.trace.reader import read_meta
+from allotrace.terminal import plural, printable
+from allotrace.trace.arrow.reader import read_meta
 
 CHUNK_BYTES: Final = 8 << 20
 

@@ -7,12 +7,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.events import COLUMNS, DEFAULTS, Events
-from allotrace.trace.meta import Meta, Pool
-from allotrace.trace.model import Trace
-from allotrace.trace.numbering import BlockNumbering
+from allotrace.trace.metadata import Meta, Pool
 from allotrace.trace.schema import POINTER, SHAPE, Op
 from allotrace.trace.stacks import Frame, Stack, Stacks
+from allotrace.trace.trace import Trace
 
 T = TypeVar("T")
 

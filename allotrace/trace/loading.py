@@ -7,12 +7,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from allotrace.errors import TraceError
-from allotrace.trace import reader, slots
+from allotrace.trace.arrow import reader
+from allotrace.trace.arrow.reader import Progress, read_trace
+from allotrace.trace.discovery import find_run
 from allotrace.trace.importers import import_foreign
-from allotrace.trace.model import Trace
-from allotrace.trace.reader import Progress, read_trace
-from allotrace.trace.recovery import read_journal
-from allotrace.trace.runs import find_run
+from allotrace.trace.journal import records
+from allotrace.trace.journal.recovery import read_journal
+from allotrace.trace.trace import Trace
 from allotrace.units import GIB, MIB
 
 STDIN = Path("-")
@@ -33,10 +34,10 @@ def load_trace(path: str | os.PathLike[str], progress: Progress | None = None) -
 
 def _load(path: Path, progress: Progress | None) -> Trace:
     with path.open("rb") as file:
-        head = file.read(len(slots.MAGIC))
+        head = file.read(len(records.MAGIC))
     if not head:
         raise TraceError(f"{path} is empty.")
-    if head.startswith(slots.MAGIC):
+    if head.startswith(records.MAGIC):
         return read_journal(path, progress)
     return read_trace(path, progress) if head.startswith(reader.MAGIC) else import_foreign(path, progress)
 

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any, Protocol
 
-from allotrace.replay.recipes import rmm_constructor, torch_setting
 from allotrace.replay.requests import Reason
+from allotrace.replay.setup_code import rmm_constructor, torch_setting
 from allotrace.replay.spec import Spec
 
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 from typing import Final
 
 from allotrace.analysis import Finding
-from allotrace.analysis.sites import describe
-from allotrace.replay.gpu.job import Job
-from allotrace.replay.gpu.prover import Race
+from allotrace.analysis.model.call_sites import describe
+from allotrace.replay.gpu.race_probe import Race
+from allotrace.replay.gpu.supervisor import Job
 from allotrace.replay.plan import Plan
 from allotrace.replay.result import Result
 from allotrace.trace.schema import NONE

@@ -1,4 +1,4 @@
-"""The native loop that does a replay's frequent steps; see native/engine/replay_loop.cpp."""
+"""The native loop that does a replay's frequent steps; see replay/gpu/loop.cpp."""
 
 import ctypes
 import weakref
@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from allotrace.native.bridge import engine
 from allotrace.replay.gpu.allocators import Allocator
-from allotrace.replay.gpu.device import Device, check_result
-from allotrace.replay.gpu.script import Action
+from allotrace.replay.gpu.driver import Device, check_result
+from allotrace.replay.gpu.steps import Action
 from allotrace.units import MIB
 
 SCRATCH_BYTES: Final = 16 * MIB

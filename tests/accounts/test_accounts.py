@@ -5,8 +5,8 @@ import pytest
 from story import Story
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.accounts import HOST, NO_LIBRARY, NO_MARK, Accounts
-from allotrace.analysis.curves import Curve
+from allotrace.analysis.memory.accounting import HOST, NO_LIBRARY, NO_MARK, Accounts
+from allotrace.analysis.memory.step_curve import Curve
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.trace.stacks import Frame
 

@@ -4,7 +4,7 @@ import pytest
 from story import Pointer, Story
 
 from allotrace.analysis import Analysis, Severity
-from allotrace.analysis.failures import failed_allocations
+from allotrace.analysis.memory.failed_allocations import failed_allocations
 from allotrace.trace.schema import Flag, Memory, Op
 from allotrace.trace.stacks import Frame
 from allotrace.units import GIB, MIB

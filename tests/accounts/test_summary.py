@@ -3,12 +3,12 @@ import json
 from story import HOST, Story
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.overview import Overview, Totals
-from allotrace.report.summary import render_summary
-from allotrace.trace.meta import Device
+from allotrace.analysis.memory.summary import Overview, Totals
+from allotrace.report.text.summary import render_summary
+from allotrace.trace.arrow.writer import write_trace
+from allotrace.trace.metadata import Device
 from allotrace.trace.schema import Flag, Memory, Op
 from allotrace.trace.stacks import Frame
-from allotrace.trace.writer import write_trace
 from allotrace.units import GIB, MIB
 
 

@@ -5,10 +5,10 @@ import pytest
 from story import HOST, Story
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.lanes import Lanes
-from allotrace.trace.late_events import LateEvents
+from allotrace.trace.journal.records import LAYOUTS, SlotType
+from allotrace.trace.journal.reorder import LateEvents
 from allotrace.trace.schema import Memory, Op
-from allotrace.trace.slots import LAYOUTS, SlotType
+from allotrace.viewer.model.lanes import Lanes
 
 
 @pytest.fixture

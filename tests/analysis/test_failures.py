@@ -3,7 +3,7 @@
 import pytest
 from story import HOST, Story
 
-from allotrace.trace.meta import Device
+from allotrace.trace.metadata import Device
 from allotrace.trace.schema import PENDING, Flag, Memory, Op
 from allotrace.trace.stacks import Frame
 

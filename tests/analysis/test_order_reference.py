@@ -7,7 +7,7 @@ import pytest
 from story import HOST, Story
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.order import Hazard
+from allotrace.analysis.access.happens_before import Hazard
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
 
 

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from allotrace.analysis import Analysis
+from allotrace.trace.discovery import find_run
 from allotrace.trace.loading import load_trace
-from allotrace.trace.runs import find_run
 from allotrace.trace.schema import Op
 
 pytest.importorskip("distributed")

@@ -9,8 +9,8 @@ import pytest
 from cluster.workers import EPOCH, save, worker
 
 from allotrace.errors import TraceError
-from allotrace.trace.reader import read_meta
-from allotrace.trace.runs import find_run, list_names, processes_beside
+from allotrace.trace.arrow.reader import read_meta
+from allotrace.trace.discovery import find_run, list_names, processes_beside
 
 ALLOCATE = "\ncu.malloc(4096)"
 SECOND = 10**9
@@ -128,7 +128,7 @@ def test_a_real_mpirun_twice_in_one_folder(program, launcher):
 
 
 def test_two_hosts_with_the_same_pid_keep_both_traces(program):
-    source = ALLOCATE + "\nfrom allotrace.record import native\nnative.note('host', os.environ['NODE'])\nos._exit(0)"
+    source = ALLOCATE + "\nfrom allotrace.hooks import native\nnative.note('host', os.environ['NODE'])\nos._exit(0)"
     for node in ("node-a", "node-b"):
         program.run(source, NODE=node, ALLOTRACE_JOB="shared")
     for journal in list(program.folder.glob("*.journal")):

@@ -7,7 +7,7 @@ import socket
 import pytest
 from cluster.workers import at, count_or_die, save, worker
 
-from allotrace.spread import Failed, Task, spread
+from allotrace.multiprocess.executor import Failed, Task, spread
 
 
 @pytest.fixture
@@ -72,7 +72,7 @@ def test_a_lost_worker_loses_no_other_trace(run, cluster):
 
 def test_a_cluster_with_no_worker_leaves_the_work_to_us(run, monkeypatch, capsys):
     distributed = pytest.importorskip("distributed")
-    monkeypatch.setattr("allotrace.dask.scheduler.PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("allotrace.multiprocess.dask_executor.PATIENCE_SECONDS", 0.2)
     with distributed.LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as empty:
         assert spread([Task(run / "trace.100.arrow", len)], scheduler=empty.scheduler_address) == [4]
     assert "no worker left" in capsys.readouterr().err
@@ -82,7 +82,7 @@ def test_a_scheduler_that_is_not_there(run, monkeypatch):
     pytest.importorskip("distributed")
     from allotrace.errors import UserError
 
-    monkeypatch.setattr("allotrace.dask.scheduler.CONNECT_SECONDS", 0.3)
+    monkeypatch.setattr("allotrace.multiprocess.dask_executor.CONNECT_SECONDS", 0.3)
     with socket.socket() as ours, pytest.raises(UserError, match="cannot reach a Dask scheduler"):
         ours.bind(("127.0.0.1", 0))
         spread([Task(run / "trace.100.arrow", len)], scheduler=f"tcp://127.0.0.1:{ours.getsockname()[1]}")

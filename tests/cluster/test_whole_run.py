@@ -6,9 +6,9 @@ from pathlib import Path
 import pytest
 from cluster.workers import EPOCH, at, fail, save, worker
 
-from allotrace.analysis.merging import run_findings
-from allotrace.cli.runs import digest_run
-from allotrace.trace.runs import find_run
+from allotrace.cli._runs import digest_run
+from allotrace.multiprocess.merge_findings import run_findings
+from allotrace.trace.discovery import find_run
 from allotrace.trace.schema import Memory, Op
 from allotrace.units import GIB, MIB
 

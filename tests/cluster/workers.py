@@ -5,10 +5,10 @@ import signal
 
 from story import Story
 
-from allotrace.trace.meta import Device
+from allotrace.trace.arrow.writer import write_trace
+from allotrace.trace.metadata import Device
 from allotrace.trace.schema import Op
 from allotrace.trace.stacks import Frame
-from allotrace.trace.writer import write_trace
 from allotrace.units import GIB
 
 EPOCH = 10**18

@@ -127,8 +127,8 @@ def test_a_profiler_that_came_first_is_named(program):
 
 def test_an_unknown_pytorch_gets_a_notice_and_cuda_level_recording(program):
     done = program.run("""
-        import allotrace.record.torch
-        allotrace.record.torch.NEWEST = (1, 0)
+        import allotrace.hooks.adaptors.torch
+        allotrace.hooks.adaptors.torch.NEWEST = (1, 0)
         import torch
         side = torch.cuda.Stream()
         for stream in (side, torch.cuda.current_stream()):

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from allotrace.analysis import Analysis, Severity
-from allotrace.analysis.overview import Overview, Totals
+from allotrace.analysis.memory.summary import Overview, Totals
 from allotrace.errors import TraceError
 from allotrace.trace.events import COLUMNS
-from allotrace.trace.importers import sheet
+from allotrace.trace.importers import csv_table
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Flag, Op
 
@@ -60,7 +60,7 @@ def test_the_training_log():
 
 def test_pages_join_up(monkeypatch):
     whole = load_trace(TRAINING)
-    monkeypatch.setattr(sheet, "PAGE", 30_000)
+    monkeypatch.setattr(csv_table, "PAGE", 30_000)
     assert_same(load_trace(TRAINING), whole)
 
 

@@ -9,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from allotrace.analysis import Analysis, Severity
-from allotrace.analysis.overview import Overview, Totals
+from allotrace.analysis.memory.summary import Overview, Totals
 from allotrace.errors import TraceError
-from allotrace.trace.importers.plain_pickle import load_plain
+from allotrace.trace.importers.safe_pickle import load_plain
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Flag, Op
 from allotrace.units import MIB

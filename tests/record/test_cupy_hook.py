@@ -6,7 +6,7 @@ from allotrace.trace.schema import NONE, Op
 def test_the_hook_logs_what_cupy_tells_it_and_never_raises(program):
     trace = program.record("""
         from types import SimpleNamespace
-        from allotrace.record.cupy import device_hook
+        from allotrace.hooks.adaptors.cupy import device_hook
         streams = [SimpleNamespace(ptr=cu.stream())] * 2
         hook = device_hook(SimpleNamespace(MemoryHook=object, get_current_stream=streams.pop))
         assert hook.malloc_preprocess(device_id=0, size=100, mem_size=512) is None

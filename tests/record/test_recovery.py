@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 from program import sizes
 
-from allotrace.trace import recovery
+from allotrace.trace.journal import recovery
+from allotrace.trace.journal.records import LAYOUTS, SlotType
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import PENDING
-from allotrace.trace.slots import LAYOUTS, SlotType
 
 KILLED = "\nfor size in range(1, 101): cu.malloc(size)\nos.kill(os.getpid(), signal.SIGKILL)"
 

@@ -11,7 +11,7 @@ import pytest
 from program import sizes
 
 from allotrace.analysis import Analysis
-from allotrace.trace.journal import Journal
+from allotrace.trace.journal.reader import Journal
 from allotrace.trace.schema import NONE, Flag, Op
 
 CAP = {"ALLOTRACE_MAX_SIZE": "2MiB"}

@@ -8,7 +8,7 @@ from program import sizes
 from allotrace.trace.loading import trace_paths
 
 POOL_BLOCK = """
-    from allotrace.record.native import recorder
+    from allotrace.hooks.native import recorder
     cu.malloc(1 << 20)
     recorder().allotrace_pool_alloc(recorder().allotrace_pool(b"rmm", b"pool", 0), 0x6000_0000_0000, 256, -1, 0)
 """
@@ -99,8 +99,8 @@ def test_another_subscriber_is_named_once_and_keeps_its_place(program):
 
 def test_a_missing_cupti_is_named_once(program):
     source = """
-    import allotrace.record.native
-    allotrace.record.native.cupti_paths = lambda: ""
+    import allotrace.hooks.native
+    allotrace.hooks.native.cupti_paths = lambda: ""
     recording = allotrace.record().start()"""
     (program.folder / "libcupti.so.13").touch()  # hides any that the system has
     done = program.run(source + POOL_BLOCK + "    recording.stop()", ALLOTRACE="0", LD_LIBRARY_PATH=".")

@@ -3,8 +3,8 @@ import json
 import pytest
 from programs import RMM_LOG, pipeline, safe_until_pooled
 
+from allotrace.trace.arrow.writer import write_trace
 from allotrace.trace.loading import load_trace
-from allotrace.trace.writer import write_trace
 from allotrace.units import GIB
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}

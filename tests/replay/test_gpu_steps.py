@@ -13,9 +13,9 @@ from story import HOST, Story
 from allotrace.analysis import Analysis
 from allotrace.errors import UserError
 from allotrace.replay import gpu, parse_spec, replay
-from allotrace.replay.gpu import child, job, kernels
-from allotrace.replay.gpu.prover import Race
-from allotrace.replay.gpu.script import Action
+from allotrace.replay.gpu import kernels, supervisor, worker
+from allotrace.replay.gpu.race_probe import Race
+from allotrace.replay.gpu.steps import Action
 from allotrace.replay.plan import Plan
 from allotrace.replay.requests import Kind
 from allotrace.trace.schema import NONE, Flag, Memory, Op
@@ -153,8 +153,8 @@ def job_for(story, mr="pool,initial=1MiB"):
 def perform(work, race=None, stamp=None):
     device = StrictDevice(has_c_functions=work.spec.pool.library == "rmm")
     with pytest.MonkeyPatch.context() as patch, work._folder(race) as folder:
-        patch.setattr(child, "make_allocator", lambda *_: device)
-        answer = child.carry_out(folder, device, stamp and ctypes.CFUNCTYPE(None, ctypes.c_int)(stamp))
+        patch.setattr(worker, "make_allocator", lambda *_: device)
+        answer = worker.carry_out(folder, device, stamp and ctypes.CFUNCTYPE(None, ctypes.c_int)(stamp))
     assert device.errors == []
     return device, answer
 
@@ -249,7 +249,7 @@ def test_the_allocators_calls_are_read_from_the_childs_recording():
     recording.record(stream, 5, origin=release)
     recording.free(slab, origin=release)
     recording.malloc(3 * KIB, origin=release)
-    calls = job.allocator_calls(recording.trace(), steps, 0)
+    calls = supervisor.allocator_calls(recording.trace(), steps, 0)
     freed = int(steps["other"][release])
     assert work.script.requests["kind"][freed] == Kind.RELEASE
     assert calls[["request", "op", "stream", "size", "flags"]].tolist() == [
@@ -258,11 +258,11 @@ def test_the_allocators_calls_are_read_from_the_childs_recording():
         (freed, Op.FREE, NONE, MIB, 0),
         (freed, Op.ALLOC, NONE, 3 * KIB, 0),
     ]
-    assert job.peak_reserve(calls) == MIB
+    assert supervisor.peak_reserve(calls) == MIB
 
 
 def with_child(monkeypatch, code):
-    monkeypatch.setattr(job, "CHILD", [sys.executable, "-c", code])
+    monkeypatch.setattr(supervisor, "CHILD", [sys.executable, "-c", code])
     monkeypatch.setattr(gpu, "find_card", lambda: CARD)
     monkeypatch.setattr(gpu, "missing_library", lambda _: "")
 
@@ -270,7 +270,7 @@ def with_child(monkeypatch, code):
 CRASH_AT_STEP_4 = """
 import os, numpy
 from allotrace.trace.builder import TraceBuilder
-from allotrace.trace.writer import write_trace
+from allotrace.trace.arrow.writer import write_trace
 write_trace(TraceBuilder().build(), "child.arrow")
 numpy.load("position.npy", mmap_mode="r+")[0] = 4
 os.kill(os.getpid(), 9)
@@ -294,8 +294,8 @@ def test_a_child_that_cannot_start_says_why(monkeypatch):
 def test_cancelling_ends_the_child(monkeypatch):
     with_child(monkeypatch, "import time; time.sleep(300)")
     children = []
-    start = job.subprocess.Popen
-    monkeypatch.setattr(job.subprocess, "Popen", lambda *a, **k: children.append(start(*a, **k)) or children[-1])
+    start = supervisor.subprocess.Popen
+    monkeypatch.setattr(supervisor.subprocess, "Popen", lambda *a, **k: children.append(start(*a, **k)) or children[-1])
 
     def progress(_):
         if children:

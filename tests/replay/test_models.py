@@ -7,7 +7,7 @@ from programs import SPECS, random_requests
 
 from allotrace.analysis import Analysis
 from allotrace.replay import parse_spec, replay
-from allotrace.replay.model import simulate
+from allotrace.replay.models.backend import simulate
 from allotrace.replay.requests import REQUEST, Kind
 from allotrace.units import MIB
 

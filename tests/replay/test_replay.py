@@ -9,14 +9,14 @@ from programs import RMM_LOG, SPECS, PlainRmm, alarms, pipeline, recorded_stream
 from story import HOST, Story
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.accounts import Accounts
+from allotrace.analysis.memory.accounting import Accounts
 from allotrace.replay import Replayer, parse_spec, replay
 from allotrace.replay.gpu import missing_library
+from allotrace.trace.arrow.writer import write_trace
 from allotrace.trace.loading import load_trace
-from allotrace.trace.meta import Device
+from allotrace.trace.metadata import Device
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
 from allotrace.trace.stacks import Frame
-from allotrace.trace.writer import write_trace
 from allotrace.units import GIB, KIB, MIB
 
 POOL = "pool,initial=4MiB"

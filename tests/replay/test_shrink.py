@@ -8,8 +8,8 @@ from story import HOST, Story
 
 from allotrace.analysis import Analysis
 from allotrace.replay import parse_spec
-from allotrace.replay.reproducer import write_reproducer
-from allotrace.replay.shrink import Setting, shrink
+from allotrace.replay.shrink.minimize import Setting, shrink
+from allotrace.replay.shrink.reproducer import write_reproducer
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Memory, Op, Result
 from allotrace.trace.stacks import Frame

@@ -13,10 +13,10 @@ from cluster.workers import at, save, worker
 from story import Story
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.overview import Overview
+from allotrace.analysis.memory.summary import Overview
+from allotrace.trace.arrow.writer import write_trace
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Memory, Op
-from allotrace.trace.writer import write_trace
 
 LOG = Path(__file__).parents[1] / "data/rmm_training.dev0.csv"
 

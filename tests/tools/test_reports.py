@@ -9,8 +9,8 @@ from html.parser import HTMLParser
 import pytest
 from cluster.workers import at, fail, save, worker
 
-from allotrace.analysis.findings import KINDS
-from allotrace.report.sarif import MEANINGS
+from allotrace.analysis.findings.finding import KINDS
+from allotrace.export.sarif import MEANINGS
 from allotrace.trace.schema import Op
 from allotrace.units import GIB, MIB
 

@@ -20,7 +20,7 @@ int cuDeviceGetName(char* name, int size, int device) { strncpy(name, "Fake card
 """
 SLOW = """
 import time
-from allotrace.report.progress import progress_bar
+from allotrace.cli._progress import progress_bar
 with progress_bar("Reading [bold]x") as progress:
     progress(0.5)
     time.sleep({})

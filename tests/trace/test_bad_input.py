@@ -14,17 +14,17 @@ import pytest
 from story import HOST, Story
 
 from allotrace.analysis import Analysis
-from allotrace.demo.story import RECORDING
+from allotrace.demo.walkthrough import RECORDING
 from allotrace.errors import TraceError
-from allotrace.report.findings import render_report
-from allotrace.report.summary import summarize
+from allotrace.report.text.findings import render_report
+from allotrace.report.text.summary import summarize
 from allotrace.trace import loading
+from allotrace.trace.arrow.writer import to_table, write_trace
 from allotrace.trace.events import COLUMNS, Events
-from allotrace.trace.meta import CUDA, Device, Meta, Pool
-from allotrace.trace.model import Trace
+from allotrace.trace.metadata import CUDA, Device, Meta, Pool
 from allotrace.trace.schema import POINTER, SHAPE, Flag, Memory, Op
 from allotrace.trace.stacks import Frame, Stacks
-from allotrace.trace.writer import to_table, write_trace
+from allotrace.trace.trace import Trace
 
 FIRST = int(os.environ.get("FUZZ_SEED", "0"))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("FUZZ_ROUNDS", "60")))
@@ -144,7 +144,7 @@ def test_damaged_bytes_of_a_trace(tmp_path, compression):
 
 def test_damaged_bytes_of_a_journal(program):
     program.run("""
-        from allotrace.record import native
+        from allotrace.hooks import native
         native.note("pool", "rmm pool")
         for _ in range(10):
             cu.Kernel("_Z4fillPf", 8, 16)(cu.stream(), block := cu.malloc(64), [block, 7])

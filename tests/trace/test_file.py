@@ -7,13 +7,13 @@ import pytest
 from story import HOST, Story
 
 from allotrace.errors import TraceError, UserError
-from allotrace.trace import writer
+from allotrace.trace.arrow import writer
+from allotrace.trace.arrow.writer import to_table, write_trace
 from allotrace.trace.builder import TraceBuilder
 from allotrace.trace.events import COLUMNS
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import NONE, Op
 from allotrace.trace.stacks import Frame
-from allotrace.trace.writer import to_table, write_trace
 
 
 @pytest.fixture

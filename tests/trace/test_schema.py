@@ -5,8 +5,9 @@ import re
 import subprocess
 from pathlib import Path
 
-from allotrace.trace import schema, slots
+from allotrace.trace import schema
 from allotrace.trace.events import COLUMNS
+from allotrace.trace.journal import records
 
 NATIVE = Path(__file__).parents[2] / "allotrace/native"
 
@@ -17,15 +18,15 @@ def camel(name):
 
 def claims():
     yield f"kNone == {schema.NONE} && kPending == {schema.PENDING}"
-    yield f"kSlotBytes == {slots.SLOT_BYTES} && kJournalVersion == {slots.JOURNAL_VERSION}"
-    yield f"Chunk::kSlots == {slots.CHUNK_SLOTS}"
-    scopes = {"Op": schema.Op, "Memory": schema.Memory, "flag": schema.Flag, "SlotType": slots.SlotType}
+    yield f"kSlotBytes == {records.SLOT_BYTES} && kJournalVersion == {records.JOURNAL_VERSION}"
+    yield f"Chunk::kSlots == {records.CHUNK_SLOTS}"
+    scopes = {"Op": schema.Op, "Memory": schema.Memory, "flag": schema.Flag, "SlotType": records.SlotType}
     for scope, members in scopes.items():
         yield from (f"int64_t({scope}::{camel(member.name)}) == {member.value}" for member in members)
     yield from (f"pointer_flag::{camel(flag.name)} == {flag.value}" for flag in list(schema.PointerFlag)[:2])
 
-    records = {f"{camel(kind.name)}Slot": layout for kind, layout in slots.LAYOUTS.items()}
-    for struct, dtype in {**records, "PointerWord": slots.WORD, "Pointer": schema.POINTER}.items():
+    slots = {f"{camel(kind.name)}Slot": layout for kind, layout in records.LAYOUTS.items()}
+    for struct, dtype in {**slots, "PointerWord": records.WORD, "Pointer": schema.POINTER}.items():
         for name, (kind, offset) in dtype.fields.items():
             member = f"shape.{name}" if struct == "ShapeSlot" and name in schema.SHAPE.names else name
             member = {"kept": "cut.kept", "first_chunk": "cut.chunk"}.get(name, member)
@@ -35,7 +36,7 @@ def claims():
 
 
 def test_cpp_has_every_number_and_layout_of_python():
-    source = '#include "recorder/journal.hpp"\n#include "engine/columns.hpp"\nusing namespace allotrace;\n'
+    source = '#include "recorder/journal/journal.hpp"\n#include "engine/columns.hpp"\nusing namespace allotrace;\n'
     source += "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims())
     command = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only", f"-I{NATIVE}", "-xc++", "-"]
     done = subprocess.run(command, input=source, capture_output=True, text=True)

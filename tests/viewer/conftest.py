@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from allotrace.trace.writer import write_trace
+from allotrace.trace.arrow.writer import write_trace
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ from PySide6.QtGui import QColor, QImage, QKeySequence, QMouseEvent, QWheelEvent
 from PySide6.QtTest import QTest
 from PySide6.QtWidgets import QApplication, QMessageBox
 
-from allotrace.trace.writer import write_trace
+from allotrace.trace.arrow.writer import write_trace
 
 PLAIN = Qt.KeyboardModifier.NoModifier
 LEFT = Qt.MouseButton.LeftButton

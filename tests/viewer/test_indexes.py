@@ -5,18 +5,18 @@ import pytest
 from story import HOST, Story
 
 from allotrace.analysis import Analysis, Severity
-from allotrace.analysis.address_space import AddressSpace
-from allotrace.analysis.curves import Curve
-from allotrace.analysis.flame import flame_of
-from allotrace.analysis.lanes import Kind, Lane, Lanes
-from allotrace.analysis.lives import blocks_of, life_of
-from allotrace.analysis.search import search
-from allotrace.analysis.site_totals import SiteTotals
-from allotrace.analysis.thinning import Spikes
-from allotrace.analysis.waits import Waits
+from allotrace.analysis.memory.call_tree import flame_of
+from allotrace.analysis.memory.site_totals import SiteTotals
+from allotrace.analysis.memory.step_curve import Curve
 from allotrace.errors import UserError
 from allotrace.trace.schema import NONE, Op, Result
 from allotrace.trace.stacks import Frame
+from allotrace.viewer.model.address_space import AddressSpace
+from allotrace.viewer.model.block_history import blocks_of, life_of
+from allotrace.viewer.model.event_waits import Waits
+from allotrace.viewer.model.lanes import Kind, Lane, Lanes
+from allotrace.viewer.model.max_pyramid import Spikes
+from allotrace.viewer.model.search import search
 
 
 @pytest.mark.parametrize("steps", [0, 1, 16, 17, 300, 70_000])

@@ -87,7 +87,7 @@ def test_a_spike_of_one_event_is_drawn_at_every_zoom_and_a_click_finds_it(viewer
 
 
 def test_lanes_show_calls_and_waits_and_a_click_selects(viewer):
-    from allotrace.analysis.lanes import Kind
+    from allotrace.viewer.model.lanes import Kind
 
     story = Story()
     a, b = story.stream(), story.stream()
@@ -165,7 +165,7 @@ def test_a_crowded_address_map_is_the_same_picture_from_another_thread(viewer, t
     pane, colour = viewer.plots.addresses, viewer.session.theme.bands[2]
     threaded = viewer.painted(pane, colour)[:-30]
     assert "merged" in pane.remark
-    monkeypatch.setattr("allotrace.viewer.addresses.MOST_AT_ONCE", 10**9)
+    monkeypatch.setattr("allotrace.viewer.plots.address_map.MOST_AT_ONCE", 10**9)
     pane.refresh()
     assert threaded.any()
     assert np.array_equal(threaded, viewer.painted(pane, colour)[:-30])

@@ -9,10 +9,10 @@ import pytest
 from story import Story
 
 from allotrace.analysis import Analysis
+from allotrace.trace.arrow.writer import write_trace
 from allotrace.trace.builder import TraceBuilder
 from allotrace.trace.schema import Op
 from allotrace.trace.stacks import Frame
-from allotrace.trace.writer import write_trace
 from allotrace.units import MIB
 
 ROOT = Path(__file__).parents[2]
@@ -84,7 +84,7 @@ def test_cancel_stops_the_reading_and_keeps_the_open_trace(viewer, qtbot, monkey
         finally:
             ended.set()
 
-    monkeypatch.setattr("allotrace.viewer.reading.load_trace", endless)
+    monkeypatch.setattr("allotrace.viewer.loading.preview.load_trace", endless)
     viewer.window.open(path.with_name("huge.arrow"))
     qtbot.waitUntil(lambda: viewer.window.status.progress.value() == 40)
     viewer.press("Esc")
@@ -93,12 +93,12 @@ def test_cancel_stops_the_reading_and_keeps_the_open_trace(viewer, qtbot, monkey
 
 
 def test_a_large_file_shows_its_start_first_and_the_user_keeps_their_place(viewer, qtbot, training, monkeypatch):
-    from allotrace.viewer import reading
+    from allotrace.viewer.loading import preview
 
-    release, load = threading.Event(), reading.load_trace
-    monkeypatch.setattr(reading, "LARGE_BATCHES", 2)
-    monkeypatch.setattr(reading, "HEAD_BATCHES", 1)
-    monkeypatch.setattr(reading, "load_trace", lambda *arguments: release.wait(60) and load(*arguments))
+    release, load = threading.Event(), preview.load_trace
+    monkeypatch.setattr(preview, "LARGE_BATCHES", 2)
+    monkeypatch.setattr(preview, "HEAD_BATCHES", 1)
+    monkeypatch.setattr(preview, "load_trace", lambda *arguments: release.wait(60) and load(*arguments))
     viewer.window.open(training)
     qtbot.waitUntil(lambda: viewer.parts is not None, timeout=60_000)
     assert viewer.window.bar.range.text() == "Showing only the first 131,072 events"
@@ -289,7 +289,7 @@ def test_export(viewer, tmp_path, monkeypatch):
 def test_theme_layout_and_recent_files_are_remembered(new_viewer):
     from PySide6.QtWidgets import QTabBar
 
-    from allotrace.viewer.theme import DARK
+    from allotrace.viewer.widgets.theme import DARK
 
     def tab_bars(window):
         return sorted(bar.tabText(0) for bar in window.findChildren(QTabBar) if bar.isVisible())
@@ -343,7 +343,7 @@ class TestCommand:
     def test_a_screenshot_needs_no_display_and_leaves_no_settings(self, allotrace, trace, tmp_path):
         from PySide6.QtGui import QColor, QImage
 
-        from allotrace.viewer.theme import BLUE
+        from allotrace.viewer.widgets.theme import BLUE
 
         done = allotrace("view", trace, "--screenshot", "shot.png", **self.NO_DISPLAY)
         assert (done.returncode, done.stderr) == (0, "")

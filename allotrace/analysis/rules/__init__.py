@@ -1,20 +1,20 @@
-"""The rules. Every module here has a `find(analysis)` that yields findings."""
+"""The rules. Every public module here has a `find(analysis)` that yields findings."""
 
 import pkgutil
 from dataclasses import replace
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from allotrace.analysis.findings import Finding, Severity
+from allotrace.analysis.findings.finding import Finding, Severity
 
 if TYPE_CHECKING:
-    from allotrace.analysis.study import Analysis
+    from allotrace.analysis.analysis import Analysis
 
 
 def run_rules(analysis: "Analysis") -> list[Finding]:
     folded: dict[object, Finding] = {}
     # These two need much room for a moment, and no order, so they go before the tables of accesses are made.
-    names = {module.name for module in pkgutil.iter_modules(__path__)}
+    names = {module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")}
     for name in sorted(names, key=lambda name: (name not in ("invalid_free", "leak"), name)):
         for finding in import_module(f"{__name__}.{name}").find(analysis):
             # The first two operations are the bug; later ones are context, which differs between its repeats.

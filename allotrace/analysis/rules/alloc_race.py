@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allotrace.analysis import fixes
-from allotrace.analysis.conventions import Trust
-from allotrace.analysis.findings import Finding, Severity
-from allotrace.analysis.order import Hazard
-from allotrace.analysis.study import Analysis
+from allotrace.analysis.access.happens_before import Hazard
+from allotrace.analysis.access.kernel_signatures import Trust
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.findings import race_advice
+from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.trace.schema import NONE
 
 
@@ -27,7 +27,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         use, alloc = int(pair["second_row"]), int(blocks.alloc[pair["block"]])
         user, owner = (analysis.streams.name(events.stream[row]) for row in (use, alloc))
         earlier = NONE if pair["first"] == NONE else int(pair["first_row"])
-        wait = fixes.wait(fixes.dialect(analysis, use, alloc), "user", "owner")
+        wait = race_advice.wait(race_advice.dialect(analysis, use, alloc), "user", "owner")
         yield analysis.finding(
             "alloc-race",
             Severity.NOTE if pair["murky"] else Severity.ERROR if is_sure[index] else Severity.WARNING,

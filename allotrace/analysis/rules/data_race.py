@@ -5,11 +5,11 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.analysis import fixes
-from allotrace.analysis.accesses import Reach
-from allotrace.analysis.findings import Finding, Severity
-from allotrace.analysis.order import Hazard, Order
-from allotrace.analysis.study import Analysis
+from allotrace.analysis.access.accesses import Reach
+from allotrace.analysis.access.happens_before import Hazard, Order
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.findings import race_advice
+from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 
 
@@ -44,8 +44,9 @@ def _findings(analysis: Analysis, pairs: NDArray[np.void], is_ordered_in_practic
         message = f"{one} {_verb(later)} {what} while {other} may still be {_verb(earlier, 'ing')} it"
         if is_ordered_in_practice:
             message += "; only a copy that blocks in practice, though CUDA does not promise it, keeps them apart"
-        library = fixes.dialect(analysis, after, before, int(analysis.blocks.alloc[pair["block"]]))
-        wait = fixes.sync(library) if events.stream[after] == NONE else fixes.wait(library, "later", "earlier")
+        library = race_advice.dialect(analysis, after, before, int(analysis.blocks.alloc[pair["block"]]))
+        is_host = events.stream[after] == NONE
+        wait = race_advice.sync(library) if is_host else race_advice.wait(library, "later", "earlier")
         ops = [(_role(later), after), (f"earlier {_role(earlier)}", before)]
         ops += [("captured", access["row"]) for access in (later, earlier)]
         yield analysis.finding(

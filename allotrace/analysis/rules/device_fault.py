@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allotrace.analysis.conventions import SMALL_STRUCT
-from allotrace.analysis.findings import Finding, Severity
-from allotrace.analysis.study import Analysis
-from allotrace.analysis.wording import kernel_name, result_name
-from allotrace.trace.model import span_of
+from allotrace.analysis.access.kernel_signatures import SMALL_STRUCT
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.describe import kernel_name, result_name
+from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.trace.schema import NONE, Memory, Op, PointerFlag
+from allotrace.trace.trace import span_of
 
 SHOWN_LAUNCHES = 6
 EXAMINED_LAUNCHES = 2000

@@ -5,12 +5,12 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.analysis import fixes
-from allotrace.analysis.conventions import Trust
-from allotrace.analysis.findings import Finding, Severity
-from allotrace.analysis.order import Hazard
-from allotrace.analysis.sites import users_frames
-from allotrace.analysis.study import Analysis
+from allotrace.analysis.access.happens_before import Hazard
+from allotrace.analysis.access.kernel_signatures import Trust
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.findings import race_advice
+from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.analysis.model.call_sites import users_frames
 from allotrace.trace.schema import NONE, Flag
 
 KIND = "free-race"
@@ -65,17 +65,16 @@ def _early_frees(analysis: Analysis, pairs: NDArray[np.void], tenants: NDArray[n
 
 def _fix(analysis: Analysis, block: int, use: int, free: int) -> str:
     events, library = analysis.events, analysis.library_of(block)
-    dialect = fixes.dialect(analysis, use, free)
+    dialect = race_advice.dialect(analysis, use, free)
     user = analysis.streams.name(events.stream[use])
     if library == "torch":
-        keep = f"or keep it until {fixes.wait('torch', 'owner', 'side')}"
+        keep = f"or keep it until {race_advice.wait('torch', 'owner', 'side')}"
         return f"call `x.record_stream(side)` before the tensor is dropped, where `side` is {user}; {keep}"
     stream = events.stream[free] if events.stream[free] != NONE or library == "cuda" else analysis.blocks.stream[block]
     if stream == NONE:
-        return f"this free does not wait for the device: call {fixes.sync(dialect)} on {user} first"
-    wait = (
-        f"before the free, make {analysis.streams.name(stream)} wait for {user}: {fixes.wait(dialect, 'owner', 'user')}"
-    )
+        return f"this free does not wait for the device: call {race_advice.sync(dialect)} on {user} first"
+    code = race_advice.wait(dialect, "owner", "user")
+    wait = f"before the free, make {analysis.streams.name(stream)} wait for {user}: {code}"
     return wait + (
         "; or allocate the array on the stream that uses it"
         if library == "cupy"
@@ -93,7 +92,8 @@ def _early_handovers(analysis: Analysis, pairs: NDArray[np.void]) -> Iterator[Fi
         tenant, user = int(blocks.alloc[pair["block"]]), analysis.streams[int(events.stream[use])]
         severity = Severity.ERROR if uses["trust"][index] == Trust.SURE else Severity.WARNING
         if pair["second"] == NONE:
-            fix = f"keep the buffer until {user} is done with it: {fixes.sync(fixes.dialect(analysis, use, tenant))}"
+            code = race_advice.sync(race_advice.dialect(analysis, use, tenant))
+            fix = f"keep the buffer until {user} is done with it: {code}"
         elif user.destroyed != NONE and user.destroyed < tenant:
             # CUDA may give out a stream's handle again only once its work is done; it does not say.
             severity, fix = (

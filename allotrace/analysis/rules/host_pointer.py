@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allotrace.analysis.conventions import Trust, slot_of
-from allotrace.analysis.findings import Finding, Severity
-from allotrace.analysis.study import Analysis
-from allotrace.analysis.wording import kernel_name
+from allotrace.analysis.access.kernel_signatures import Trust, slot_of
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.describe import kernel_name
+from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.trace.schema import NONE, Flag, Memory, Op, PointerFlag, Result
 
 FIX = "copy the data to the device first, or allocate it as managed or pinned memory"

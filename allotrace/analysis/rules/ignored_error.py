@@ -5,10 +5,10 @@ from typing import Final
 
 import numpy as np
 
-from allotrace.analysis.blame import WORK, blamed, collector, later_rows
-from allotrace.analysis.findings import Finding, Severity
-from allotrace.analysis.study import Analysis
-from allotrace.analysis.wording import call_name, result_name
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.describe import call_name, result_name
+from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.analysis.rules._error_propagation import WORK, blamed, collector, later_rows
 from allotrace.trace.schema import NONE, Op, Result
 
 # A program that goes on after one of these fails computes something else than it meant to.

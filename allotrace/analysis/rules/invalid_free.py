@@ -5,9 +5,9 @@ from typing import Final
 
 import numpy as np
 
-from allotrace.analysis.findings import Finding, Severity
-from allotrace.analysis.study import Analysis
-from allotrace.analysis.wording import call_name
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.describe import call_name
+from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
 
 ALIGNMENT: Final = 256

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allotrace.analysis.findings import Finding, Severity
-from allotrace.analysis.study import Analysis
-from allotrace.analysis.wording import call_name
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.describe import call_name
+from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE, Op, Result
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from allotrace.analysis.blame import blamed
-from allotrace.analysis.findings import Finding, Severity
-from allotrace.analysis.study import Analysis
-from allotrace.analysis.wording import memory_name, result_name
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.describe import memory_name, result_name
+from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.analysis.rules._error_propagation import blamed
 from allotrace.trace.schema import NONE, Memory, Op, Result
 
 

@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Final
 
 import numpy as np
 
-from allotrace.analysis.findings import Finding, Severity
-from allotrace.analysis.growth import Growth, Pile
+from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.analysis.memory.leaks import Growth, Pile
 from allotrace.trace.events import Mask
 from allotrace.trace.schema import NONE
 from allotrace.units import KIB, format_bytes
 
 if TYPE_CHECKING:
-    from allotrace.analysis.study import Analysis
+    from allotrace.analysis.analysis import Analysis
 
 LISTED: Final = 3
 WORTH_A_NOTE: Final = 64 * KIB

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from allotrace.analysis.findings import Finding, Severity
-from allotrace.analysis.observations import about
+from allotrace.analysis.access.observed_writes import about
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.describe import kernel_name
+from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.rules import host_pointer, use_after_free
-from allotrace.analysis.study import Analysis
-from allotrace.analysis.wording import kernel_name
 from allotrace.trace.schema import NONE, Memory, Op, Result
 
 

@@ -7,17 +7,17 @@ from typing import TYPE_CHECKING, Final
 
 import numpy as np
 
-from allotrace.analysis.accounts import HOST, NO_MARK, NO_STACK, OLDER, Accounts, Group
-from allotrace.analysis.failures import Failure, Failures, Outcome
-from allotrace.analysis.findings import Finding, Severity
-from allotrace.analysis.remedies import pool_name, remedy
-from allotrace.analysis.shortage import Cause, Shortage
-from allotrace.analysis.wording import call_name
+from allotrace.analysis.describe import call_name
+from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.analysis.findings.oom_advice import pool_name, remedy
+from allotrace.analysis.memory.accounting import HOST, NO_MARK, NO_STACK, OLDER, Accounts, Group
+from allotrace.analysis.memory.failed_allocations import Failure, Failures, Outcome
+from allotrace.analysis.memory.oom_diagnosis import Cause, Shortage
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 
 if TYPE_CHECKING:
-    from allotrace.analysis.study import Analysis
+    from allotrace.analysis.analysis import Analysis
 
 MAX_EXPLAINED: Final = 32
 """Explaining a failure takes a pass over every block. Beyond this many, the earliest are only counted."""

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allotrace.analysis.coverage import NO_SPANS, Spans, difference, padding_of, spans_of, union
-from allotrace.analysis.findings import Finding, Severity
-from allotrace.analysis.observations import about
-from allotrace.analysis.ownership import VENDORS
-from allotrace.analysis.study import Analysis
+from allotrace.analysis.access.interval_set import NO_SPANS, Spans, difference, padding_of, spans_of, union
+from allotrace.analysis.access.observed_writes import about
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.analysis.model.opaque_blocks import VENDORS
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.units import format_bytes
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.analysis.conventions import Trust
-from allotrace.analysis.findings import Finding, Severity
-from allotrace.analysis.study import Analysis
+from allotrace.analysis.access.kernel_signatures import Trust
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Memory, Op, PointerFlag
 

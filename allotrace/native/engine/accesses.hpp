@@ -1,4 +1,4 @@
-// The tables of analysis/accesses.py and analysis/order.py, which explain their fields.
+// The tables of analysis/access/accesses.py and analysis/access/happens_before.py, which explain their fields.
 #pragma once
 
 #include "columns.hpp"

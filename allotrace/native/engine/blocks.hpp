@@ -1,4 +1,4 @@
-// The tables of analysis/blocks.py, which explains their fields.
+// The tables of analysis/model/blocks.py, which explains their fields.
 #pragma once
 
 #include "columns.hpp"

@@ -7,7 +7,7 @@
 #include <new>
 #include <vector>
 
-#include "../schema.hpp"
+#include "schema.hpp"
 
 #define ALLOTRACE_EXPORT extern "C" __attribute__((visibility("default")))
 // As NumPy lays records out. With `#pragma pack`, a reference could bind to a misaligned member.

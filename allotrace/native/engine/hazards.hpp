@@ -5,7 +5,7 @@
 
 #include "accesses.hpp"
 #include "blocks.hpp"
-#include "timeline.hpp"
+#include "stream_clocks.hpp"
 
 namespace allotrace {
 

@@ -1,13 +1,13 @@
-// The recorder's C interface. record/native.py declares it for Python; the driver calls InitializeInjection.
+// The recorder's C interface. hooks/native.py declares it for Python; the driver calls InitializeInjection.
 #include <unistd.h>
 
 #include <cstdio>
 #include <cstdlib>
 
-#include "cupti.hpp"
-#include "deep/deep.hpp"
-#include "driver.hpp"
-#include "pools.hpp"
+#include "recorder/adaptors/pools.hpp"
+#include "recorder/cuda/cupti.hpp"
+#include "recorder/cuda/driver.hpp"
+#include "recorder/deep/deep.hpp"
 
 namespace allotrace {
 namespace {
@@ -23,7 +23,7 @@ PoolCall python_call(int pool, bool allocates, uint64_t address, uint64_t size, 
   return call;
 }
 
-// A program with no Python of ours learns of the run from the environment; see record/run.py.
+// A program with no Python of ours learns of the run from the environment; see hooks/environment.py.
 void start_from_environment() {
   const char *mode = std::getenv("ALLOTRACE"), *run = std::getenv("ALLOTRACE_RUN");
   char id[64];

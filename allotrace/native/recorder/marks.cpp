@@ -5,7 +5,7 @@
 
 #include <unordered_set>
 
-#include "frames.hpp"
+#include "recorder/stacks/frames.hpp"
 
 namespace allotrace {
 

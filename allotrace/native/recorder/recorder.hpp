@@ -10,7 +10,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "journal.hpp"
+#include "recorder/journal/journal.hpp"
 
 #define ALLOTRACE_EXPORT extern "C" __attribute__((visibility("default")))
 

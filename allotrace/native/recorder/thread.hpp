@@ -4,8 +4,8 @@
 #include <array>
 #include <exception>
 
-#include "native_path.hpp"
 #include "recorder.hpp"
+#include "recorder/stacks/native_path.hpp"
 
 namespace allotrace {
 

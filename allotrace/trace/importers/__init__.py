@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Final
 
 from allotrace.errors import TraceError
+from allotrace.trace.arrow.reader import MAGIC, Progress, read_trace
+from allotrace.trace.importers.input_stream import Source
 from allotrace.trace.importers.rmm_log import import_rmm_log
-from allotrace.trace.importers.source import Source
 from allotrace.trace.importers.torch_snapshot import MAGICS, import_torch_snapshot
-from allotrace.trace.model import Trace
-from allotrace.trace.reader import MAGIC, Progress, read_trace
+from allotrace.trace.trace import Trace
 
 _OTHER_FORMATS: Final = {
     b"PK\x03\x04": "a zip archive, such as a workbook or what torch.save writes. Save a log as CSV, and write a "

@@ -6,16 +6,16 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.trace.arrow.reader import MAX_DEVICES
+from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.events import Events, Rows
-from allotrace.trace.importers.rmm_rows import MAX_SIZE, Action, Log, read_log
-from allotrace.trace.importers.source import Source
-from allotrace.trace.importers.streams import PER_THREAD, stream_flags
-from allotrace.trace.meta import CUDA, Device, Meta, Pool
-from allotrace.trace.model import Trace
-from allotrace.trace.numbering import BlockNumbering
-from allotrace.trace.reader import MAX_DEVICES
+from allotrace.trace.importers.input_stream import Source
+from allotrace.trace.importers.rmm_csv import MAX_SIZE, Action, Log, read_log
+from allotrace.trace.importers.stream_handles import PER_THREAD, stream_flags
+from allotrace.trace.metadata import CUDA, Device, Meta, Pool
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
 from allotrace.trace.stacks import Frame, Stacks
+from allotrace.trace.trace import Trace
 
 _NAMES: Final = ["", "allocate", "deallocate"]
 _SECOND: Final = 10**9

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, Final, NamedTuple
 
+from allotrace.trace.arrow.reader import MAX_DEVICES
 from allotrace.trace.builder import TraceBuilder
-from allotrace.trace.importers.plain_pickle import Refused
-from allotrace.trace.reader import MAX_DEVICES
+from allotrace.trace.importers.safe_pickle import Refused
 from allotrace.trace.schema import NONE, Flag
 from allotrace.trace.stacks import Frame
 

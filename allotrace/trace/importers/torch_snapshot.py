@@ -6,16 +6,16 @@ from itertools import repeat
 from typing import Any, Final
 
 from allotrace.errors import TraceError
+from allotrace.trace.arrow.reader import MAX_DEVICES
 from allotrace.trace.builder import TraceBuilder
-from allotrace.trace.importers.plain_pickle import Refused, load_plain
-from allotrace.trace.importers.source import Source
-from allotrace.trace.importers.streams import stream_flags
+from allotrace.trace.importers.input_stream import Source
+from allotrace.trace.importers.safe_pickle import Refused, load_plain
+from allotrace.trace.importers.stream_handles import stream_flags
 from allotrace.trace.importers.torch_history import History
 from allotrace.trace.importers.torch_records import Entry, Records, text_of
-from allotrace.trace.meta import Meta
-from allotrace.trace.model import Trace
-from allotrace.trace.reader import MAX_DEVICES
+from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import Flag, Memory, Op, Result
+from allotrace.trace.trace import Trace
 from allotrace.units import GIB, MIB, format_bytes
 
 MAGICS: Final = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "../driver.hpp"
+#include "recorder/cuda/driver.hpp"
 
 namespace allotrace::deep {
 

@@ -3,7 +3,7 @@
 // Our own CUDA calls are made inside a hook, so they never enter the trace, and order is judged by the program's alone.
 #pragma once
 
-#include "../thread.hpp"
+#include "recorder/thread.hpp"
 
 namespace allotrace::deep {
 

@@ -5,8 +5,8 @@
 #include <deque>
 #include <functional>
 
-#include "../driver.hpp"
 #include "probe_layout.hpp"
+#include "recorder/cuda/driver.hpp"
 
 namespace allotrace::deep {
 

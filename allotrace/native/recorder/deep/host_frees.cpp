@@ -6,10 +6,10 @@
 #include <cstdlib>
 #include <set>
 
-#include "../frames.hpp"
-#include "../modules.hpp"
 #include "deep.hpp"
 #include "parts.hpp"
+#include "recorder/os/modules.hpp"
+#include "recorder/stacks/frames.hpp"
 
 namespace allotrace::deep {
 namespace {

@@ -1,0 +1,1 @@
+"""Which bytes each event touches, and in what order."""

@@ -1,0 +1,145 @@
+"""Every use of a live block that is solid enough to prove a race with."""
+
+from enum import IntEnum
+from typing import TYPE_CHECKING, Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.analysis.access.kernel_signatures import Direction, Trust
+from allotrace.native.bridge import return_freed_memory
+from allotrace.trace.chunks import pieces
+from allotrace.trace.events import Mask, Rows
+from allotrace.trace.schema import NONE, Flag, Memory, Op
+
+if TYPE_CHECKING:
+    from allotrace.analysis.analysis import Analysis
+
+
+class Reach(IntEnum):
+    """What is known of the bytes that an access touches. native/engine/overlap.cpp says which pairs overlap."""
+
+    RANGE = 0
+    WHOLE_RANGE = 1  # a range that holds every byte of the block that anything is known to touch
+    EXACT = 2  # by its framework's convention, the kernel touches the byte pointed at
+    COVERING = 3  # the launch has a thread and a count for every element of the block
+    BASE = 4  # a pointer to the block's start, to which the kernel may add any offset
+    SLICED_BASE = 5  # the same, where the program is seen to work on the block in parts
+    INTERIOR = 6  # a pointer into the block
+    UNKNOWN = 7  # good for lifetimes only
+
+
+ACCESS: Final = np.dtype(
+    [
+        ("row", "i4"),
+        ("block", "i4"),
+        ("start", "u8"),
+        ("end", "u8"),
+        ("stride", "i4"),
+        ("reach", "u1"),
+        ("writes", "?"),
+        ("trust", "u1"),
+    ]
+)
+
+
+def find_accesses(analysis: "Analysis") -> NDArray[np.void]:
+    """An ACCESS table, sorted by row."""
+    blocks, ranges, arguments, uploads = analysis.blocks, analysis.ranges, analysis.arguments, analysis.uploads
+    is_seen = ~analysis.ownership.is_opaque
+    eager = ranges.is_source & analysis.events.has(Flag.EAGER_SOURCE, ranges.row)
+    sides = np.flatnonzero(ranges.is_access & ranges.is_live & is_seen[ranges.block] & ~eager)
+    words = (arguments.trust != Trust.DOUBTFUL) & arguments.is_live & is_seen[arguments.block]
+    reached = np.flatnonzero(uploads.is_live & is_seen[uploads.block])
+
+    touched_end = np.zeros(len(blocks), np.int64)
+    np.maximum.at(touched_end, ranges.block[sides], ranges.end[sides])
+    inner = np.flatnonzero(words & (arguments.offset > 0))
+    np.maximum.at(touched_end, arguments.block[inner], arguments.offset[inner].astype(np.int64) + 1)
+    holds_all = (ranges.offset[sides] == 0) & (ranges.end[sides] >= touched_end[ranges.block[sides]])
+    del touched_end
+    is_sliced = np.zeros(len(blocks), bool)
+    is_sliced[ranges.block[sides[ranges.offset[sides] > 0]]] = is_sliced[arguments.block[inner]] = True
+
+    rows = np.concatenate([ranges.row[sides], arguments.row[words], uploads.row[reached]])
+    place = np.empty(len(rows), np.int32)
+    place[np.argsort(rows, kind="stable")] = np.arange(len(rows), dtype=np.int32)
+    del rows
+    if len(place) > 1 << 20:
+        return_freed_memory()
+    table = np.empty(len(place), ACCESS)
+    at_sides, at_words, at_reached = np.split(place, [len(sides), len(place) - len(reached)])
+
+    def fill(at: NDArray[Any], block: NDArray[Any], offset: Any, end: Any, **columns: Any) -> None:
+        base = blocks.address[block].view(np.int64)
+        records = np.empty(len(at), ACCESS)
+        for name, values in ({"block": block, "start": base + offset, "end": base + end} | columns).items():
+            records[name] = values
+        table.put(at, records)
+
+    block, offset, end, stride = (column[sides] for column in (ranges.block, ranges.offset, ranges.end, ranges.stride))
+    is_whole = holds_all & ((stride == NONE) | ~is_sliced[block])
+    reach = np.where(is_whole, Reach.WHOLE_RANGE, Reach.RANGE)
+    row, writes = ranges.row[sides], ~ranges.is_source[sides]
+    fill(at_sides, block, offset, end, row=row, stride=stride, reach=reach, writes=writes, trust=Trust.SURE)
+
+    # In pieces, because the temporaries for all words at once are three times the size of the table.
+    for part in pieces(len(words)):
+        some = np.flatnonzero(words[part]) + part.start
+        at, at_words = at_words[: len(some)], at_words[len(some) :]
+        row, block = arguments.row[some].astype(np.intp), arguments.block[some].astype(np.intp)  # the fastest indices
+        offset, direction, trust = arguments.offset[some], arguments.direction[some], arguments.trust[some]
+        is_first = _is_first_touch(analysis, block, row)
+        writes = (direction == np.uint8(Direction.WRITE)) | (direction == np.uint8(Direction.UNKNOWN)) & is_first
+        reach = _reach_of_arguments(analysis, some, block, row, is_sliced[block])
+        fill(at, block, offset, offset + 1, row=row, stride=NONE, reach=reach, writes=writes, trust=trust)
+
+    row, block = uploads.row[reached], uploads.block[reached]
+    fill(at_reached, block, 0, 1, row=row, stride=NONE, reach=Reach.UNKNOWN, writes=False, trust=Trust.LIKELY)
+    return _with_observed(analysis, table) if analysis.trace.meta.deep else table
+
+
+def _with_observed(analysis: "Analysis", table: NDArray[np.void]) -> NDArray[np.void]:
+    """Adds what a deep recording saw: the host's own accesses, and the bytes that kernels changed."""
+    events, blocks, seen = analysis.events, analysis.blocks, analysis.observations
+    host = events.where(Op.HOST_READ, Op.HOST_WRITE)
+    host = host[blocks.target[host] != NONE]
+    dense = events.size[seen.wrote] > 0
+    notes = np.concatenate([host, seen.wrote[dense]])
+    more = np.zeros(len(notes), ACCESS)
+    more["row"] = np.concatenate([host, seen.writer[dense]])
+    more["block"] = np.concatenate([blocks.target[host], seen.written_block[dense]])
+    more["start"], more["end"] = events.address[notes], events.address[notes] + events.size[notes]
+    more["stride"], more["trust"], more["writes"] = NONE, Trust.SURE, events.op[notes] != Op.HOST_READ
+    more["reach"] = np.where(events.size[notes] == blocks.size[more["block"]] & ~3, Reach.WHOLE_RANGE, Reach.RANGE)
+    more = more[blocks.is_live(more["block"], more["row"]) & ~analysis.ownership.is_opaque[more["block"]]]
+
+    # A launch that changed only scattered words wrote through its pointer, if it has just one into that block.
+    keys = table["row"].astype(np.int64) << 32 | table["block"]
+    changed = np.flatnonzero(np.isin(keys, seen.writer[~dense].astype(np.int64) << 32 | seen.written_block[~dense]))
+    _, first, counts = np.unique(keys[changed], return_index=True, return_counts=True)
+    table["writes"][changed[first[counts == 1]]] = True
+    table = np.concatenate([table, more])
+    return table[np.argsort(table["row"], kind="stable")]
+
+
+def _is_first_touch(analysis: "Analysis", block: Rows, row: Rows) -> Mask:
+    """The first thing to touch fresh device memory must write it."""
+    return np.asarray(analysis.touches.is_untouched(block, row) & (analysis.blocks.memory[block] == Memory.DEVICE))
+
+
+def _reach_of_arguments(
+    analysis: "Analysis", words: Rows, block: Rows, row: Rows, is_sliced: Mask
+) -> NDArray[np.uint8]:
+    arguments, events = analysis.arguments, analysis.events
+    reach = np.where(is_sliced, np.uint8(Reach.SLICED_BASE), np.uint8(Reach.BASE))
+    size, count = analysis.blocks.size[block], events.value[row]
+    # Eight bytes an element is left out: half a block of floats looks the same.
+    covers = np.flatnonzero(((size == count) | (size == 2 * count) | (size == 4 * count)) & ~is_sliced)
+    covers = covers[
+        (events.size[row[covers]] >= count[covers].astype(np.uint64)) & ~arguments.is_vendors[words[covers]]
+    ]
+    reach[covers] = Reach.COVERING
+    reach[arguments.offset[words] > 0] = Reach.INTERIOR
+    reach[arguments.is_exact[words]] = Reach.EXACT
+    return reach

@@ -1,0 +1,66 @@
+"""Pointers carried in small uploads. A kernel that is given the block that holds them can reach their blocks too."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.analysis.access.copy_ranges import Ranges
+from allotrace.analysis.access.kernel_arguments import Arguments
+from allotrace.analysis.access.kernel_signatures import Direction, Trust
+from allotrace.analysis.model.blocks import Blocks
+from allotrace.trace.events import Mask
+from allotrace.trace.schema import NONE, Op
+from allotrace.trace.trace import Trace
+
+MAX_REACHED = 1 << 22
+
+
+class Uploads:
+    def __init__(self, trace: Trace, blocks: Blocks, ranges: Ranges, arguments: Arguments, is_opaque: Mask) -> None:
+        events, pointers = trace.events, trace.pointers
+        carried = np.flatnonzero((events.op == Op.COPY)[pointers["row"]] & (blocks.pointee != NONE))
+        self.carried_row: NDArray[np.int32] = pointers["row"][carried]
+        self.carried_block: NDArray[np.int32] = blocks.pointee[carried]
+        """Every block whose address went to the device in an upload."""
+
+        holder = blocks.target[self.carried_row]
+        is_start = pointers["address"][carried] == blocks.address[self.carried_block]
+        good = (holder != NONE) & is_start & blocks.is_live(self.carried_block, self.carried_row)
+        good[good] = ~is_opaque[holder[good]]
+        upload, held, holder = self.carried_row[good], self.carried_block[good], holder[good]
+
+        # A table stands until its block is next written: only then do we know what it holds.
+        written = ranges.is_access & ~ranges.is_source
+        by_kernel = arguments.is_exact & (arguments.direction == Direction.WRITE)
+        writes = np.sort(
+            np.concatenate(
+                [
+                    [NONE],  # stands for no write: every upload may have failed
+                    _keys(ranges.block[written], ranges.row[written]),
+                    _keys(arguments.block[by_kernel], arguments.row[by_kernel]),
+                ]
+            )
+            if len(held)
+            else np.zeros(0, np.int64)
+        )
+        given = np.flatnonzero(np.isin(arguments.block, holder) & (arguments.trust != Trust.DOUBTFUL))
+        given = given[arguments.is_live[given] & ~arguments.is_exact[given]]
+        last_write = writes[np.searchsorted(writes, _keys(arguments.block[given], arguments.row[given])) - 1]
+        order = np.argsort(tables := _keys(holder, upload), kind="stable")
+        first, end = (np.searchsorted(tables[order], last_write, side) for side in ("left", "right"))
+        counts = np.where(
+            (last_write >> 32 == arguments.block[given]) & (last_write & 0xFFFF_FFFF < arguments.row[given]),
+            end - first,
+            0,
+        )
+        counts[np.cumsum(counts) > MAX_REACHED] = 0
+        entries = order[np.arange(counts.sum()) + np.repeat(first - np.cumsum(counts) + counts, counts)]
+
+        self.row: NDArray[np.int32] = np.repeat(arguments.row[given], counts)
+        """Each launch that can reach a block through a table, with that `block` and the table's `upload`."""
+        self.block: NDArray[np.int32] = held[entries]
+        self.upload: NDArray[np.int32] = upload[entries]
+        self.is_live: Mask = blocks.is_live(self.block, self.row)
+
+
+def _keys(blocks: NDArray[np.int32], rows: NDArray[np.int32]) -> NDArray[np.int64]:
+    return blocks.astype(np.int64) << 32 | rows

@@ -1,0 +1,167 @@
+"""One trace and everything worked out from it. The commands, the Python API and the viewer all share this."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.analysis.access.accesses import ACCESS, find_accesses
+from allotrace.analysis.access.copy_ranges import Ranges
+from allotrace.analysis.access.first_writes import Touches
+from allotrace.analysis.access.happens_before import Order
+from allotrace.analysis.access.indirect_pointers import Uploads
+from allotrace.analysis.access.kernel_arguments import Arguments, factorize
+from allotrace.analysis.access.observed_writes import Observations
+from allotrace.analysis.describe import describe_block, describe_event
+from allotrace.analysis.findings.finding import Finding, Operation, Severity
+from allotrace.analysis.model.blocks import Blocks
+from allotrace.analysis.model.call_sites import Sites
+from allotrace.analysis.model.opaque_blocks import Ownership
+from allotrace.analysis.model.streams import Streams
+from allotrace.trace.events import Rows
+from allotrace.trace.schema import NONE, STICKY_RESULTS
+from allotrace.trace.trace import Trace
+
+if TYPE_CHECKING:
+    from allotrace.analysis.memory.accounting import Accounts
+
+
+class Analysis:
+    """Each part is computed when it is first asked for."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.events = trace.events
+
+    @cached_property
+    def blocks(self) -> Blocks:
+        return Blocks(self.trace)
+
+    @cached_property
+    def streams(self) -> Streams:
+        return Streams(self.trace)
+
+    @cached_property
+    def sites(self) -> Sites:
+        return Sites(self.trace.stacks)
+
+    @cached_property
+    def ownership(self) -> Ownership:
+        return Ownership(self.trace, self.blocks, self.sites)
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        return Ranges(self.trace, self.blocks)
+
+    @cached_property
+    def arguments(self) -> Arguments:
+        return Arguments(self.trace, self.blocks)
+
+    @cached_property
+    def uploads(self) -> Uploads:
+        return Uploads(self.trace, self.blocks, self.ranges, self.arguments, self.ownership.is_opaque)
+
+    @cached_property
+    def observations(self) -> Observations:
+        return Observations(self.trace, self.blocks, self.arguments)
+
+    @cached_property
+    def touches(self) -> Touches:
+        return Touches(self)
+
+    @cached_property
+    def accesses(self) -> NDArray[np.void]:
+        """Empty when the trace cannot prove order, so that no race is ever claimed from it."""
+        return find_accesses(self) if self.trace.meta.ordered else np.zeros(0, ACCESS)
+
+    @cached_property
+    def order(self) -> Order:
+        return Order(self.events, self.blocks, self.accesses, self.ranges.strides)
+
+    @cached_property
+    def first_fault(self) -> int:
+        """The row that first reported an error that kills the context, or the trace's length. Later calls all fail."""
+        failed = np.flatnonzero(self.events.result > 0)
+        return int(min(failed[np.isin(self.events.result[failed], STICKY_RESULTS)], default=len(self.events)))
+
+    @cached_property
+    def accounts(self) -> "Accounts":
+        from allotrace.analysis.memory.accounting import Accounts
+
+        return Accounts(self)
+
+    @cached_property
+    def findings(self) -> list[Finding]:
+        """Most severe first, with repeats folded."""
+        from allotrace.analysis.rules import run_rules
+
+        return run_rules(self)
+
+    @cached_property
+    def losses(self) -> list[str]:
+        """What of the run is missing from this trace, a sentence each."""
+        losses = [notice[:1].upper() + notice[1:] for notice in self.trace.meta.notices]
+        if not self.trace.meta.complete:
+            losses.append("The trace is incomplete: its process was killed, is still running, or lost events.")
+        return losses
+
+    @cached_property
+    def limits(self) -> list[str]:
+        """What the checks could not see in this trace, a sentence each."""
+        meta, limits = self.trace.meta, list(self.losses)
+        if not meta.ordered:
+            limits.append("The trace holds blocks alone, with no copies, launches or waits, so races were not checked.")
+        elif not meta.from_start and not meta.is_cut:
+            limits.append("The recording began while the program ran. Blocks older than it were not checked.")
+        for library in self.ownership.unseen_pools:
+            limits.append(f"The pool of {library} has no adaptor. Races, bounds and leaks inside it were not checked.")
+        return limits
+
+    def library_of(self, block: int | np.integer) -> str:
+        """In whose terms to give a fix: torch, cupy, rmm or cuda."""
+        library = self.trace.meta.pools[int(self.blocks.pool[block])].library
+        if library == "cuda" and self.sites.library(int(self.events.stack[self.blocks.alloc[block]])) == "torch":
+            return "torch"
+        return library
+
+    def finding(
+        self,
+        kind: str,
+        severity: Severity,
+        message: str,
+        fix: str,
+        ops: Iterable[tuple[str, int | np.integer]],
+        block: int | np.integer = NONE,
+        **more: Any,
+    ) -> Finding:
+        """`ops` are roles and rows. A row that is NONE is left out, and the block's allocation is added."""
+        roles: dict[int, str] = {}
+        for role, row in (*ops, ("allocation", NONE if block == NONE else self.blocks.alloc[block])):
+            roles.setdefault(int(row), role)
+        operations = tuple(self.operation(role, row) for row, role in roles.items() if row != NONE)
+        return Finding(kind, severity, message, fix, operations, blocks=() if block == NONE else (int(block),), **more)
+
+    def operation(self, role: str, row: int | np.integer) -> Operation:
+        row = int(row)
+        stream = int(self.events.stream[row])
+        text = describe_event(self.trace, row) + (f" on {self.streams.name(stream)}" if stream != NONE else "")
+        return Operation(role, row, None if stream == NONE else stream, self.trace.stack(row), text)
+
+    def describe_block(self, block: int | np.integer) -> str:
+        return describe_block(self.trace, self.blocks, int(block))
+
+    def repeats(self, *rows: Rows, by: tuple[NDArray[Any], ...] = ()) -> Iterator[tuple[int, int]]:
+        """Group suspects whose `rows` have the same stacks and whose `by` columns agree: (first index, count) each.
+
+        A rule words one finding for each group, however many million suspects there are.
+        """
+        if len(rows[0]):
+            groups = np.zeros(len(rows[0]), np.int32)
+            for column in (*(self.events.stack[some] for some in rows), *by):
+                groups = factorize(groups.astype(np.int64) << 32 | factorize(column.astype(np.int64))[0])[0]
+            counts = np.bincount(groups)
+            first = np.full(len(counts), len(groups))
+            np.minimum.at(first, groups, np.arange(len(groups)))
+            yield from sorted(zip(first.tolist(), counts.tolist(), strict=True))

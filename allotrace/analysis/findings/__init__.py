@@ -1,0 +1,1 @@
+"""Findings, the advice that they give, and their suppression."""

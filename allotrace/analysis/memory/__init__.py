@@ -1,0 +1,1 @@
+"""Where the memory went: live and reserved bytes, leaks, and failed allocations."""

@@ -1,0 +1,210 @@
+"""Who held how much memory, and when.
+
+Live bytes are those the program asked for and has not given up. Reserved bytes are those taken from CUDA: the pools'
+slabs, and blocks outside any pool. Every byte counts once, however pools nest.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.analysis.describe import kernel_name
+from allotrace.analysis.memory.step_curve import Curve
+from allotrace.analysis.model.call_sites import describe
+from allotrace.analysis.model.marks import Marks
+from allotrace.trace.events import Mask, Rows
+from allotrace.trace.schema import NONE, Flag
+from allotrace.units import format_bytes
+
+if TYPE_CHECKING:
+    from allotrace.analysis.analysis import Analysis
+
+HOST: Final = -1
+"""In place of a device: the host's page-locked memory."""
+
+NO_STACK: Final = "(no stack)"
+OLDER: Final = "(older than the trace)"
+NO_MARK: Final = "(outside any range)"
+NO_LIBRARY: Final = "(direct CUDA calls)"
+_OLDER: Final = -2
+
+
+@dataclass(frozen=True)
+class Group:
+    """Blocks that share a call site, a library or a marked range."""
+
+    name: str
+    bytes: int
+    blocks: Rows
+    largest: int  # the block that stands for the group
+
+
+class Accounts:
+    """Where a method takes a device, None means the fullest one."""
+
+    def __init__(self, analysis: "Analysis") -> None:
+        self._analysis = analysis
+        self._blocks = blocks = analysis.blocks
+        self._curves: dict[tuple[str, int, int | None], Curve] = {}
+        self._pools: dict[int, list[int]] = {}
+
+        self.place: NDArray[np.int16] = np.where(blocks.on_device, np.maximum(blocks.device, 0), np.int16(HOST))
+        """For each block, its device or HOST."""
+        self._ours = ~analysis.events.has(Flag.EXTERNAL, blocks.alloc)
+        self.is_programs: Mask = self._ours & ~blocks.is_slab
+        """The blocks that count as live: no slabs, and nothing mapped from another process."""
+
+    @cached_property
+    def is_new(self) -> Mask:
+        """The program's blocks, less those that are older than the trace."""
+        return self.is_programs & ~self._analysis.events.has(Flag.IMPLICIT, self._blocks.alloc)
+
+    @cached_property
+    def marks(self) -> Marks:
+        return Marks(self._analysis.trace)
+
+    @cached_property
+    def owner(self) -> NDArray[np.int16]:
+        """For each slab, the pool that cuts it up; 0 for other blocks."""
+        blocks = self._blocks
+        owner: NDArray[np.int16] = self._analysis.events.within[blocks.alloc]
+        inside = np.flatnonzero(blocks.parent != NONE)
+        owner[blocks.parent[inside]] = blocks.pool[inside]
+        return owner
+
+    @cached_property
+    def pool(self) -> NDArray[np.int16]:
+        """For each block, the pool whose account it is on. A pool that two adaptors watched has one account."""
+        blocks = self._blocks
+        return np.where(blocks.parent != NONE, self.owner[blocks.parent], blocks.pool)
+
+    @cached_property
+    def devices(self) -> list[int]:
+        """The devices that have blocks. HOST is not among them."""
+        counts = np.bincount(self.place[self._ours] - HOST)
+        return [int(place) + HOST for place in np.flatnonzero(counts) if place]
+
+    @cached_property
+    def fullest(self) -> int:
+        """The device with the highest peak of live bytes."""
+        return max(self.devices, key=lambda device: (self.live(device).peak, self.reserved(device).peak), default=0)
+
+    def pools(self, device: int | None = None) -> list[int]:
+        """The pools with memory on a device. Pool 0 stands for the blocks that the program took from CUDA itself."""
+        device = self.fullest if device is None else device
+        if device not in self._pools:
+            here = self._on(device)
+            accounts = np.concatenate([self.owner[here & self._blocks.is_slab], self.pool[here & self.is_programs]])
+            self._pools[device] = np.flatnonzero(np.bincount(accounts)).tolist()
+        return self._pools[device]
+
+    def live(self, device: int | None = None, pool: int | None = None) -> Curve:
+        if pool is not None and self.pools(device) == [pool]:
+            pool = None  # the same curve, which at ten million events is worth not holding twice
+        return self._curve("live", device, pool, self._blocks.free, lambda: self._live(pool))
+
+    def reserved(self, device: int | None = None, pool: int | None = None) -> Curve:
+        """A pool's block whose slab the trace lacks counts at its own size, so this may be a lower bound."""
+        return self._curve("reserved", device, pool, self._blocks.reclaim, lambda: self._reserved(pool))
+
+    def lent(self, device: int | None, pool: int) -> Curve:
+        """The part of a pool's reserve that other pools hold as their slabs."""
+        blocks = self._blocks
+        return self._curve("lent", device, pool, blocks.free, lambda: blocks.is_slab & (self.pool == pool) & bool(pool))
+
+    def has_slabs(self, device: int | None, pool: int) -> bool:
+        """Whether the trace shows what the pool took from below. An RMM log does not."""
+        return bool((self._on(device) & self._blocks.is_slab & (self.owner == pool)).any())
+
+    def curve_of(self, blocks: Rows) -> Curve:
+        """The live bytes of any set of blocks."""
+        return Curve.of(self._blocks.alloc[blocks], self._blocks.free[blocks], self._blocks.size[blocks])
+
+    def held_at(self, row: int, device: int | None = None) -> Mask:
+        """The blocks, slabs included, that had been allocated and not freed just after this row."""
+        free = self._blocks.free
+        return np.asarray(self._on(device) & (self._blocks.alloc <= row) & ((free == NONE) | (free > row)))
+
+    def live_at(self, row: int, device: int | None = None, pool: int | None = None) -> Rows:
+        """The blocks that make up `live(device, pool).at(row)`."""
+        return np.flatnonzero(self.held_at(row, device) & self._live(pool))
+
+    def by_site(self, blocks: Rows) -> list[Group]:
+        """Largest first, as are the other groupings."""
+        analysis = self._analysis
+        rows = self._blocks.alloc[blocks]
+        sites = analysis.sites.site[analysis.events.stack[rows]]
+        sites[(sites == NONE) & analysis.events.has(Flag.IMPLICIT, rows)] = _OLDER
+        return [self._named(self.site_name(site), some) for site, some in self._group(blocks, sites)]
+
+    def site_name(self, site: int) -> str:
+        """`site` is a value of `Sites.site`."""
+        if site < 0:
+            return OLDER if site == _OLDER else NO_STACK
+        frame = self._analysis.trace.stacks.frames[site]
+        if frame.module and frame.function:  # a C++ signature can run to hundreds of characters
+            frame = frame._replace(function=kernel_name(frame.function.removeprefix("torch::autograd::generated::")))
+        return describe(frame)
+
+    def by_size(self, blocks: Rows) -> list[Group]:
+        groups = self._group(blocks, self._blocks.size[blocks])
+        return [self._named(f"of {format_bytes(size)}", some) for size, some in groups]
+
+    def by_library(self, blocks: Rows) -> list[Group]:
+        """By the library that the user's code called; failing that, by the one whose pool served the block."""
+        analysis = self._analysis
+        stacks = analysis.events.stack[self._blocks.alloc[blocks]].astype(np.int64)
+        pairs, which = np.unique(stacks << 16 | self._blocks.pool[blocks], return_inverse=True)
+        names: dict[str, int] = {}
+        codes = []
+        for pair in pairs.tolist():
+            pool = pair & 0xFFFF
+            name = analysis.sites.library(pair >> 16) or (analysis.trace.meta.pools[pool].library if pool else "")
+            codes.append(names.setdefault(name or NO_LIBRARY, len(names)))
+        texts = list(names)
+        return [self._named(texts[code], some) for code, some in self._group(blocks, np.array(codes, np.int32)[which])]
+
+    def by_mark(self, blocks: Rows) -> list[Group]:
+        """By the name of the innermost range that was open when each block was allocated."""
+        labels = np.append(self.marks.label, NONE)[self.marks.around(self._blocks.alloc[blocks])]
+        texts = self._analysis.trace.labels
+        return [self._named(NO_MARK if key == NONE else texts[key], some) for key, some in self._group(blocks, labels)]
+
+    def _on(self, device: int | None) -> Mask:
+        return np.asarray(self._ours & (self.place == (self.fullest if device is None else device)))
+
+    def _live(self, pool: int | None) -> Mask:
+        return self.is_programs if pool is None else self.is_programs & (self.pool == pool)
+
+    def _reserved(self, pool: int | None) -> Mask:
+        blocks = self._blocks
+        outermost: Mask = blocks.parent == NONE
+        if pool is None:
+            return outermost
+        slabless = outermost & (self.pool == pool) & (self.is_programs | bool(pool))
+        return np.asarray(slabless | (blocks.is_slab & (self.owner == pool)))
+
+    def _curve(self, what: str, device: int | None, pool: int | None, ends: Rows, select: Callable[[], Mask]) -> Curve:
+        key = (what, self.fullest if device is None else device, pool)
+        if key not in self._curves:
+            chosen = self._on(key[1]) & select()
+            self._curves[key] = Curve.of(self._blocks.alloc[chosen], ends[chosen], self._blocks.size[chosen])
+        return self._curves[key]
+
+    def _group(self, blocks: Rows, keys: NDArray[Any]) -> list[tuple[int, Rows]]:
+        if not len(blocks):
+            return []
+        order = np.argsort(keys, kind="stable")
+        blocks, keys = blocks[order], keys[order]
+        starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
+        parts = np.split(blocks, starts[1:])
+        ranking = np.argsort(-np.add.reduceat(self._blocks.size[blocks], starts), kind="stable")
+        return [(int(keys[starts[k]]), parts[k]) for k in ranking]
+
+    def _named(self, name: str, blocks: Rows) -> Group:
+        sizes = self._blocks.size[blocks]
+        return Group(name, int(sizes.sum()), blocks, int(blocks[sizes.argmax()]))

@@ -1,0 +1,155 @@
+"""Requests for memory that failed, and what became of each.
+
+Allocators fail and try again all the time: they flush a cache, spill, or ask for less. Only the last attempt counts.
+"""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import TYPE_CHECKING, Final
+
+import numpy as np
+
+from allotrace.analysis.model.call_sites import users_frames
+from allotrace.trace.events import Mask, Rows
+from allotrace.trace.schema import NONE, Flag, Op, Result
+
+if TYPE_CHECKING:
+    from allotrace.analysis.analysis import Analysis
+
+NEARBY: Final = 16
+"""How many of its thread's next requests may be the fallback for one that failed."""
+LEAST_FALLBACK: Final = 64
+"""A request this many times smaller than the one that failed is other work, not a fallback."""
+
+
+class Outcome(Enum):
+    FATAL = auto()  # the thread, or its Dask task, did no more GPU work
+    SURVIVED = auto()  # it went on without the memory
+    RECOVERED = auto()  # it got the memory later, or made do with less
+
+
+@dataclass(frozen=True)
+class Failure:
+    row: int
+    attempts: tuple[int, ...]  # the failed rows that led up to it, earliest first
+
+
+def failed_allocations(analysis: "Analysis") -> int:
+    """How many requests the program saw fail, for any reason. A pool's attempts on its behalf do not count."""
+    events = analysis.events
+    rows = np.flatnonzero((events.result > 0) & (events.op == Op.ALLOC))
+    inner = events.within[rows] != 0
+    unanswered = sum(bool(events.within[f.row]) for f in Failures(analysis).for_good()) if inner.any() else 0
+    return int(np.count_nonzero(~inner)) + unanswered
+
+
+class Failures:
+    def __init__(self, analysis: "Analysis") -> None:
+        self._analysis = analysis
+        self._events = analysis.events
+        self._requests: dict[int, Rows] = {}
+        self._lines: dict[int, int] = {}
+        self._line_ids: dict[object, int] = {}
+
+    def for_good(self) -> list[Failure]:
+        """Every failure for want of memory that no allocator made good, in order."""
+        events = self._events
+        failed = np.flatnonzero(events.result > 0)
+        # A pool reports some other exception when it wraps CUDA's error in one of its own.
+        wrapped = (events.result[failed] == Result.UNKNOWN) & (events.op[failed] == Op.ALLOC)
+        suspects = failed[wrapped | (events.result[failed] == Result.OUT_OF_MEMORY)]
+        chains: dict[int, list[int]] = {}
+        found = []
+        for row in suspects[events.op[suspects] != Op.LAST_ERROR].tolist():
+            attempts = chains.pop(row, [])
+            if not attempts and events.result[row] != Result.OUT_OF_MEMORY:
+                continue
+            following = self._following(row, 1)
+            if len(following) and self._is_retry(row, retry := int(following[0])):
+                attempts.append(row)
+                chains[retry] = attempts
+            else:
+                found.append(Failure(row, tuple(attempts)))
+        return found
+
+    def outcome(self, row: int) -> Outcome:
+        events = self._events
+        later = self._following(row, len(events))
+        later = later[(events.result[later] == 0) & (events.within[later] == 0)]
+        wanted, sizes = int(events.size[row]), events.size[later[:NEARBY]]
+        if wanted and ((sizes <= wanted) & (sizes >= max(wanted // LEAST_FALLBACK, 1))).any() and self._has_stack(row):
+            return Outcome.RECOVERED
+        if wanted and (sizes == wanted).any():
+            return Outcome.RECOVERED
+        launches = self._launches[slice(*np.searchsorted(self._launches, [row, self._task_end(row)], "right"))]
+        launches = launches[events.thread[launches] == events.thread[row]]
+        if self._has_stack(row):
+            stacks = np.unique(events.stack[np.concatenate([later, launches[:1]])]).tolist()
+            if self._line(int(events.stack[row])) in map(self._line, stacks):
+                return Outcome.RECOVERED
+        return Outcome.SURVIVED if len(later) or len(launches) else Outcome.FATAL
+
+    def _is_retry(self, row: int, retry: int) -> bool:
+        events = self._events
+        stack, other = int(events.stack[row]), int(events.stack[retry])
+        same_line = self._line(stack) == self._line(other)
+        if events.within[row]:
+            if events.within[row] in (events.within[retry], events.pool[retry]):
+                return True
+            in_a_pool = bool(events.within[retry] or events.pool[retry])
+            return in_a_pool and (same_line or NONE in (stack, other))
+        wanted, asked = int(events.size[row]), int(events.size[retry])
+        if events.within[retry]:
+            # The pool is at work on a new request: judge by that one.
+            outer = [r for r in self._following(row, 4 * NEARBY).tolist() if not events.within[r]]
+            return bool(outer) and not events.result[outer[0]] and self._is_retry(row, outer[0])
+        if not same_line or not 0 < asked <= wanted:
+            return False
+        if not events.pool[row]:
+            return not events.pool[retry] and not self._launched_between(row, retry)
+        # RMM's pool halves what it asks of its upstream, which is where a log may have been taken.
+        halved = self._analysis.trace.meta.source == "rmm-log" and wanted // 2 - 256 <= asked < wanted
+        return halved or (asked == wanted and not events.result[retry])
+
+    def _launched_between(self, row: int, later: int) -> bool:
+        between = self._launches[slice(*np.searchsorted(self._launches, [row, later]))]
+        return bool((self._events.thread[between] == self._events.thread[row]).any())
+
+    def _has_stack(self, row: int) -> bool:
+        return bool(self._events.stack[row] != NONE)
+
+    def _line(self, stack: int) -> int:
+        """Equal for stacks that reach the same line of the user's program by the same way."""
+        if stack not in self._lines:
+            frames = users_frames(self._analysis.trace.stacks[stack]) or self._analysis.sites.key(stack)
+            self._lines[stack] = self._line_ids.setdefault(frames, len(self._line_ids))
+        return self._lines[stack]
+
+    def _following(self, row: int, count: int) -> Rows:
+        """The next requests of this row's thread, within its task."""
+        thread = int(self._events.thread[row])
+        if thread not in self._requests:
+            self._requests[thread] = self._all_requests[self._events.thread[self._all_requests] == thread]
+        start, stop = np.searchsorted(self._requests[thread], [row, self._task_end(row)], "right").tolist()
+        return self._requests[thread][start : min(start + count, stop)]
+
+    def _task_end(self, row: int) -> int:
+        """A Dask worker goes on to other tasks when one fails, and what those get is no recovery."""
+        if self._analysis.trace.meta.worker:
+            marks = self._analysis.accounts.marks
+            if (task := int(marks.task_around(np.array([row]))[0])) != NONE:
+                return int(marks.end[task])
+        return len(self._events)
+
+    @cached_property
+    def _all_requests(self) -> Rows:
+        events = self._events
+        wanted: Mask = (events.op == Op.ALLOC) | ((events.op == Op.VIRTUAL) & (events.result == Result.OUT_OF_MEMORY))
+        rows = np.flatnonzero(wanted)
+        return np.asarray(rows[~events.has(Flag.IMPLICIT, rows)])
+
+    @cached_property
+    def _launches(self) -> Rows:
+        rows = self._events.where(Op.LAUNCH, Op.GRAPH_LAUNCH)
+        return np.asarray(rows[self._events.result[rows] == 0])

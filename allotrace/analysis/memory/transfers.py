@@ -1,0 +1,127 @@
+"""What the program's kernels, copies and prefetches did with its blocks."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING, Final, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.trace.events import Mask, Rows
+from allotrace.trace.schema import NONE, Flag, Memory, Op
+
+if TYPE_CHECKING:
+    from allotrace.analysis.analysis import Analysis
+
+TRUSTED_PARAMETER: Final = 64
+"""Larger kernel parameters are structs, whose unused slots may hold stale pointers."""
+
+_DIRECTIONS: Final = ("host to host", "host to device", "device to host", "device to device", "between devices")
+_HOST_MEMORY: Final = (Memory.PINNED, Memory.REGISTERED, Memory.PAGEABLE, Memory.UNMAPPED)
+
+
+class Traffic(NamedTuple):
+    direction: str
+    bytes: int
+    copies: int
+    pageable_bytes: int
+
+
+class Usage:
+    def __init__(self, analysis: "Analysis") -> None:
+        self._analysis = analysis
+        self._events = analysis.events
+
+    def _done(self, *ops: Op) -> Rows:
+        rows = self._events.where(*ops)
+        return np.asarray(rows[self._events.result[rows] <= 0])
+
+    @cached_property
+    def _touches(self) -> list[tuple[Rows, Rows]]:
+        """Pairs of columns: rising rows, and the block that each touched, which may be NONE."""
+        blocks, rows = self._analysis.blocks, self._done(Op.COPY, Op.MEMSET).astype(np.int32)
+        launches = np.ascontiguousarray(self._analysis.trace.pointers["row"])
+        return [(rows, blocks.target[rows]), (rows, blocks.source_of(rows)), (launches, blocks.pointee)]
+
+    @cached_property
+    def last_touch(self) -> NDArray[np.int32]:
+        """For each block, the last row that copied it, set it or pointed to it; NONE if none did."""
+        last = np.full(len(self._analysis.blocks) + 1, NONE, np.int32)  # the last entry takes NONE
+        for rows, touched in self._touches:
+            np.maximum.at(last, touched, rows)
+        return last[:-1]
+
+    def touched_between(self, start: int, stop: int) -> Mask:
+        found = np.zeros(len(self._analysis.blocks) + 1, bool)
+        for rows, touched in self._touches:
+            found[touched[slice(*np.searchsorted(rows, np.array([start, stop], np.int32)))]] = True
+        return found[:-1]
+
+    def traffic(self) -> Iterator[Traffic]:
+        """The bytes copied in each direction. Managed memory counts as the device's."""
+        events, rows = self._events, self._done(Op.COPY)
+        target, source = events.memory[rows], events.source_memory[rows]
+        direction = ~np.isin(target, _HOST_MEMORY) + 2 * ~np.isin(source, _HOST_MEMORY)
+        direction[events.has(Flag.PEER, rows) & (events.value[rows] != events.device[rows])] = len(_DIRECTIONS) - 1
+        pageable = (target == Memory.PAGEABLE) | (source == Memory.PAGEABLE)
+        sizes = events.size[rows]
+        for code in (1, 2, 3, 4, 0):
+            if count := int(np.count_nonzero(these := direction == code)):
+                yield Traffic(_DIRECTIONS[code], int(sizes[these].sum()), count, int(sizes[these & pageable].sum()))
+
+    @cached_property
+    def _prefetches(self) -> Rows:
+        """The prefetches of managed blocks to a device."""
+        blocks, rows = self._analysis.blocks, self._done(Op.PREFETCH)
+        rows = rows[(blocks.target[rows] != NONE) & (self._events.value[rows] >= 0)]
+        return np.compress((blocks.memory[blocks.target[rows]] == Memory.MANAGED) & (self._events.size[rows] > 0), rows)
+
+    def _reach(self, rows: Rows) -> Iterator[tuple[Rows, Rows]]:
+        """Each prefetch with the block it names, and then with each slab around that block that it goes on into."""
+        blocks = self._analysis.blocks
+        named: Rows = blocks.target[rows]
+        while len(rows):
+            yield rows, named
+            ends = blocks.address[named] + blocks.size[named].astype(np.uint64)
+            beyond = self._events.address[rows] + self._events.size[rows] >= ends + np.uint64(512)
+            beyond &= blocks.parent[named] != NONE
+            rows, named = rows[beyond], blocks.parent[named[beyond]]
+
+    def _with_slabs(self, some: Rows) -> Iterator[tuple[Rows, Rows]]:
+        """Positions in `some` with their blocks, then with those blocks' slabs, and so on outwards."""
+        positions: Rows = np.arange(len(some))
+        while len(some):
+            yield positions, some
+            some = self._analysis.blocks.parent[some]
+            positions, some = positions[some != NONE], some[some != NONE]
+
+    def unprefetched(self) -> Rows:
+        """Managed blocks that a kernel used before anything had prefetched them, or their slab, to a device."""
+        blocks, pointers = self._analysis.blocks, self._analysis.trace.pointers
+        managed = np.append((blocks.memory == Memory.MANAGED) & ~blocks.is_slab, False)
+        if not managed.any():
+            return np.zeros(0, np.intp)
+        uses = np.flatnonzero(managed[blocks.pointee] & (pointers["parameter_size"] <= TRUSTED_PARAMETER))
+        rows, used = pointers["row"][uses], blocks.pointee[uses]
+        real = (self._events.op[rows] == Op.LAUNCH) & blocks.is_live(used, rows)
+        used, first = np.unique(used[real], return_index=True)
+        first_use = rows[real][first]
+
+        first_prefetch = np.full(len(blocks), len(self._events), np.int64)
+        for prefetches, named in self._reach(self._prefetches):
+            np.minimum.at(first_prefetch, named, prefetches)
+        prepared = np.zeros(len(used), bool)
+        for positions, around in self._with_slabs(used):
+            prepared[positions] |= first_prefetch[around] < first_use[positions]
+        return used[~prepared]
+
+    def unused_prefetches(self) -> Rows:
+        """Prefetches to a device after which no kernel, copy or memset touched that memory."""
+        if not len(rows := self._prefetches):
+            return rows
+        last = self.last_touch.copy()
+        touched = np.flatnonzero(last != NONE)
+        for positions, around in self._with_slabs(touched):
+            np.maximum.at(last, around, self.last_touch[touched[positions]])
+        used = [prefetches[last[named] > prefetches] for prefetches, named in self._reach(rows)]
+        return np.setdiff1d(rows, np.concatenate(used))

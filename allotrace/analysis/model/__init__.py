@@ -1,0 +1,1 @@
+"""The things that a trace is about: blocks, streams, call sites and marked ranges."""

@@ -1,0 +1,99 @@
+"""Every block's life, and the block behind every address."""
+
+from functools import cached_property
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.native.bridge import columns_of, run_pass, view_of
+from allotrace.trace.events import Mask, Rows
+from allotrace.trace.schema import NONE, POINTER, Memory, Op
+from allotrace.trace.trace import Trace
+
+BLOCK: Final = np.dtype(
+    [
+        ("alloc", "i4"),
+        ("free", "i4"),
+        ("reclaim", "i4"),
+        ("parent", "i4"),
+        ("depth", "u1"),
+        ("has_children", "?"),
+        ("freed_by_call", "?"),
+    ]
+)
+HANDOVER: Final = np.dtype([("tenant", "i4"), ("previous", "i4")])
+
+
+class Blocks:
+    """Columns indexed by block id, and the blocks that each event and pointer refers to.
+
+    An address refers to the innermost block that holds it or last held it, so that block may be a freed one.
+    """
+
+    def __init__(self, trace: Trace) -> None:
+        events = trace.events
+        inputs = [columns_of(events), view_of(trace.pointers, POINTER)]
+        target, source, pointee, table, handovers = run_pass("blocks", inputs, ["i4", "i4", "i4", BLOCK, HANDOVER])
+        self.table = table
+
+        self.target: NDArray[np.int32] = target
+        """For each event, the block at its `address`."""
+        self.copied: NDArray[np.int32] = source
+        """For the trace's copies in turn, the block at the `source`."""
+        self._events = events
+        self.pointee: NDArray[np.int32] = pointee
+        """For each of the trace's pointers, the block it points into."""
+        self.handovers: NDArray[np.void] = handovers
+        """Each time a pool gave a block bytes that an earlier one had held, in the tenants' order."""
+
+        self.alloc: NDArray[np.int32] = table["alloc"].copy()
+        """The row that allocated the block."""
+        self.free: NDArray[np.int32] = table["free"].copy()
+        """The row at which the program gave it up, or NONE. An empty block ends on the row that made it."""
+        self.reclaim: NDArray[np.int32] = table["reclaim"]
+        """The row from which its allocator could reuse it, or NONE."""
+        self.freed_by_call: Mask = table["freed_by_call"]
+        """False when it lives on, or went with its slab, with a device reset, or by a free that we did not see."""
+        self.parent: NDArray[np.int32] = table["parent"]
+        """The slab that it starts in, or NONE."""
+
+        rows = self.alloc.astype(np.intp)
+        self.address: NDArray[np.uint64] = events.address[rows]
+        self.size: NDArray[np.int64] = np.minimum(events.size[rows], 1 << 56).view(np.int64)
+        """The bytes asked for. No real block reaches the cap, which keeps a corrupt size from wrapping round."""
+        self.pool: NDArray[np.int16] = events.pool[rows]
+        self.stream: NDArray[np.int32] = events.stream[rows]
+        self.is_slab: Mask = table["has_children"] | (events.within[rows] != 0)
+        """Memory that a pool holds for its blocks: reserved, not live."""
+
+        self.memory: NDArray[np.uint8] = events.memory[rows]
+        self.device: NDArray[np.int16] = events.device[rows]
+        for depth in range(1, int(table["depth"].max(initial=0)) + 1):
+            inside = np.flatnonzero((table["depth"] == depth) & (self.parent != NONE))
+            slabs = self.parent[inside].astype(np.intp)
+            self.memory[inside], self.device[inside] = self.memory[slabs], self.device[slabs]
+
+    def __len__(self) -> int:
+        return len(self.alloc)
+
+    @cached_property
+    def source(self) -> NDArray[np.int32]:
+        """For each event that is a copy, the block at its `source`. Else NONE."""
+        return self.source_of(slice(None))
+
+    def source_of(self, rows: Rows | slice) -> NDArray[np.int32]:
+        """`source[rows]`, without keeping a column as long as the trace."""
+        source = np.full(len(self._events), NONE, np.int32)
+        source[self._events.op == Op.COPY] = self.copied
+        return source[rows]
+
+    @cached_property
+    def on_device(self) -> Mask:
+        """Device and managed memory, as against the host's page-locked memory."""
+        return np.asarray((self.memory != Memory.PINNED) & (self.memory != Memory.REGISTERED))
+
+    def is_live(self, blocks: Rows | int, rows: Rows | int) -> Mask:
+        """Whether each block, which must not be NONE, was still the program's when its row began."""
+        free = self.free[blocks]
+        return np.asarray((free == NONE) | (free >= rows))

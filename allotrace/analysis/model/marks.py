@@ -1,0 +1,105 @@
+"""The ranges that a program marked."""
+
+from collections import defaultdict
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.trace.events import Rows
+from allotrace.trace.schema import NONE, Op
+from allotrace.trace.trace import Trace
+
+
+class _Nest:
+    """Which range is innermost, from row to row. Ranges of coroutines may end in any order."""
+
+    def __init__(self) -> None:
+        self.open: dict[int, None] = {}
+        self._rows, self._innermost = [-1], [NONE]
+
+    def toggle(self, row: int, mark: int) -> None:
+        if mark in self.open:
+            del self.open[mark]
+        else:
+            self.open[mark] = None
+        self._rows.append(row)
+        self._innermost.append(next(reversed(self.open), NONE))
+
+    def at(self, rows: Rows) -> NDArray[np.int32]:
+        return np.array(self._innermost, np.int32)[np.searchsorted(self._rows, rows, "right") - 1]
+
+
+class Marks:
+    """Columns indexed by range, in order of beginning."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._threads: defaultdict[int, _Nest] = defaultdict(_Nest)
+        self._process = _Nest()
+        events = trace.events
+        rows = events.where(Op.MARK_BEGIN, Op.MARK_END)
+        begins: list[int] = []
+        ends, depths = [], []
+        pending: defaultdict[int, list[tuple[int, _Nest]]] = defaultdict(list)
+        columns = (rows, events.op[rows] == Op.MARK_BEGIN, events.value[rows], events.thread[rows])
+        for row, opens, pair, thread in zip(*(column.tolist() for column in columns), strict=True):
+            if opens:
+                mark, nest = len(begins), self._threads[thread]
+                pending[pair].append((mark, nest))
+                begins.append(row)
+                ends.append(len(events) - 1)
+                depths.append(len(nest.open))
+            elif pending[pair]:
+                mark, nest = pending[pair].pop()
+                ends[mark] = row
+            else:
+                continue  # it began before the recording did
+            nest.toggle(row, mark)
+            self._process.toggle(row, mark)
+
+        self.begin = np.array(begins, np.int32)
+        self.end = np.array(ends, np.int32)
+        """The row that ended the range; the trace's last row if none did."""
+        self.depth = np.array(depths, np.int32)
+        """How many ranges of its thread were open when it began."""
+        self.thread: NDArray[np.int32] = events.thread[self.begin]
+        self.label: NDArray[np.int32] = events.label[self.begin]
+        """An index into `Trace.labels`."""
+
+    def __len__(self) -> int:
+        return len(self.begin)
+
+    def name(self, mark: int) -> str:
+        return self._trace.labels[int(self.label[mark])]
+
+    def around(self, rows: Rows) -> NDArray[np.int32]:
+        """The innermost range open at each row, or NONE.
+
+        A thread that marks nothing, such as autograd's, is taken to work for the range that began last.
+        """
+        found = self._process.at(rows)
+        threads = self._trace.events.thread[rows]
+        order = np.argsort(threads, kind="stable")
+        threads = threads[order]
+        for thread, nest in self._threads.items():
+            mine = order[slice(*np.searchsorted(threads, np.array([thread, thread + 1])))]
+            found[mine] = nest.at(rows[mine])
+        return found
+
+    @cached_property
+    def _tasks(self) -> dict[int, NDArray[np.int64]]:
+        """For each thread of a Dask worker, the ranges of its tasks. hooks/adaptors/dask_worker.py marks them."""
+        is_task = np.array([label.startswith("task ") for label in self._trace.labels]) & bool(self._trace.meta.worker)
+        tasks = np.flatnonzero(is_task[self.label] & (self.depth == 0))
+        return {thread: tasks[self.thread[tasks] == thread] for thread in np.unique(self.thread[tasks]).tolist()}
+
+    def task_around(self, rows: Rows) -> NDArray[np.int32]:
+        """The range of the Dask task that each row's thread was running, or NONE."""
+        found = np.full(len(rows), NONE, np.int32)
+        for thread, tasks in self._tasks.items():
+            if len(mine := np.flatnonzero(self._trace.events.thread[rows] == thread)):
+                latest = tasks[np.searchsorted(self.begin[tasks], rows[mine], "right") - 1]
+                inside = (self.begin[latest] <= rows[mine]) & (rows[mine] <= self.end[latest])
+                found[mine[inside]] = latest[inside]
+        return found

@@ -1,0 +1,46 @@
+"""Blocks that belong to a library, or to a pool that we cannot see into."""
+
+import re
+
+import numpy as np
+
+from allotrace.analysis.model.blocks import Blocks
+from allotrace.analysis.model.call_sites import Sites, library_of
+from allotrace.trace.events import Mask
+from allotrace.trace.schema import Flag
+from allotrace.trace.trace import Trace
+
+_POOLS = re.compile(r"/(?:xla_cuda_plugin|libjax|jaxlib/|libtensorflow|_pywrap_tensorflow|libonnxruntime|libc10_cuda)")
+# A generator's state for a graph is set on the capturing stream and again at each replay, with no wait in between.
+_PRIVATE_STATE = re.compile(r"^at::CUDAGeneratorState::|^CUDAGraph\.capture_begin$")
+VENDORS = re.compile(
+    r"/lib(?:cublas|cudnn|cudss|cufft|cufile|curand|cusolver|cusparse|cutensor|nccl|nvinfer|nvshmem|uc[tps])"
+)
+
+
+class Ownership:
+    """Such a block is carved up privately and often ordered through memory, so checks on it would be guesses."""
+
+    def __init__(self, trace: Trace, blocks: Blocks, sites: Sites) -> None:
+        frames, stacks = trace.stacks.frames, trace.events.stack[blocks.alloc]
+        caller = sites.caller[stacks]
+        is_direct = (blocks.pool == 0) & ~blocks.is_slab
+
+        def has_frame(wanted: list[bool]) -> Mask:
+            return np.asarray(trace.stacks.innermost(np.array(wanted, bool))[stacks] >= 0)
+
+        def made_by(pattern: re.Pattern[str]) -> Mask:
+            return np.asarray(is_direct & has_frame([bool(pattern.search(frame.module)) for frame in frames]))
+
+        # With PyTorch's async backend, each of these calls is one tensor.
+        is_pools = made_by(_POOLS) & ~(trace.events.has(Flag.ASYNC, blocks.alloc) & made_by(re.compile("/libc10_cuda")))
+        is_vendors = made_by(VENDORS)
+        is_private = has_frame([bool(_PRIVATE_STATE.search(frame.function)) for frame in frames])
+        self.is_opaque: Mask = blocks.is_slab | is_pools | is_vendors | is_private
+        self.unseen_pools: list[str] = sorted(
+            {library_of(frames[frame]) for frame in np.unique(caller[is_pools & ~is_vendors]).tolist()}
+        )
+        """The libraries whose pools have no adaptor."""
+
+        self.is_graphs: Mask = trace.events.has(Flag.GRAPH_POOL, blocks.alloc)
+        """A graph's private pool keeps its memory whatever is freed, and frameworks go on using it."""

@@ -1,0 +1,42 @@
+"""Follows a failed runtime call to whoever collects its error."""
+
+from typing import TYPE_CHECKING, Final
+
+import numpy as np
+
+from allotrace.trace.schema import NONE, Flag, Op
+
+if TYPE_CHECKING:
+    from allotrace.analysis.analysis import Analysis
+
+WORK: Final = (Op.LAUNCH, Op.COPY, Op.MEMSET, Op.GRAPH_LAUNCH)
+HORIZON: Final = 1 << 20  # events searched after a failure
+
+
+def later_rows(analysis: "Analysis", row: int) -> np.ndarray:
+    """The thread's next events, up to and including the one that collects or replaces this row's error."""
+    events = analysis.events
+    rows = np.flatnonzero(events.thread[row + 1 : row + HORIZON] == events.thread[row]) + row + 1
+    rows = rows[~events.has(Flag.BATCH | Flag.IMPLICIT, rows)]
+    ends = np.flatnonzero(events.op[rows] == Op.LAST_ERROR)
+    return rows[: ends[0] + 1] if len(ends) else rows
+
+
+def collector(analysis: "Analysis", row: int) -> int:
+    """The cudaGetLastError that returned this row's error, or NONE."""
+    events, rows = analysis.events, later_rows(analysis, row)
+    if events.has(Flag.RUNTIME, row) and len(rows) and events.op[rows[-1]] == Op.LAST_ERROR:
+        return int(rows[-1]) if events.value[rows[-1]] == events.result[row] else NONE
+    return NONE
+
+
+def blamed(analysis: "Analysis", row: int) -> int:
+    """The last successful work between the failure and the collection of its error, or NONE."""
+    if collector(analysis, row) == NONE:
+        return NONE
+    events, rows = analysis.events, later_rows(analysis, row)
+    # A later failure overwrites the slot, and then it is that call's own error that is collected.
+    if (events.result[rows] == events.result[row]).any():
+        return NONE
+    work = rows[np.isin(events.op[rows], WORK) & (events.result[rows] == 0)]
+    return int(work[-1]) if len(work) else NONE

@@ -1,0 +1,1 @@
+"""`allotrace doctor`: checks that recording can work here."""

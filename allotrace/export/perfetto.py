@@ -1,0 +1,170 @@
+"""The Trace Event Format: the JSON that Perfetto and Chrome's own tools open."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, BinaryIO, Final, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.trace.events import Rows
+from allotrace.trace.schema import NONE, Flag, Op
+from allotrace.trace.trace import Trace
+
+CHUNK_ROWS: Final = 1 << 16
+_CATEGORIES: Final = {op.value: op.name.lower() for op in Op}
+_PAGING: Final = (Op.PAGE_FAULT, Op.MIGRATION)
+
+
+class Counter(NamedTuple):
+    name: str
+    rows: Rows
+    values: NDArray[np.int64]
+
+
+class Span(NamedTuple):
+    name: str
+    first_row: int
+    last_row: int
+
+
+class Remark(NamedTuple):
+    name: str
+    row: int
+    facts: dict[str, Any]
+
+
+@dataclass
+class Timeline:
+    """One process."""
+
+    trace: Trace
+    name: str
+    offset: int  # ns from the start of the file to the start of this trace
+    kernels: list[str]  # a short name for each of the trace's labels
+    sites: list[str]  # for each stack, and last for none
+    counters: list[Counter]
+    spans: Iterable[Span]
+    remarks: list[Remark]
+
+
+def write_perfetto(timelines: Iterable[Timeline], file: BinaryIO) -> None:
+    file.write(b'{"displayTimeUnit":"ns","traceEvents":[')
+    separator = "\n"
+    # Real pids repeat between hosts, so processes are numbered.
+    for pid, timeline in enumerate(timelines, 1):
+        for part in (_names, _calls, _counters, _spans, _paging, _remarks):
+            for records in filter(None, part(timeline, pid)):
+                file.write((separator + ",\n".join(records)).encode())
+                separator = ",\n"
+    file.write(b"\n]}\n")
+
+
+def _microseconds(nanoseconds: int) -> str:
+    return f"{nanoseconds // 1000}.{nanoseconds % 1000:03}"
+
+
+def _tid(pid: int, index: Any) -> Any:
+    """Perfetto takes a thread id to belong to one process at a time, so each gets its own."""
+    return pid * 100_000 + index
+
+
+def _names(timeline: Timeline, pid: int) -> Iterator[list[str]]:
+    records = [
+        {"name": "process_name", "args": {"name": timeline.name}},
+        {"name": "process_sort_index", "args": {"sort_index": pid}},
+        *(
+            {"name": "thread_name", "tid": _tid(pid, index), "args": {"name": f"thread {thread}"}}
+            for index, thread in enumerate(np.unique(timeline.trace.events.thread).tolist())
+        ),
+    ]
+    yield [json.dumps({"ph": "M", "pid": pid} | record) for record in records]
+
+
+def _calls(timeline: Timeline, pid: int) -> Iterator[list[str]]:
+    """Each call is a slice of its thread, for as long as the host spent in it."""
+    trace, events = timeline.trace, timeline.trace.events
+    threads = np.unique(events.thread)
+    rows = np.flatnonzero(~np.isin(events.op, (Op.MARK_BEGIN, Op.MARK_END, *_PAGING)) & ~events.has(Flag.IMPLICIT))
+    # Perfetto drops a slice that half overlaps another, so each ends where its thread's next begins.
+    durations = events.duration.copy()
+    by_thread = rows[np.argsort(events.thread[rows], kind="stable")]
+    same = np.flatnonzero(np.diff(events.thread[by_thread]) == 0)
+    durations[by_thread[same]] = np.minimum(durations[by_thread[same]], np.diff(events.time[by_thread])[same])
+
+    names, kernels, sites = (
+        [json.dumps(t) for t in texts] for texts in (trace.names, timeline.kernels, timeline.sites)
+    )
+    pools = [f',"pool":{json.dumps(str(pool))}' if index else "" for index, pool in enumerate(trace.meta.pools)]
+    columns: list[NDArray[Any]] = [
+        events.time,
+        durations,
+        events.op,
+        events.name,
+        events.label,
+        events.stream,
+        events.address,
+    ]
+    columns += [events.size, events.result, events.pool, events.stack]
+    for start in range(0, len(rows), CHUNK_ROWS):
+        some, records = rows[start : start + CHUNK_ROWS], []
+        tids = _tid(pid, np.searchsorted(threads, events.thread[some])).tolist()
+        for row, tid, *values in zip(some.tolist(), tids, *(column[some].tolist() for column in columns), strict=True):
+            time, duration, op, name, label, stream, address, size, result, pool, stack = values
+            title = kernels[label] if op == Op.LAUNCH and trace.labels[label] else names[name]
+            facts = f'"event":{row}{pools[pool]}' + (f',"stream":{stream}' if stream != NONE else "")
+            facts += (f',"address":"{address:#x}"' if address else "") + (f',"bytes":{size}' if size else "")
+            facts += (f',"result":{result}' if result else "") + (f',"site":{sites[stack]}' if stack != NONE else "")
+            category = f'"{_CATEGORIES[op]}"'
+            records.append(
+                f'{{"ph":"X","pid":{pid},"tid":{tid},"ts":{_microseconds(time + timeline.offset)},'
+                f'"dur":{_microseconds(duration)},"cat":{category},"name":{title if len(title) > 2 else category},'
+                f'"args":{{{facts}}}}}'
+            )
+        yield records
+
+
+def _counters(timeline: Timeline, pid: int) -> Iterator[list[str]]:
+    for name, rows, values in timeline.counters:
+        head = f'{{"ph":"C","pid":{pid},"name":{json.dumps(name)},"ts":'
+        for start in range(0, len(rows), CHUNK_ROWS):
+            some = slice(start, start + CHUNK_ROWS)
+            steps = zip(timeline.trace.events.time[rows[some]].tolist(), values[some].tolist(), strict=True)
+            yield [f'{head}{_microseconds(t + timeline.offset)},"args":{{"bytes":{value}}}}}' for t, value in steps]
+
+
+def _at(timeline: Timeline, time: int, record: dict[str, Any]) -> str:
+    return f'{json.dumps(record)[:-1]},"ts":{_microseconds(time + timeline.offset)}}}'
+
+
+def _spans(timeline: Timeline, pid: int) -> Iterator[list[str]]:
+    """As asynchronous slices, which unlike a thread's may overlap in any way."""
+    for number, (name, first, last) in enumerate(timeline.spans):
+        record = {"pid": pid, "tid": _tid(pid, 0), "cat": "mark", "name": name, "id2": {"local": hex(number)}}
+        began, ended = timeline.trace.events.time[[first, last]].tolist()
+        yield [_at(timeline, began, record | {"ph": "b"}), _at(timeline, ended, record | {"ph": "e"})]
+
+
+def _paging(timeline: Timeline, pid: int) -> Iterator[list[str]]:
+    """These are written to the trace late, and hold their real time in `source`."""
+    events = timeline.trace.events
+    for row in events.where(*_PAGING).tolist():
+        facts = {"event": row, "address": hex(events.address[row])}
+        if events.op[row] == Op.PAGE_FAULT:
+            name, facts = "page faults", facts | {"faults": int(events.value[row])}
+        else:
+            name = "migration to the host" if events.value[row] < 0 else f"migration to device {events.value[row]}"
+            facts["bytes"] = int(events.size[row])
+        yield [_at(timeline, int(events.source[row]), _instant(pid, "paging", name, facts))]
+
+
+def _instant(pid: int, category: str, name: str, facts: dict[str, Any]) -> dict[str, Any]:
+    return {"ph": "i", "s": "p", "pid": pid, "tid": _tid(pid, 0), "cat": category, "name": name, "args": facts}
+
+
+def _remarks(timeline: Timeline, pid: int) -> Iterator[list[str]]:
+    time = timeline.trace.events.time
+    yield [
+        _at(timeline, int(time[row]), _instant(pid, "finding", name, facts)) for name, row, facts in timeline.remarks
+    ]

@@ -1,0 +1,66 @@
+"""Works out what the writers in trace/exporters need."""
+
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import numpy as np
+import pyarrow as pa
+
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.describe import kernel_name
+from allotrace.analysis.memory.accounting import HOST
+from allotrace.export.perfetto import Counter, Remark, Span, Timeline
+from allotrace.export.rmm_log import write_rmm_log
+from allotrace.trace.arrow.writer import to_table
+from allotrace.trace.schema import NONE, Flag, Memory, Op
+
+_PER_THREAD_HANDLE = 2
+
+
+def timeline_of(analysis: Analysis, name: str, offset: int) -> Timeline:
+    trace, accounts, marks = analysis.trace, analysis.accounts, analysis.accounts.marks
+
+    def counters() -> Iterator[Counter]:
+        for device in [*accounts.devices, HOST]:
+            place = "pinned host" if device == HOST else f"device {device}"
+            for what, curve in (("live", accounts.live(device)), ("reserved", accounts.reserved(device))):
+                yield Counter(f"{place} {what}", curve.rows, curve.bytes)
+
+    site_names = {site: accounts.site_name(site) for site in np.unique(analysis.sites.site).tolist()}
+    spans = zip(map(marks.name, range(len(marks))), marks.begin.tolist(), marks.end.tolist(), strict=True)
+    remarks = [
+        Remark(f"{f.severity}: {f.kind}", f.ops[0].event, {"message": f.message, "fix": f.fix, "count": f.count})
+        for f in analysis.findings
+        if f.ops
+    ]
+    kernels, sites = list(map(kernel_name, trace.labels)), [site_names[site] for site in analysis.sites.site.tolist()]
+    return Timeline(trace, name, offset, kernels, sites, list(counters()), map(Span._make, spans), remarks)
+
+
+def event_table(analysis: Analysis) -> pa.Table:
+    """The trace's columns, with each row's number and call site in place of its frames."""
+    table = to_table(analysis.trace).drop_columns(["frames"])
+    table = table.add_column(0, "event", pa.array(np.arange(len(table), dtype=np.int32)))
+    frames, site = analysis.trace.stacks.frames, analysis.sites.site[analysis.events.stack]
+    sites = pa.array(site, mask=site == NONE)
+    for name in ("file", "line", "function"):
+        values = [getattr(frame, name) for frame in frames]
+        column = pa.array(values, pa.int32()) if name == "line" else pa.array(values, pa.string()).dictionary_encode()
+        table = table.append_column(name, column.take(sites))
+    return table
+
+
+def write_device_log(analysis: Analysis, device: int, file: BinaryIO) -> None:
+    """The program's own blocks on one device, as a logging adaptor above every pool would have seen them."""
+    events, blocks, accounts = analysis.events, analysis.blocks, analysis.accounts
+    ours = np.flatnonzero(accounts.is_programs & (accounts.place == device))
+    failed = events.where(Op.ALLOC)
+    failed = failed[(events.result[failed] > 0) & (events.within[failed] == 0)]
+    on_host = np.isin(events.memory[failed], (Memory.PINNED, Memory.REGISTERED))
+    failed = failed[~on_host & (np.maximum(events.device[failed], 0) == device)]
+    handles = {
+        number: _PER_THREAD_HANDLE if Flag.PER_THREAD in stream.flags else stream.handle
+        for number, stream in analysis.streams.items()
+        if Flag.LEGACY not in stream.flags
+    }
+    write_rmm_log(analysis.trace, blocks.alloc[ours], blocks.free[ours], failed, handles, file)

@@ -1,0 +1,96 @@
+#include "pools.hpp"
+
+#include <algorithm>
+
+#include "recorder/cuda/cupti.hpp"
+#include "recorder/cuda/handles.hpp"
+#include "recorder/cuda/memory_map.hpp"
+#include "recorder/deep/deep.hpp"
+
+namespace allotrace {
+namespace {
+
+Span allocator_code;
+std::atomic<int16_t> allocator_code_pool{0};
+
+// In a recording that began late, the slab is not on the map, and kernels' pointers into it would be passed over.
+Memory memory_of_block(const PoolCall& call) {
+  Recorder& recorder = Recorder::get();
+  if (!call.address || !is_subscribed()) return call.memory;
+  {
+    const Lock lock(recorder.mutex());
+    if (const Region* region = state<MemoryMap>(lock).find(call.address)) return region->memory;
+  }
+  uint64_t start = 0;
+  const Region region = ask_driver(call.address, &start);
+  if (region.memory == Memory::Unknown) return call.memory;
+  const Lock lock(recorder.mutex());
+  state<MemoryMap>(lock).add(start, region);
+  return region.memory;
+}
+
+void describe(Thread& thread, Event& event, Op op, const PoolCall& call) {
+  if (op == Op::Alloc && !thread.context) find_driver();
+  if (!thread.context || call.device != thread.device) follow_current_context(thread);
+  // A default stream is that of the block's device, which need not be the current one.
+  const int16_t current = std::exchange(thread.device, call.device == kNone ? thread.device : call.device);
+  stamp(event, thread, op);
+  if (call.stream) set_stream(event, thread, *call.stream);
+  thread.device = current;
+  event.pool = call.pool;
+  event.name = Recorder::get().id_of(call.name);
+  event.address = call.address;
+  event.size = call.size;
+  event.flags = call.flags;
+  if (op == Op::Free && deep::is_enabled()) deep::pool_freeing(event);
+  if (op != Op::Reclaim) {
+    const Native native = op == Op::Alloc ? Native::Always : Native::IfNoPython;
+    event.stack = capture_stack(thread, call.is_from_python ? Native::Never : native);
+  }
+}
+
+}  // namespace
+
+void log_pool_alloc(Thread& thread, const PoolCall& call, int result) {
+  Event event;
+  describe(thread, event, Op::Alloc, call);
+  event.memory = memory_of_block(call);
+  event.result = result;
+  if (result) event.value = free_bytes();
+  Recorder::get().write(event, thread.epoch);
+  if (deep::is_enabled()) deep::pool_allocated(thread, event);
+}
+
+void begin_pool_event(Thread& thread, Event& event, Op op, const PoolCall& call) {
+  describe(thread, event, op, call);
+  Recorder::get().write(event, thread.epoch);
+}
+
+void log_pool_event(Thread& thread, Event& event, Op op, const PoolCall& call) {
+  describe(thread, event, op, call);
+  event.result = 0;
+  Recorder::get().write(event, thread.epoch);
+}
+
+void log_pool_event(Thread& thread, Op op, const PoolCall& call) {
+  Event event;
+  log_pool_event(thread, event, op, call);
+}
+
+int16_t allocator_at_work(const Thread& thread) {
+  return thread.within ? thread.within : thread.rmm.prefetching ? thread.rmm.pool : 0;
+}
+
+void set_allocator_code(Span code, int16_t pool) {
+  allocator_code = code;
+  allocator_code_pool.store(pool, std::memory_order_release);
+}
+
+bool has_allocator_code() { return allocator_code_pool.load(std::memory_order_acquire); }
+
+int16_t allocator_in(const NativePath& path) {
+  const auto is_allocators = [](const NativePath::Return& each) { return allocator_code.holds(each.address); };
+  return std::any_of(path.returns.begin(), path.returns.end(), is_allocators) ? allocator_code_pool.load() : 0;
+}
+
+}  // namespace allotrace

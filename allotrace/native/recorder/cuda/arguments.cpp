@@ -1,0 +1,207 @@
+#include "arguments.hpp"
+
+#include <sys/auxv.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "memory_map.hpp"
+#include "recorder/os/modules.hpp"
+#include "recorder/stacks/frames.hpp"
+
+namespace allotrace {
+
+struct Kernel {
+  struct Parameter {
+    size_t offset, size;
+  };
+  enum History : uint8_t { HeldPointer = 1, HeldNoise = 2, Reported = 4 };
+
+  int32_t label = 0;
+  bool has_layout = false, is_vendors = false;
+  std::vector<Parameter> parameters;
+  std::vector<uint8_t> history;  // of each 8-byte slot
+};
+
+namespace {
+
+constexpr size_t kMaxParameterBytes = 32768;
+constexpr size_t kSmallParameter = 64;  // larger structs have unused slots, full of whatever the stack held
+constexpr size_t kUploadBytes = 4096;
+
+struct Kernels : std::unordered_map<CUfunction, Kernel> {};
+
+Kernel describe(CUfunction function, const char* symbol, std::string& name) {
+  // A launch takes a CUfunction or a CUkernel, and only the driver can tell which.
+  const auto as_kernel = reinterpret_cast<CUkernel>(function);
+  Kernel kernel;
+  size_t offset, size;
+  const bool is_kernel = driver().cuFuncGetParamInfo(function, 0, &offset, &size) == CUDA_ERROR_INVALID_HANDLE;
+  for (size_t index = 0; index < kMaxParameterBytes; ++index) {
+    const CUresult result = is_kernel ? driver().cuKernelGetParamInfo(as_kernel, index, &offset, &size)
+                                      : driver().cuFuncGetParamInfo(function, index, &offset, &size);
+    kernel.has_layout = result == CUDA_ERROR_INVALID_VALUE;  // past the last one
+    if (result != CUDA_SUCCESS || offset + size > kMaxParameterBytes) break;
+    kernel.parameters.push_back({offset, size});
+    kernel.history.resize(std::max(kernel.history.size(), (offset + size) / 8));
+  }
+  if (!symbol) is_kernel ? driver().cuKernelGetName(&symbol, as_kernel) : driver().cuFuncGetName(&symbol, function);
+  name = symbol ? symbol : "";
+  return kernel;
+}
+
+// These libraries pass pointers that lie before or after their block, or that the kernel never follows.
+bool is_called_by_vendor(Thread& thread) {
+  const NativePath& frames = native_path(thread);
+  for (size_t i = 0; i < std::min<size_t>(frames.count, 24); ++i) {
+    const auto module = module_at(frames[i]);
+    const std::string name = module ? module->file_name() : "";
+    for (const char* library :
+         {"libcublas", "libcudnn", "libcudss", "libcufft", "libcufile", "libcurand", "libcusolver", "libcusparse",
+          "libcutensor", "libnccl", "libnpp", "libnvcomp", "libnvinfer", "libnvjpeg", "libnvshmem"}) {
+      if (name.rfind(library, 0) == 0) return true;
+    }
+  }
+  return false;
+}
+
+// Where Linux puts the stack and mappings. Two 32-bit integers side by side nearly always fall below.
+bool is_high_address(uint64_t word) { return word >> 44 && !(word >> 48); }
+
+// The heap of a program that is not position-independent lies low, among ordinary integers.
+bool is_in_low_heap(uint64_t word) {
+  static const uint64_t program = reinterpret_cast<uint64_t>(getauxval(AT_PHDR));
+  return word > program && word < reinterpret_cast<uint64_t>(sbrk(0)) && word % 16 == 0;
+}
+
+template <class Word>
+Word read(const char* bytes) {
+  Word word;
+  std::memcpy(&word, bytes, sizeof word);
+  return word;
+}
+
+struct Buffer {
+  const char* bytes = nullptr;
+  size_t size = 0;
+};
+
+Buffer buffer_in(void** extra) {
+  Buffer buffer;
+  for (; extra && extra[0] != CU_LAUNCH_PARAM_END; extra += 2) {
+    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_POINTER) buffer.bytes = static_cast<const char*>(extra[1]);
+    if (extra[0] == CU_LAUNCH_PARAM_BUFFER_SIZE && extra[1]) buffer.size = *static_cast<size_t*>(extra[1]);
+  }
+  return buffer;
+}
+
+// Words that the map does not hold are left Unknown, for `resolve` to ask about once the lock is released.
+void scan_parameter(Event& launch, Kernel& kernel, size_t index, const char* bytes, size_t size, const Lock& lock) {
+  MemoryMap& map = state<MemoryMap>(lock);
+  const Kernel::Parameter& parameter = kernel.parameters[index];
+  if (size == 4 || size == 8) {
+    // Floats and seeds look like huge integers; a length does not.
+    const uint64_t number = size == 4 ? read<uint32_t>(bytes) : read<uint64_t>(bytes);
+    if (number < (size == 4 ? 1u << 29 : UINT32_MAX)) launch.value = std::max<int64_t>(launch.value, number);
+  }
+  for (size_t at = 0; parameter.offset % 8 == 0 && at + 8 <= size; at += 8) {
+    const auto word = read<uint64_t>(bytes + at);
+    if (!word) continue;
+    const Region* region = map.find(word);
+    const bool is_small = parameter.size <= kSmallParameter;
+    const bool is_candidate =
+        region || (is_small && (is_high_address(word) || map.has_seen(word) || (size == 8 && is_in_low_heap(word))));
+    uint8_t& history = kernel.history[(parameter.offset + at) / 8];
+    history |= is_candidate ? Kernel::HeldPointer : Kernel::HeldNoise;
+    if (history == (Kernel::HeldPointer | Kernel::HeldNoise)) {
+      history |= Kernel::Reported;
+      Recorder::get().write_record(NoisySlotSlot{SlotType::NoisySlot, kernel.label, int32_t(index), int32_t(at)}, lock);
+    }
+    if (!is_candidate) continue;
+    const uint8_t flags = (region ? region->unseen : map.has_seen(word)) ? pointer_flag::Unseen : 0;
+    launch.pointers.push_back({word, uint16_t(at), uint16_t(index), uint16_t(parameter.size),
+                               region ? region->memory : Memory::Unknown, flags});
+  }
+}
+
+void resolve(Thread& thread, PointerWord& pointer) {
+  // Padding can hold the same stray address in every launch, and asking costs a system call. An old answer is good
+  // enough for a word inside a struct; a whole parameter is asked about again unless it was the host's.
+  const uint64_t page = pointer.address >> 12;
+  auto& [probed, memory] = thread.probed_pages[page % thread.probed_pages.size()];
+  const bool was_cudas = std::exchange(pointer.flags, 0);
+  if (probed == page && !was_cudas && (memory == Memory::Pageable || pointer.parameter_size > 8)) {
+    pointer.memory = memory;
+  } else if (const Region region = ask_driver(pointer.address); region.memory != Memory::Unknown) {
+    pointer.memory = region.memory;
+    pointer.flags = pointer_flag::Unseen;
+  } else {
+    probed = page;
+    pointer.memory = memory = probe_host(pointer.address);
+  }
+}
+
+// Returns false if the kernel has to be described first.
+bool scan_known(Event& launch, CUfunction function, void** parameters, void** extra, const Lock& lock) {
+  Kernels& kernels = state<Kernels>(lock);
+  const auto found = kernels.find(function);
+  if (found == kernels.end()) return false;
+  Kernel& kernel = found->second;
+  launch.label = kernel.label;
+  if (!kernel.has_layout) launch.flags |= flag::Truncated;
+  if (kernel.is_vendors) launch.flags |= flag::Vendor;
+  const Buffer buffer = parameters ? Buffer{} : buffer_in(extra);
+  for (size_t i = 0; i < kernel.parameters.size(); ++i) {
+    const auto [offset, size] = kernel.parameters[i];
+    if (parameters && parameters[i]) {
+      scan_parameter(launch, kernel, i, static_cast<const char*>(parameters[i]), size, lock);
+    } else if (buffer.bytes && offset < buffer.size) {
+      scan_parameter(launch, kernel, i, buffer.bytes + offset, std::min(size, buffer.size - offset), lock);
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+void scan_launch(Thread& thread, Event& launch, CUfunction function, const char* symbol, void** parameters,
+                 void** extra) {
+  if (!function) return;
+  Recorder& recorder = Recorder::get();
+  if (!scan_known(launch, function, parameters, extra, Lock(recorder.mutex()))) {
+    std::string name;
+    Kernel kernel = describe(function, symbol, name);
+    kernel.is_vendors = is_called_by_vendor(thread);
+    const Lock lock(recorder.mutex());
+    kernel.label = recorder.id_of(name, lock);
+    state<Kernels>(lock).try_emplace(function, std::move(kernel));
+    scan_known(launch, function, parameters, extra, lock);
+  }
+  for (PointerWord& pointer : launch.pointers) {
+    if (pointer.memory == Memory::Unknown) resolve(thread, pointer);
+  }
+}
+
+bool may_be_host_address(uint64_t word) { return is_high_address(word) || is_in_low_heap(word); }
+
+void forget_kernels() {
+  const Lock lock(Recorder::get().mutex());
+  state<Kernels>(lock).clear();
+}
+
+bool scan_upload(Event& copy) {
+  if (!is_host(copy.source_memory) || is_host(copy.memory) || copy.shape || copy.address % 8) return false;
+  const Lock lock(Recorder::get().mutex());
+  MemoryMap& map = state<MemoryMap>(lock);
+  if (const Region* source = map.find(copy.source); source && source->write_combined) return false;
+  const size_t size = std::min<uint64_t>(copy.size, kUploadBytes);
+  for (size_t at = 0; at + 8 <= size; at += 8) {
+    const auto word = read<uint64_t>(reinterpret_cast<const char*>(copy.source) + at);
+    if (const Region* region = map.find(word)) copy.pointers.push_back({word, uint16_t(at), 0, 8, region->memory, 0});
+  }
+  if (!copy.pointers.empty() && size < copy.size) copy.flags |= flag::Truncated;
+  return !copy.pointers.empty();
+}
+
+}  // namespace allotrace

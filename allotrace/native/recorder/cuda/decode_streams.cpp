@@ -1,0 +1,145 @@
+// The driver's launches, streams, events and syncs.
+#include "arguments.hpp"
+#include "call.hpp"
+#include "memory_map.hpp"
+#include "recorder/os/sigsegv.hpp"
+
+namespace allotrace {
+namespace {
+
+template <class Geometry>
+void launch(Call& call, CUfunction function, const Geometry& g, void** parameters, void** extra) {
+  Event& event = call.on_stream(Op::Launch, g.hStream);
+  event.size = uint64_t{g.gridDimX} * g.gridDimY * g.gridDimZ * g.blockDimX * g.blockDimY * g.blockDimZ;
+  scan_launch(call.thread, event, function, call.symbol, parameters, extra);
+}
+
+void add_launches(Decoders& decoders) {
+  ON(cuLaunchKernel, [](Call& c, auto& p) { launch(c, p.f, p, p.kernelParams, p.extra); });
+  ON(cuLaunchCooperativeKernel, [](Call& c, auto& p) { launch(c, p.f, p, p.kernelParams, nullptr); });
+  ON(cuLaunchKernelEx, [](Call& c, auto& p) {
+    if (!p.config) return;
+    launch(c, p.f, *p.config, p.kernelParams, p.extra);
+    for (unsigned i = 0; p.config->attrs && i < p.config->numAttrs; ++i) {
+      const CUlaunchAttribute& attribute = p.config->attrs[i];
+      CUevent event = attribute.id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_EVENT ? attribute.value.programmaticEvent.event
+                      : attribute.id == CU_LAUNCH_ATTRIBUTE_LAUNCH_COMPLETION_EVENT
+                          ? attribute.value.launchCompletionEvent.event
+                          : nullptr;
+      if (event) c.on_stream(Op::EventRecord, p.config->hStream).cuda_event = event_id(c.thread, event);
+    }
+  });
+  const auto host_function = [](Call& c, auto& p) { c.on_stream(Op::HostFunction, p.hStream); };
+  ON(cuLaunchHostFunc, host_function);
+  ON(cuStreamAddCallback, host_function);
+  decoders.on<char>({"cuModuleUnload", "cuLibraryUnload"}, [](Call&, auto&) { forget_kernels(); });
+}
+
+void add_streams(Decoders& decoders) {
+  const auto create = [](Call& c, unsigned flags) {
+    c.add(Op::StreamCreate, flags & CU_STREAM_NON_BLOCKING ? flag::NonBlocking : 0);
+  };
+  const auto created = [](Call& c, auto& p) {
+    c.first().stream = new_stream_id(*p.phStream);
+    c.first().address = word(*p.phStream);
+    c.changed = true;
+  };
+  ON(cuStreamCreate, [=](Call& c, auto& p) { create(c, p.Flags); }, created);
+  ON(cuStreamCreateWithPriority, [=](Call& c, auto& p) { create(c, p.flags); }, created);
+  ON(cuGreenCtxStreamCreate, [=](Call& c, auto& p) { create(c, p.flags); }, created);
+  ON(cuStreamDestroy_v2, [](Call& c, auto& p) {
+    c.on_stream(Op::StreamDestroy, p.hStream);
+    watch_destroyed_stream(p.hStream);
+  });
+  ON(cuStreamSynchronize, [](Call& c, auto& p) { c.on_stream(Op::StreamSync, p.hStream); });
+  ON(cuStreamQuery, [](Call& c, auto& p) { c.on_stream(Op::StreamQuery, p.hStream); });
+  ON(cuStreamWaitEvent, [](Call& c, auto& p) {
+    const uint32_t flags = p.Flags & CU_EVENT_WAIT_EXTERNAL ? flag::External : 0;
+    c.add(Op::StreamWait, p.hStream, flags).cuda_event = event_id(c.thread, p.hEvent);
+  });
+  decoders.on<char>({"cuCtxSynchronize", "cuCtxSynchronize_v2"}, [](Call& c, auto&) { c.add(Op::DeviceSync); });
+
+  const auto reset = [](Call&, auto&) {
+    forget_kernels();
+    const Lock lock(Recorder::get().mutex());
+    state<MemoryMap>(lock).remove(0, UINT64_MAX);  // the driver answers for whatever survives
+  };
+  ON(cuDevicePrimaryCtxReset_v2, [](Call& c, auto& p) { c.add(Op::DeviceReset).device = p.dev; }, reset);
+  ON(cuDevicePrimaryCtxReset, [](Call& c, auto& p) { c.add(Op::DeviceReset).device = p.dev; }, reset);
+  ON(cuCtxDestroy_v2, [](Call& c, auto&) { c.add(Op::DeviceSync); }, reset);
+  decoders.on<char>({"cuDevicePrimaryCtxRelease_v2"}, [](Call&, auto&) { forget_kernels(); });
+}
+
+void add_events(Decoders& decoders) {
+  const auto created = [](Call& c, auto& p) {
+    c.first().cuda_event = new_event_id(*p.phEvent);
+    c.first().address = word(*p.phEvent);
+    c.changed = true;
+  };
+  ON(cuEventCreate, [](Call& c, auto&) { c.add(Op::EventCreate); }, created);
+  ON(cuIpcOpenEventHandle, [](Call& c, auto&) { c.add(Op::EventCreate, flag::External); }, created);
+  ON(cuEventDestroy_v2, [](Call& c, auto& p) { c.on_event(Op::EventDestroy, p.hEvent); });
+  ON(cuEventSynchronize, [](Call& c, auto& p) { c.on_event(Op::EventSync, p.hEvent); });
+  ON(cuEventQuery, [](Call& c, auto& p) { c.on_event(Op::EventQuery, p.hEvent); });
+  // A time can be had only once both events are done.
+  const auto elapsed = [](Call& c, auto& p) {
+    c.on_event(Op::EventQuery, p.hStart), c.on_event(Op::EventQuery, p.hEnd);
+  };
+  ON(cuEventElapsedTime, elapsed);
+  ON(cuEventElapsedTime_v2, elapsed);
+  const auto record = [](Call& c, auto& p, uint32_t flags) {
+    c.add(Op::EventRecord, p.hStream, flags).cuda_event = event_id(c.thread, p.hEvent);
+  };
+  ON(cuEventRecord, [=](Call& c, auto& p) { record(c, p, 0); });
+  ON(cuEventRecordWithFlags,
+     [=](Call& c, auto& p) { record(c, p, p.flags & CU_EVENT_RECORD_EXTERNAL ? flag::External : 0); });
+  const auto context_record = [](Call& c, auto& p) { c.on_event(Op::EventRecord, p.hEvent); };
+  const auto context_wait = [](Call& c, auto& p) { c.on_event(Op::StreamWait, p.hEvent); };
+  ON(cuCtxRecordEvent, context_record);
+  ON(cuGreenCtxRecordEvent, context_record);
+  ON(cuCtxWaitEvent, context_wait);
+  ON(cuGreenCtxWaitEvent, context_wait);
+}
+
+void value_call(Call& call, Op op, CUstream stream, uint64_t address, uint64_t size, uint64_t value) {
+  call.range(call.on_stream(op, stream), address, size).value = value;
+}
+
+void add_values(Decoders& decoders) {
+  const auto value = [](Op op) {
+    return [=](Call& c, auto& p) { value_call(c, op, p.stream, p.addr, sizeof p.value, p.value); };
+  };
+  decoders.on<cuStreamWriteValue32_v2_params>({"cuStreamWriteValue32", "cuStreamWriteValue32_v2"},
+                                              value(Op::WriteValue));
+  decoders.on<cuStreamWriteValue64_v2_params>({"cuStreamWriteValue64", "cuStreamWriteValue64_v2"},
+                                              value(Op::WriteValue));
+  decoders.on<cuStreamWaitValue32_v2_params>({"cuStreamWaitValue32", "cuStreamWaitValue32_v2"}, value(Op::WaitValue));
+  decoders.on<cuStreamWaitValue64_v2_params>({"cuStreamWaitValue64", "cuStreamWaitValue64_v2"}, value(Op::WaitValue));
+  decoders.on<cuStreamBatchMemOp_v2_params>({"cuStreamBatchMemOp", "cuStreamBatchMemOp_v2"}, [](Call& c, auto& p) {
+    for (unsigned i = 0; p.paramArray && i < p.count; ++i) {
+      const CUstreamBatchMemOpParams& op = p.paramArray[i];
+      const bool wide =
+          op.operation == CU_STREAM_MEM_OP_WAIT_VALUE_64 || op.operation == CU_STREAM_MEM_OP_WRITE_VALUE_64;
+      const auto add = [&](Op kind, const auto& o) {
+        value_call(c, kind, p.stream, o.address, wide ? 8 : 4, wide ? o.value64 : o.value);
+      };
+      if (op.operation == (wide ? CU_STREAM_MEM_OP_WAIT_VALUE_64 : CU_STREAM_MEM_OP_WAIT_VALUE_32)) {
+        add(Op::WaitValue, op.waitValue);
+      } else if (op.operation == (wide ? CU_STREAM_MEM_OP_WRITE_VALUE_64 : CU_STREAM_MEM_OP_WRITE_VALUE_32)) {
+        add(Op::WriteValue, op.writeValue);
+      }
+    }
+  });
+  ON(cuWaitExternalSemaphoresAsync, [](Call& c, auto& p) { c.on_stream(Op::WaitValue, p.stream); });
+}
+
+}  // namespace
+
+void add_stream_decoders(Decoders& decoders) {
+  add_launches(decoders);
+  add_streams(decoders);
+  add_events(decoders);
+  add_values(decoders);
+}
+
+}  // namespace allotrace

@@ -1,0 +1,96 @@
+// Our own calls of the driver. None of them goes through the runtime, so none touches its last-error slot.
+#pragma once
+
+#include <cuda.h>
+
+#include "recorder/thread.hpp"
+
+namespace allotrace {
+
+#define ALLOTRACE_DRIVER_FUNCTIONS(F) \
+  F(cuCtxGetCurrent)                  \
+  F(cuCtxGetDevice)                   \
+  F(cuCtxGetId)                       \
+  F(cuDeviceGetAttribute)             \
+  F(cuDeviceGetName)                  \
+  F(cuDeviceGetUuid_v2)               \
+  F(cuDeviceTotalMem_v2)              \
+  F(cuDriverGetVersion)               \
+  F(cuEventCreate)                    \
+  F(cuEventQuery)                     \
+  F(cuEventRecord)                    \
+  F(cuEventSynchronize)               \
+  F(cuFuncGetName)                    \
+  F(cuFuncGetParamInfo)               \
+  F(cuGraphChildGraphNodeGetGraph)    \
+  F(cuGraphEventRecordNodeGetEvent)   \
+  F(cuGraphEventWaitNodeGetEvent)     \
+  F(cuGraphGetNodes)                  \
+  F(cuGraphKernelNodeGetParams_v2)    \
+  F(cuGraphMemcpyNodeGetParams)       \
+  F(cuGraphMemsetNodeGetParams)       \
+  F(cuGraphNodeGetType)               \
+  F(cuKernelGetName)                  \
+  F(cuKernelGetParamInfo)             \
+  F(cuLaunchKernel)                   \
+  F(cuMemAlloc_v2)                    \
+  F(cuMemGetInfo_v2)                  \
+  F(cuMemHostGetDevicePointer_v2)     \
+  F(cuMemHostRegister_v2)             \
+  F(cuMemsetD32Async)                 \
+  F(cuModuleGetFunction)              \
+  F(cuModuleLoadData)                 \
+  F(cuPointerGetAttributes)           \
+  F(cuStreamCreate)                   \
+  F(cuStreamGetDevice)                \
+  F(cuStreamGetFlags)                 \
+  F(cuStreamIsCapturing)              \
+  F(cuStreamQuery)                    \
+  F(cuStreamSynchronize)              \
+  F(cuStreamWaitEvent)                \
+  F(cuThreadExchangeStreamCaptureMode)
+
+// A function that the driver lacks fails as not supported.
+template <class Function>
+struct DriverFunction;
+
+template <class... Arguments>
+struct DriverFunction<CUresult(Arguments...)> {
+  CUresult (*address)(Arguments...) = nullptr;
+  CUresult operator()(Arguments... arguments) const {
+    return address ? address(arguments...) : CUDA_ERROR_NOT_SUPPORTED;
+  }
+};
+
+struct Driver {
+#define F(name) DriverFunction<decltype(::name)> name;
+  ALLOTRACE_DRIVER_FUNCTIONS(F)
+#undef F
+};
+
+// Finds the driver if the program has loaded it. Until then every function fails.
+bool find_driver();
+const Driver& driver();
+
+// Sets `thread.device`, and describes a device in the trace when it is first met.
+void follow_context(Thread& thread, CUcontext context);
+void follow_current_context(Thread& thread);
+
+// In the strict modes, a call that CUDA thinks unsafe would invalidate a capture that is under way, on any thread.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() : exchanged_(!driver().cuThreadExchangeStreamCaptureMode(&mode_)) {}
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() {
+    if (exchanged_) driver().cuThreadExchangeStreamCaptureMode(&mode_);
+  }
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  const bool exchanged_;
+};
+
+// The current device's free bytes; 0 if they cannot be had.
+int64_t free_bytes();
+
+}  // namespace allotrace

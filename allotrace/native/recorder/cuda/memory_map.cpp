@@ -1,0 +1,71 @@
+#include "memory_map.hpp"
+
+#include <algorithm>
+
+#include "recorder/os/modules.hpp"
+
+namespace allotrace {
+
+void MemoryMap::add(uint64_t start, const Region& region) {
+  if (!start || region.end <= start) return;
+  remove(start, region.end - start);
+  live_[start] = region;
+  lowest_ = std::min(lowest_, start);
+  highest_ = std::max(highest_, region.end);
+  uint64_t end = region.end;
+  auto it = seen_.upper_bound(start);
+  if (it != seen_.begin() && std::prev(it)->second >= start) start = (--it)->first;
+  for (; it != seen_.end() && it->first <= end; it = seen_.erase(it)) end = std::max(end, it->second);
+  seen_[start] = end;
+}
+
+void MemoryMap::remove(uint64_t start, uint64_t size) {
+  auto first = live_.lower_bound(start);
+  if (size && first != live_.begin() && std::prev(first)->second.end > start) --first;
+  live_.erase(first, live_.lower_bound(end_of(start, std::max<uint64_t>(size, 1))));
+}
+
+Region* MemoryMap::find(uint64_t address) {
+  if (address < lowest_ || address >= highest_) return nullptr;
+  const auto after = live_.upper_bound(address);
+  return after != live_.begin() && address < std::prev(after)->second.end ? &std::prev(after)->second : nullptr;
+}
+
+bool MemoryMap::has_seen(uint64_t address) const {
+  if (address < lowest_ || address > highest_) return false;
+  const auto after = seen_.upper_bound(address);
+  return after != seen_.begin() && address <= std::prev(after)->second;
+}
+
+Region ask_driver(uint64_t address, uint64_t* start) {
+  unsigned type = 0, managed = 0;
+  CUdeviceptr first = 0;
+  size_t size = 0;
+  CUpointer_attribute wanted[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_IS_MANAGED,
+                                  CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+  void* answers[] = {&type, &managed, &first, &size};
+  if (driver().cuPointerGetAttributes(4, wanted, answers, address) != CUDA_SUCCESS || !type) return {};
+  if (start) *start = first;
+  const Memory memory = managed ? Memory::Managed : type == CU_MEMORYTYPE_HOST ? Memory::Pinned : Memory::Device;
+  return {end_of(first, size), memory, true};
+}
+
+Memory probe_host(uint64_t address) {
+  char byte;
+  return peek(address, &byte, 1) ? Memory::Pageable : Memory::Unmapped;
+}
+
+Region region_at(uint64_t address) {
+  bool was_cudas;
+  {
+    const Lock lock(Recorder::get().mutex());
+    MemoryMap& map = state<MemoryMap>(lock);
+    if (const Region* region = map.find(address)) return *region;
+    was_cudas = map.has_seen(address);
+  }
+  if (!address) return {0, Memory::Unmapped};
+  if (const Region region = ask_driver(address); region.memory != Memory::Unknown) return region;
+  return {0, was_cudas ? probe_host(address) : Memory::Pageable};
+}
+
+}  // namespace allotrace

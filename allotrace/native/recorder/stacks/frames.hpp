@@ -1,0 +1,41 @@
+// Reading the calling thread's stack.
+#pragma once
+
+#include <string>
+
+#include "recorder/thread.hpp"
+
+namespace allotrace {
+
+constexpr size_t kMaxPythonFrames = 200, kMaxNativeFrames = 64;
+
+struct PythonFrame {
+  void* code;
+  int offset;
+  uint64_t identity;  // survives the reuse of a code object's address
+};
+
+struct SourceLine {
+  std::string file, function;
+  int line;
+};
+
+// Innermost first. The GIL is not needed: a thread's own frames cannot change while it is inside a call.
+size_t python_frames(PythonFrame* frames);
+SourceLine source_of(const PythonFrame& frame);
+bool is_in_interpreter_loop(uintptr_t address);
+
+// Valid until the next call on this thread.
+const NativePath& native_path(Thread& thread);
+
+inline uint64_t mix(uint64_t hash, uint64_t value) {
+  hash = (hash ^ value) * 0x9E3779B97F4A7C15;
+  return hash ^ hash >> 29;
+}
+
+enum class Native { IfNoPython, Always, Never };
+
+// The id of the calling thread's stack. `native` is its native part, if that has been read already.
+int32_t capture_stack(Thread& thread, Native wanted, const NativePath* native = nullptr);
+
+}  // namespace allotrace

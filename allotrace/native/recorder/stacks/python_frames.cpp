@@ -1,0 +1,105 @@
+// Python's frames, read from the interpreter's own structures. This library is also loaded into programs that have no
+// Python, so it finds the few functions it needs at run time.
+#define Py_BUILD_CORE
+#include <Python.h>
+#if PY_VERSION_HEX >= 0x030E0000
+#include <internal/pycore_interpframe.h>
+#else
+#include <internal/pycore_frame.h>
+#endif
+#include <dlfcn.h>
+#include <link.h>
+
+#include "frames.hpp"
+#include "recorder/os/modules.hpp"
+
+namespace allotrace {
+namespace {
+
+template <class Type>
+Type* find(const char* name) {
+  return reinterpret_cast<Type*>(dlsym(RTLD_DEFAULT, name));
+}
+
+struct Interpreter {
+  decltype(&Py_IsInitialized) is_running = find<decltype(Py_IsInitialized)>("Py_IsInitialized");
+  decltype(&PyGILState_GetThisThreadState) thread_state =
+      find<decltype(PyGILState_GetThisThreadState)>("PyGILState_GetThisThreadState");
+  decltype(&PyCode_Addr2Line) line_at = find<decltype(PyCode_Addr2Line)>("PyCode_Addr2Line");
+  bool is_ours = false;  // the version whose headers we were built with
+  Span loop;
+
+  Interpreter() {
+    const auto* version = find<const unsigned long>("Py_Version");
+    is_ours = version && *version >> 16 == PY_VERSION_HEX >> 16 && is_running && thread_state && line_at;
+    Dl_info info;
+    void *symbol = nullptr, *start = dlsym(RTLD_DEFAULT, "_PyEval_EvalFrameDefault");
+    if (is_ours && start && dladdr1(start, &info, &symbol, RTLD_DL_SYMENT) && symbol) {
+      loop.start = reinterpret_cast<uintptr_t>(start);
+      loop.end = loop.start + static_cast<ElfW(Sym)*>(symbol)->st_size;
+    }
+  }
+};
+
+// Built when we are loaded: doing it inside a hook would take the loader's lock under CUDA's.
+const Interpreter interpreter;
+
+_PyInterpreterFrame* innermost(PyThreadState* state) {
+#if PY_VERSION_HEX >= 0x030D0000
+  return state->current_frame;
+#else
+  return state->cframe ? state->cframe->current_frame : nullptr;
+#endif
+}
+
+// Null for the frames that the interpreter pushes for its own use.
+PyCodeObject* code_of(_PyInterpreterFrame* frame) {
+#if PY_VERSION_HEX >= 0x030E0000
+  return frame->owner >= FRAME_OWNED_BY_INTERPRETER ? nullptr : _PyFrame_GetCode(frame);
+#elif PY_VERSION_HEX >= 0x030D0000
+  return frame->owner == FRAME_OWNED_BY_CSTACK ? nullptr : _PyFrame_GetCode(frame);
+#elif PY_VERSION_HEX >= 0x030C0000
+  return frame->owner == FRAME_OWNED_BY_CSTACK ? nullptr : frame->f_code;
+#else
+  return frame->f_code;
+#endif
+}
+
+// PyUnicode_AsUTF8 may allocate, which needs the GIL.
+std::string utf8(PyObject* text) {
+  std::string out;
+  const int kind = PyUnicode_KIND(text);
+  const void* data = PyUnicode_DATA(text);
+  for (Py_ssize_t i = 0; i < PyUnicode_GET_LENGTH(text); ++i) {
+    const Py_UCS4 c = PyUnicode_READ(kind, data, i);
+    const int more = c < 0x80 ? 0 : c < 0x800 ? 1 : c < 0x10000 ? 2 : 3;
+    out += static_cast<char>(more ? 0xFF80 >> more | c >> 6 * more : c);
+    for (int byte = more - 1; byte >= 0; --byte) out += static_cast<char>(0x80 | (c >> 6 * byte & 0x3F));
+  }
+  return out;
+}
+
+}  // namespace
+
+size_t python_frames(PythonFrame* frames) {
+  PyThreadState* state = interpreter.is_ours && interpreter.is_running() ? interpreter.thread_state() : nullptr;
+  size_t count = 0;
+  for (auto* frame = state ? innermost(state) : nullptr; frame && count < kMaxPythonFrames; frame = frame->previous) {
+    PyCodeObject* code = code_of(frame);
+    if (!code || _PyFrame_IsIncomplete(frame)) continue;
+    const int offset = _PyInterpreterFrame_LASTI(frame) * sizeof(_Py_CODEUNIT);
+    const auto word = [](const void* pointer) { return reinterpret_cast<uint64_t>(pointer); };
+    const uint64_t origin = word(code->co_filename) * 31 + word(code->co_name) * 7 + word(code->co_linetable);
+    frames[count++] = {code, offset, mix(word(code) + (uint64_t(offset) << 47), origin + code->co_firstlineno)};
+  }
+  return count;
+}
+
+SourceLine source_of(const PythonFrame& frame) {
+  auto* code = static_cast<PyCodeObject*>(frame.code);
+  return {utf8(code->co_filename), utf8(code->co_qualname), std::max(0, interpreter.line_at(code, frame.offset))};
+}
+
+bool is_in_interpreter_loop(uintptr_t address) { return interpreter.loop.holds(address); }
+
+}  // namespace allotrace

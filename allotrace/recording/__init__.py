@@ -1,0 +1,1 @@
+"""Starts a recording, ends it, and writes its trace."""

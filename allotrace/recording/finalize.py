@@ -1,0 +1,81 @@
+"""The last step of a run: write its traces, and say in one line where they are."""
+
+import os
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from allotrace.errors import TraceError
+from allotrace.trace.arrow.reader import read_meta
+from allotrace.trace.journal.reader import glance_at
+from allotrace.trace.journal.recovery import JournalFile, journals_in, recover, recover_stopped
+from allotrace.trace.metadata import Meta
+
+
+def _say(message: str) -> None:
+    # Not print: with stderr closed, that writes to the program's stdout.
+    with suppress(OSError):
+        if sys.stderr:
+            os.write(2, os.fsencode(f"allotrace: {message}\n"))
+
+
+def _shown(path: Path) -> str:
+    with suppress(OSError):
+        path = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+    return shlex.quote(str(path))
+
+
+def _recover(file: JournalFile, as_main: bool = False, has_stopped: bool = True) -> None:
+    try:
+        (recover_stopped if has_stopped else recover)(file, as_main)
+    except TraceError as error:
+        _say(str(error))
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else error
+        _say(f"cannot write {_shown(file.trace)}: {cause}. Its events are kept in {_shown(file.path)}.")
+
+
+def _traces_of(run: str, target: Path) -> dict[Path, Meta]:
+    found = {}
+    for name in sorted(os.listdir(target.parent)) if os.access(target.parent, os.R_OK) else [target.name]:
+        is_alike = name.startswith(f"{target.stem}.") and name.endswith(target.suffix)
+        if (name == target.name or is_alike) and os.path.isfile(target.parent / name):
+            with suppress(TraceError):
+                if (meta := read_meta(target.parent / name)).launch == run.rpartition("-")[2]:
+                    found[target.parent / name] = meta
+    return found
+
+
+def finish_run(run: str, target: Path, promote_only_process: bool = False) -> list[Path]:
+    """With `promote_only_process`, a run in which one process used CUDA writes `target`, whichever process that was."""
+    metas = {file: glance_at(file.path) for file in journals_in(target.parent) if file.target == target}
+    own = [file for file, meta in metas.items() if meta.launch == run.rpartition("-")[2]]
+    is_alone = promote_only_process and len(own) == 1 and not _traces_of(run, target)
+    # The journals of earlier runs that were killed are recovered on the way.
+    for file, meta in metas.items():
+        _recover(file, is_alone and file in own, has_stopped=file in own and meta.complete)
+    traces = list(found := _traces_of(run, target))
+    if traces and (meta := found[traces[0]]).run != meta.launch:
+        what = _shown(traces[0]) if len(traces) == 1 else f"{len(traces)} traces"
+        _say(f"wrote {what}, part of a job. Next: allotrace check {_shown(target.parent)}")
+    elif len(traces) == 1:
+        state = "" if found[traces[0]].complete else " (incomplete)"
+        _say(f"wrote {_shown(traces[0])}{state}. Next: allotrace check {_shown(traces[0])}")
+    elif traces:
+        pattern = f"{_shown(target.with_suffix(''))}*{target.suffix}"
+        _say(f"wrote {len(traces)} traces, {pattern}. Next: allotrace check {_shown(target.parent)}")
+    return traces
+
+
+def main(run: str, target: str, only: str) -> None:
+    """A run's other processes each give their own journal as `only`, and leave the talking to the main one."""
+    if not only:
+        finish_run(run, Path(target))
+    elif file := JournalFile.named(Path(only)):
+        _recover(file)
+
+
+if __name__ == "__main__":
+    with suppress(KeyboardInterrupt):  # the program has had the same Ctrl-C, and says what is left to do
+        main(*sys.argv[1:])

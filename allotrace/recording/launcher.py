@@ -1,0 +1,54 @@
+"""Runs a command under the recorder, and writes its traces however it ends."""
+
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from allotrace.errors import UserError
+from allotrace.hooks.environment import Run, other_injected_tool
+from allotrace.recording.finalize import finish_run
+from allotrace.trace.journal.recovery import check_output, journals_in
+
+
+def record_command(command: list[str], output: Path, mode: str) -> int:
+    """Returns the command's exit status; 128 plus the signal if one killed it, as a shell does."""
+    target = (output / "trace.arrow" if output.is_dir() else output).absolute()
+    check_output(target)
+    if tool := other_injected_tool():
+        raise UserError(f"{tool} is already attached through CUDA_INJECTION64_PATH. Run one tool at a time.")
+    run = Run.new(-os.getpid(), str(target))
+    with _passing_signals() as children:
+        try:
+            children.append(subprocess.Popen(command, env={**os.environ, **run.environment(mode)}, close_fds=False))
+        except OSError as error:
+            raise UserError(f"cannot run {command[0]}: {error.strerror}") from error
+        status = children[0].wait()
+    traces = finish_run(run.name, Path(run.target), promote_only_process=True)
+    if not traces and not any(file.target == Path(run.target) for file in journals_in(target.parent)):
+        print(f"allotrace: no trace was written; {command[0]} made no CUDA call that we could record.", file=sys.stderr)
+    return status if status >= 0 else 128 - status
+
+
+@contextmanager
+def _passing_signals() -> Iterator[list[subprocess.Popen[bytes]]]:
+    """We outlive the child to write its trace. A terminal sends Ctrl-C to both of us, so that is not passed on."""
+    children: list[subprocess.Popen[bytes]] = []
+
+    def receive(number: int, _: object) -> None:
+        if not children:
+            sys.exit(128 + number)
+        if number not in (signal.SIGINT, signal.SIGQUIT):
+            children[0].send_signal(number)
+
+    # Schedulers warn a job with the user signals. One that is ignored, as under nohup, stays so for the child.
+    numbers = (signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+    before = {n: signal.signal(n, receive) for n in numbers if signal.getsignal(n) != signal.SIG_IGN}
+    try:
+        yield children
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

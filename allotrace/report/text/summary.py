@@ -1,0 +1,191 @@
+"""`allotrace summary` as text."""
+
+from collections.abc import Iterator
+from itertools import chain
+from typing import Final
+
+import numpy as np
+from rich.text import Text
+
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.memory.accounting import HOST, NO_MARK, NO_STACK, OLDER, Group
+from allotrace.analysis.memory.paging import Paging
+from allotrace.analysis.memory.summary import Overview, Totals
+from allotrace.report.source_lines import source_line
+from allotrace.report.text.chart import MARGIN, render_chart
+from allotrace.report.text.tables import heading, paragraphs, table
+from allotrace.terminal import plural, printable
+from allotrace.trace.trace import Trace
+from allotrace.units import format_bytes
+
+_SOURCES: Final = {"rmm-log": "RMM log", "torch-snapshot": "PyTorch snapshot"}
+_GROUPINGS: Final = {"site": "call site", "library": "library", "mark": "marked range"}
+_WIDEST_CHART: Final = 100
+
+
+def render_summary(overview: Overview, top: int = 8, width: int = 100, ascii_only: bool = False) -> Text:
+    """`top` is how many rows each list may have."""
+    sections = [
+        _totals(overview),
+        _chart(overview, max(min(width, _WIDEST_CHART) - MARGIN, 20), ascii_only),
+        *(_makeup(overview, key, top, width) for key in _GROUPINGS),
+        _pools(overview, top),
+        _trend(overview, top),
+        _copies(overview),
+        _managed(overview, top),
+        _paging(overview, top),
+        (Text(f"note: {printable(notice)}", "yellow") for notice in overview.analysis.trace.meta.notices),
+    ]
+    return paragraphs(sections)
+
+
+def summarize(trace: Trace, top: int, width: int, ascii_only: bool) -> Text:
+    return render_summary(Overview(Analysis(trace)), top, width, ascii_only)
+
+
+def counts(totals: Totals) -> str:
+    failed = f", {totals.failed_allocations:,} failed" if totals.failed_allocations else ""
+    return f"{plural(totals.events, 'event')}, {plural(totals.allocations, 'allocation')}{failed}"
+
+
+def duration(nanoseconds: int) -> str:
+    seconds = nanoseconds / 1e9
+    if seconds >= 120:
+        return f"{seconds / 3600:.3g} h" if seconds >= 7200 else f"{seconds / 60:.3g} min"
+    return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+def _is_timed(overview: Overview) -> bool:
+    """Events with no time of their own are 1 ns apart."""
+    time = overview.analysis.events.time
+    return bool(len(time) and time[-1] - time[0] > len(time))
+
+
+def _totals(overview: Overview) -> Iterator[Text]:
+    trace, totals, accounts = overview.analysis.trace, overview.totals, overview.accounts
+    meta, live = trace.meta, accounts.live()
+    what = _SOURCES.get(meta.source, meta.source) + (f" of {' '.join(meta.command)[:100]}" if meta.command else "")
+    span = f", {duration(int(trace.events.time[-1]))}" if _is_timed(overview) else ""
+    yield heading(f"{trace.path.name}: {what}" if trace.path else what)
+    yield Text(f"  {counts(totals)}{span}")
+    if not totals.complete:
+        yield Text("  Incomplete: the run was killed or events were lost, so the end is not the program's.", "yellow")
+    if not live.peak:
+        yield Text("  No device memory was live.")
+    else:
+        device = meta.device(accounts.fullest)
+        card = ", ".join(filter(None, [device.name, format_bytes(device.total_bytes) if device.total_bytes else ""]))
+        when = f", {duration(int(trace.events.time[live.peak_row]))} in" if _is_timed(overview) else ""
+        where = f"({live.peak:,} bytes) on device {device.index}{f' ({card})' if card else ''}"
+        rows = [["Peak live", format_bytes(live.peak), f"{where}, at event {live.peak_row}{when}"]]
+        if any(figures.pool and figures.peak_reserved for figures in overview.pools):
+            rows.append(["Peak reserved", format_bytes(accounts.reserved().peak), ""])
+        rows.append(["Live at the end", format_bytes(totals.live_at_exit_bytes), ""])
+        yield from table(rows, "<><")
+    if totals.failed_allocations:
+        yield Text("  `allotrace check` says why a request failed.")
+
+
+def _chart(overview: Overview, columns: int, ascii_only: bool) -> list[Text]:
+    if not (chart := overview.chart(columns)):
+        return []
+    ends = f"event {chart.first_row}", str(chart.first_row + chart.rows - 1)
+    return render_chart(chart.live, chart.reserved, ends, ascii_only)
+
+
+def _makeup(overview: Overview, key: str, top: int, width: int) -> Iterator[Text]:
+    analysis, groups, peak = overview.analysis, overview.at_peak[key], overview.totals.peak_live_bytes
+    if not groups or not peak or (len(groups) == 1 and (key == "library" or groups[0].name == NO_MARK)):
+        return
+    if {group.name for group in groups} <= {NO_STACK, OLDER}:
+        key, groups = "block size", overview.accounts.by_size(np.concatenate([group.blocks for group in groups]))
+    yield heading(f"The peak by {_GROUPINGS.get(key, key)}")
+    lines = table(
+        [[size, f"{share / peak:.0%}", count, name] for size, share, count, name in _listed(groups, top)], ">>><"
+    )
+    column = min(max(map(len, lines[:top])), 72) + 2
+    for line, group in zip(lines, groups[:top] if key == "site" else [], strict=False):
+        frame = analysis.sites.frame(int(analysis.events.stack[analysis.blocks.alloc[group.largest]]))
+        if frame and (source := printable(source_line(frame))) and len(line) < column < width - 20:
+            line.append(" " * (column - len(line)) + source[: width - column], "dim")
+    yield from lines
+
+
+def _listed(groups: list[Group], top: int) -> Iterator[tuple[str, int, str, str]]:
+    rest = groups[top:]
+    for some, name in chain((([group], group.name[:100]) for group in groups[:top]), [(rest, f"({len(rest):,} more)")]):
+        if some:
+            size = sum(group.bytes for group in some)
+            yield format_bytes(size), size, plural(sum(len(group.blocks) for group in some), "block"), name
+
+
+def _pools(overview: Overview, top: int) -> Iterator[Text]:
+    if not overview.pools:
+        return
+    pools = overview.analysis.trace.meta.pools
+    rows = [["", "", "peak live", "peak reserved", "live at the peak", "reserved then", ""]]
+    largest = sorted(overview.pools, key=lambda figures: -(figures.peak_reserved or figures.peak_live))
+    shown = largest[: top + 2 * len(overview.accounts.devices)]
+    for figures in sorted(shown, key=lambda figures: (figures.device == HOST, figures.device, not figures.pool)):
+        sizes = (figures.peak_live, figures.peak_reserved, figures.live_at_peak, figures.reserved_at_peak)
+        rows.append(
+            [
+                "host" if figures.device == HOST else f"device {figures.device}",
+                str(pools[figures.pool]) if figures.pool else "outside any pool",
+                *("unknown" if size is None else format_bytes(size) for size in sizes),
+                f"{format_bytes(figures.lent_at_peak)} lent to another pool" if figures.lent_at_peak else "",
+            ]
+        )
+    yield heading("Pools")
+    yield from table(rows, "<<>>>><")
+    if len(largest) > len(shown):
+        yield Text(f"  ({len(largest) - len(shown):,} more)")
+
+
+def _trend(overview: Overview, top: int) -> Iterator[Text]:
+    if not (trend := overview.trend):
+        return
+    gain = trend.floors[-1] - trend.floors[1]
+    growing = gain * 100 > overview.totals.peak_live_bytes and trend.floors[1] < trend.floors[2] < trend.floors[3]
+    yield heading("Growth")
+    yield Text(f"  Least live in each quarter of the run: {', '.join(map(format_bytes, trend.floors))}")
+    yield Text(f"  It rose by {format_bytes(gain)} after the second." if growing else "  No steady growth.")
+    if growing:
+        sites = [[f"+{format_bytes(size)}", site] for site, size in trend.grown[: min(top, 5)] if site != NO_STACK]
+        yield from table(sites, "><")
+
+
+def _copies(overview: Overview) -> Iterator[Text]:
+    if overview.traffic:
+        yield heading("Copies")
+        rows = [
+            [way, format_bytes(size), f"{count:,} cop{'y' if count == 1 else 'ies'}", _pageable(pageable)]
+            for way, size, count, pageable in overview.traffic
+        ]
+        yield from table(rows, "<>><")
+
+
+def _pageable(size: int) -> str:
+    return f"{format_bytes(size)} of it through pageable memory" if size else ""
+
+
+def _managed(overview: Overview, top: int) -> Iterator[Text]:
+    if overview.unprefetched:
+        yield heading("Managed blocks that kernels used with no prefetch")
+        yield from table([[size, count, name] for size, _, count, name in _listed(overview.unprefetched, top)], ">><")
+    if overview.unused_prefetches:
+        yield heading("Prefetches that nothing used")
+        rows = [[format_bytes(size), plural(count, "call"), site] for site, size, count in overview.unused_prefetches]
+        yield from table(rows[:top], ">><")
+
+
+def _paging(overview: Overview, top: int) -> Iterator[Text]:
+    if not (paging := Paging.of(overview.analysis, top)):
+        return
+    rows = [["page faults", "to a device", "to the host", ""]]
+    # Blocks are listed too where a call site has several.
+    blocks = paging.by_block if [each[1:] for each in paging.by_block] != [each[1:] for each in paging.by_site] else []
+    for name, faults, *sizes in [paging.total, *paging.by_site, *blocks]:
+        rows.append([f"{faults:,}", *map(format_bytes, sizes), name[:120]])
+    yield heading("Migrations of managed memory")
+    yield from table(rows, ">>><")

@@ -1,0 +1,1 @@
+"""The trace file: its Arrow schema, its reader and its writer."""

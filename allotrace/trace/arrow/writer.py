@@ -1,0 +1,129 @@
+"""Writes a trace as one compressed Arrow IPC file."""
+
+import os
+import secrets
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from allotrace.errors import UserError
+from allotrace.trace.arrow.schema import FRAME, META_KEY, SCHEMA, VERSION_KEY, WORDS
+from allotrace.trace.block_ids import BlockNumbering
+from allotrace.trace.events import COLUMNS
+from allotrace.trace.schema import FORMAT_VERSION, NONE
+from allotrace.trace.stacks import Stacks
+from allotrace.trace.trace import Trace, span_of
+
+BATCH_ROWS = 1 << 17
+
+
+def write_trace(trace: Trace, path: str | os.PathLike[str]) -> None:
+    """Replace `path` with the trace, or leave it as it was."""
+    path = Path(path)
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        write_pieces(trace, _pieces(trace), partial)
+        partial.replace(path)
+    except OSError as error:
+        raise UserError(f"cannot write {path}: {os.strerror(error.errno) if error.errno else error}") from error
+    finally:
+        if partial.exists():
+            partial.unlink()
+
+
+def write_pieces(head: Trace, pieces: Iterable[Trace], path: Path) -> None:
+    """Write a trace too large to hold: `head` gives the metadata, texts and stacks, and `pieces` the events."""
+    encoder = _Encoder(head)
+    options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 3))
+    with path.open("wb") as file:
+        with pa.ipc.new_file(file, encoder.schema, options=options) as writer:
+            for piece in pieces:
+                writer.write_batch(encoder.batch(piece))
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def to_table(trace: Trace) -> pa.Table:
+    """The table that the trace's file holds."""
+    encoder = _Encoder(trace)
+    return pa.Table.from_batches(map(encoder.batch, _pieces(trace)), encoder.schema)
+
+
+def _pieces(trace: Trace) -> Iterator[Trace]:
+    def part(table: NDArray[np.void], start: int) -> NDArray[np.void]:
+        records = table[span_of(table, start, start + BATCH_ROWS)].copy()
+        records["row"] -= start
+        return records
+
+    for start in range(0, len(trace), BATCH_ROWS):
+        events = trace.events[start : start + BATCH_ROWS]
+        yield replace(trace, events=events, pointers=part(trace.pointers, start), shapes=part(trace.shapes, start))
+
+
+def _strings(texts: Iterable[str]) -> pa.Array:
+    return pa.array([text.encode(errors="replace") for text in texts], pa.string())
+
+
+class _Encoder:
+    def __init__(self, head: Trace) -> None:
+        self.schema = SCHEMA.with_metadata({VERSION_KEY: str(FORMAT_VERSION), META_KEY: head.meta.to_json()})
+        texts = {**WORDS, "name": head.names, "label": head.labels}
+        self._dictionaries = {name: _strings(words) for name, words in texts.items()}
+        self._blocks = BlockNumbering()
+        self._stacks = _StackEncoder(head.stacks)
+
+    def batch(self, piece: Trace) -> pa.RecordBatch:
+        events = piece.events[:]
+        self._blocks.fill(events)
+        events.stack, frames = self._stacks.encode(events.stack)
+        arrays = [self._array(name, getattr(events, name)) for name in COLUMNS]
+        arrays += [self._lists(piece.pointers, len(events)), self._lists(piece.shapes, len(events)), frames]
+        return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+
+    def _array(self, name: str, values: NDArray[Any]) -> pa.Array:
+        if name not in self._dictionaries:
+            return pa.array(np.ascontiguousarray(values))
+        codes = values.astype(np.int8 if name in WORDS else np.int32)
+        return pa.DictionaryArray.from_arrays(codes, self._dictionaries[name])
+
+    def _lists(self, table: NDArray[np.void], count: int) -> pa.Array:
+        names = (table.dtype.names or ())[1:]
+        records = pa.StructArray.from_arrays([self._array(name, table[name]) for name in names], names)
+        return pa.ListArray.from_arrays(_offsets(np.bincount(table["row"], minlength=count)), records)
+
+
+def _offsets(lengths: NDArray[Any]) -> NDArray[np.int32]:
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+
+
+class _StackEncoder:
+    """Numbers stacks in order of first use, and spells each out on the row that first uses it."""
+
+    def __init__(self, stacks: Stacks) -> None:
+        self._stacks = stacks
+        self._ids = np.full(len(stacks) + 1, NONE, np.int32)  # the last entry serves NONE
+        self._count = 0
+        file, line, function, module = zip(*stacks.frames, strict=True) if stacks.frames else [()] * 4
+        file, function, module = (_strings(texts).dictionary_encode() for texts in (file, function, module))
+        self._frames = pa.StructArray.from_arrays([file, pa.array(line, pa.int32()), function, module], fields=FRAME)
+
+    def encode(self, column: NDArray[np.int32]) -> tuple[NDArray[np.int32], pa.Array]:
+        candidates = np.flatnonzero((self._ids[column] == NONE) & (column != NONE))
+        rows = np.sort(candidates[np.unique(column[candidates], return_index=True)[1]])
+        new = column[rows]
+        self._ids[new] = np.arange(self._count, self._count + len(new))
+        self._count += len(new)
+
+        starts = self._stacks.offsets[new]
+        lengths = np.zeros(len(column), np.int64)
+        lengths[rows] = self._stacks.offsets[new + 1] - starts
+        offsets = _offsets(lengths)
+        members = self._stacks.members[np.arange(offsets[-1]) + np.repeat(starts - offsets[rows], lengths[rows])]
+        absent = np.ones(len(column), bool)
+        absent[rows] = False
+        return self._ids[column], pa.ListArray.from_arrays(offsets, self._frames.take(members), mask=pa.array(absent))

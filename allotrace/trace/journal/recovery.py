@@ -1,0 +1,236 @@
+"""Turns journals into traces, and gives each trace its name.
+
+The recorder writes `trace.arrow.<pid>-<start>.journal`, with `child-` before the pid for a run's other processes.
+It holds a lock on that file while it lives. Nothing here ever overwrites a trace.
+"""
+
+import fcntl
+import itertools
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from allotrace.errors import TraceError, UserError
+from allotrace.trace.arrow.reader import Progress, read_meta, read_trace
+from allotrace.trace.arrow.writer import write_pieces, write_trace
+from allotrace.trace.journal.reader import Journal, Skipped, glance_at
+from allotrace.trace.metadata import Meta
+from allotrace.trace.trace import Trace
+
+PATIENCE_SECONDS = 5
+
+_NAME = re.compile(r"(?P<target>.+)\.(?P<child>child-)?(?P<pid>\d+)-(?P<started>[0-9a-f]+)\.journal", re.DOTALL)
+
+
+@dataclass(frozen=True, order=True)
+class JournalFile:
+    started: int
+    path: Path
+    target: Path  # the trace of its run's main process
+    pid: int
+    is_main: bool
+
+    @classmethod
+    def named(cls, path: Path) -> "JournalFile | None":
+        if not (name := _NAME.fullmatch(path.name)) or name["target"] in (".", ".."):
+            return None
+        return cls(int(name["started"], 16), path, path.with_name(name["target"]), int(name["pid"]), not name["child"])
+
+    @property
+    def trace(self) -> Path:
+        return self.target if self.is_main else beside(self.target, str(self.pid))
+
+    @property
+    def partial(self) -> Path:
+        """One name for each journal, so that a recovery that is killed leaves nothing that the next does not reuse."""
+        return self.path.with_suffix(".partial")
+
+
+def check_output(path: Path) -> None:
+    if not os.access(path.parent, os.W_OK | os.X_OK):
+        raise UserError(f"cannot write {path}: the folder {path.parent} does not exist or is not writable.")
+    if _is_special(path):
+        raise UserError(f"cannot write {path}: it is not a regular file.")
+
+
+def _is_special(path: Path) -> bool:
+    return os.path.exists(path) and not os.path.isfile(path)
+
+
+def beside(path: Path, tag: str) -> Path:
+    return path.with_name(f"{path.stem}.{tag}{path.suffix}")
+
+
+def journals_in(folder: Path) -> list[JournalFile]:
+    """Oldest first."""
+    try:
+        files = filter(None, (JournalFile.named(folder / name) for name in os.listdir(folder)))
+        return sorted(file for file in files if os.path.isfile(file.path))
+    except OSError:
+        return []
+
+
+@contextmanager
+def _claim(file: JournalFile) -> Iterator[bool]:
+    """Whether the journal is ours to convert: not if it has gone, or its process or another reader holds it."""
+    try:
+        descriptor = os.open(file.path, os.O_RDONLY | os.O_NONBLOCK)
+    except FileNotFoundError:
+        yield False
+        return
+    try:
+        try:
+            claimed = _try_lock(descriptor) and os.fstat(descriptor).st_nlink > 0
+        except OSError:  # this file system has no locks
+            meta = glance_at(file.path)
+            claimed = meta.complete or (meta.host == os.uname().nodename and not Path(f"/proc/{file.pid}").exists())
+        yield claimed
+    finally:
+        os.close(descriptor)
+
+
+def recover(file: JournalFile, as_main: bool = False) -> Path | None:
+    """Write the journal's trace and delete the journal. Returns None, and does neither, while it is in use."""
+    with _claim(file) as claimed:
+        if not claimed:
+            return None
+        journal = Journal(file.path)
+        as_main = as_main and journal.head.meta.run == journal.head.meta.launch  # not if it is one rank of a job
+        partial = file.partial
+        try:
+            write_pieces(journal.head, journal.pieces(), partial)
+            with _naming_in(partial.parent):
+                path = _install(partial, journal.head.meta, file.target if as_main else file.trace)
+        finally:
+            partial.unlink(missing_ok=True)
+        file.path.unlink()
+        return path
+
+
+def recover_stopped(file: JournalFile, as_main: bool = False) -> None:
+    """For a journal whose writer has stopped. If another process is converting it, this waits for that."""
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not recover(file, as_main) and file.path.exists():
+        if time.monotonic() > deadline and not file.partial.exists():
+            raise TraceError(f"{file.path} is still in use. Any command will turn it into {file.trace} later.")
+        time.sleep(0.02)
+
+
+def install_trace(trace: Trace, path: Path) -> None:
+    """Write a new trace to `path`, and rename the one that is there."""
+    trace.meta.started = trace.meta.started or time.time_ns()
+    partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
+    try:
+        write_trace(trace, partial)
+        with _naming_in(path.parent):
+            while not _link(partial, path):
+                _set_aside(path, path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def _naming_in(folder: Path) -> Iterator[None]:
+    """Runs that end together take turns, where the file system lets a folder be locked."""
+    with ExitStack() as held:
+        with suppress(OSError):
+            held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
+            deadline = time.monotonic() + PATIENCE_SECONDS  # `flock . python app.py` holds it for good
+            while not _try_lock(descriptor) and time.monotonic() < deadline:
+                time.sleep(0.01)
+        yield
+
+
+def _try_lock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _install(partial: Path, meta: Meta, path: Path) -> Path:
+    def is_this(other: Meta) -> bool:
+        """After a recovery that was killed at its last step, the trace is there already."""
+        return (other.host, other.pid, other.started) == (meta.host, meta.pid, meta.started)
+
+    while not _link(partial, path) and not is_this(there := _meta_of(path)):
+        if _is_special(path):
+            path = beside(path, str(meta.pid))
+        elif there.run and there.run == meta.run and there.host != meta.host:
+            path = beside(path, re.sub(r"[^\w-]", "_", meta.host))
+        elif there.started > meta.started:
+            earlier = itertools.takewhile(os.path.lexists, _earlier_names(path))
+            return next((name for name in earlier if is_this(_meta_of(name))), None) or _set_aside(partial, path)
+        else:
+            with suppress(FileNotFoundError):
+                _set_aside(path, path)
+    return path
+
+
+def _link(source: Path, name: Path) -> bool:
+    """Give `source` that name, unless it is taken."""
+    try:
+        os.link(source, name)
+    except FileExistsError:
+        return False
+    except FileNotFoundError:
+        raise
+    except OSError:  # this file system has no hard links
+        if os.path.lexists(name):
+            return False
+        source.rename(name)
+    return True
+
+
+def _earlier_names(path: Path) -> Iterator[Path]:
+    return (beside(path, f"earlier-{number}") for number in itertools.count(1))
+
+
+def _set_aside(source: Path, path: Path) -> Path:
+    """In one step, so that a kill leaves neither two copies nor none."""
+    return source.rename(next(name for name in _earlier_names(path) if not os.path.lexists(name)))
+
+
+def read_journal(path: Path, progress: Progress | None = None, skipped: Skipped | None = None) -> Trace:
+    """What a journal holds now. It is left as it is."""
+    journal = Journal(path, skipped)
+    with tempfile.TemporaryDirectory(prefix="allotrace-") as folder:
+        write_pieces(journal.head, journal.pieces(), copy := Path(folder, "trace.arrow"))
+        trace = read_trace(copy, progress)
+    trace.path = path
+    return trace
+
+
+def recover_for(path: Path) -> Path:
+    """Recover the dead journals of the run that `path` names, and return the file that holds its latest events.
+
+    That is a journal when its process is still running, or when the folder cannot be written.
+    """
+    if os.path.isdir(path):
+        files = journals_in(path)
+    else:
+        files = [file for file in journals_in(path.parent) if path in (file.target, file.trace)]
+    latest = path
+    for file in files:
+        with suppress(OSError, TraceError):
+            recover(file)
+        if file.trace == path and file.path.exists() and not (path.exists() and _started(path) > file.started):
+            latest = file.path
+    return latest
+
+
+def _started(path: Path) -> int:
+    return _meta_of(path).started
+
+
+def _meta_of(path: Path) -> Meta:
+    try:
+        return Meta() if _is_special(path) else read_meta(path)
+    except TraceError:
+        return Meta()

@@ -1,0 +1,37 @@
+"""Reads the latest part of a live journal, in time and memory that do not grow with what came before it."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from allotrace.trace.journal.reader import CHUNK_BYTES, PIECE_BYTES, Piece, Skipped
+from allotrace.trace.journal.records import LAYOUTS, SlotType
+from allotrace.trace.schema import Op
+
+_LASTING = (SlotType.TEXT, SlotType.FRAME, SlotType.NOISY_SLOT)
+_latest: dict[Path, Skipped] = {}
+
+
+def current_chunk(path: Path) -> int:
+    """An offset that every event from now on lies after. It is 0 under a size cap, which keeps a journal short."""
+    header = np.fromfile(path, LAYOUTS[SlotType.HEADER], 1)
+    return 0 if header["cap"].any() else max(path.stat().st_size // CHUNK_BYTES - 1, 0) * CHUNK_BYTES
+
+
+def skip_to(path: Path, offset: int) -> Skipped:
+    """What later events need from before `offset`. Successive calls read each chunk once."""
+    known = _latest.get(path)
+    start, slots = known if known and known.length <= offset else (0, b"")
+    parts = [slots]
+    with path.open("rb") as file:
+        for at in range(start, offset, PIECE_BYTES):
+            piece = Piece(os.pread(file.fileno(), min(offset - at, PIECE_BYTES), at))
+            events = piece.slots.view(LAYOUTS[SlotType.EVENT])
+            wanted = (piece.types == SlotType.EVENT) & (events["op"] == Op.STREAM_CREATE) & (events["result"] == 0)
+            for kind in _LASTING:
+                wanted |= piece.types == kind
+            parts.append(piece.slots[wanted].tobytes())
+    _latest.clear()
+    _latest[path] = skipped = Skipped(offset, b"".join(parts))
+    return skipped

@@ -1,0 +1,69 @@
+"""A trace in memory."""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.trace.events import Events, Rows
+from allotrace.trace.metadata import Meta
+from allotrace.trace.schema import POINTER, SHAPE
+from allotrace.trace.stacks import Stack, Stacks
+
+
+@dataclass
+class Trace:
+    meta: Meta
+    events: Events
+    pointers: NDArray[np.void] = field(default_factory=lambda: np.zeros(0, POINTER))  # sorted by row
+    shapes: NDArray[np.void] = field(default_factory=lambda: np.zeros(0, SHAPE))  # sorted by row
+    names: list[str] = field(default_factory=lambda: [""])
+    labels: list[str] = field(default_factory=lambda: [""])
+    stacks: Stacks = field(default_factory=Stacks.of)
+    path: Path | None = None
+
+    def __len__(self) -> int:
+        return len(self.events)
+
+    def name(self, row: int) -> str:
+        return self.names[int(self.events.name[row])]
+
+    def label(self, row: int) -> str:
+        return self.labels[int(self.events.label[row])]
+
+    def stack(self, row: int) -> Stack:
+        return self.stacks[self.events.stack[row]]
+
+    def pointers_of(self, row: int) -> NDArray[np.void]:
+        return self.pointers[span_of(self.pointers, row, row + 1)]
+
+    def shape_of(self, row: int) -> Any:
+        """The row's SHAPE record, or None for a flat range."""
+        found = self.shapes[span_of(self.shapes, row, row + 1)]
+        return found[0] if len(found) else None
+
+    def take(self, rows: Rows) -> Self:
+        """A trace of these rows, which must rise. Its blocks keep the ids they had here until it is written."""
+        return replace(
+            self,
+            events=self.events[rows],
+            pointers=_renumbered(self.pointers, rows),
+            shapes=_renumbered(self.shapes, rows),
+            path=None,
+        )
+
+
+def span_of(table: NDArray[np.void], start: int, stop: int) -> slice:
+    """Where the records of rows `start` to `stop` lie in a table sorted by row."""
+    # np.searchsorted would copy the whole strided column at every call.
+    rows = table["row"]
+    return slice(bisect_left(rows, start), bisect_left(rows, stop))
+
+
+def _renumbered(table: NDArray[np.void], rows: Rows) -> NDArray[np.void]:
+    kept: NDArray[np.void] = table[np.isin(table["row"], rows)]
+    kept["row"] = np.searchsorted(rows, kept["row"])
+    return kept

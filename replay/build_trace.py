@@ -1,0 +1,193 @@
+"""Puts a plan and the allocator's answers together into the trace of a replay. Both backends end here."""
+
+from typing import Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.replay.plan import Anchors, Plan, blank, carried
+from allotrace.replay.requests import CALL, Kind, Outcome
+from allotrace.replay.spec import Spec
+from allotrace.trace.block_ids import BlockNumbering
+from allotrace.trace.chunks import pieces
+from allotrace.trace.events import Events, Mask, Rows
+from allotrace.trace.metadata import Meta
+from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
+from allotrace.trace.trace import Trace
+
+_REGION_BITS: Final = 50
+
+_NAMES: Final = {
+    Op.ALLOC: "cudaMalloc",
+    Op.FREE: "cudaFree",
+    Op.PREFETCH: "cudaMemPrefetchAsync",
+    Op.STREAM_SYNC: "cudaStreamSynchronize",
+    Op.STREAM_WAIT: "cudaStreamWaitEvent",
+    Op.EVENT_CREATE: "cudaEventCreateWithFlags",
+    Op.EVENT_RECORD: "cudaEventRecord",
+    Op.DEVICE_SYNC: "cudaDeviceSynchronize",
+}
+ALLOCATOR_OPS: Final = tuple(_NAMES)
+"""The allocator's calls that a replay keeps."""
+
+
+def assemble(plan: Plan, spec: Spec, outcomes: dict[int, Outcome], last_row: int, meta: Meta) -> Trace:
+    """The replay up to the plan's `last_row`. `outcomes` are by device."""
+    return _Assembly(plan, spec, outcomes).trace(last_row, meta)
+
+
+class _Assembly:
+    def __init__(self, plan: Plan, spec: Spec, outcomes: dict[int, Outcome]) -> None:
+        self._plan, self._spec = plan, spec
+        self._memory = Memory.MANAGED if spec.base == "managed" else Memory.DEVICE
+        # One more entry stands for NONE.
+        self._addresses = np.zeros(len(plan.requests) + 1, np.uint64)
+        self._is_moved = np.append(plan.requests["kind"] == Kind.ALLOCATE, False)
+        self._free_at_failure: dict[int, int] = {}
+        calls, builders, devices = [np.zeros(0, CALL)], [np.zeros(0, bool)], [np.zeros(0, np.int16)]
+        next_event = int(plan.trace.events.cuda_event.max(initial=NONE)) + 1
+        for (device, outcome), shift in zip(outcomes.items(), self._vacant_regions(len(outcomes)), strict=True):
+            chosen, table = plan.on(device)
+            first = int(np.argmax(table["kind"] == Kind.ALLOCATE))
+            self._addresses[chosen] = _shifted(outcome.addresses, shift)
+            for request, _, free in outcome.failures.tolist():
+                self._free_at_failure[int(chosen[first if request == NONE else request])] = free
+            own = outcome.calls.view(np.uint8).copy().view(CALL)
+            builders.append(own["request"] == NONE)
+            own["request"] = chosen[np.where(builders[-1], first, own["request"])]
+            own["address"] = _shifted(own["address"], shift)
+            own["cuda_event"][own["cuda_event"] != NONE] += next_event
+            own["value"][own["op"] == Op.PREFETCH] = device
+            next_event = max(next_event, int(own["cuda_event"].max(initial=NONE)) + 1)
+            calls.append(own)
+            devices.append(np.full(len(own), device, np.int16))
+        self._calls = np.concatenate([own.view(np.uint8) for own in calls]).view(CALL)  # records would copy slowly
+        self._builds, self._devices = np.concatenate(builders), np.concatenate(devices)
+
+    def _vacant_regions(self, count: int) -> list[int]:
+        """Where new addresses cannot be mistaken for those that stay as recorded."""
+        plan = self._plan
+        events = plan.trace.events
+        taken = np.zeros(1 << 64 - _REGION_BITS, bool)
+        for anchors, addresses in (
+            (plan.target, events.address),
+            (plan.source, events.source),
+            (plan.pointee, plan.trace.pointers["address"]),
+        ):
+            high = np.flatnonzero(addresses >= 1 << _REGION_BITS)
+            taken[addresses[high[~self._is_moved[anchors.request[high]]]] >> np.uint64(_REGION_BITS)] = True
+        return [int(region) << _REGION_BITS for region in 1 + np.resize(np.argsort(taken[1:], kind="stable"), count)]
+
+    def trace(self, last_row: int, meta: Meta) -> Trace:
+        plan, requests = self._plan, self._plan.requests
+        rows = np.flatnonzero(self._happened()[: last_row + 1])
+        asked = requests.take(self._calls["request"])
+        reached = (asked["row"] <= last_row) | self._builds
+        calls, asked, builds = self._calls.compress(reached), asked.compress(reached), self._builds[reached]
+        # A pool's allocation is logged after its own calls, and its free before them.
+        side = np.where((asked["kind"] == Kind.RELEASE) | (calls["op"] == Op.PREFETCH), 1, -1)
+        side[(calls["op"] == Op.PREFETCH) & (self._spec.name != "prefetch")] = -1
+        keys = np.where(builds, 3 * plan.start - 2, 3 * asked["row"].astype(np.int64) + side)
+        order = np.argsort(np.concatenate([3 * rows, keys]), kind="stable")
+        places = np.empty(len(order), np.intp)
+        places[order] = np.arange(len(order))
+        places, inner = places[: len(rows)], places[len(rows) :]
+        row_of = np.full(len(plan.trace), NONE, np.int32)
+        row_of[rows] = places
+
+        events = plan.trace.events[np.concatenate([rows, asked["row"]])[order]]
+        self._move(plan.target, rows, places, events.address, events.memory)
+        self._move(plan.source, rows, places, events.source, events.source_memory)
+        self._answer(events, row_of)
+        self._judge_hints(events, rows, places)
+        columns = {name: calls[name] for name in CALL.names or () if name not in ("request", "op")}
+        blank(events, inner, calls["op"], name=self._names(calls), within=plan.pool, **columns)
+        events.device[inner] = self._devices[reached]
+        events.time[inner[builds]] = events.time[0] if len(events) else 0
+        covering = row_of[asked["row"][asked["kind"] == Kind.RELEASE]]
+        _space_out(events, covering[covering != NONE])
+        BlockNumbering().fill(events)
+
+        pointers, shapes = carried(plan.trace.pointers, row_of), carried(plan.trace.shapes, row_of)
+        kept = np.flatnonzero(row_of[plan.trace.pointers["row"]] != NONE)
+        self._move(plan.pointee, kept, np.arange(len(kept)), pointers["address"], pointers["memory"])
+        return Trace(meta, events, pointers, shapes, list(plan.trace.names), plan.trace.labels, plan.trace.stacks)
+
+    def _happened(self) -> Mask:
+        """False for the plan's rows that only mark a request, undo one which failed, or suit another allocator."""
+        requests = self._plan.requests
+        happened = np.ones(len(self._plan.trace), bool)
+        happened[requests["row"][requests["kind"] == Kind.TRIM]] = False
+        if self._spec.pool.library == "rmm":
+            happened[self._plan.untimely_stream_ends()] = False
+        for index in np.flatnonzero(requests["may_fail"]).tolist():
+            request = requests[index]
+            if request["kind"] == Kind.RELEASE:
+                happened[request["row"]] = self._addresses[request["partner"]] != 0
+            elif request["kind"] == Kind.HOLD:
+                happened[request["row"]] = index in self._free_at_failure
+        return happened
+
+    def _move(
+        self, anchors: Anchors, rows: Rows, places: Rows, addresses: NDArray[np.uint64], memory: NDArray[np.uint8]
+    ) -> None:
+        for part in pieces(len(rows)):
+            requests = anchors.request[rows[part]].astype(np.intp)
+            moved = np.flatnonzero(self._is_moved[requests])
+            at = places[part][moved]
+            addresses[at] = self._addresses[requests[moved]] + anchors.offset[rows[part][moved]]
+            memory[at] = self._memory
+
+    def _answer(self, events: Events, row_of: Rows) -> None:
+        requests = self._plan.requests
+        for request, free_bytes in self._free_at_failure.items():
+            if (row := row_of[requests["row"][request]]) != NONE:
+                events.result[row], events.address[row], events.value[row] = Result.OUT_OF_MEMORY, 0, free_bytes
+        if self._spec.pool.library != "rmm":
+            # These give a block back to the stream that allocated it, whichever stream the program names.
+            rows = row_of[requests["row"][requests["kind"] == Kind.RELEASE]]
+            events.stream[rows[rows != NONE]] = NONE
+
+    def _judge_hints(self, events: Events, rows: Rows, places: Rows) -> None:
+        """The program's own prefetches and advice work on managed memory only."""
+        recorded = self._plan.trace.events
+        hints = np.flatnonzero(np.isin(recorded.op[rows], (Op.PREFETCH, Op.ADVISE)))
+        hints = hints[self._is_moved[self._plan.target.request[rows[hints]]]]
+        rows, places = rows[hints], places[hints]
+        if self._memory == Memory.DEVICE:
+            events.result[places[recorded.result[rows] == Result.SUCCESS]] = Result.INVALID_VALUE
+        else:
+            was_refused = (recorded.result[rows] == Result.INVALID_VALUE) & (recorded.memory[rows] == Memory.DEVICE)
+            events.result[places[was_refused & (recorded.size[rows] > 0)]] = Result.SUCCESS
+
+    def _names(self, calls: NDArray[np.void]) -> Rows:
+        name = self._plan.name
+        by_op = np.zeros(256, np.int32)
+        by_op[list(_NAMES)] = [name(text) for text in _NAMES.values()]
+        names: Rows = by_op[calls["op"]]
+        allocs, frees = calls["op"] == Op.ALLOC, calls["op"] == Op.FREE
+        names[allocs & (calls["memory"] == Memory.MANAGED)] = name("cudaMallocManaged")
+        for flag, alloc, free in (
+            (Flag.ASYNC, "cudaMallocFromPoolAsync", "cudaFreeAsync"),
+            (Flag.VIRTUAL, "cuMemMap", "cuMemUnmap"),
+        ):
+            has_flag = calls["flags"] & np.uint32(flag) != 0
+            names[allocs & has_flag], names[frees & has_flag] = name(alloc), name(free)
+        return names
+
+
+def _shifted(addresses: NDArray[np.uint64], shift: int) -> NDArray[np.uint64]:
+    return np.where(addresses == 0, addresses, addresses + np.uint64(shift))
+
+
+def _space_out(events: Events, covering: Rows) -> None:
+    """Give every row a nanosecond of its own, and keep which calls had returned when each other began.
+
+    A row lasts over one more of the rows after it for each time it is listed in `covering`.
+    """
+    rows = np.arange(len(events))
+    # Most calls return before the next begins, and need no search.
+    long = np.flatnonzero((events.time + events.duration)[:-1] > events.time[1:])
+    events.duration[long] += np.searchsorted(events.time, events.time[long] + events.duration[long]) - long - 1
+    events.duration += 1 + np.bincount(covering, minlength=len(events))
+    events.time += rows

@@ -1,0 +1,1 @@
+"""Models of the allocators, which replay a trace without a GPU."""

@@ -1,0 +1,44 @@
+"""The backend that needs no GPU: models of the allocators, written in C++."""
+
+from typing import Final
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from allotrace.native.bridge import run_pass, view_of
+from allotrace.replay.requests import CALL, FAILURE, REQUEST, Outcome
+from allotrace.replay.spec import OPTIONS, Spec
+
+_UNSET: Final = (1 << 64) - 1
+_LEVEL: Final = np.dtype([("name", "u8"), ("options", "u8", 3)])
+_SETTING: Final = np.dtype([("capacity", "u8"), ("default_stream", "i8"), ("logs", "i8")])
+_TOTALS: Final = np.dtype([("peak_reserved", "u8"), ("peak_card", "u8")])
+
+
+def simulate(
+    requests: NDArray[np.void],
+    spec: Spec,
+    capacity: int | None,
+    default_stream: int,
+    with_calls: bool = True,
+    slab_addresses: ArrayLike = (),
+    block_addresses: ArrayLike = (),
+    stream_order: ArrayLike = (),
+) -> Outcome:
+    """Serve one device's requests. `spec` has been `sized`; a capacity of None has no end.
+
+    The rest settles what a real run leaves to chance, so as to compare with one. `slab_addresses` gives for each
+    request where CUDA put the slab that served it, and last where it put the one that the allocator starts with.
+    `block_addresses` chooses among gaps of one size for CuPy. `stream_order` is that in which RMM searches streams.
+    """
+    levels = np.zeros(len(list(spec)), _LEVEL)
+    for level, link in zip(levels[::-1], spec, strict=True):
+        level["name"] = list(OPTIONS).index(link.name)
+        for index, key in enumerate(OPTIONS[link.name]):
+            level["options"][index] = link.options.get(key, _UNSET if key.startswith("max") else 0)
+    setting = np.array([(_UNSET if capacity is None else capacity, default_stream, with_calls)], _SETTING)
+    inputs = [view_of(setting, _SETTING), view_of(levels, _LEVEL), view_of(requests, REQUEST)]
+    for hint, dtype in ((slab_addresses, "u8"), (block_addresses, "u8"), (stream_order, "i4")):
+        inputs.append(view_of(np.asarray(hint, dtype), dtype))
+    addresses, calls, failures, totals = run_pass("simulate", inputs, ["u8", CALL, FAILURE, _TOTALS])
+    return Outcome(addresses, calls, failures, *totals[0].tolist())

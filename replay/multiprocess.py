@@ -1,0 +1,273 @@
+"""`replay` and `fit` for a whole run: each process under each allocator, and one verdict for each allocator."""
+
+import fcntl
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Final, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from allotrace.analysis import Finding
+from allotrace.analysis.findings.suppressions import Policy
+from allotrace.errors import UserError
+from allotrace.multiprocess.executor import Failed, Task, default_jobs, spread
+from allotrace.multiprocess.merge_findings import Seen, merge, who
+from allotrace.multiprocess.process_summary import Sighting, Steps, sightings_of
+from allotrace.replay import Replayer, parse_spec
+from allotrace.replay.fit import Fit, fit, resized
+from allotrace.replay.recorded_allocator import recorded_spec
+from allotrace.replay.replayer import UNKNOWN_SEQUEL
+from allotrace.replay.result import Result
+from allotrace.trace.arrow.reader import Progress
+from allotrace.trace.builder import TraceBuilder
+from allotrace.trace.discovery import Process, Run, list_names
+from allotrace.trace.metadata import Meta
+from allotrace.trace.trace import Trace
+from allotrace.units import MIB, format_bytes
+
+T = TypeVar("T")
+
+ROUNDS: Final = 6
+"""How many sizes are tried in search of one pool that holds every process."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str
+    policy: Policy
+    device_memory: int | None = None
+    oversubscribe: bool = False
+    confirm: bool = False
+
+    def replayer(self, trace: Trace) -> Replayer:
+        size, oversubscribe = self.device_memory, self.oversubscribe
+        return Replayer(trace, self.backend, device_memory=size, oversubscribe=oversubscribe, policy=self.policy)
+
+    @property
+    def may_use_gpu(self) -> bool:
+        return self.backend != "model" and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
+
+
+@dataclass
+class RunResult(Result):
+    """The failure is that of the first process to fail. The peaks are those of the fullest card."""
+
+    processes: list[dict[str, Any]] = field(default_factory=list)
+
+    def to_json(self) -> dict[str, Any]:
+        return super().to_json() | {"processes": self.processes}
+
+
+class Tenancy(NamedTuple):
+    """A process's stay on its fullest device."""
+
+    card: str  # the UUID; empty when unknown
+    total_bytes: int
+    live: Steps
+
+
+@dataclass
+class Part(Generic[T]):
+    """One process's answer under one allocator."""
+
+    answer: T
+    sightings: list[Sighting]
+    tenancy: Tenancy | None  # None when it has no block that an allocator could serve
+    notices: list[str] = field(default_factory=list)
+
+
+Parts = list[tuple[Process, Part[T]]]
+
+
+def fit_notices(replayer: Replayer) -> list[str]:
+    notices = ["A card also holds CUDA's context and kernels, which a trace does not show. Leave room for them."]
+    if replayer.plan.requests["may_fail"].any():
+        notices.append("These sizes also hold the requests that failed in the recording and that it never got over.")
+    notices += replayer.analysis.losses
+    return notices + [UNKNOWN_SEQUEL] * bool(replayer.plan.ends_in_failure)
+
+
+@contextmanager
+def _turn_on_gpu(settings: Settings) -> Iterator[None]:
+    """A replay sizes itself by the card's free memory, so those of one host take turns."""
+    if not settings.may_use_gpu:
+        yield
+        return
+    path = os.path.join(tempfile.gettempdir(), f"allotrace-{os.getuid()}-gpu.lock")
+    with open(os.open(path, os.O_CREAT | os.O_RDWR | os.O_NOFOLLOW, 0o600)) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def _part(answer: T, findings: list[Finding], replayer: Replayer) -> Part[T]:
+    analysis, tenancy = replayer.analysis, None
+    if replayer.plan.devices:
+        device = analysis.trace.meta.device(analysis.accounts.fullest)
+        tenancy = Tenancy(device.uuid, device.total_bytes, Steps.of(analysis.trace, analysis.accounts.live()))
+    return Part(answer, sightings_of(analysis, findings), tenancy)
+
+
+def _replay(trace: Trace, mr: str | None, settings: Settings) -> Part[Result]:
+    replayer = settings.replayer(trace)
+    with _turn_on_gpu(settings):
+        result = replayer.run(mr or str(recorded_spec(replayer.analysis)), confirm=settings.confirm)
+    result.trace = TraceBuilder(Meta()).build()  # too large to send back
+    return _part(result, result.findings, replayer)
+
+
+def _fit(trace: Trace, mr: str, settings: Settings) -> Part[Fit]:
+    replayer = settings.replayer(trace)
+    if not replayer.plan.devices:
+        return Part(Fit(mr), [], None)
+    with _turn_on_gpu(settings):
+        found = fit(replayer, parse_spec(mr))
+    return replace(_part(found, found.findings, replayer), notices=fit_notices(replayer))
+
+
+def needs_sweep(run: Run, allocators: int, settings: Settings, jobs: int | None, scheduler: str | None) -> bool:
+    """If not, one process does better: it reads the trace once for all the allocators."""
+    if len(run.processes) > 1 or run.problems or scheduler is not None:
+        return True
+    return allocators > 1 and not settings.may_use_gpu and (jobs or default_jobs([run.processes[0].path])) > 1
+
+
+class Sweep:
+    def __init__(
+        self, run: Run, settings: Settings, jobs: int | None, scheduler: str | None, progress: Progress | None = None
+    ) -> None:
+        self._run, self._settings = run, settings
+        self._how = 1 if settings.may_use_gpu else jobs, scheduler, progress
+        self._is_single = len(run.processes) == 1 and not run.problems
+        self.problems = list(run.problems)
+
+    def _each(self, work: Callable[..., Part[T]], mrs: Sequence[str | None]) -> list[Parts[T]]:
+        """For each allocator, the processes that could be replayed."""
+        processes = self._run.processes
+        tasks = [Task(p.path, partial(work, mr=mr, settings=self._settings)) for mr in mrs for p in processes]
+        results = spread(tasks, *self._how)
+        answers, found = iter(results), []
+        for _ in mrs:
+            pairs = [(process, next(answers)) for process in processes]
+            reasons = [answer.reason for _, answer in pairs if isinstance(answer, Failed)]
+            if len(reasons) == len(pairs):
+                raise UserError(reasons[0])
+            self.problems = list(dict.fromkeys(self.problems + reasons))
+            found.append([(process, part) for process, part in pairs if not isinstance(part, Failed)])
+        return found
+
+    def _left_out(self) -> list[str]:
+        return [f"Left out: {problem}" for problem in self.problems]
+
+    def replay(self, mrs: Sequence[str]) -> list[Result]:
+        """With no allocator named, each process keeps the one that it was recorded with."""
+        each = self._each(_replay, list(mrs) or [None])
+        return [parts[0][1].answer if self._is_single else self._one_result(parts) for parts in each]
+
+    def _one_result(self, parts: Parts[Result]) -> RunResult:
+        parts = [pair for pair in parts if pair[1].tenancy] or parts
+        everyone, results = [process.name for process, _ in parts], [part.answer for _, part in parts]
+        failing = [(process, part) for process, part in parts if not part.answer.ok]
+        process, worst = failing[0] if failing else max(parts, key=lambda pair: pair[1].answer.peak_reserved_bytes)
+        merged = RunResult(**vars(worst.answer))
+        merged.findings, merged.confirmed = _merged_findings(parts)
+        merged.notices = [*dict.fromkeys(notice for result in results for notice in result.notices), *self._left_out()]
+        if len({result.mr for result in results}) > 1:
+            merged.notices.append(f"Each process kept its own allocator. {merged.mr} is that of {process.name}.")
+        if failing:
+            where = who([each.name for each, _ in failing], everyone)
+            merged.error += f" ({where}{f'; shown for {process.name}' if len(failing) > 1 else ''})"
+        merged.peak_reserved_bytes, sharers = _on_fullest_card(parts, lambda result: result.peak_reserved_bytes)
+        merged.peak_live_bytes = _on_fullest_card(sharers, lambda result: result.peak_live_bytes)[0]
+        if len(sharers) > 1:
+            self._judge_sharing(merged, sharers)
+        keys = ("mr", "ok", "error", "failed_event", "peak_reserved_bytes", "peak_live_bytes")
+        for each, part in parts:
+            figures = part.answer.to_json()
+            merged.processes.append({"name": each.name, "trace": str(each.path)} | {key: figures[key] for key in keys})
+        return merged
+
+    def _judge_sharing(self, merged: RunResult, sharers: Parts[Result]) -> None:
+        """Each was replayed alone. Together, pools may give way to each other, but live bytes cannot."""
+        tenancies = [part.tenancy for _, part in sharers if part.tenancy]
+        names, room = list_names(p.name for p, _ in sharers), self._settings.device_memory or tenancies[0].total_bytes
+        merged.notices.append(f"One card serves {names}, so their peaks are added up.")
+        if not room or parse_spec(merged.resolved_mr).base == "managed" or not merged.ok:
+            return
+        if (live := Steps.sum([tenancy.live for tenancy in tenancies]).peak) > room:
+            merged.error = f"{names} have {format_bytes(live)} live at once on one card of {format_bytes(room)}"
+        elif merged.peak_reserved_bytes > room:
+            merged.notices.append(
+                f"Under {merged.mr}, they would together reserve more than its {format_bytes(room)}. Cap each pool."
+            )
+
+    def fit(self, mrs: Sequence[str]) -> tuple[list[Fit], list[str]]:
+        """For each allocator, one setting that holds every process; and the notices."""
+        each = [[pair for pair in parts if pair[1].tenancy] for parts in self._each(_fit, mrs)]
+        if not all(each):
+            raise UserError("there is no block that an allocator could serve, so there is nothing to fit.")
+        notices = list(dict.fromkeys(notice for parts in each for _, part in parts for notice in part.notices))
+        if self._is_single:
+            return [parts[0][1].answer for parts in each], notices
+        fits = [self._one_fit(mr, parts) for mr, parts in zip(mrs, each, strict=True)]
+        largest = max(each[0], key=lambda pair: pair[1].answer.card_bytes or 0)[0]
+        notices.append(f"Each setting holds all {len(each[0]):,} processes. The one that needs most is {largest.name}.")
+        if len(sharers := _on_fullest_card(each[0], lambda found: found.card_bytes or 0)[1]) > 1:
+            notices.append(f"One card serves {list_names(p.name for p, _ in sharers)}. Its size is for them all.")
+        return fits, notices + self._left_out()
+
+    def _one_fit(self, mr: str, parts: Parts[Fit]) -> Fit:
+        """A pool can fail at a size larger than one that fits, so the largest answer is tried on every process."""
+        alone = [part.answer for _, part in parts]
+        size = max(found.pool_bytes or 0 for found in alone)
+        steady = max(found.steady_bytes or 0 for found in alone)
+        if all(found.ok for found in alone) and any((found.pool_bytes or 0) < size for found in alone):
+            for attempt in range(ROUNDS):
+                size = size if attempt == 0 else max(steady, (size * 17 // 16 // MIB + 1) * MIB)
+                parts = [pair for pair in self._each(_fit, [str(resized(parse_spec(mr), size))])[0] if pair[1].tenancy]
+                if all(part.answer.ok for _, part in parts):
+                    break
+        if failing := [(process, part) for process, part in parts if not part.answer.ok]:
+            where = who([process.name for process, _ in failing], [process.name for process, _ in parts])
+            return replace(failing[0][1].answer, error=f"{failing[0][1].answer.error} ({where})")
+        card = _on_fullest_card(parts, lambda found: found.card_bytes or 0)[0]
+        return replace(
+            max((part.answer for _, part in parts), key=lambda found: found.card_bytes or 0),
+            pool_bytes=size or None,
+            card_bytes=card,
+            steady_bytes=max(steady, size or card),
+            step_bytes=max(found.step_bytes for found in alone),
+            findings=_merged_findings(parts)[0],
+        )
+
+
+def _merged_findings(parts: Parts[Any]) -> tuple[list[Finding], dict[int, bool]]:
+    """With, by place, whether any process's try confirmed the race."""
+    seen = [Seen(process.name, str(process.path), each) for process, part in parts for each in part.sightings]
+    findings = merge(seen, [process.name for process, _ in parts])
+    verdicts: defaultdict[object, bool] = defaultdict(bool)
+    for _, part in parts:
+        for index, confirmed in getattr(part.answer, "confirmed", {}).items():
+            verdicts[part.sightings[index].identity] |= confirmed
+    identities = {(each.sighting.finding.kind, each.sighting.finding.ops): each.sighting.identity for each in seen}
+    keys = [identities[finding.kind, finding.ops] for finding in findings]
+    return findings, {index: verdicts[key] for index, key in enumerate(keys) if key in verdicts}
+
+
+def _on_fullest_card(parts: Parts[T], size_of: Callable[[T], int]) -> tuple[int, Parts[T]]:
+    """The most on one card at once, and who was there. Each holds its size from its first block to its end."""
+    cards: defaultdict[object, list[tuple[Steps, tuple[Process, Part[T]]]]] = defaultdict(list)
+    for process, part in parts:
+        if part.tenancy:
+            stay = Steps(part.tenancy.live.times[[0, -1]], np.array([size_of(part.answer), 0], np.int64))
+            cards[part.tenancy.card or process.path].append((stay, (process, part)))
+    most: tuple[int, Parts[T]] = 0, []
+    for stays in cards.values():
+        if (total := Steps.sum([stay for stay, _ in stays])).peak > most[0]:
+            when = int(total.times[total.bytes.argmax()])
+            most = total.peak, [pair for stay, pair in stays if stay.at(when)]
+    return most

@@ -1,0 +1,1 @@
+"""Cuts a trace down to the events that show one finding."""

@@ -1,0 +1,1 @@
+"""Reads and analyses traces in the background."""

@@ -1,0 +1,51 @@
+"""Starts reading a trace. There is no Qt here, so the command can do this first."""
+
+import os
+from pathlib import Path
+from typing import Any, Final
+
+import pyarrow as pa
+
+from allotrace.analysis import Analysis
+from allotrace.trace.arrow.reader import _read
+from allotrace.trace.loading import load_trace
+from allotrace.trace.trace import Trace
+from allotrace.viewer.loading.jobs import Job
+from allotrace.viewer.loading.run_files import first_trace
+from allotrace.viewer.model.document import Parts
+
+HEAD_BATCHES: Final = 2
+LARGE_BATCHES: Final = 12
+
+
+class Reading:
+    """Two jobs: the start of the file with all its pictures, if the file is large, and then the whole."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        """For a folder, this becomes the trace that is shown first."""
+        self.folder = path if os.path.isdir(path) else None
+        self.head: Job[Parts | None] = Job(lambda _: _head_of(first_trace(path)))
+        self.whole: Job[Trace] = Job(self._read, self.head.thread)
+
+    def _read(self, job: Job[Trace]) -> Trace:
+        self.path = first_trace(self.path)
+        return load_trace(self.path, job.progress)
+
+
+class _FirstBatches:
+    def __init__(self, reader: Any) -> None:
+        self.schema, self.get_batch, self.num_record_batches = reader.schema, reader.get_batch, HEAD_BATCHES
+
+
+def _head_of(path: Path) -> Parts | None:
+    try:
+        with pa.OSFile(bytes(path)) as file:
+            reader = pa.ipc.open_file(file)
+            if reader.num_record_batches < LARGE_BATCHES:
+                return None
+            parts = Parts(Analysis(_read(_FirstBatches(reader), path, None)), path, is_head=True)
+    except (pa.ArrowException, OSError, ValueError, RecursionError):
+        return None  # another format, or a fault that reading the whole will name
+    parts.take(parts.sort() | parts.account())
+    return parts

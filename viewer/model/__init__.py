@@ -1,0 +1,1 @@
+"""The indexes and figures that the views draw."""

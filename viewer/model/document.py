@@ -1,0 +1,59 @@
+"""What is known of a trace so far, and the steps that work it out. There is no Qt here."""
+
+import ctypes
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pyarrow as pa
+
+from allotrace.analysis import Analysis, Finding
+from allotrace.analysis.memory.accounting import Accounts
+from allotrace.viewer.model.axis import Axis, has_times, is_mostly_idle
+from allotrace.viewer.model.event_waits import Waits
+from allotrace.viewer.model.lanes import Lanes
+from allotrace.viewer.model.scope import Holdings, Scope, scopes_of
+
+
+def _return_freed_memory() -> None:
+    """Allocators keep what the earlier steps freed, each thread's apart. The checks need that room."""
+    pa.default_memory_pool().release_unused()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
+
+
+@dataclass(eq=False)
+class Parts:
+    """Each part is None until its step has ended. A step returns the parts it made, and may run on any thread."""
+
+    analysis: Analysis
+    path: Path | None = None
+    is_head: bool = False  # only the start of a large file, shown while the rest loads
+    axis: Axis = field(init=False)
+    lanes: Lanes | None = None
+    waits: Waits | None = None
+    accounts: Accounts | None = None
+    scopes: dict[Scope, str] | None = None
+    holdings: Holdings | None = None
+    findings: list[Finding] | None = None
+    limits: list[str] | None = None
+    stopped: str = ""  # why the missing parts will not come
+
+    def __post_init__(self) -> None:
+        events = self.analysis.events
+        self.axis = Axis(events, has_times(events) and not is_mostly_idle(events))
+
+    def take(self, made: dict[str, object]) -> None:
+        vars(self).update(made)
+
+    def sort(self) -> dict[str, object]:
+        return {"lanes": Lanes(self.analysis), "waits": Waits(self.analysis.events)}
+
+    def account(self) -> dict[str, object]:
+        accounts = self.analysis.accounts
+        len(accounts.marks)  # worked out here, not at the first paint
+        holdings = Holdings(self.analysis, accounts, Scope(accounts.fullest))
+        return {"accounts": accounts, "scopes": scopes_of(self.analysis, accounts), "holdings": holdings}
+
+    def check(self) -> dict[str, object]:
+        _return_freed_memory()
+        return {"findings": self.analysis.findings, "limits": self.analysis.limits}

@@ -1,0 +1,1 @@
+"""The tables, trees and toolbars around the plots."""

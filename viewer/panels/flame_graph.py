@@ -1,0 +1,162 @@
+"""A flame graph of the bytes that are live at the cursor, callers above callees."""
+
+from PySide6.QtCore import QEvent, QPointF, QRectF, Qt
+from PySide6.QtGui import QColor, QMouseEvent, QPainter, QPaintEvent, QResizeEvent
+from PySide6.QtWidgets import QCheckBox, QFrame, QHBoxLayout, QLabel, QScrollArea, QVBoxLayout, QWidget
+
+from allotrace.analysis.memory.call_tree import Flame, flame_of
+from allotrace.analysis.model.call_sites import is_users
+from allotrace.terminal import plural
+from allotrace.trace.schema import NONE
+from allotrace.trace.stacks import Frame
+from allotrace.units import format_bytes
+from allotrace.viewer.model.scope import frame_name
+from allotrace.viewer.plots.memory import why_no_blocks
+from allotrace.viewer.session.session import Session
+from allotrace.viewer.widgets.drawing import draw_notice, draw_preview, draw_text
+from allotrace.viewer.widgets.theme import ink_on
+
+
+class FlameGraph(QWidget):
+    """A click widens a frame to the whole graph, and a double click goes to its largest block."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+        self.setAccessibleName("Flame graph")
+        self.setMouseTracking(True)
+        self.notice = ""
+        self.boxes: list[tuple[QRectF, list[Flame]]] = []
+        """Each with its path from the root."""
+        self._path: list[Flame] = []
+        self._mouse: QPointF | None = None
+        self._bands: dict[Frame, int] = {}
+
+    def show_tree(self, root: Flame | None, notice: str, bands: dict[Frame, int] | None = None) -> None:
+        self._path, self.notice, self._bands = [root] if root and root.bytes else [], notice, bands or {}
+        self._lay_out()
+
+    def _lay_out(self) -> None:
+        pitch, width = self.fontMetrics().height() + 5, float(self.width())
+        self.boxes = [(QRectF(0, k * pitch, width, pitch), self._path[: k + 1]) for k in range(len(self._path))]
+        pending = self.boxes[-1:]
+        while pending:
+            box, path = pending.pop()
+            left = box.left()
+            for child in sorted(path[-1].children.values(), key=lambda node: -node.bytes):
+                if (share := box.width() * child.bytes / path[-1].bytes) < 1:
+                    break
+                pending.append((QRectF(left, box.bottom(), share, pitch), [*path, child]))
+                self.boxes.append(pending[-1])
+                left += share
+        self.setMinimumHeight(int(max((box.bottom() for box, _ in self.boxes), default=0)))
+        self.update()
+
+    def _path_at(self, point: QPointF | None) -> list[Flame]:
+        return next((path for box, path in self.boxes if point is not None and box.contains(point)), [])
+
+    def paintEvent(self, event: QPaintEvent) -> None:
+        theme = self._session.theme
+        with QPainter(self) as painter:
+            painter.fillRect(self.rect(), QColor(theme.base))
+            if not self.boxes:
+                draw_notice(painter, theme, QRectF(self.rect()), self.notice)
+            for box, (*_, node) in self.boxes:
+                colour = theme.highlight if node.frame and is_users(node.frame) else theme.slab
+                colour = theme.bands[self._bands[node.frame]] if node.frame in self._bands else colour
+                painter.fillRect(box.adjusted(0, 0, -1 if box.width() > 2 else 0, -1), QColor(colour))
+                if box.width() > 30:
+                    draw_text(
+                        painter,
+                        ink_on(colour),
+                        box.adjusted(4, 0, -3, -1),
+                        f"{frame_name(node.frame) if node.frame else node.name}  {format_bytes(node.bytes)}",
+                    )
+            if self._mouse is not None and (path := self._path_at(self._mouse)):
+                node = path[-1]
+                held = f"{format_bytes(node.bytes)} in {plural(node.count, 'block')}, {node.bytes / path[0].bytes:.1%}"
+                lines = [node.name, held, "Click to widen; double-click for its largest block."]
+                draw_preview(painter, theme, self._mouse, lines, QRectF(self.visibleRegion().boundingRect()))
+
+    def resizeEvent(self, event: QResizeEvent) -> None:
+        self._lay_out()
+
+    def mouseMoveEvent(self, event: QMouseEvent) -> None:
+        self._mouse = event.position()
+        self.update()
+
+    def leaveEvent(self, event: QEvent) -> None:
+        self._mouse = None
+        self.update()
+
+    def mousePressEvent(self, event: QMouseEvent) -> None:
+        if path := self._path_at(event.position()):
+            self._path = path
+            self._lay_out()
+
+    def mouseDoubleClickEvent(self, event: QMouseEvent) -> None:
+        if path := self._path_at(event.position()):
+            # The cursor stays, and with it the graph.
+            self._session.select(self._session.cursor, path[-1].largest)
+
+
+class FlamePage(QWidget):
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+        self._on_show = False
+        self._asked: object = None
+        self.graph = FlameGraph(session)
+        self.caption = QLabel(textFormat=Qt.TextFormat.PlainText)
+        self.fold = QCheckBox("Fold library frames")
+        self.fold.setChecked(True)
+        scroll = QScrollArea(widgetResizable=True)
+        scroll.setFrameShape(QFrame.Shape.NoFrame)
+        scroll.setWidget(self.graph)
+        bar, layout = QHBoxLayout(), QVBoxLayout(self)
+        bar.setContentsMargins(8, 3, 8, 3)
+        bar.addWidget(self.caption, 1)
+        bar.addWidget(self.fold)
+        layout.setContentsMargins(0, 0, 0, 0)
+        layout.setSpacing(0)
+        layout.addLayout(bar)
+        layout.addWidget(scroll)
+        for signal in (session.filled, session.selected, session.ranged, self.fold.toggled):
+            signal.connect(self.refresh)
+        session.opened.connect(lambda: self._say("Working…"))
+
+    def set_on_show(self, on_show: bool) -> None:
+        self._on_show = on_show
+        self.refresh()
+
+    def _say(self, notice: str) -> None:
+        self._asked = None
+        self.caption.clear()
+        self.graph.show_tree(None, notice)
+
+    def refresh(self) -> None:
+        session, fold = self._session, self.fold.isChecked()
+        if not (parts := session.parts) or not (holdings := parts.holdings) or not len(holdings.blocks):
+            self._say(why_no_blocks(session))
+            return
+        if not any(parts.analysis.trace.stacks.frames):
+            self._say("This file has no call stacks, so memory cannot be traced to code.")
+            return
+        row, (start, stop), table = session.cursor, session.range_rows, parts.analysis.blocks
+        if not self._on_show or self._asked == (asked := (holdings, row, start, stop, fold)):
+            return
+        self._asked = asked
+        when = "the peak" if session.selection.row == NONE else f"event {row:,}"
+        which = ", of the blocks allocated in the selected range" if session.range else ""
+
+        def build(_: object) -> Flame:
+            blocks = holdings.allocated_in(start, min(stop, row + 1))
+            return flame_of(parts.analysis, blocks[table.is_live(blocks, row + 1)], fold)
+
+        def show(root: Flame) -> None:
+            frames = parts.analysis.trace.stacks.frames
+            bands = {frames[site]: band for site, band in holdings.band_of_site.items() if site >= 0}
+            self.caption.setText(f"Live at {when}{which}: {format_bytes(root.bytes)} in {plural(root.count, 'block')}")
+            self.graph.show_tree(root, f"Nothing is live at {when}{which}.", bands)
+
+        session.background.run("flame", build, show)

@@ -1,0 +1,124 @@
+"""The page that the viewer opens on."""
+
+import shlex
+from functools import partial
+from typing import Final
+
+import numpy as np
+
+from allotrace.analysis import Severity
+from allotrace.analysis.memory.site_totals import SiteTotals
+from allotrace.report.text.findings import tally
+from allotrace.terminal import plural
+from allotrace.trace.schema import NONE
+from allotrace.units import format_bytes
+from allotrace.viewer.model.axis import format_duration, has_times
+from allotrace.viewer.model.document import Parts
+from allotrace.viewer.model.scope import OTHER_SITES, Holdings, site_name
+from allotrace.viewer.session import navigation
+from allotrace.viewer.session.session import Session
+from allotrace.viewer.widgets.rich_text import Document, sentence
+
+SOURCES: Final = {"rmm-log": "RMM log", "torch-snapshot": "PyTorch snapshot", "replay": "Replay"}
+SHOWN: Final = 5
+
+
+class Summary(Document):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, "Summary")
+        self._asked: object = None
+        self._totals: SiteTotals | None = None
+        session.filled.connect(self.rewrite)
+        session.ranged.connect(self.rewrite)
+
+    def write(self) -> None:
+        session, theme = self.session, self.session.theme
+        if not (parts := session.parts):
+            self._asked = self._totals = None
+            self.line().add(session.why_missing(), bold=True, scale=1.1)
+            self.line(gap=8).add("Drop a trace, an RMM log or a PyTorch snapshot here, or use File > Open.")
+            self.line(gap=8).add("To record one:").line(12).add("ALLOTRACE=1 python app.py", fixed=True)
+            return
+        meta, events = parts.analysis.trace.meta, parts.analysis.events
+        self.line().add(session.path.name if session.path else "Trace", bold=True, scale=1.25)
+        if meta.command:
+            words = [word.rpartition("/")[2] if word.startswith("/") else word for word in meta.command]
+            self.line().add(shlex.join(words)[:200], theme.dim, fixed=True, tip=shlex.join(meta.command))
+        length = f" in {format_duration(int(events.time[-1] - events.time[0]))}" if has_times(events) else ""
+        self.line().dim(f"{SOURCES.get(meta.source, 'Recording')}, {plural(len(events), 'event')}{length}")
+        if parts.is_head:
+            rest = "" if parts.stopped else " The rest is loading."
+            self.line(gap=6).add(f"Only the start of the trace is shown.{rest}", theme.warning, bold=True)
+        if not meta.complete:
+            self.line(gap=6).add("Incomplete: the run was killed, or events were lost.", theme.warning, bold=True)
+        self._write_findings(parts)
+        self.heading("Memory in the selected range" if session.range else "Memory")
+        if parts.holdings:
+            self._write_memory(parts, parts.holdings)
+        else:
+            self.line().dim(session.why_missing())
+        if limits := meta.notices if parts.limits is None else parts.limits:
+            self.heading("What this trace cannot show")
+            for limit in limits:
+                self.line(gap=4).dim(limit)
+
+    def _write_findings(self, parts: Parts) -> None:
+        session = self.session
+        self.heading("Findings in the selected range" if session.range else "Findings")
+        if parts.findings is None:
+            self.line().dim(session.why_missing())
+            return
+        findings = navigation.findings_in_range(session)
+        self.line().add(tally(findings).capitalize())
+        for finding in findings[:SHOWN]:
+            show = partial(navigation.show_finding, session, finding)
+            self.line(gap=5).add(f"{finding.severity}: ", session.theme.severity(finding.severity), bold=True)
+            self.add(finding.kind, link=show, bold=True)
+            self.line().add(sentence(finding.message), session.theme.dim if finding.severity == Severity.NOTE else "")
+        if len(findings) > SHOWN:
+            self.line(gap=5).dim(f"and {len(findings) - SHOWN:,} more in the Findings tab")
+
+    def _write_memory(self, parts: Parts, holdings: Holdings) -> None:
+        session, theme = self.session, self.session.theme
+        start, stop = session.range_rows
+        peak, live = (int(column[0]) for column in holdings.live.highest(np.array([start, stop])))
+        self.line().dim((parts.scopes or {})[holdings.scope])
+        self.line(gap=4).add("Peak live: ").add(
+            format_bytes(live), bold=True, link=partial(navigation.show_peak, session)
+        )
+        self.dim(f" ({live:,} bytes)")
+        if holdings.knows_reserved:
+            row, reserved = (int(column[0]) for column in holdings.reserved.highest(np.array([start, stop])))
+            self.line().add("Peak reserved: ").add(
+                format_bytes(reserved), link=partial(navigation.show_event, session, row)
+            )
+            self.dim(f" of {format_bytes(holdings.capacity)}" if holdings.capacity else "")
+        left = format_bytes(holdings.live.curve.at(stop - 1))
+        self.line().add("Live at the end: ").add(left, link=partial(navigation.show_event, session, stop - 1))
+        if len(failures := holdings.failures[(holdings.failures >= start) & (holdings.failures < stop)]):
+            show = partial(navigation.show_event, session, int(failures[-1]))
+            self.line().add(plural(len(failures), "failed allocation"), theme.error, bold=True, link=show)
+        if peak == NONE or not live:
+            return
+
+        self.heading("Held at the peak")
+        if self._asked != (holdings, peak):
+            self._asked, self._totals = (holdings, peak), None
+            accounts, scope = parts.accounts, holdings.scope
+            assert accounts
+            session.background.run(
+                "holders",
+                lambda _: SiteTotals.of(parts.analysis, accounts.live_at(peak, scope.device, scope.pool), []),
+                self._take_totals,
+            )
+        if totals := self._totals:
+            for k in np.argsort(-totals.bytes, kind="stable")[: SHOWN + 3].tolist():
+                site, held = int(totals.site[k]), int(totals.bytes[k])
+                self.line(gap=4).add("■ ", theme.bands[holdings.band_of_site.get(site, OTHER_SITES)])
+                self.add(format_bytes(held), bold=True).dim(f" {held / live:.0%}, {plural(totals.count[k], 'block')}")
+                show = partial(navigation.show_block, session, int(totals.largest[k]))
+                self.line(15).add(site_name(parts.analysis, site)[:120], link=show)
+
+    def _take_totals(self, totals: SiteTotals) -> None:
+        self._totals = totals
+        self.rewrite()

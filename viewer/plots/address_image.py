@@ -1,0 +1,110 @@
+"""Paints blocks as rectangles of address against time. It touches no widget, so it may run on any thread."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Final
+
+import numpy as np
+from PySide6.QtGui import QColor, QImage, QPainter
+
+from allotrace.analysis.model.blocks import Blocks
+from allotrace.trace.events import Rows
+from allotrace.trace.schema import NONE
+from allotrace.viewer.model.axis import Axis
+from allotrace.viewer.model.scope import SLAB, Holdings
+from allotrace.viewer.widgets.drawing import Pixels, fill_boxes
+from allotrace.viewer.widgets.theme import Theme, faded
+
+_CHUNK: Final = 1 << 16
+_BITS: Final = 14
+_WAITING: Final = SLAB + 1
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A stretch of time and of positions, on so many pixels. Positions rise upwards."""
+
+    axis: Axis
+    times: tuple[float, float]
+    positions: tuple[float, float]
+    width: int
+    height: int
+
+    def x_of(self, places: Pixels) -> Pixels:
+        return (places - self.times[0]) * (self.width / (self.times[1] - self.times[0]))
+
+    def y_of(self, positions: Pixels) -> Pixels:
+        return (self.positions[1] - positions) * (self.height / (self.positions[1] - self.positions[0]))
+
+    def boxes(self, starts: Rows, ends: Rows, positions: Pixels, sizes: Pixels) -> list[Pixels]:
+        """Left, top, right and bottom. However brief or small a block is, it gets a pixel."""
+        left = self.x_of(self.axis.start(starts)).clip(0, self.width - 1).astype(np.int64)
+        right = (
+            np.where(ends == NONE, self.width, self.x_of(self.axis.start(ends))).clip(0, self.width).astype(np.int64)
+        )
+        top = self.y_of(positions + sizes).clip(0, self.height - 1).astype(np.int64)
+        bottom = self.y_of(positions).clip(0, self.height).astype(np.int64)
+        return [left, top, np.maximum(right, left + 1), np.maximum(bottom, top + 1)]
+
+
+def paint_blocks(
+    painter: QPainter,
+    sheet: Sheet,
+    table: Blocks,
+    holdings: Holdings,
+    places: Rows,
+    theme: Theme,
+    checkpoint: Callable[[], object] = lambda: None,
+) -> None:
+    """`places` are those of the holdings' address space."""
+    first_row = int(sheet.axis.rows(sheet.times[0]))
+    pieces = [np.zeros(0, np.int64)]
+    for start in range(0, len(places), _CHUNK):
+        checkpoint()
+        some = holdings.space.within(places[start : start + _CHUNK], *sheet.positions)
+        blocks, positions = holdings.space.blocks[some], holdings.space.position[some]
+        sizes, free, reclaim = table.size[blocks], table.free[blocks], table.reclaim[blocks]
+        keys = _packed(holdings.colour[blocks], sheet.boxes(table.alloc[blocks], free, positions, sizes))
+        pieces.append(_distinct(keys[(free == NONE) | (free >= first_row)]))
+        if len(held := np.flatnonzero(free != reclaim)):
+            boxes = sheet.boxes(free[held], reclaim[held], positions[held], sizes[held])
+            pieces.append(_distinct(_packed(np.full(len(held), _WAITING), boxes)))
+    keys = _distinct(np.concatenate(pieces))
+    cuts = keys.searchsorted(np.arange(_WAITING + 2) << 4 * _BITS)
+    for colour in (SLAB, _WAITING, *reversed(range(SLAB))):
+        checkpoint()
+        keys_here = keys[cuts[colour] : cuts[colour + 1]]
+        left, top, right, bottom = (keys_here >> shift * _BITS & (1 << _BITS) - 1 for shift in (3, 2, 1, 0))
+        if colour == SLAB:
+            fill_boxes(painter, theme.slab, left, top, right, bottom)
+            tall = bottom - top > 3
+            fill_boxes(painter, theme.other, left[tall], bottom[tall] - 1, right[tall], bottom[tall])
+        else:
+            # A hairline parts neighbours that are large enough to spare it.
+            fill = faded(theme.other, 0.45) if colour == _WAITING else theme.bands[colour]
+            fill_boxes(painter, fill, left, top + (bottom - top > 3), right - (right - left > 3), bottom)
+
+
+def render_blocks(
+    sheet: Sheet, table: Blocks, holdings: Holdings, theme: Theme, checkpoint: Callable[[], object]
+) -> QImage:
+    image = QImage(sheet.width, sheet.height, QImage.Format.Format_RGB32)
+    image.fill(QColor(theme.base))
+    places = holdings.space.during(*sheet.axis.rows(sheet.times).tolist())
+    assert places is not None
+    with QPainter(image) as painter:
+        paint_blocks(painter, sheet, table, holdings, places, theme, checkpoint)
+    return image
+
+
+def _packed(colours: Pixels, boxes: list[Pixels]) -> Pixels:
+    keys = colours.astype(np.int64)
+    for side in boxes:
+        keys = keys << _BITS | side
+    return keys
+
+
+def _distinct(keys: Pixels) -> Pixels:
+    # Several times faster than np.unique, which hashes.
+    keys = np.sort(keys)
+    return np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])

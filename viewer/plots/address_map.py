@@ -1,0 +1,238 @@
+"""The address map."""
+
+from dataclasses import replace
+from typing import Final
+
+import numpy as np
+from PySide6.QtCore import QPointF, QRectF
+from PySide6.QtGui import QImage, QPainter
+
+from allotrace.trace.events import Rows
+from allotrace.trace.schema import NONE
+from allotrace.units import format_bytes
+from allotrace.viewer.loading.jobs import Job
+from allotrace.viewer.model.document import Parts
+from allotrace.viewer.model.scope import SLAB, Holdings, site_name
+from allotrace.viewer.plots.address_image import Sheet, paint_blocks, render_blocks
+from allotrace.viewer.plots.base import Pane
+from allotrace.viewer.plots.legend import Entry
+from allotrace.viewer.plots.memory import why_no_blocks
+from allotrace.viewer.session.session import Session
+from allotrace.viewer.widgets.drawing import draw_outline, draw_tag, draw_text, pen
+from allotrace.viewer.widgets.theme import ink_on
+
+MOST_AT_ONCE: Final = 15_000
+"""More blocks than this are painted on another thread. Meanwhile earlier pictures are stretched to fit."""
+
+
+class AddressPane(Pane):
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, "Address map")
+        self.positions = (0.0, 1.0)
+        self._holdings: Holdings | None = None
+        self._style: object = None
+        self._places: Rows | None = None
+        self._pictures: dict[str, tuple[Sheet, QImage]] = {}
+        self._asked: dict[str, Sheet] = {}
+        session.selected.connect(self._reveal)
+        session.opened.connect(self._forget)
+
+    def _forget(self) -> None:
+        self._holdings = self._style = None
+
+    def why_empty(self, parts: Parts) -> str:
+        return "" if parts.holdings and len(parts.holdings.space) else why_no_blocks(self.session)
+
+    def sheet(self, parts: Parts) -> Sheet:
+        return Sheet(parts.axis, self.span, self.positions, int(self.area.width()), self.height())
+
+    def set_positions(self, low: float, high: float) -> None:
+        if self._holdings:
+            length = min(max(high - low, 256), self._holdings.space.length)
+            low = min(max((low + high - length) / 2, 0), self._holdings.space.length - length)
+            if (low, low + length) != self.positions:
+                self.positions = (low, low + length)
+                self.refresh()
+
+    def zoom_addresses(self, factor: float, around: float | None = None) -> None:
+        low, high = self.positions
+        if around is None:
+            extent = self._extent(self.session.selection.block)
+            around = sum(extent) / 2 if extent and low <= sum(extent) / 2 <= high else (low + high) / 2
+        self.set_positions(around - (around - low) * factor, around + (high - around) * factor)
+
+    def show_all(self) -> None:
+        if self._holdings:
+            self.set_positions(0, self._holdings.space.length)
+
+    def position_at(self, y: float) -> float:
+        return self.positions[1] - y / self.height() * (self.positions[1] - self.positions[0])
+
+    def wheel_upright(self, notches: float, point: QPointF) -> None:
+        self.zoom_addresses(0.7**notches, self.position_at(point.y()))
+
+    def scroll_by(self, pixels: float) -> None:
+        shift = self.position_at(0) - self.position_at(pixels)
+        self.set_positions(self.positions[0] + shift, self.positions[1] + shift)
+
+    def _extent(self, block: int) -> tuple[float, float] | None:
+        if not self.session.parts or not self._holdings or (place := self._holdings.space.place_of(block)) == NONE:
+            return None
+        start = float(self._holdings.space.position[place])
+        return start, start + float(self.session.parts.analysis.blocks.size[block])
+
+    def _reveal(self) -> None:
+        """Scroll to the selected block. A finding's block is also made large enough to see."""
+        if extent := self._extent(self.session.selection.block):
+            (low, high), middle, finding = self.positions, sum(extent) / 2, self.session.selection.finding
+            if finding and finding.kind == "out-of-memory":
+                self.show_all()
+            elif finding:
+                self.set_positions(middle - 3 * (extent[1] - extent[0]), middle + 3 * (extent[1] - extent[0]))
+            elif extent[1] <= low or extent[0] >= high:
+                self.set_positions(middle - (high - low) / 2, middle + (high - low) / 2)
+
+    def prepare(self, parts: Parts) -> None:
+        assert parts.holdings
+        space = parts.holdings.space
+        if parts.holdings is not self._holdings:
+            self._holdings, self.positions = parts.holdings, parts.holdings.first_positions
+            if self.session.selection.finding:
+                self._reveal()
+        if (style := (parts.holdings, parts.axis, self.session.theme)) != self._style:
+            self._style, self._pictures, self._asked = style, {}, {}
+            self.session.background.cancel("map of all", "map of view")
+        self._places = space.during(int(self.edges[0]), int(self.edges[-1]), MOST_AT_ONCE)
+        if self._places is None:
+            sheet = self.sheet(parts)
+            whole = replace(sheet, times=parts.axis.whole, positions=(0, space.length))
+            self._ask("map of all", whole, parts)
+            if sheet != whole:
+                self._ask("map of view", sheet, parts)
+
+        low, high = self.positions
+        line = self.fontMetrics().height()
+        step = 2.0 ** np.ceil(np.log2(max((high - low) * 1.5 * line / self.height(), 1)))
+        positions = np.arange(np.ceil(low / step), high / step) * step
+        grain = 1 << max(int((high - low) / self.height()).bit_length() - 1, 0)  # finer digits are noise
+        heights = self.sheet(parts).y_of(positions).tolist()
+        self.set_ticks(
+            [
+                (y, f"{space.address_at(at) // grain * grain:#x}")
+                for y, at in zip(heights, positions, strict=True)
+                if line / 2 < y < self.height() - line / 2
+            ]
+        )
+
+    def _ask(self, purpose: str, sheet: Sheet, parts: Parts) -> None:
+        holdings, theme, background = parts.holdings, self.session.theme, self.session.background
+        assert holdings
+        if self._asked.get(purpose) == sheet:
+            return
+        self._asked[purpose] = sheet
+
+        def render(job: Job[QImage]) -> QImage:
+            # While the view is moving, each request is cancelled by the next before it has begun.
+            job.pause(0.06)
+            return render_blocks(sheet, parts.analysis.blocks, holdings, theme, job.progress)
+
+        def keep(image: QImage) -> None:
+            self._pictures[purpose] = (sheet, image)
+            self.redraw()
+
+        background.run(purpose, render, keep)
+
+    def legend(self, parts: Parts) -> list[Entry]:
+        assert parts.holdings
+        slabs = [Entry("unused part of a slab", self.session.theme.slab)] * parts.holdings.knows_reserved
+        return [*slabs, Entry("Colours are call sites."), Entry(self._zoom_text(parts.holdings))]
+
+    def _zoom_text(self, holdings: Holdings) -> str:
+        shown, whole = round(self.positions[1] - self.positions[0]), round(holdings.space.length)
+        part = f"{format_bytes(shown)} of {format_bytes(whole)}. " if shown < whole else ""
+        return f"{part}Ctrl+wheel zooms."
+
+    def paint_picture(self, painter: QPainter, parts: Parts) -> None:
+        assert parts.holdings
+        sheet, theme = self.sheet(parts), self.session.theme
+        if self._places is not None:
+            self.remark = ""
+            paint_blocks(painter, sheet, parts.analysis.blocks, parts.holdings, self._places, theme)
+            self._paint_labels(painter, parts, parts.holdings.space.within(self._places, *self.positions))
+            return
+        pictures = sorted(self._pictures.items(), key=lambda item: (item[1][0] == sheet, item[0]))
+        for _, (old, image) in pictures:
+            (left, right), (bottom, top) = old.x_of(np.array(sheet.times)), old.y_of(np.array(sheet.positions))
+            painter.drawImage(self.area, image, QRectF(left, top, right - left, bottom - top))
+        sharp = any(old == sheet for old, _ in self._pictures.values())
+        self.remark = "blocks merged: zoom in" if sharp else "drawing…"
+
+    def _paint_labels(self, painter: QPainter, parts: Parts, places: Rows) -> None:
+        assert parts.holdings
+        table, space, line = parts.analysis.blocks, parts.holdings.space, self.fontMetrics().height()
+        pixel = (self.positions[1] - self.positions[0]) / self.height()
+        places = places[table.size[space.blocks[places]] > line * pixel]
+        blocks = space.blocks[places]
+        left, top, right, bottom = self.sheet(parts).boxes(
+            table.alloc[blocks], table.free[blocks], space.position[places], table.size[blocks]
+        )
+        for k in np.flatnonzero((right - left > 60) & (bottom - top >= line) & ~table.is_slab[blocks]).tolist():
+            site = int(parts.analysis.sites.site[parts.analysis.events.stack[table.alloc[blocks[k]]]])
+            text = format_bytes(int(table.size[blocks[k]])) + (
+                f", {site_name(parts.analysis, site)}" if site >= 0 else ""
+            )
+            ink = ink_on(self.session.theme.bands[parts.holdings.colour[blocks[k]]])
+            draw_text(painter, ink, QRectF(left[k] + 5, top[k], right[k] - left[k] - 8, bottom[k] - top[k]), text)
+
+    def box_of(self, parts: Parts, block: int) -> QRectF | None:
+        if not (extent := self._extent(block)):
+            return None
+        table = parts.analysis.blocks
+        left, free = self.x_of_row(parts, int(table.alloc[block])), int(table.free[block])
+        right = self.area.width() + 5 if free == NONE else self.x_of_row(parts, free)
+        bottom, top = self.sheet(parts).y_of(np.array(extent)).tolist()
+        box = QRectF(left, top, max(right - left, 2), max(bottom - top, 2))
+        return box.intersected(self.area.adjusted(-5, -5, 5, 5))
+
+    def paint_selection(self, painter: QPainter, parts: Parts) -> None:
+        selection, theme = self.session.selection, self.session.theme
+        finding = selection.finding
+        colour = theme.severity(finding.severity) if finding else theme.text
+        for block in {selection.block, *(finding.blocks[:50] if finding else ())}:
+            if box := self.box_of(parts, block):
+                draw_outline(painter, pen(theme.base, 5), box)
+                draw_outline(painter, pen(colour, 3 if finding else 2), box)
+        if finding and (extent := self._extent(selection.block)):
+            y, taken = float(self.sheet(parts).y_of(np.array(extent[1]))) - 11, list[QRectF]()
+            for number, op in enumerate(finding.ops, 1):
+                if 0 <= (x := self.x_of_row(parts, op.event)) <= self.area.width():
+                    draw_tag(painter, colour, QPointF(x, y), str(number), self.area, taken)
+
+    def block_at(self, parts: Parts, point: QPointF) -> int:
+        """The innermost block under the point, or within two pixels of it."""
+        assert parts.holdings
+        space, table = parts.holdings.space, parts.analysis.blocks
+        slab = NONE
+        for reach in (0, 2):
+            start, stop = parts.axis.rows(self.place_at(point.x() + np.array([-reach, reach]))).tolist()
+            places = space.during(start, stop)
+            assert places is not None
+            blocks = space.blocks[space.within(places, *(self.position_at(point.y() + d) for d in (reach, -reach)))]
+            if len(inner := blocks[parts.holdings.colour[blocks] != SLAB]):
+                return int(inner[table.size[inner].argmax()])
+            slab = int(blocks[-1]) if len(blocks) and slab == NONE else slab
+        return slab
+
+    def preview(self, parts: Parts, point: QPointF) -> list[str]:
+        if (block := self.block_at(parts, point)) == NONE:
+            return []
+        table = parts.analysis.blocks
+        what = (
+            f"unused, in a slab of {format_bytes(int(table.size[block]))}"
+            if table.is_slab[block]
+            else parts.analysis.describe_block(block)
+        )
+        return [what, f"at {int(table.address[block]):#x}", *self.describe_row(parts, int(table.alloc[block]))[2:]]
+
+    def pick(self, parts: Parts, point: QPointF) -> None:
+        self.session.select(block=self.block_at(parts, point))

@@ -1,0 +1,269 @@
+"""Memory over time."""
+
+from functools import partial
+from typing import Any, Final
+
+import numpy as np
+from PySide6.QtCore import QLineF, QPointF, QRectF
+from PySide6.QtGui import QColor, QPainter
+
+from allotrace.analysis.model.marks import Marks
+from allotrace.trace.events import Rows
+from allotrace.trace.schema import NONE
+from allotrace.units import format_bytes
+from allotrace.viewer.model.document import Parts
+from allotrace.viewer.model.max_pyramid import Spikes
+from allotrace.viewer.model.overlays import Overlay
+from allotrace.viewer.model.scope import OTHER_SITES
+from allotrace.viewer.plots.base import Pane
+from allotrace.viewer.plots.legend import Entry
+from allotrace.viewer.session import navigation
+from allotrace.viewer.session.session import Session
+from allotrace.viewer.widgets.drawing import (
+    Pixels,
+    draw_steps,
+    draw_tag,
+    draw_text,
+    draw_upright,
+    fill_boxes,
+    fill_columns,
+    pen,
+)
+from allotrace.viewer.widgets.theme import faded
+
+MARK_LEVELS: Final = 3
+DWARFED: Final = 12
+"""A pool this many times the live peak would flatten it, so the scale leaves the pool out."""
+
+
+def why_no_blocks(session: Session) -> str:
+    if not (parts := session.parts) or not parts.holdings:
+        return session.why_missing()
+    return "The program got no block here." if len(parts.analysis.blocks) else "This trace has no allocations."
+
+
+class MemoryPane(Pane):
+    """Each column of pixels shows the moment at which most was live in it, so no spike is lost."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session, "Memory over time")
+        self.rows: Rows = np.zeros(0, np.int32)
+        self.live: Pixels = np.zeros(0)
+        self.reserved: Pixels = np.zeros(0)
+        self.overlays: dict[str, Pixels] = {}
+        self._bands: list[Pixels] = []
+        self._line = self.fontMetrics().height() + 2
+        self._top, self._levels, self._ceiling = 1.0, 0, 0
+        self._grid: list[float] = []
+        self.fits_reserved = True
+        self._wants_reserved: bool | None = None  # None until the user has chosen
+
+    def toggle_scale(self) -> None:
+        self._wants_reserved = not self.fits_reserved
+        self.refresh()
+
+    def why_empty(self, parts: Parts) -> str:
+        holdings = parts.holdings
+        return "" if holdings and (len(holdings.space) or len(holdings.failures)) else why_no_blocks(self.session)
+
+    def y_of(self, values: Any) -> Pixels:
+        floor = self.height() - 2
+        return np.asarray(np.floor(floor - np.asarray(values) / self._top * max(floor - self._ceiling, 1)))
+
+    def prepare(self, parts: Parts) -> None:
+        assert parts.holdings and parts.accounts
+        holdings, marks = parts.holdings, parts.accounts.marks
+        self.rows, self.live = holdings.live.highest(self.edges)
+        self.reserved = holdings.reserved.highest(self.edges)[1] if holdings.knows_reserved else self.live
+        self._bands = [band.curve.sample(self.rows) for band in holdings.bands]
+        self.overlays = {
+            name: self._sample(parts, overlay, curve)
+            for name, overlay in self.session.overlays.items()
+            if (curve := overlay.curve_on(holdings.scope.device))
+        }
+        self._levels = min(int(marks.depth.max(initial=-1)) + 1, MARK_LEVELS)
+        self._ceiling = (self._levels + 1) * self._line + 6
+        live, reserved = int(self.live.max()), int(self.reserved.max())
+        # After a failure or beside a replay, what was reserved is the story.
+        has_replay = any(self.session.overlays[name].times is None for name in self.overlays)
+        is_dwarfed = 0 < DWARFED * holdings.peak < holdings.most_reserved and not (len(holdings.failures) or has_replay)
+        self.fits_reserved = not is_dwarfed if self._wants_reserved is None else self._wants_reserved
+        highest = max(16, live, reserved * self.fits_reserved, *(int(some.max()) for some in self.overlays.values()))
+        self.remark = f"reserved, {format_bytes(reserved)}, is off the scale: press R" if reserved > highest else ""
+        self._top = float(holdings.capacity if highest < holdings.capacity < 1.5 * highest else highest)
+        lines = max((self.height() - self._ceiling) / (1.2 * self._line), 1)
+        step = 2 ** max(int(np.ceil(np.log2(self._top / lines))), 0)
+        values = range(0, int(self._top) + 1, step)
+        self._grid = [float(self.y_of(float(value))) for value in values]
+        self.set_ticks([(y, format_bytes(value)) for y, value in zip(self._grid[1:], values[1:], strict=True)])
+
+    def _sample(self, parts: Parts, overlay: Overlay, curve: Spikes) -> Pixels:
+        edges = self.edges
+        if overlay.times is not None:
+            times = parts.analysis.events.time[np.minimum(edges, len(parts.analysis.events) - 1)]
+            if parts.axis.by_time:
+                times = np.ceil(self.place_at(np.arange(len(edges)))).astype(np.int64)
+            edges = np.searchsorted(overlay.times, times)
+        values = curve.highest(edges)[1]
+        return values if overlay.failed_row == NONE else np.where(self.edges[:-1] > overlay.failed_row, 0, values)
+
+    def _overlay_colours(self) -> dict[str, str]:
+        return {name: colour for name, colour in self.session.overlay_colours().items() if name in self.overlays}
+
+    def legend(self, parts: Parts) -> list[Entry]:
+        assert parts.holdings
+        holdings, theme = parts.holdings, self.session.theme
+        entries = [
+            Entry(band.brief, colour, action=partial(navigation.show_block, self.session, band.largest))
+            for band, colour in zip(holdings.bands, theme.bands, strict=False)
+        ]
+        if len(entries) == OTHER_SITES:
+            entries.append(Entry("other sites", theme.other))
+        entries.append(
+            Entry("reserved", theme.text, True, self.toggle_scale)
+            if holdings.knows_reserved
+            else Entry("reserved: not in this file")
+        )
+        return entries + [Entry(name, colour, True) for name, colour in self._overlay_colours().items()]
+
+    def paint_picture(self, painter: QPainter, parts: Parts) -> None:
+        assert parts.holdings and parts.accounts
+        holdings, theme, area = parts.holdings, self.session.theme, self.area
+        bottom, live, reserved = self.y_of(0 * self.live), self.y_of(self.live), self.y_of(self.reserved)
+        reserved = np.maximum(reserved, -2)
+        fill_columns(painter, theme.slab, reserved, live)
+        fill_boxes(
+            painter,
+            faded(theme.other, 0.25),
+            np.zeros(len(self._grid)),
+            self._grid,
+            area.width(),
+            np.add(self._grid, 1),
+        )
+        total = np.zeros_like(self.live)
+        painter.setOpacity(0.35 if self.overlays else 1)
+        for values, colour in zip(self._bands, theme.bands, strict=False):
+            total = total + values
+            fill_columns(painter, colour, top := self.y_of(total), bottom)
+            bottom = top
+        fill_columns(painter, theme.other, live, bottom)
+        painter.setOpacity(1)
+        if holdings.knows_reserved:
+            draw_steps(painter, theme.text, reserved)
+        if self._top >= holdings.capacity > 0:
+            y = float(self.y_of(holdings.capacity))
+            painter.setPen(pen(theme.dim, dashed=True))
+            painter.drawLine(QLineF(0, y, area.width(), y))
+            draw_text(
+                painter,
+                theme.dim,
+                QRectF(4, y - self._line, 300, self._line),
+                f"the card: {format_bytes(holdings.capacity)}",
+            )
+        for name, colour in self._overlay_colours().items():
+            draw_steps(painter, colour, self.y_of(self.overlays[name]), 2)
+        self._paint_marks(painter, parts, parts.accounts.marks)
+
+    def _visible_marks(self, marks: Marks) -> Rows:
+        begun = int(marks.begin.searchsorted(self.edges[-1]))
+        return np.flatnonzero((marks.end[:begun] >= self.edges[0]) & (marks.depth[:begun] < MARK_LEVELS))
+
+    def _paint_marks(self, painter: QPainter, parts: Parts, marks: Marks) -> None:
+        theme, shown, width = self.session.theme, self._visible_marks(marks), int(self.area.width())
+        left, right = (
+            np.clip(self.x_of(parts.axis.start(rows[shown])), 0, width).astype(np.int64)
+            for rows in (marks.begin, marks.end)
+        )
+        right = np.maximum(right - 1, left + 1)
+        for level in range(self._levels):
+            here, top = marks.depth[shown] == level, level * self._line + 1
+            cover = np.bincount(left[here], minlength=width + 2) - np.bincount(right[here], minlength=width + 2)
+            tops = np.full(width, top)
+            fill_columns(painter, theme.highlight, tops, tops + (np.cumsum(cover)[:width] > 0) * (self._line - 1))
+            # The ranges of several threads may overlap, and only one can be named at a time.
+            free_from = 0
+            for k in np.flatnonzero(here & (right - left > 30))[:200].tolist():
+                if left[k] >= free_from:
+                    free_from = right[k]
+                    box = QRectF(left[k] + 3, top, right[k] - left[k] - 4, self._line - 1)
+                    draw_text(painter, theme.text, box, marks.name(shown[k]))
+
+    def _visible_failures(self, parts: Parts) -> Rows:
+        assert parts.holdings
+        return parts.holdings.failures[slice(*parts.holdings.failures.searchsorted(self.edges[[0, -1]]))]
+
+    def _paint_moments(self, painter: QPainter, parts: Parts) -> None:
+        assert parts.holdings
+        theme, area, taken = self.session.theme, self.area, list[QRectF]()
+        y = self._ceiling - self._line / 2 - 4
+
+        def flag(row: int, colour: str, text: str) -> None:
+            if self.edges[0] <= row < self.edges[-1]:
+                draw_upright(painter, pen(colour, dashed=True), x := self.x_of_row(parts, row), y, area.height())
+                draw_tag(painter, colour, QPointF(x, y), text, area.adjusted(0, y - self._line / 2, 0, 0), taken)
+
+        if len(failures := self._visible_failures(parts)):
+            x = np.unique(np.floor(self.x_of(parts.axis.start(failures))))
+            fill_boxes(painter, theme.error, x - 1, y, x + 1, area.height())
+            more = f" (and {len(failures) - 1:,} before)" if len(failures) > 1 else ""
+            flag(
+                int(failures[-1]),
+                theme.error,
+                f"{format_bytes(int(parts.analysis.events.size[failures[-1]]))} failed{more}",
+            )
+        for name, colour in self._overlay_colours().items():
+            flag(self.session.overlays[name].failed_row, colour, f"fails under {name}")
+        flag(parts.holdings.peak_row, theme.dim, f"peak {format_bytes(parts.holdings.peak)}")
+
+    def paint_selection(self, painter: QPainter, parts: Parts) -> None:
+        self._paint_moments(painter, parts)
+        if life := self.session.selection.life:
+            end = self.area.width() if life.free == NONE else self.x_of_row(parts, life.free)
+            start = self.x_of_row(parts, life.alloc)
+            box = QRectF(start, self.height() - 3, max(end - start, 2), 3).intersected(self.area)
+            painter.fillRect(box, QColor(self.session.theme.text))
+
+    def _mark_at(self, parts: Parts, point: QPointF) -> int:
+        assert parts.accounts
+        marks, row = parts.accounts.marks, parts.axis.row_before(self.place_at(point.x()))
+        level = int(point.y() // self._line)
+        found = np.flatnonzero((marks.depth == level) & (marks.begin <= row) & (marks.end > row))
+        return int(found[0]) if len(found) and level < self._levels else NONE
+
+    def _failure_at(self, parts: Parts, point: QPointF) -> int:
+        failures = self._visible_failures(parts)
+        near = failures[abs(self.x_of(parts.axis.start(failures)) - point.x()) <= 3]
+        return int(near[-1]) if len(near) else NONE
+
+    def preview(self, parts: Parts, point: QPointF) -> list[str]:
+        assert parts.holdings and parts.accounts
+        if (mark := self._mark_at(parts, point)) != NONE:
+            return [parts.accounts.marks.name(mark), "Click to select this range."]
+        if (failure := self._failure_at(parts, point)) != NONE:
+            return self.describe_row(parts, failure)
+        column = min(int(point.x()), len(self.live) - 1)
+        lines = [f"live {format_bytes(int(self.live[column]))} ({int(self.live[column]):,} bytes)"]
+        if parts.holdings.knows_reserved:
+            lines.append(f"reserved {format_bytes(int(self.reserved[column]))}")
+        total = 0
+        for band, values in zip(parts.holdings.bands, self._bands, strict=True):
+            total += int(values[column])
+            if self.y_of(total) <= point.y():
+                lines.append(f"{band.name}: {format_bytes(int(values[column]))}")
+                break
+        near = sorted(self.overlays, key=lambda name: abs(float(self.y_of(self.overlays[name][column])) - point.y()))
+        return lines + [f"{name}: {format_bytes(int(self.overlays[name][column]))}" for name in near[:4]]
+
+    def pick(self, parts: Parts, point: QPointF) -> None:
+        assert parts.accounts
+        marks, column = parts.accounts.marks, min(int(point.x()), len(self.live) - 1)
+        if (mark := self._mark_at(parts, point)) != NONE:
+            self.session.set_range(
+                (float(parts.axis.start(marks.begin[mark])), float(parts.axis.start(marks.end[mark])) + 1)
+            )
+        elif (failure := self._failure_at(parts, point)) != NONE:
+            self.session.select(failure)
+        else:
+            # A spike is one pixel wide, and a hand is not that exact.
+            near = np.arange(max(column - 2, 0), min(column + 3, len(self.live)))
+            self.session.select(int(self.rows[near[self.live[near].argmax()]]))

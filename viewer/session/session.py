@@ -1,0 +1,191 @@
+"""What all panes share: the trace, the stretch in view, and the selection. Panes talk to this, never to each other."""
+
+import gc
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PySide6.QtCore import QObject, QTimer, Signal
+
+from allotrace.analysis import Finding
+from allotrace.trace.schema import NONE
+from allotrace.viewer.loading.background import Background
+from allotrace.viewer.loading.loader import PURPOSES, Loader
+from allotrace.viewer.model.axis import Axis
+from allotrace.viewer.model.block_history import Life, blocks_of, life_of
+from allotrace.viewer.model.document import Parts
+from allotrace.viewer.model.overlays import Overlay
+from allotrace.viewer.model.scope import Holdings, Scope
+from allotrace.viewer.widgets.theme import LIGHT
+
+Span = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Selection:
+    row: int = NONE
+    life: Life | None = None
+    finding: Finding | None = None
+    source: str = ""  # the allocator under which a replay made the finding
+
+    @property
+    def block(self) -> int:
+        return self.life.block if self.life else NONE
+
+
+class Session(QObject):
+    opened = Signal()
+    filled = Signal()  # a part arrived, or the theme or an overlay changed
+    moved = Signal()
+    selected = Signal()
+    hovered = Signal()
+    ranged = Signal()
+
+    def __init__(self, parent: QObject) -> None:
+        super().__init__(parent)
+        self.background = Background(self)
+        self.loader = Loader(self.background)
+        self.loader.ready.connect(self._adopt)
+        self.loader.filled.connect(self.filled)
+        self.theme = LIGHT
+        self.parts: Parts | None = None
+        self._reset()
+
+    def _reset(self) -> None:
+        self.view: Span = self.parts.axis.whole if self.parts else (0, 1)
+        self.range: Span | None = None
+        self.hover: float | None = None
+        self.selection = Selection()
+        self.overlays: dict[str, Overlay] = {}
+        self._history: list[Span] = []
+
+    @property
+    def path(self) -> Path | None:
+        return self.parts.path if self.parts else None
+
+    def _adopt(self, parts: Parts, continues: bool) -> None:
+        self.background.cancel_all(sparing=PURPOSES)
+        head, view, span, selection = self.parts, self.view, self.range, self.selection
+        self.parts = parts
+        self._reset()
+        if continues and head:
+            # Rows and blocks have the same numbers in the whole as in its head, so the user keeps their place.
+            parts.axis = Axis(parts.analysis.events, head.axis.by_time)
+            self.view, self.range = parts.axis.whole if view == head.axis.whole else view, span
+        self.opened.emit()
+        self.filled.emit()
+        if head:
+            # The old trace is gigabytes held in cycles, and the collector is seldom run.
+            QTimer.singleShot(0, self, gc.collect)
+        if continues:
+            self.select(selection.row, selection.block)
+
+    def cancel(self) -> None:
+        self.loader.cancel()
+        self.background.cancel_titled()
+        self.filled.emit()
+
+    def why_missing(self) -> str:
+        """What a pane says while the part it needs is None."""
+        if self.parts:
+            return self.parts.stopped or "Working…"
+        return "Reading…" if self.background.is_running("read") else "No trace is open."
+
+    def overlay_colours(self) -> dict[str, str]:
+        colours = self.theme.overlays
+        return {name: colours[number % len(colours)] for number, name in enumerate(self.overlays)}
+
+    def set_scope(self, scope: Scope) -> None:
+        if (parts := self.parts) and (accounts := parts.accounts):
+
+            def take(holdings: Holdings) -> None:
+                parts.holdings = holdings
+                self.filled.emit()
+
+            self.background.run(
+                "scope", lambda _: Holdings(parts.analysis, accounts, scope), take, title="Adding up memory"
+            )
+
+    def set_by_time(self, by_time: bool) -> None:
+        if not (parts := self.parts) or by_time == parts.axis.by_time or not len(parts.analysis.events):
+            return
+        old, parts.axis = parts.axis, Axis(parts.analysis.events, by_time)
+
+        def convert(span: Span) -> Span:
+            first, stop = old.rows(span).tolist()
+            first = min(first, len(parts.analysis.events) - 1)
+            return float(parts.axis.start(first)), float(parts.axis.start(max(stop - 1, first))) + 1
+
+        self._history.clear()
+        self.range, self.hover = self.range and convert(self.range), None
+        self.set_view(*(parts.axis.whole if self.view == old.whole else convert(self.view)))
+        self.filled.emit()
+        self.ranged.emit()
+
+    def set_view(self, low: float, high: float, remember: bool = False) -> None:
+        if not self.parts:
+            return
+        if remember:
+            self._history.append(self.view)
+        first, last = whole = self.parts.axis.whole
+        length = max(high - low, self.parts.axis.shortest)
+        low = min(max((low + high - length) / 2, first), last - length)
+        self.view = whole if length >= last - first else (low, low + length)
+        self.moved.emit()
+
+    def zoom(self, factor: float, around: float | None = None) -> None:
+        """Without a place: around the selected event if it is in view, or else the middle."""
+        if not self.parts:
+            return
+        low, high = self.view
+        if around is None:
+            chosen = float(self.parts.axis.start(self.selection.row)) if self.selection.row != NONE else -np.inf
+            around = chosen if low <= chosen <= high else (low + high) / 2
+        factor = max(factor, self.parts.axis.shortest / (high - low))
+        self.set_view(around - (around - low) * factor, around + (high - around) * factor)
+
+    def pan(self, share: float) -> None:
+        low, high = self.view
+        self.set_view(low + (high - low) * share, high + (high - low) * share)
+
+    def go_back(self) -> None:
+        if self._history:
+            self.set_view(*self._history.pop())
+
+    def set_hover(self, place: float | None) -> None:
+        self.hover = place
+        self.hovered.emit()
+
+    def set_range(self, span: Span | None) -> None:
+        self.range = (min(span), max(span)) if span and span[0] != span[1] else None
+        self.ranged.emit()
+
+    @property
+    def range_rows(self) -> tuple[int, int]:
+        """The first row of the range and the one after its last; all rows when there is no range."""
+        if not self.parts:
+            return 0, 0
+        start, stop = self.parts.axis.rows(self.range or self.parts.axis.whole).tolist()
+        return start, stop
+
+    @property
+    def cursor(self) -> int:
+        """The selected row; until there is one, the peak of the range."""
+        if self.selection.row != NONE or not self.parts or not self.parts.holdings:
+            return self.selection.row
+        return int(self.parts.holdings.live.highest(np.array(self.range_rows))[0][0])
+
+    def select(self, row: int = NONE, block: int = NONE, finding: Finding | None = None, source: str = "") -> None:
+        """An event alone brings its first block with it, and a block alone its allocation."""
+        life = None
+        if (parts := self.parts) and (accounts := parts.accounts):
+            if block == NONE and row != NONE:
+                named = blocks_of(parts.analysis, row)
+                block = self.selection.block if self.selection.block in named else next(iter(named), NONE)
+            if block != NONE:
+                life = self.selection.life if block == self.selection.block else life_of(parts.analysis, block)
+                row = int(parts.analysis.blocks.alloc[block]) if row == NONE else row
+                if parts.holdings and finding and (place := int(accounts.place[block])) != parts.holdings.scope.device:
+                    self.set_scope(Scope(place))
+        self.selection = Selection(row, life, finding, source)
+        self.selected.emit()

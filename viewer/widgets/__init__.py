@@ -1,0 +1,1 @@
+"""Controls and drawing helpers that know nothing of traces."""
