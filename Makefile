@@ -34,9 +34,9 @@ test-install: | $(BIN)/pip
 	$(BIN)/python tests/install.py
 
 sanitize: setup
-	tests/sanitize.sh $(BIN)/python address,undefined tests/record tests/trace tests/analysis tests/accounts tests/replay \
+	tests/sanitize.sh $(BIN)/python address,undefined tests/hooks tests/recording tests/trace tests/analysis tests/replay \
 	  -k 'not given_to_free'  # that program makes a bad free on purpose
-	tests/sanitize.sh $(BIN)/python thread tests/record -k 'thread and not fork'
+	tests/sanitize.sh $(BIN)/python thread tests/hooks tests/recording -k 'thread and not fork'
 
 # Needs nvcc. The result is checked in, so that nothing else does.
 probes:

@@ -18,7 +18,7 @@ import rmm
 from rmm_build import build
 
 TESTS = Path(__file__).parents[1] / "tests"
-sys.path[:0] = [str(TESTS), str(TESTS / "replay")]
+sys.path[:0] = [str(TESTS / "support")]
 from programs import random_requests  # noqa: E402
 
 from allotrace.replay import Replayer  # noqa: E402

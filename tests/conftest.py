@@ -6,6 +6,7 @@ import sys
 from functools import cache
 
 import pytest
+from paths import TESTS
 from program import Program
 
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
@@ -62,4 +63,4 @@ def fake_driver(tmp_path_factory):
 @pytest.fixture
 def program(tmp_path, fake_driver):
     """A Python program that calls the made-up CUDA as `cu`, and is run under ALLOTRACE in an empty folder."""
-    return Program(tmp_path, {"ALLOTRACE_CUPTI": str(fake_driver), "PYTHONPATH": os.path.dirname(__file__)})
+    return Program(tmp_path, {"ALLOTRACE_CUPTI": str(fake_driver), "PYTHONPATH": str(TESTS / "support")})

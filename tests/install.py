@@ -48,8 +48,8 @@ def check(interpreter, from_git, folder):
 
     run(*pip, "install", "pytest", *headers, cwd=folder)
     assert "--allotrace" in run(python, "-m", "pytest", "--help", "--noconftest", cwd=folder)
-    options = ("-q", "--import-mode=importlib", "-o", "pythonpath=tests", "--rootdir=.", "-k", TESTS)
-    return run(python, "-m", "pytest", *options, "tests/record", cwd=folder).splitlines()[-1]
+    options = ("-q", "--import-mode=importlib", "-o", "pythonpath=tests/support", "--rootdir=.", "-k", TESTS)
+    return run(python, "-m", "pytest", *options, "tests/hooks", "tests/recording", cwd=folder).splitlines()[-1]
 
 
 def main():

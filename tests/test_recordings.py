@@ -19,7 +19,7 @@ from allotrace.trace.schema import NONE, Op
 
 HERE = Path(__file__).parent
 SCORE = runpy.run_path(str(HERE / "cases" / "score.py"))
-FOLDERS = [HERE / "cases" / name for name in ("", "bugs", "clean", "deep")]
+FOLDERS = [HERE / "cases" / name for name in ("bugs", "clean")]
 CASES = {case.stem: case for case in SCORE["find_cases"](FOLDERS)}
 RECORDINGS = HERE / "data" / "recordings"
 

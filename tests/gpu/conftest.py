@@ -1,10 +1,10 @@
 import os
-from pathlib import Path
 
 import pytest
+from paths import TESTS
 from program import Program
 
-CASES = Path(__file__).parents[1] / "cases"
+CASES = TESTS / "cases"
 
 
 @pytest.fixture

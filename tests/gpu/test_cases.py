@@ -1,17 +1,15 @@
 import runpy
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from paths import TESTS
 
-CASES = Path(__file__).parents[1] / "cases"
+CASES = TESTS / "cases"
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "folder", [CASES, CASES / "bugs", CASES / "clean", CASES / "deep"], ids=lambda folder: folder.name
-)
+@pytest.mark.parametrize("folder", [CASES / "bugs", CASES / "clean"], ids=lambda folder: folder.name)
 def test_every_case_and_twin(folder):
     done = subprocess.run([sys.executable, CASES / "score.py", folder], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -27,5 +25,5 @@ def test_every_correct_program_stays_quiet_when_recorded_deep(tmp_path):
         failure = [done.stderr[-200:]] if done.returncode or "WRONG" in done.stdout else []
         return failure + [f"{case.stem}: {finding['kind']}" for finding in score["alarms"](trace)]
 
-    cases = score["find_cases"]([CASES, CASES / "bugs", CASES / "clean", CASES / "deep"])
+    cases = score["find_cases"]([CASES / "bugs", CASES / "clean"])
     assert [alarm for found in score["each_case"](alarms, cases) for alarm in found] == []

@@ -6,11 +6,11 @@ import random
 import subprocess
 import sys
 from contextlib import suppress
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
+from paths import TESTS
 from story import HOST, Story
 
 from allotrace.analysis import Analysis
@@ -169,7 +169,7 @@ def test_the_most_regular_trace_is_no_bomb(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["-", "/dev/stdin"])
-@pytest.mark.parametrize("path", [RECORDING, Path(__file__).parents[1] / "data/rmm_training.dev0.csv"])
+@pytest.mark.parametrize("path", [RECORDING, TESTS / "data/rmm_training.dev0.csv"])
 def test_piped_input(allotrace, name, path):
     command = [sys.executable, "-m", "allotrace", "summary", "--json", name]
     done = subprocess.run(command, input=path.read_bytes(), capture_output=True)

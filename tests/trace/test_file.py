@@ -1,9 +1,9 @@
 import json
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pytest
+from paths import TESTS
 from story import HOST, Story
 
 from allotrace.errors import TraceError, UserError
@@ -52,7 +52,7 @@ def test_a_trace_comes_back_whole(trace, tmp_path, monkeypatch, batch_rows):
 
 def test_a_recording_of_format_1_opens_for_ever():
     """The file is never written again, whatever becomes of the format."""
-    trace = load_trace(Path(__file__).parents[1] / "data/format-1.arrow")
+    trace = load_trace(TESTS / "data/format-1.arrow")
     assert (len(trace), len(trace.pointers), len(trace.stacks)) == (74, 0, 13)
     assert trace.events.size[trace.events.where(Op.ALLOC)].tolist() == [8 << 20] * 2 + [1 << 20] * 16
 

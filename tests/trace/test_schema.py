@@ -3,13 +3,14 @@
 import os
 import re
 import subprocess
-from pathlib import Path
+
+from paths import ROOT
 
 from allotrace.trace import schema
 from allotrace.trace.events import COLUMNS
 from allotrace.trace.journal import records
 
-NATIVE = Path(__file__).parents[2] / "allotrace/native"
+NATIVE = ROOT / "allotrace/native"
 
 
 def camel(name):

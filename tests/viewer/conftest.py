@@ -1,8 +1,8 @@
 import gc
 import importlib.util
-from pathlib import Path
 
 import pytest
+from paths import ROOT
 
 from allotrace.trace.arrow.writer import write_trace
 
@@ -60,7 +60,7 @@ def viewer(new_viewer):
 
 @pytest.fixture(scope="session")
 def training_trace():
-    spec = importlib.util.spec_from_file_location("synthetic", Path(__file__).parents[2] / "benchmarks/synthetic.py")
+    spec = importlib.util.spec_from_file_location("synthetic", ROOT / "benchmarks/synthetic.py")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module.training_trace

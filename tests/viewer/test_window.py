@@ -2,10 +2,10 @@
 
 import threading
 import weakref
-from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import ROOT
 from story import Story
 
 from allotrace.analysis import Analysis
@@ -15,7 +15,6 @@ from allotrace.trace.schema import Op
 from allotrace.trace.stacks import Frame
 from allotrace.units import MIB
 
-ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT.parent / "shared/samples"
 
 

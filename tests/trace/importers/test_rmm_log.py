@@ -1,10 +1,10 @@
 import gzip
 import random
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
+from paths import TESTS
 
 from allotrace.analysis import Analysis, Severity
 from allotrace.analysis.memory.summary import Overview, Totals
@@ -14,7 +14,7 @@ from allotrace.trace.importers import csv_table
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Flag, Op
 
-TRAINING = Path(__file__).parents[1] / "data" / "rmm_training.dev0.csv"
+TRAINING = TESTS / "data" / "rmm_training.dev0.csv"
 HEADER = "Thread,Time,Action,Pointer,Size,Stream\n"
 LOG = HEADER + (
     "41,09:15:02.000417,allocate,0x7f10a0000000,1048576,0\n"

@@ -3,10 +3,10 @@
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-from cluster.workers import EPOCH, save, worker
+from paths import TESTS
+from workers import EPOCH, save, worker
 
 from allotrace.errors import TraceError
 from allotrace.trace.arrow.reader import read_meta
@@ -59,7 +59,7 @@ def test_a_broken_file_is_reported_if_it_is_named_like_the_runs(tmp_path):
 
 def test_a_folder_of_rmm_logs_is_a_run(tmp_path):
     for name in ("rmm_log_10.dev0.txt", "rmm_log_2.dev0.txt"):
-        shutil.copy(Path(__file__).parents[1] / "data/rmm_training.dev0.csv", tmp_path / name)
+        shutil.copy(TESTS / "data/rmm_training.dev0.csv", tmp_path / name)
     (tmp_path / "notes.txt").write_text("hello")
     assert names(tmp_path) == ["rmm_log_2.dev0.txt", "rmm_log_10.dev0.txt"]
 

@@ -1,8 +1,8 @@
 """What the real allocators did on a GPU, to hold the models to.
 
-    python tests/replay/real_results.py                        # print how the models compare
-    python tests/replay/real_results.py --measure [TRACE...]   # on a GPU: run each allocator, and rewrite measured.npz
-    python tests/replay/real_results.py --recorded TRACE...    # rewrite recorded.npz from what these programs got
+    python tests/support/real_results.py                        # print how the models compare
+    python tests/support/real_results.py --measure [TRACE...]   # on a GPU: run each allocator, and rewrite measured.npz
+    python tests/support/real_results.py --recorded TRACE...    # rewrite recorded.npz from what these programs got
 
 A fixture holds each workload's requests too, so it outlives changes to the recordings and the generator.
 """
@@ -19,8 +19,6 @@ from itertools import permutations
 from pathlib import Path
 
 import numpy as np
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
 from programs import RMM_LOG, TESTS, random_requests
 
 from allotrace.analysis import Analysis

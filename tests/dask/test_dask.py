@@ -4,9 +4,9 @@ import json
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
+from paths import ROOT
 
 from allotrace.analysis import Analysis
 from allotrace.trace.discovery import find_run
@@ -15,7 +15,7 @@ from allotrace.trace.schema import Op
 
 pytest.importorskip("distributed")
 
-EXAMPLE = Path(__file__).parents[2] / "docs/examples/dask_join.py"
+EXAMPLE = ROOT / "docs/examples/dask_join.py"
 JOB = """
 import time
 from distributed import Client, LocalCluster, wait

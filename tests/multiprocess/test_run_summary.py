@@ -1,10 +1,10 @@
 """One report for many processes."""
 
 import json
-from pathlib import Path
 
 import pytest
-from cluster.workers import EPOCH, at, fail, save, worker
+from paths import TESTS
+from workers import EPOCH, at, fail, save, worker
 
 from allotrace.cli._runs import digest_run
 from allotrace.multiprocess.merge_findings import run_findings
@@ -167,7 +167,7 @@ def test_results_that_a_worker_keeps_are_not_called_a_leak(a_task_each, severiti
 
 def test_a_real_cluster_in_which_one_worker_ran_out_of_memory(allotrace):
     """Four of the 16 traces of docs/examples/dask_join.py --skew, from an H100."""
-    folder = Path(__file__).parents[1] / "data/dask_skew"
+    folder = TESTS / "data/dask_skew"
     (finding,) = run_findings(whole(folder))
     assert (finding.severity, finding.cause, finding.processes) == ("error", "capacity", ("worker 11",))
     text = allotrace("check", folder).stdout

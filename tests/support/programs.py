@@ -2,15 +2,14 @@
 
 import random
 from dataclasses import replace
-from pathlib import Path
 
+from paths import TESTS
 from story import HOST, Story
 
 from allotrace.analysis import Severity
 from allotrace.trace.schema import Flag, Memory, Op
 from allotrace.units import KIB, MIB
 
-TESTS = Path(__file__).parents[1]
 RMM_LOG = TESTS / "data" / "rmm_training.dev0.csv"
 
 SPECS = [

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from cluster.workers import EPOCH, at, save, worker
+from workers import EPOCH, at, save, worker
 
 from allotrace.units import MIB
 

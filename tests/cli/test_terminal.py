@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 
 import pytest
-from cluster.workers import fail, save, worker
+from workers import fail, save, worker
 
 DRIVER = """
 #include <string.h>

@@ -5,7 +5,7 @@ import signal
 import socket
 
 import pytest
-from cluster.workers import at, count_or_die, save, worker
+from workers import at, count_or_die, save, worker
 
 from allotrace.multiprocess.executor import Failed, Task, spread
 

@@ -7,7 +7,7 @@ import subprocess
 from html.parser import HTMLParser
 
 import pytest
-from cluster.workers import at, fail, save, worker
+from workers import at, fail, save, worker
 
 from allotrace.analysis.findings.finding import KINDS
 from allotrace.export.sarif import MEANINGS

@@ -1,16 +1,16 @@
 """What the native recorder makes of each kind of call."""
 
 import re
-from pathlib import Path
 
 import fake_cuda
+from paths import ROOT
 from program import calls, only, ops
 
 from allotrace.trace.schema import NONE, Flag, Memory, Op, PointerFlag
 
 
 def test_every_decoder_names_a_real_callback():
-    sources = "".join(path.read_text() for path in (Path(__file__).parents[2] / "allotrace").rglob("decode_*.cpp"))
+    sources = "".join(path.read_text() for path in (ROOT / "allotrace").rglob("decode_*.cpp"))
     names = set(re.findall(r'"(_*cu\w+)"', sources)) | set(re.findall(r"\bON\(\s*(cu\w+)", sources))
     names |= {name for pair in re.findall(r"ON_BOTH\(\s*(cu\w+),\s*(cu\w+), (?!\.)", sources) for name in pair}
     assert len(names) > 100

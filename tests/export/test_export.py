@@ -5,12 +5,12 @@ import gzip
 import json
 from collections import defaultdict
 from decimal import Decimal
-from pathlib import Path
 
 import duckdb
 import pytest
-from cluster.workers import at, save, worker
+from paths import TESTS
 from story import Story
+from workers import at, save, worker
 
 from allotrace.analysis import Analysis
 from allotrace.analysis.memory.summary import Overview
@@ -18,7 +18,7 @@ from allotrace.trace.arrow.writer import write_trace
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Memory, Op
 
-LOG = Path(__file__).parents[1] / "data/rmm_training.dev0.csv"
+LOG = TESTS / "data/rmm_training.dev0.csv"
 
 
 def told(story):

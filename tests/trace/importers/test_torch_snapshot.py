@@ -2,11 +2,11 @@ import gzip
 import os
 import pickle
 import random
-from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from paths import ROOT
 
 from allotrace.analysis import Analysis, Severity
 from allotrace.analysis.memory.summary import Overview, Totals
@@ -16,7 +16,7 @@ from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Flag, Op
 from allotrace.units import MIB
 
-SAMPLES = Path(__file__).parents[3] / "shared" / "samples"
+SAMPLES = ROOT.parent / "shared" / "samples"
 BASE = 0x7F00_0000_0000
 
 

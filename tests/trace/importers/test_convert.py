@@ -1,8 +1,9 @@
 import gzip
 import json
-from pathlib import Path
 
-TRAINING = Path(__file__).parents[1] / "data" / "rmm_training.dev0.csv"
+from paths import TESTS
+
+TRAINING = TESTS / "data" / "rmm_training.dev0.csv"
 
 
 def test_a_converted_log_reads_as_the_log_does_even_gzipped(allotrace, tmp_path):
