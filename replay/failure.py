@@ -23,7 +23,7 @@ _FIXES: Final = {Reason.POOL_LIMIT: "Raise the pool's max. ", Reason.ARENA_FULL:
 
 
 @dataclass(frozen=True)
-class Ending:
+class ReplayEnd:
     """Rows are the plan's. A replay goes on past a failure only if the recorded program did."""
 
     last_row: int
@@ -49,13 +49,13 @@ class Ending:
         )
 
 
-def ending_of(plan: Plan, outcomes: dict[int, Outcome]) -> Ending:
-    endings = [ending for device, outcome in outcomes.items() for ending in _setbacks(plan, device, outcome)]
+def end_of_replay(plan: Plan, outcomes: dict[int, Outcome]) -> ReplayEnd:
+    endings = [ending for device, outcome in outcomes.items() for ending in _failures(plan, device, outcome)]
     last_row = min((ending.last_row for ending in endings), default=len(plan.trace) - 1)
-    return replace(min(endings, key=lambda ending: ending.failed_row, default=Ending(NONE)), last_row=last_row)
+    return replace(min(endings, key=lambda ending: ending.failed_row, default=ReplayEnd(NONE)), last_row=last_row)
 
 
-def _setbacks(plan: Plan, device: int, outcome: Outcome) -> Iterator[Ending]:
+def _failures(plan: Plan, device: int, outcome: Outcome) -> Iterator[ReplayEnd]:
     requests = plan.on(device)[1]
     has_failed = False
     for index, reason, _ in outcome.failures.tolist():
@@ -66,6 +66,6 @@ def _setbacks(plan: Plan, device: int, outcome: Outcome) -> Iterator[Ending]:
         has_failed = True
         what = "the allocator's first slab" if index == NONE else f"a request for {format_bytes(int(request['size']))}"
         error = f"{what} failed: {_REASONS[Reason(reason)]}."
-        yield Ending(len(plan.trace) - 1 if goes_on else row, row, error, Reason(reason), index == NONE)
+        yield ReplayEnd(len(plan.trace) - 1 if goes_on else row, row, error, Reason(reason), index == NONE)
     if outcome.crash:
-        yield Ending(outcome.crash_row, outcome.crash_row, outcome.crash)
+        yield ReplayEnd(outcome.crash_row, outcome.crash_row, outcome.crash)

@@ -8,7 +8,7 @@ from typing import Any, Final
 import numpy as np
 
 from allotrace.analysis import Finding
-from allotrace.replay.failure import ending_of
+from allotrace.replay.failure import end_of_replay
 from allotrace.replay.models.backend import simulate
 from allotrace.replay.plan import Plan
 from allotrace.replay.replayer import Replayer
@@ -110,9 +110,9 @@ def fit(replayer: Replayer, spec: Spec) -> Fit:
         budget = 1  # with no slabs of its own, more room never hurts
     ceiling = (TIB if any(link.name == "arena" for link in spec) else MAX_BYTES) // MIB
     low = min(max(-(-peak // MIB), 1), ceiling)
-    found = search(lambda mib: not ending_of(plan, attempt(mib)[1]).error, low, ceiling, budget)
+    found = search(lambda mib: not end_of_replay(plan, attempt(mib)[1]).error, low, ceiling, budget)
     if not found:
-        return Fit(str(spec), error=ending_of(plan, attempt(ceiling)[1]).error)
+        return Fit(str(spec), error=end_of_replay(plan, attempt(ceiling)[1]).error)
 
     sized, outcomes = attempt(found.smallest)
     # Managed memory takes no room that it must have, but the card should hold it to avoid paging.

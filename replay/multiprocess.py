@@ -15,13 +15,13 @@ import numpy as np
 from allotrace.analysis import Finding
 from allotrace.analysis.findings.suppressions import Policy
 from allotrace.errors import UserError
-from allotrace.multiprocess.executor import Failed, Task, default_jobs, spread
-from allotrace.multiprocess.merge_findings import Seen, merge, who
-from allotrace.multiprocess.process_summary import Sighting, Steps, sightings_of
+from allotrace.multiprocess.executor import Failed, Task, default_jobs, run_tasks
+from allotrace.multiprocess.merge_findings import ProcessOccurrence, merge, who
+from allotrace.multiprocess.process_summary import Occurrence, Steps, occurrences_of
 from allotrace.replay import Replayer, parse_spec
 from allotrace.replay.fit import Fit, fit, resized
 from allotrace.replay.recorded_allocator import recorded_spec
-from allotrace.replay.replayer import UNKNOWN_SEQUEL
+from allotrace.replay.replayer import LATER_NEEDS_UNKNOWN
 from allotrace.replay.result import Result
 from allotrace.trace.arrow.reader import Progress
 from allotrace.trace.builder import TraceBuilder
@@ -63,7 +63,7 @@ class RunResult(Result):
         return super().to_json() | {"processes": self.processes}
 
 
-class Tenancy(NamedTuple):
+class CardStay(NamedTuple):
     """A process's stay on its fullest device."""
 
     card: str  # the UUID; empty when unknown
@@ -76,8 +76,8 @@ class Part(Generic[T]):
     """One process's answer under one allocator."""
 
     answer: T
-    sightings: list[Sighting]
-    tenancy: Tenancy | None  # None when it has no block that an allocator could serve
+    occurrences: list[Occurrence]
+    card_stay: CardStay | None  # None when it has no block that an allocator could serve
     notices: list[str] = field(default_factory=list)
 
 
@@ -89,7 +89,7 @@ def fit_notices(replayer: Replayer) -> list[str]:
     if replayer.plan.requests["may_fail"].any():
         notices.append("These sizes also hold the requests that failed in the recording and that it never got over.")
     notices += replayer.analysis.losses
-    return notices + [UNKNOWN_SEQUEL] * bool(replayer.plan.ends_in_failure)
+    return notices + [LATER_NEEDS_UNKNOWN] * bool(replayer.plan.ends_in_failure)
 
 
 @contextmanager
@@ -105,11 +105,11 @@ def _turn_on_gpu(settings: Settings) -> Iterator[None]:
 
 
 def _part(answer: T, findings: list[Finding], replayer: Replayer) -> Part[T]:
-    analysis, tenancy = replayer.analysis, None
+    analysis, card_stay = replayer.analysis, None
     if replayer.plan.devices:
         device = analysis.trace.meta.device(analysis.accounts.fullest)
-        tenancy = Tenancy(device.uuid, device.total_bytes, Steps.of(analysis.trace, analysis.accounts.live()))
-    return Part(answer, sightings_of(analysis, findings), tenancy)
+        card_stay = CardStay(device.uuid, device.total_bytes, Steps.of(analysis.trace, analysis.accounts.live()))
+    return Part(answer, occurrences_of(analysis, findings), card_stay)
 
 
 def _replay(trace: Trace, mr: str | None, settings: Settings) -> Part[Result]:
@@ -129,14 +129,14 @@ def _fit(trace: Trace, mr: str, settings: Settings) -> Part[Fit]:
     return replace(_part(found, found.findings, replayer), notices=fit_notices(replayer))
 
 
-def needs_sweep(run: Run, allocators: int, settings: Settings, jobs: int | None, scheduler: str | None) -> bool:
+def needs_run_replayer(run: Run, allocators: int, settings: Settings, jobs: int | None, scheduler: str | None) -> bool:
     """If not, one process does better: it reads the trace once for all the allocators."""
     if len(run.processes) > 1 or run.problems or scheduler is not None:
         return True
     return allocators > 1 and not settings.may_use_gpu and (jobs or default_jobs([run.processes[0].path])) > 1
 
 
-class Sweep:
+class RunReplayer:
     def __init__(
         self, run: Run, settings: Settings, jobs: int | None, scheduler: str | None, progress: Progress | None = None
     ) -> None:
@@ -149,7 +149,7 @@ class Sweep:
         """For each allocator, the processes that could be replayed."""
         processes = self._run.processes
         tasks = [Task(p.path, partial(work, mr=mr, settings=self._settings)) for mr in mrs for p in processes]
-        results = spread(tasks, *self._how)
+        results = run_tasks(tasks, *self._how)
         answers, found = iter(results), []
         for _ in mrs:
             pairs = [(process, next(answers)) for process in processes]
@@ -169,7 +169,7 @@ class Sweep:
         return [parts[0][1].answer if self._is_single else self._one_result(parts) for parts in each]
 
     def _one_result(self, parts: Parts[Result]) -> RunResult:
-        parts = [pair for pair in parts if pair[1].tenancy] or parts
+        parts = [pair for pair in parts if pair[1].card_stay] or parts
         everyone, results = [process.name for process, _ in parts], [part.answer for _, part in parts]
         failing = [(process, part) for process, part in parts if not part.answer.ok]
         process, worst = failing[0] if failing else max(parts, key=lambda pair: pair[1].answer.peak_reserved_bytes)
@@ -193,12 +193,12 @@ class Sweep:
 
     def _judge_sharing(self, merged: RunResult, sharers: Parts[Result]) -> None:
         """Each was replayed alone. Together, pools may give way to each other, but live bytes cannot."""
-        tenancies = [part.tenancy for _, part in sharers if part.tenancy]
-        names, room = list_names(p.name for p, _ in sharers), self._settings.device_memory or tenancies[0].total_bytes
+        card_stays = [part.card_stay for _, part in sharers if part.card_stay]
+        names, room = list_names(p.name for p, _ in sharers), self._settings.device_memory or card_stays[0].total_bytes
         merged.notices.append(f"One card serves {names}, so their peaks are added up.")
         if not room or parse_spec(merged.resolved_mr).base == "managed" or not merged.ok:
             return
-        if (live := Steps.sum([tenancy.live for tenancy in tenancies]).peak) > room:
+        if (live := Steps.sum([card_stay.live for card_stay in card_stays]).peak) > room:
             merged.error = f"{names} have {format_bytes(live)} live at once on one card of {format_bytes(room)}"
         elif merged.peak_reserved_bytes > room:
             merged.notices.append(
@@ -207,7 +207,7 @@ class Sweep:
 
     def fit(self, mrs: Sequence[str]) -> tuple[list[Fit], list[str]]:
         """For each allocator, one setting that holds every process; and the notices."""
-        each = [[pair for pair in parts if pair[1].tenancy] for parts in self._each(_fit, mrs)]
+        each = [[pair for pair in parts if pair[1].card_stay] for parts in self._each(_fit, mrs)]
         if not all(each):
             raise UserError("there is no block that an allocator could serve, so there is nothing to fit.")
         notices = list(dict.fromkeys(notice for parts in each for _, part in parts for notice in part.notices))
@@ -228,7 +228,9 @@ class Sweep:
         if all(found.ok for found in alone) and any((found.pool_bytes or 0) < size for found in alone):
             for attempt in range(ROUNDS):
                 size = size if attempt == 0 else max(steady, (size * 17 // 16 // MIB + 1) * MIB)
-                parts = [pair for pair in self._each(_fit, [str(resized(parse_spec(mr), size))])[0] if pair[1].tenancy]
+                parts = [
+                    pair for pair in self._each(_fit, [str(resized(parse_spec(mr), size))])[0] if pair[1].card_stay
+                ]
                 if all(part.answer.ok for _, part in parts):
                     break
         if failing := [(process, part) for process, part in parts if not part.answer.ok]:
@@ -247,13 +249,17 @@ class Sweep:
 
 def _merged_findings(parts: Parts[Any]) -> tuple[list[Finding], dict[int, bool]]:
     """With, by place, whether any process's try confirmed the race."""
-    seen = [Seen(process.name, str(process.path), each) for process, part in parts for each in part.sightings]
+    seen = [
+        ProcessOccurrence(process.name, str(process.path), each) for process, part in parts for each in part.occurrences
+    ]
     findings = merge(seen, [process.name for process, _ in parts])
     verdicts: defaultdict[object, bool] = defaultdict(bool)
     for _, part in parts:
         for index, confirmed in getattr(part.answer, "confirmed", {}).items():
-            verdicts[part.sightings[index].identity] |= confirmed
-    identities = {(each.sighting.finding.kind, each.sighting.finding.ops): each.sighting.identity for each in seen}
+            verdicts[part.occurrences[index].identity] |= confirmed
+    identities = {
+        (each.occurrence.finding.kind, each.occurrence.finding.ops): each.occurrence.identity for each in seen
+    }
     keys = [identities[finding.kind, finding.ops] for finding in findings]
     return findings, {index: verdicts[key] for index, key in enumerate(keys) if key in verdicts}
 
@@ -262,9 +268,9 @@ def _on_fullest_card(parts: Parts[T], size_of: Callable[[T], int]) -> tuple[int,
     """The most on one card at once, and who was there. Each holds its size from its first block to its end."""
     cards: defaultdict[object, list[tuple[Steps, tuple[Process, Part[T]]]]] = defaultdict(list)
     for process, part in parts:
-        if part.tenancy:
-            stay = Steps(part.tenancy.live.times[[0, -1]], np.array([size_of(part.answer), 0], np.int64))
-            cards[part.tenancy.card or process.path].append((stay, (process, part)))
+        if part.card_stay:
+            stay = Steps(part.card_stay.live.times[[0, -1]], np.array([size_of(part.answer), 0], np.int64))
+            cards[part.card_stay.card or process.path].append((stay, (process, part)))
     most: tuple[int, Parts[T]] = 0, []
     for stays in cards.values():
         if (total := Steps.sum([stay for stay, _ in stays])).peak > most[0]:

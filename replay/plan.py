@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
 from allotrace.analysis.access.kernel_signatures import Trust
-from allotrace.analysis.memory.failed_allocations import Failures
-from allotrace.analysis.memory.failed_allocations import Outcome as Sequel
+from allotrace.analysis.memory.failed_allocations import FailureOutcome, Failures
 from allotrace.replay.requests import REQUEST, Kind
 from allotrace.replay.selection import Selection, of_blocks
 from allotrace.replay.spec import MAX_BYTES
@@ -96,16 +95,18 @@ class Plan:
     def was_overcome(self, row: int) -> bool:
         """Whether the recorded program got over the failure at this row, by asking again or making do with less."""
         recorded = int(self.trace.events.origin[row])
-        return recorded not in self._lasting_failures or self._failures.outcome(recorded) == Sequel.RECOVERED
+        return recorded not in self._lasting_failures or self._failures.outcome(recorded) == FailureOutcome.RECOVERED
 
     @cached_property
     def ends_in_failure(self) -> bool:
         """Whether the recorded program died for want of memory, so that its later needs are unknown."""
-        return bool(self._lasting_failures) and self._failures.outcome(max(self._lasting_failures)) == Sequel.FATAL
+        return (
+            bool(self._lasting_failures) and self._failures.outcome(max(self._lasting_failures)) == FailureOutcome.FATAL
+        )
 
     @cached_property
     def _lasting_failures(self) -> set[int]:
-        return {failure.row for failure in self._failures.for_good()}
+        return {failure.row for failure in self._failures.unrecovered()}
 
     def _lay_out(self) -> None:
         """Choose the rows, and add those that stand for what the old allocator did unasked."""
@@ -264,7 +265,7 @@ class Plan:
         self.requests["size"] = np.minimum(events.size[asking_row], 2 * MAX_BYTES)
         stream = np.where(events.stream[row] == NONE, self._default_for(asking_row), events.stream[row])
         self.requests["stream"] = stream
-        self.requests["lane"] = looked_up(self._lanes(), stream, stream)
+        self.requests["handle"] = looked_up(self._handles(), stream, stream)
         self.device: NDArray[np.int16] = np.maximum(events.device[asking_row], 0)
         """For each request."""
 
@@ -273,15 +274,15 @@ class Plan:
         first = len(moved) + int((release[moved] != NONE).sum())
         self.request_of[moved], self.request_of[held] = place[: len(moved)], place[first : first + len(held)]
 
-    def _lanes(self) -> dict[int, int]:
-        lanes: dict[int, int] = {}
+    def _handles(self) -> dict[int, int]:
+        handles: dict[int, int] = {}
         last_holder: dict[tuple[int, int], int] = {}
         for stream in self.analysis.streams.values():
             key = (stream.device, stream.handle)
-            lanes[stream.id] = lanes[last_holder.pop(key)] if key in last_holder else stream.id
+            handles[stream.id] = handles[last_holder.pop(key)] if key in last_holder else stream.id
             if stream.handle and stream.destroyed != NONE:
                 last_holder[key] = stream.id
-        return lanes
+        return handles
 
     def _anchor_addresses(self) -> None:
         blocks, events, pointers = self.analysis.blocks, self.trace.events, self.trace.pointers

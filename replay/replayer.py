@@ -10,7 +10,7 @@ from allotrace.analysis.findings.suppressions import Policy
 from allotrace.errors import UserError
 from allotrace.replay import gpu
 from allotrace.replay.build_trace import assemble
-from allotrace.replay.failure import Ending, ending_of
+from allotrace.replay.failure import ReplayEnd, end_of_replay
 from allotrace.replay.models.backend import simulate
 from allotrace.replay.plan import Plan
 from allotrace.replay.recorded_allocator import recorded_room
@@ -25,7 +25,9 @@ from allotrace.units import format_bytes
 
 BACKENDS: Final = ("auto", "gpu", "model")
 
-UNKNOWN_SEQUEL: Final = "The recorded program stopped when it ran out of memory. It may have needed more after that."
+LATER_NEEDS_UNKNOWN: Final = (
+    "The recorded program stopped when it ran out of memory. It may have needed more after that."
+)
 
 
 def replay(
@@ -116,7 +118,7 @@ class Replayer:
 
         fullest = max(outcomes, key=lambda device: outcomes[device].peak_reserved_bytes, default=None)
         resolved = spec.sized(None, 0) if fullest is None else specs[fullest]
-        ending = Ending(NONE, error=refusal) if refusal else ending_of(plan, outcomes)
+        ending = ReplayEnd(NONE, error=refusal) if refusal else end_of_replay(plan, outcomes)
         replayed = assemble(plan, spec, {} if refusal else outcomes, ending.last_row, self._meta(resolved, card))
         report(0.85)
         result = Result(str(mr), str(resolved), "gpu" if card else "model", replayed, notices=notices)
@@ -125,7 +127,7 @@ class Replayer:
         if ending.failed_row != NONE:
             result.failure = self.analysis.operation("failed", plan.trace.events.origin[ending.failed_row])
         elif result.ok and plan.ends_in_failure:
-            notices.append(UNKNOWN_SEQUEL)
+            notices.append(LATER_NEEDS_UNKNOWN)
         if fullest is None:
             notices.append("The trace has no block that another allocator could serve.")
         else:
@@ -181,7 +183,7 @@ class Replayer:
             meta, source="replay", deep=False, devices=list(devices.values()), pools=pools, settings=settings
         )
 
-    def _findings(self, replayed: Trace, ending: Ending) -> list[Finding]:
+    def _findings(self, replayed: Trace, ending: ReplayEnd) -> list[Finding]:
         """The checker's verdict on the replay, in terms of the recording."""
         checked = Analysis(replayed)
         origin, recorded = replayed.events.origin, self.analysis.blocks

@@ -24,7 +24,7 @@ REQUEST: Final = np.dtype(
         ("kind", "u1"),
         ("may_fail", "?"),  # it failed in the recording, so nothing depends on it
         ("stream", "i4"),
-        ("lane", "i4"),  # equal for streams that had the same handle, one after the other
+        ("handle", "i4"),  # equal for streams that had the same CUDA handle, one after the other
         ("partner", "i4"),  # for a RELEASE or DROP, the request that it undoes
         ("size", "u8"),
     ]

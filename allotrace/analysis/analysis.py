@@ -8,17 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.access.accesses import ACCESS, find_accesses
-from allotrace.analysis.access.copy_ranges import Ranges
-from allotrace.analysis.access.first_writes import Touches
+from allotrace.analysis.access.copy_ranges import CopyRanges
+from allotrace.analysis.access.first_writes import FirstWrites
 from allotrace.analysis.access.happens_before import Order
-from allotrace.analysis.access.indirect_pointers import Uploads
+from allotrace.analysis.access.indirect_pointers import IndirectPointers
 from allotrace.analysis.access.kernel_arguments import Arguments, factorize
-from allotrace.analysis.access.observed_writes import Observations
+from allotrace.analysis.access.observed_writes import ObservedWrites
 from allotrace.analysis.describe import describe_block, describe_event
 from allotrace.analysis.findings.finding import Finding, Operation, Severity
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.call_sites import Sites
-from allotrace.analysis.model.opaque_blocks import Ownership
+from allotrace.analysis.model.opaque_blocks import OpaqueBlocks
 from allotrace.analysis.model.streams import Streams
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE, STICKY_RESULTS
@@ -48,28 +48,33 @@ class Analysis:
         return Sites(self.trace.stacks)
 
     @cached_property
-    def ownership(self) -> Ownership:
-        return Ownership(self.trace, self.blocks, self.sites)
+    def ownership(self) -> OpaqueBlocks:
+        return OpaqueBlocks(self.trace, self.blocks, self.sites)
 
     @cached_property
-    def ranges(self) -> Ranges:
-        return Ranges(self.trace, self.blocks)
+    def ranges(self) -> CopyRanges:
+        return CopyRanges(self.trace, self.blocks)
 
     @cached_property
     def arguments(self) -> Arguments:
         return Arguments(self.trace, self.blocks)
 
     @cached_property
-    def uploads(self) -> Uploads:
-        return Uploads(self.trace, self.blocks, self.ranges, self.arguments, self.ownership.is_opaque)
+    def uploads(self) -> IndirectPointers:
+        return IndirectPointers(self.trace, self.blocks, self.ranges, self.arguments, self.ownership.is_opaque)
 
     @cached_property
-    def observations(self) -> Observations:
-        return Observations(self.trace, self.blocks, self.arguments)
+    def observations(self) -> ObservedWrites:
+        return ObservedWrites(self.trace, self.blocks, self.arguments)
 
     @cached_property
-    def touches(self) -> Touches:
-        return Touches(self)
+    def first_writes(self) -> FirstWrites:
+        return FirstWrites(self)
+
+    @property
+    def touches(self) -> FirstWrites:
+        """The released name of `first_writes`."""
+        return self.first_writes
 
     @cached_property
     def accesses(self) -> NDArray[np.void]:

@@ -10,7 +10,7 @@ import typer
 from allotrace.errors import TraceError
 
 if TYPE_CHECKING:
-    from allotrace.multiprocess.run_summary import WholeRun
+    from allotrace.multiprocess.run_summary import RunSummary
     from allotrace.trace.discovery import Process, Run
     from allotrace.trace.trace import Trace
 
@@ -47,7 +47,7 @@ def work_on(
 ) -> "tuple[list[tuple[Process, T]], list[str]]":
     """Each process that could be read, with its result; and why the others could not. Raises if none could."""
     from allotrace.cli._progress import progress_bar
-    from allotrace.multiprocess.executor import Failed, Task, spread
+    from allotrace.multiprocess.executor import Failed, Task, run_tasks
     from allotrace.trace.loading import load_trace
 
     if is_single(run) and scheduler is None:
@@ -55,7 +55,7 @@ def work_on(
         with progress_bar(f"Reading {process.path.name}") as progress:
             return [(process, work(load_trace(process.path, progress)))], []
     with progress_bar(f"Reading {len(run.processes):,} traces") as progress:
-        results = spread([Task(process.path, work) for process in run.processes], jobs, scheduler, progress)
+        results = run_tasks([Task(process.path, work) for process in run.processes], jobs, scheduler, progress)
     reasons = [result.reason for result in results if isinstance(result, Failed)]
     if len(reasons) == len(results):
         raise TraceError(reasons[0])
@@ -63,17 +63,17 @@ def work_on(
     return done, run.problems + reasons
 
 
-def digest_run(
+def summarize_run(
     run: "Run", jobs: int | None, scheduler: str | None, *, summary: bool = False, findings: bool = False
-) -> "WholeRun":
+) -> "RunSummary":
     from dataclasses import replace
     from functools import partial
 
-    from allotrace.multiprocess.process_summary import digest_trace
-    from allotrace.multiprocess.run_summary import WholeRun
+    from allotrace.multiprocess.process_summary import summarize_trace
+    from allotrace.multiprocess.run_summary import RunSummary
 
-    done, problems = work_on(run, partial(digest_trace, summary=summary, findings=findings), jobs, scheduler)
-    return WholeRun([replace(digest, name=process.name) for process, digest in done], problems)
+    done, problems = work_on(run, partial(summarize_trace, summary=summary, findings=findings), jobs, scheduler)
+    return RunSummary([replace(digest, name=process.name) for process, digest in done], problems)
 
 
 def mention_others(path: Path, command: str) -> None:

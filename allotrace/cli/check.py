@@ -11,9 +11,9 @@ from allotrace.cli._runs import (
     JobsOption,
     SchedulerOption,
     SuppressionsOption,
-    digest_run,
     is_single,
     mention_others,
+    summarize_run,
     work_on,
 )
 from allotrace.errors import UserError
@@ -43,7 +43,7 @@ def check(
     if is_single(run):
         [(_, (findings, limits))], problems = work_on(run, findings_and_limits, jobs, scheduler)
     else:
-        whole = digest_run(run, jobs, scheduler, findings=True)
+        whole = summarize_run(run, jobs, scheduler, findings=True)
         findings, limits, problems = run_findings(whole), whole.limits, whole.problems
     findings, suppressed = policy.apply(findings)
     if json:

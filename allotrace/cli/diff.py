@@ -15,7 +15,7 @@ from allotrace.cli._runs import (
     JobsOption,
     SchedulerOption,
     SuppressionsOption,
-    digest_run,
+    summarize_run,
 )
 from allotrace.errors import UserError
 
@@ -49,7 +49,7 @@ def diff(
     from allotrace.trace.discovery import find_run
 
     allowance, policy = _allowance(max_growth), load_policy(suppressions or (), fail_on)
-    old, new = (digest_run(run, jobs, scheduler, findings=True) for run in [find_run(before), find_run(after)])
+    old, new = (summarize_run(run, jobs, scheduler, findings=True) for run in [find_run(before), find_run(after)])
     found = difference(old, new, *(policy.apply(run_findings(run))[0] for run in (old, new)))
     growth = found.after - found.before
     too_much = allowance is not None and growth > allowance(found.before)

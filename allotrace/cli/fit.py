@@ -26,7 +26,7 @@ def fit(
     from allotrace.cli._progress import progress_bar
     from allotrace.replay import fit as fitting
     from allotrace.replay import parse_spec
-    from allotrace.replay.multiprocess import Settings, Sweep, fit_notices, needs_sweep
+    from allotrace.replay.multiprocess import RunReplayer, Settings, fit_notices, needs_run_replayer
     from allotrace.replay.report import render_fits
     from allotrace.terminal import console, print_json, printable
     from allotrace.trace.discovery import find_run
@@ -35,8 +35,8 @@ def fit(
     specs = [parse_spec(text) for text in mr or fitting.CANDIDATES]
     settings, run = Settings(backend, load_policy()), find_run(path)
     with progress_bar("Fitting") as progress:
-        sweep = Sweep(run, settings, jobs, scheduler, progress)
-        if needs_sweep(run, len(specs), settings, jobs, scheduler):
+        sweep = RunReplayer(run, settings, jobs, scheduler, progress)
+        if needs_run_replayer(run, len(specs), settings, jobs, scheduler):
             fits, notices = sweep.fit([str(spec) for spec in specs])
         else:
             replayer = settings.replayer(load_trace(run.processes[0].path))

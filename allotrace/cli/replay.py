@@ -47,7 +47,7 @@ def replay(
     from allotrace.analysis.findings.suppressions import load_policy
     from allotrace.cli._progress import progress_bar
     from allotrace.replay import parse_spec
-    from allotrace.replay.multiprocess import Settings, Sweep, needs_sweep
+    from allotrace.replay.multiprocess import RunReplayer, Settings, needs_run_replayer
     from allotrace.replay.report import render_results
     from allotrace.terminal import console, print_json
     from allotrace.trace.discovery import find_run
@@ -62,8 +62,8 @@ def replay(
         raise UserError("-o saves the replay of one trace, made here. Name one trace, and leave out --scheduler.")
     settings = Settings(backend, policy, size, oversubscribe, confirm)
     with progress_bar("Replaying") as progress:
-        sweep = Sweep(run, settings, jobs, scheduler, progress)
-        if not output and needs_sweep(run, len(outputs), settings, jobs, scheduler):
+        sweep = RunReplayer(run, settings, jobs, scheduler, progress)
+        if not output and needs_run_replayer(run, len(outputs), settings, jobs, scheduler):
             results = sweep.replay(mr or [])
         else:
             results = _replay_here(run.processes[0].path, mr, outputs, settings, progress)

@@ -7,7 +7,7 @@ import typer
 
 from allotrace.cli._options import TraceArgument
 from allotrace.cli._output import ForceOption, check_output, say_written, writing
-from allotrace.cli._runs import JobsOption, SchedulerOption, SuppressionsOption, digest_run, mention_others
+from allotrace.cli._runs import JobsOption, SchedulerOption, SuppressionsOption, mention_others, summarize_run
 
 
 def report(
@@ -26,7 +26,7 @@ def report(
 
     policy, run = load_policy(suppressions or ()), find_run(path)
     check_output(output, [process.path for process in run.processes], force or is_page(output))
-    whole = digest_run(run, jobs, scheduler, findings=True)
+    whole = summarize_run(run, jobs, scheduler, findings=True)
     page = render_page(whole, *policy.apply(run_findings(whole)))
     with writing(output) as file:
         file.write(page.encode())

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from allotrace.cli._options import JsonOption, TraceArgument
-from allotrace.cli._runs import JobsOption, SchedulerOption, digest_run, is_single, mention_others, work_on
+from allotrace.cli._runs import JobsOption, SchedulerOption, is_single, mention_others, summarize_run, work_on
 
 
 def summary(
@@ -25,13 +25,13 @@ def summary(
 
     run, out = find_run(path), console()
     if json:
-        whole = digest_run(run, jobs, scheduler, summary=True)
-        print_json(whole.digests[0].summary if is_single(run) else whole.to_json())
+        whole = summarize_run(run, jobs, scheduler, summary=True)
+        print_json(whole.summaries[0].summary if is_single(run) else whole.to_json())
     elif is_single(run):
         width = out.width if out.is_terminal else 100
         work = partial(summarize, top=top, width=width, ascii_only=out.options.ascii_only)
         [(_, text)], _ = work_on(run, work, jobs, scheduler)
         out.print(text)
     else:
-        out.print(render_run(digest_run(run, jobs, scheduler), top))
+        out.print(render_run(summarize_run(run, jobs, scheduler), top))
     mention_others(path, "summary")

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 from allotrace.analysis.findings.finding import Finding
 from allotrace.analysis.model.call_sites import users_frames
 from allotrace.multiprocess.process_summary import Holder, Site
-from allotrace.multiprocess.run_summary import WholeRun
+from allotrace.multiprocess.run_summary import RunSummary
 from allotrace.trace.stacks import Frame
 
 
@@ -28,10 +28,10 @@ class _Sites:
     sites: dict[Frame, Site]
 
     @classmethod
-    def of(cls, run: WholeRun) -> Self:
-        digests = [digest for card in run.cards[:1] for digest in run.digests if digest.name in card.users]
-        holders = [holder for digest in digests for holder in digest.holders["site"]]
-        return cls(holders, {frame: site for digest in reversed(digests) for frame, site in digest.sites.items()})
+    def of(cls, run: RunSummary) -> Self:
+        summaries = [digest for card in run.cards[:1] for digest in run.summaries if digest.name in card.users]
+        holders = [holder for digest in summaries for holder in digest.holders["site"]]
+        return cls(holders, {frame: site for digest in reversed(summaries) for frame, site in digest.sites.items()})
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Difference:
         }
 
 
-def difference(before: WholeRun, after: WholeRun, had: Sequence[Finding], has: Sequence[Finding]) -> Difference:
+def difference(before: RunSummary, after: RunSummary, had: Sequence[Finding], has: Sequence[Finding]) -> Difference:
     """`had` and `has` are the two runs' findings. Sites are those of the processes on each run's fullest card."""
     fixed, new, unchanged = list(had), list(has), []
     for identity in (_at_the_same_lines, _in_the_same_functions):

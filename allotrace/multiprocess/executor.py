@@ -46,7 +46,7 @@ class Task(Generic[T]):
             return Failed(f"{self.path} could not be analysed: {error!r}. Name it alone to see the traceback.")
 
 
-def spread(
+def run_tasks(
     tasks: Sequence[Task[T]], jobs: int | None = None, scheduler: str | None = None, progress: Progress | None = None
 ) -> list[T | Failed]:
     """The results, in the order of the tasks. One task's failure, or its process's death, does not lose the rest."""

@@ -9,8 +9,8 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.findings.oom_advice import SHARE_THE_CARD
 from allotrace.analysis.memory.oom_diagnosis import Cause
-from allotrace.multiprocess.process_summary import Digest, Sighting
-from allotrace.multiprocess.run_summary import WholeRun
+from allotrace.multiprocess.process_summary import Occurrence, ProcessSummary
+from allotrace.multiprocess.run_summary import RunSummary
 from allotrace.trace.discovery import list_names
 from allotrace.trace.trace import Trace
 from allotrace.units import format_bytes
@@ -30,10 +30,10 @@ class RunFinding(Finding):
         return super().to_json() | {"processes": list(self.processes), "trace": self.trace}
 
 
-class Seen(NamedTuple):
+class ProcessOccurrence(NamedTuple):
     name: str
     trace: str
-    sighting: Sighting
+    occurrence: Occurrence
 
 
 def findings_and_limits(trace: Trace) -> tuple[list[Finding], list[str]]:
@@ -42,25 +42,25 @@ def findings_and_limits(trace: Trace) -> tuple[list[Finding], list[str]]:
     return analysis.findings, analysis.limits
 
 
-def run_findings(run: WholeRun) -> list[Finding]:
+def run_findings(run: RunSummary) -> list[Finding]:
     """Most severe first, and then in the order that they happened: the first to fail often takes the rest with it."""
     seen = [
-        Seen(digest.name, str(digest.path), _with_neighbours(sighting, digest, run))
-        for digest in run.digests
-        for sighting in digest.sightings
+        ProcessOccurrence(digest.name, str(digest.path), _with_neighbours(occurrence, digest, run))
+        for digest in run.summaries
+        for occurrence in digest.occurrences
     ]
-    if len(run.digests) == 1 and not run.problems:
-        return [each.sighting.finding for each in seen]
-    return merge(seen, [digest.name for digest in run.digests], run)
+    if len(run.summaries) == 1 and not run.problems:
+        return [each.occurrence.finding for each in seen]
+    return merge(seen, [digest.name for digest in run.summaries], run)
 
 
-def merge(seen: list[Seen], everyone: list[str], run: WholeRun | None = None) -> list[Finding]:
-    def order(each: Seen) -> tuple[int, int]:
-        return list(Severity).index(each.sighting.finding.severity), each.sighting.time
+def merge(seen: list[ProcessOccurrence], everyone: list[str], run: RunSummary | None = None) -> list[Finding]:
+    def order(each: ProcessOccurrence) -> tuple[int, int]:
+        return list(Severity).index(each.occurrence.finding.severity), each.occurrence.time
 
-    groups: defaultdict[object, list[Seen]] = defaultdict(list)
+    groups: defaultdict[object, list[ProcessOccurrence]] = defaultdict(list)
     for each in sorted(seen, key=order):
-        groups[each.sighting.identity].append(each)
+        groups[each.occurrence.identity].append(each)
     return [_merged(group, everyone, run) for group in groups.values()]
 
 
@@ -76,14 +76,14 @@ def who(names: list[str], everyone: list[str]) -> str:
     return f"in {len(names):,} of {len(everyone):,} processes: {listed}"
 
 
-def _merged(group: list[Seen], everyone: list[str], run: WholeRun | None) -> RunFinding:
+def _merged(group: list[ProcessOccurrence], everyone: list[str], run: RunSummary | None) -> RunFinding:
     first, counts = group[0], Counter[str]()
     for each in group:
-        counts[each.name] += each.sighting.finding.count
+        counts[each.name] += each.occurrence.finding.count
     names = [name for name in everyone if name in counts]
     lines = [who(names, everyone) + (f"; shown for {first.name}, where it came first" if len(names) > 1 else "")]
-    finding = first.sighting.finding
-    ranges = list(dict.fromkeys(each.sighting.during[:100] for each in group if each.sighting.during))
+    finding = first.occurrence.finding
+    ranges = list(dict.fromkeys(each.occurrence.during[:100] for each in group if each.occurrence.during))
     if ranges and (len(ranges) > 1 or ranges[0] not in finding.ops[0].description):
         lines.append(f"during {', '.join(ranges[:3])}" + (f" and {len(ranges) - 3:,} more" if len(ranges) > 3 else ""))
     (busiest, most), *others = counts.most_common()
@@ -96,40 +96,41 @@ def _merged(group: list[Seen], everyone: list[str], run: WholeRun | None) -> Run
     return RunFinding(**parts, processes=tuple(names), trace=first.trace)
 
 
-def _unusual_peaks(run: WholeRun, names: list[str]) -> list[str]:
+def _unusual_peaks(run: RunSummary, names: list[str]) -> list[str]:
     lines = []
-    for digest in sorted(run.digests, key=lambda digest: -digest.totals.peak_live_bytes):
-        if digest.name in names and "peak" in run.standouts.get(digest.name, ""):
+    for digest in sorted(run.summaries, key=lambda digest: -digest.totals.peak_live_bytes):
+        if digest.name in names and "peak" in run.outliers.get(digest.name, ""):
             peak, usual = format_bytes(digest.totals.peak_live_bytes), format_bytes(run.usual_peak(digest) or 0)
             lines.append(f"{digest.name} stands out: its peak is {peak} live, and the others' median is {usual}")
     return lines[:3]
 
 
-def _with_neighbours(sighting: Sighting, digest: Digest, run: WholeRun) -> Sighting:
+def _with_neighbours(occurrence: Occurrence, digest: ProcessSummary, run: RunSummary) -> Occurrence:
     """One trace can only guess at what others held of its card. The run's traces tell."""
-    if not (crowding := sighting.crowding):
-        return sighting
+    if not (contention := occurrence.contention):
+        return occurrence
     held = {
         other.name: size
-        for other in run.digests
+        for other in run.summaries
         if other is not digest
-        and (size := sum(use.resident.at(sighting.time) for use in other.cards if use.device.uuid == crowding.card)) > 0
+        and (size := sum(use.resident.at(occurrence.time) for use in other.cards if use.device.uuid == contention.card))
+        > 0
     }
     if not held:
-        return sighting
-    finding, total = sighting.finding, sum(held.values())
+        return occurrence
+    finding, total = occurrence.finding, sum(held.values())
     largest = sorted(held, key=lambda name: -held[name])
     shares = ", ".join(f"{name} {format_bytes(held[name])}" for name in largest[:3])
     shares += f" and {len(held) - 3:,} more" if len(held) > 3 else ""
     finding = replace(finding, details=(*finding.details, f"held on this card by the run's other processes: {shares}"))
-    waste = crowding.scales.waste
-    guessed, known = waste[Cause.OTHER_PROCESS], min(total, crowding.unexplained or total)
-    cause = replace(crowding.scales, waste=waste | {Cause.OTHER_PROCESS: max(guessed, known)}).cause
+    waste = contention.weights.waste
+    guessed, known = waste[Cause.OTHER_PROCESS], min(total, contention.unexplained or total)
+    cause = replace(contention.weights, waste=waste | {Cause.OTHER_PROCESS: max(guessed, known)}).cause
     if cause != Cause.OTHER_PROCESS or (finding.cause == cause and known * 2 < guessed):
-        return sighting._replace(finding=finding)
+        return occurrence._replace(finding=finding)
     holders = largest[0] if len(held) == 1 else f"{len(held):,} other processes of this run"
     message = (
         f"{finding.message.partition(' failed: ')[0]} failed: {format_bytes(total)} of the card is held by {holders}"
     )
     finding = replace(finding, cause=cause.value, message=message, fix=SHARE_THE_CARD, ops=finding.ops[:1], blocks=())
-    return sighting._replace(finding=finding, sites=sighting.sites[:1])
+    return occurrence._replace(finding=finding, sites=occurrence.sites[:1])

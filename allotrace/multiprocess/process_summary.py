@@ -11,9 +11,9 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding
 from allotrace.analysis.memory.accounting import HOST
 from allotrace.analysis.memory.failed_allocations import Failures
-from allotrace.analysis.memory.oom_diagnosis import Cause, Scales, Shortage
+from allotrace.analysis.memory.oom_diagnosis import Cause, CauseWeights, OomDiagnosis
 from allotrace.analysis.memory.step_curve import Curve
-from allotrace.analysis.memory.summary import Chart, Overview, Totals
+from allotrace.analysis.memory.summary import Chart, MemorySummary, Totals
 from allotrace.trace.metadata import Device, Meta
 from allotrace.trace.schema import NONE, Memory
 from allotrace.trace.stacks import Frame, Stack
@@ -79,22 +79,22 @@ class Holder(NamedTuple):
     frame: Frame | None = None
 
 
-class Crowding(NamedTuple):
+class CardContention(NamedTuple):
     """A request that CUDA refused, so that other processes on the card may be to blame."""
 
     card: str  # its UUID
-    scales: Scales
+    weights: CauseWeights
     unexplained: int  # the most that others can have held; 0 when unknown
 
 
-class Sighting(NamedTuple):
+class Occurrence(NamedTuple):
     """A finding in one process."""
 
     finding: Finding
     sites: tuple[Stack, ...]  # of its first two operations, which are the bug
     time: int
     during: str  # the marked range of its first operation
-    crowding: Crowding | None
+    contention: CardContention | None
 
     @property
     def identity(self) -> object:
@@ -103,7 +103,7 @@ class Sighting(NamedTuple):
 
 
 @dataclass
-class Digest:
+class ProcessSummary:
     path: Path
     meta: Meta
     totals: Totals
@@ -115,12 +115,12 @@ class Digest:
     chart: Chart | None
     name: str = ""
     summary: dict[str, Any] = field(default_factory=dict)  # what `summary --json` prints
-    sightings: list[Sighting] = field(default_factory=list)
+    occurrences: list[Occurrence] = field(default_factory=list)
     limits: list[str] = field(default_factory=list)
 
 
-def digest_of(analysis: Analysis, *, summary: bool = False, findings: bool = False) -> Digest:
-    trace, accounts, overview = analysis.trace, analysis.accounts, Overview(analysis)
+def summarize_process(analysis: Analysis, *, summary: bool = False, findings: bool = False) -> ProcessSummary:
+    trace, accounts, overview = analysis.trace, analysis.accounts, MemorySummary(analysis)
 
     def frame(block: int) -> Frame | None:
         return analysis.sites.frame(int(analysis.events.stack[analysis.blocks.alloc[block]]))
@@ -133,16 +133,16 @@ def digest_of(analysis: Analysis, *, summary: bool = False, findings: bool = Fal
     lacks_slabs = any(pool.peak_reserved is None and pool.device != HOST for pool in overview.pools)
     figures = overview.totals, accounts.reserved().peak, lacks_slabs, cards, holders, _sites(analysis)
     chart = overview.chart(CHART_COLUMNS)
-    digest = Digest(trace.path or Path(), trace.meta, *figures, chart)
+    digest = ProcessSummary(trace.path or Path(), trace.meta, *figures, chart)
     if summary:
         digest.summary = overview.to_json()
     if findings:
-        digest.sightings, digest.limits = sightings_of(analysis, analysis.findings), analysis.limits
+        digest.occurrences, digest.limits = occurrences_of(analysis, analysis.findings), analysis.limits
     return digest
 
 
-def digest_trace(trace: Trace, *, summary: bool = False, findings: bool = False) -> Digest:
-    return digest_of(Analysis(trace), summary=summary, findings=findings)
+def summarize_trace(trace: Trace, *, summary: bool = False, findings: bool = False) -> ProcessSummary:
+    return summarize_process(Analysis(trace), summary=summary, findings=findings)
 
 
 def _sites(analysis: Analysis) -> dict[Frame, Site]:
@@ -164,21 +164,21 @@ def _card_use(analysis: Analysis, device: int) -> CardUse:
     return CardUse(trace.meta.device(device), Steps.of(trace, live), reserved, resident, live.final)
 
 
-def sightings_of(analysis: Analysis, findings: list[Finding]) -> list[Sighting]:
+def occurrences_of(analysis: Analysis, findings: list[Finding]) -> list[Occurrence]:
     events, meta, marks = analysis.events, analysis.trace.meta, analysis.accounts.marks
-    shortages = {finding.ops[0].event for finding in findings if finding.kind == "out-of-memory" and finding.ops}
-    crowdings = {}
-    for failure in Failures(analysis).for_good() if shortages else ():
-        if failure.row in shortages and (shortage := Shortage(analysis, failure)).device != HOST:
-            uuid = meta.device(shortage.device).uuid
-            if uuid and Cause.OTHER_PROCESS in shortage.waste and not (shortage.exceeds_card or shortage.is_managed):
-                crowdings[failure.row] = Crowding(uuid, shortage.scales, shortage.unexplained)
+    oom_rows = {finding.ops[0].event for finding in findings if finding.kind == "out-of-memory" and finding.ops}
+    contentions = {}
+    for failure in Failures(analysis).unrecovered() if oom_rows else ():
+        if failure.row in oom_rows and (diagnosis := OomDiagnosis(analysis, failure)).device != HOST:
+            uuid = meta.device(diagnosis.device).uuid
+            if uuid and Cause.OTHER_PROCESS in diagnosis.waste and not (diagnosis.exceeds_card or diagnosis.is_managed):
+                contentions[failure.row] = CardContention(uuid, diagnosis.weights, diagnosis.unexplained)
     found = []
     for finding in findings:
         rows = np.array([op.event for op in finding.ops[:2]], np.int64)
         sites = tuple(analysis.sites.key(stack) for stack in events.stack[rows].tolist())
         time = meta.started + int(events.time[rows].max(initial=0) if finding.kind != "leak" else events.time[-1])
         during = "".join(marks.name(mark) for mark in marks.around(rows[:1]).tolist() if mark != NONE)
-        crowding = crowdings.get(int(rows[0])) if finding.kind == "out-of-memory" and len(rows) else None
-        found.append(Sighting(finding, sites, time, during, crowding))
+        contention = contentions.get(int(rows[0])) if finding.kind == "out-of-memory" and len(rows) else None
+        found.append(Occurrence(finding, sites, time, during, contention))
     return found

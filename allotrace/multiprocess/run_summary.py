@@ -7,7 +7,7 @@ from statistics import median_low
 from typing import Any, Final, NamedTuple
 
 from allotrace.analysis.memory.summary import Totals
-from allotrace.multiprocess.process_summary import CardUse, Digest, Holder, Steps
+from allotrace.multiprocess.process_summary import CardUse, Holder, ProcessSummary, Steps
 from allotrace.trace.discovery import list_names
 from allotrace.trace.metadata import Device
 from allotrace.units import MIB
@@ -34,17 +34,17 @@ class Compared(NamedTuple):
     usual: int  # the median of what the same site or range held at the other processes' own peaks
 
 
-class WholeRun:
-    def __init__(self, digests: list[Digest], problems: list[str] | None = None) -> None:
-        self.digests = digests
+class RunSummary:
+    def __init__(self, summaries: list[ProcessSummary], problems: list[str] | None = None) -> None:
+        self.summaries = summaries
         self.problems = problems or []
         """Why some of the run's traces are not among the digests."""
 
     @cached_property
     def cards(self) -> list[Card]:
         """The fullest first. Processes that share one are added up by the clock."""
-        users: defaultdict[object, list[tuple[Digest, CardUse]]] = defaultdict(list)
-        for digest in self.digests:
+        users: defaultdict[object, list[tuple[ProcessSummary, CardUse]]] = defaultdict(list)
+        for digest in self.summaries:
             for use in digest.cards:
                 # An index alone says nothing: each process may have its own CUDA_VISIBLE_DEVICES.
                 users[use.device.uuid or (digest.path, use.device.index)].append((digest, use))
@@ -64,7 +64,7 @@ class WholeRun:
 
     @cached_property
     def totals(self) -> Totals:
-        parts = [digest.totals for digest in self.digests]
+        parts = [digest.totals for digest in self.summaries]
         return Totals(
             sum(part.events for part in parts),
             sum(part.allocations for part in parts),
@@ -75,24 +75,26 @@ class WholeRun:
         )
 
     @cached_property
-    def _workers(self) -> list[Digest]:
+    def _workers(self) -> list[ProcessSummary]:
         """A launcher or a data loader, which holds no device memory, is not one to compare with."""
-        return [digest for digest in self.digests if digest.totals.peak_live_bytes or digest.totals.failed_allocations]
+        return [
+            digest for digest in self.summaries if digest.totals.peak_live_bytes or digest.totals.failed_allocations
+        ]
 
     @cached_property
-    def fullest(self) -> Digest:
-        return max(self.digests, key=lambda digest: digest.totals.peak_live_bytes)
+    def fullest(self) -> ProcessSummary:
+        return max(self.summaries, key=lambda digest: digest.totals.peak_live_bytes)
 
-    def usual_peak(self, digest: Digest) -> int | None:
+    def usual_peak(self, digest: ProcessSummary) -> int | None:
         """The median peak of the other processes."""
         peaks = [other.totals.peak_live_bytes for other in self._workers if other is not digest]
         return median_low(peaks) if peaks else None
 
     @cached_property
-    def standouts(self) -> dict[str, str]:
+    def outliers(self) -> dict[str, str]:
         """The names of the processes that differ from most, and how."""
         failed = [digest.name for digest in self._workers if digest.totals.failed_allocations]
-        killed = [digest.name for digest in self.digests if not digest.totals.complete]
+        killed = [digest.name for digest in self.summaries if not digest.totals.complete]
         ways: defaultdict[str, list[str]] = defaultdict(list)
         for digest in self._workers:
             peak, usual = digest.totals.peak_live_bytes, self.usual_peak(digest)
@@ -104,12 +106,12 @@ class WholeRun:
         if len(ways) * 2 > len(self._workers):
             # They all differ, so only the highest is worth pointing at.
             ways = defaultdict(list, {name: how for name, how in ways.items() if name == self.fullest.name})
-        for names, among, how in ((failed, self._workers, "a request failed"), (killed, self.digests, "incomplete")):
+        for names, among, how in ((failed, self._workers, "a request failed"), (killed, self.summaries, "incomplete")):
             for name in names if len(names) * 2 <= len(among) else ():
                 ways[name].append(how)
         return {name: ", ".join(how) for name, how in ways.items()}
 
-    def compared(self, digest: Digest, key: str, most: int) -> list[Compared]:
+    def compared(self, digest: ProcessSummary, key: str, most: int) -> list[Compared]:
         """The process's largest holders at its peak, by site, library or mark."""
         others = [{h.name: h.bytes for h in other.holders[key]} for other in self._workers if other is not digest]
         return [
@@ -124,19 +126,19 @@ class WholeRun:
             for sentence in dict.fromkeys(sentences):
                 about[sentence].append(name)
         return [
-            sentence if len(names) == len(self.digests) else f"{list_names(names)}: {sentence}"
+            sentence if len(names) == len(self.summaries) else f"{list_names(names)}: {sentence}"
             for sentence, names in about.items()
         ]
 
     @cached_property
     def limits(self) -> list[str]:
         lost = [f"Left out: {problem}" for problem in self.problems]
-        return self.sentences({digest.name: digest.limits for digest in self.digests}) + lost
+        return self.sentences({digest.name: digest.limits for digest in self.summaries}) + lost
 
     def to_json(self) -> dict[str, Any]:
-        def process(digest: Digest) -> dict[str, Any]:
+        def process(digest: ProcessSummary) -> dict[str, Any]:
             who = {"name": digest.name, "trace": str(digest.path), "host": digest.meta.host, "pid": digest.meta.pid}
-            return who | {"stands_out": self.standouts.get(digest.name)} | digest.summary
+            return who | {"stands_out": self.outliers.get(digest.name)} | digest.summary
 
         def card(card: Card) -> dict[str, Any]:
             return {
@@ -150,7 +152,7 @@ class WholeRun:
             }
 
         return asdict(self.totals) | {
-            "processes": [process(digest) for digest in self.digests],
+            "processes": [process(digest) for digest in self.summaries],
             "cards": [card(each) for each in self.cards],
             "unreadable": self.problems,
         }

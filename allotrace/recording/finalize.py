@@ -8,7 +8,7 @@ from pathlib import Path
 
 from allotrace.errors import TraceError
 from allotrace.trace.arrow.reader import read_meta
-from allotrace.trace.journal.reader import glance_at
+from allotrace.trace.journal.reader import read_header
 from allotrace.trace.journal.recovery import JournalFile, journals_in, recover, recover_stopped
 from allotrace.trace.metadata import Meta
 
@@ -49,7 +49,7 @@ def _traces_of(run: str, target: Path) -> dict[Path, Meta]:
 
 def finish_run(run: str, target: Path, promote_only_process: bool = False) -> list[Path]:
     """With `promote_only_process`, a run in which one process used CUDA writes `target`, whichever process that was."""
-    metas = {file: glance_at(file.path) for file in journals_in(target.parent) if file.target == target}
+    metas = {file: read_header(file.path) for file in journals_in(target.parent) if file.target == target}
     own = [file for file, meta in metas.items() if meta.launch == run.rpartition("-")[2]]
     is_alone = promote_only_process and len(own) == 1 and not _traces_of(run, target)
     # The journals of earlier runs that were killed are recovered on the way.

@@ -28,7 +28,7 @@ class Step(NamedTuple):
     switch: bool
 
 
-class Performer:
+class Executor:
     def __init__(
         self,
         device: Device,

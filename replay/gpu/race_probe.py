@@ -8,7 +8,7 @@ import ctypes
 from dataclasses import dataclass
 from typing import Final
 
-from allotrace.replay.gpu.executor import Performer, Step
+from allotrace.replay.gpu.executor import Executor, Step
 from allotrace.replay.gpu.kernels import TAG
 from allotrace.replay.gpu.steps import Action
 from allotrace.trace.schema import NONE
@@ -27,7 +27,7 @@ class Race:
     size: int
 
 
-class Prover(Performer):
+class RaceProbe(Executor):
     def watch(self, race: Race) -> None:
         self._race = race
         self._watched = (0, 0)

@@ -94,7 +94,7 @@ class Script:
         allocates = work["action"] == Action.ALLOCATE
         if spec.name == "cupy":
             # CuPy knows a stream by its handle, and the driver would recycle those differently this time.
-            work["stream"][allocates] = self.requests["lane"][work["block"][allocates]]
+            work["stream"][allocates] = self.requests["handle"][work["block"][allocates]]
         if spec.pool.library != "rmm":
             work["stream"][work["action"] == Action.RELEASE] = NONE  # their frees name no stream
         work["stream"][np.isin(work["stream"], list(plan.default_streams.values()))] = NONE

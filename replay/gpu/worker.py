@@ -11,15 +11,15 @@ import numpy as np
 
 from allotrace.replay.gpu.allocators import make_allocator, reason_for
 from allotrace.replay.gpu.driver import CudaError, Device
-from allotrace.replay.gpu.executor import Performer
-from allotrace.replay.gpu.race_probe import Prover, Race
+from allotrace.replay.gpu.executor import Executor
+from allotrace.replay.gpu.race_probe import Race, RaceProbe
 from allotrace.replay.gpu.steps import Action
 from allotrace.replay.requests import Reason
 from allotrace.replay.spec import parse_spec
 from allotrace.trace.schema import NONE
 
 
-def carry_out(folder: Path, device: Device, stamp: Callable[[int], object] | None = None) -> dict[str, Any]:
+def execute_job(folder: Path, device: Device, stamp: Callable[[int], object] | None = None) -> dict[str, Any]:
     """`stamp`, a ctypes function, marks the calls that follow with a step's number.
 
     One past the last stands for building the allocator.
@@ -46,33 +46,35 @@ def carry_out(folder: Path, device: Device, stamp: Callable[[int], object] | Non
     finally:
         mark(NONE)
     touches = np.load(folder / "touches.npy")
-    performer = (Prover if orders["race"] else Performer)(device, allocator, steps, touches, addresses, position, stamp)
-    performer.card_bytes = orders["card_bytes"]
-    if isinstance(performer, Prover):
-        performer.watch(Race(*orders["race"]))
+    executor = (RaceProbe if orders["race"] else Executor)(
+        device, allocator, steps, touches, addresses, position, stamp
+    )
+    executor.card_bytes = orders["card_bytes"]
+    if isinstance(executor, RaceProbe):
+        executor.watch(Race(*orders["race"]))
 
     cuda_pool, wants_pool, place, count = None, spec.base == "async", position.data, len(steps)
     began = perf_counter()
-    while (index := place[0] + 1) < count and not performer.is_finished():
+    while (index := place[0] + 1) < count and not executor.is_finished():
         try:
-            performer.advance(index, index + 1 if wants_pool else count)
+            executor.advance(index, index + 1 if wants_pool else count)
         except MemoryError as error:
-            step = performer.step(place[0])
+            step = executor.step(place[0])
             if step.action not in (Action.ALLOCATE, Action.HOLD):
                 raise
             reason = reason_for(error, spec, limit) if step.action == Action.ALLOCATE else Reason.CARD_FULL
-            failures.append((step.block, reason, free_bytes(allocator.limited_bytes() + performer.held_bytes)))
+            failures.append((step.block, reason, free_bytes(allocator.limited_bytes() + executor.held_bytes)))
             if not step.switch:
                 break
-        if wants_pool and (step := performer.step(index)).action == Action.ALLOCATE and addresses[step.block]:
+        if wants_pool and (step := executor.step(index)).action == Action.ALLOCATE and addresses[step.block]:
             cuda_pool, wants_pool = device.pool_of(int(addresses[step.block])), False
     mark(NONE)
     device.sync()
-    answer |= {"seconds": perf_counter() - began, "allocator_seconds": performer.allocator_ns / 1e9}
+    answer |= {"seconds": perf_counter() - began, "allocator_seconds": executor.allocator_ns / 1e9}
     if cuda_pool is not None:
         answer["peak_reserved_bytes"] = device.peak_reserve(cuda_pool)
-    if isinstance(performer, Prover):
-        answer["tag"] = performer.verdict()
+    if isinstance(executor, RaceProbe):
+        answer["tag"] = executor.verdict()
     return answer
 
 
@@ -83,7 +85,7 @@ def main() -> None:
 
         stamp = recorder().allotrace_set_origin
     try:
-        answer = carry_out(Path(), Device(), stamp)
+        answer = execute_job(Path(), Device(), stamp)
     except (CudaError, MemoryError, RuntimeError) as error:
         (stamp or int)(NONE)
         answer = {"crash": str(error).strip().partition("\n")[0] or type(error).__name__}

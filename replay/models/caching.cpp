@@ -17,7 +17,7 @@ uint64_t segment_size(uint64_t size) {
   return size < kOwnSegment ? kLargeSegment : round_up(size, 2 * kMiB);
 }
 
-using Shelf = std::pair<int32_t, bool>;  // CuPy's lane or PyTorch's stream, and whether it is for small requests
+using Shelf = std::pair<int32_t, bool>;  // CuPy's handle or PyTorch's stream, and whether it is for small requests
 
 struct Loan {
   FreeList* list;
@@ -96,7 +96,7 @@ class CuPy final : public Cache {
   uint64_t allocate(uint64_t size, Stream stream) override {
     if (!size) return 0;
     size = round_up(size, kUnit);
-    FreeList& list = lists_[{stream.lane, false}];
+    FreeList& list = lists_[{stream.handle, false}];
     auto range = list.best_fit(size);
     if (range && card_.block_hint && list.size_at(card_.block_hint) == range->size) range->address = card_.block_hint;
     if (!range && size > limit_) throw Exhausted{Reason::PoolLimit};

@@ -15,9 +15,9 @@ constexpr uint64_t kUnset = UINT64_MAX;
 
 inline uint64_t round_up(uint64_t size, uint64_t unit) { return (size + unit - 1) / unit * unit; }
 
-// `lane` stands for the stream's handle, which a later stream may inherit.
+// `handle` stands for the CUDA handle, which a later stream may inherit.
 struct Stream {
-  int32_t id, lane;
+  int32_t id, handle;
 };
 
 enum class Reason : uint8_t { None, CardFull, PoolLimit, TooLarge, ArenaFull };

@@ -13,7 +13,7 @@ from story import Story
 from workers import at, save, worker
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.memory.summary import Overview
+from allotrace.analysis.memory.summary import MemorySummary
 from allotrace.trace.arrow.writer import write_trace
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Memory, Op
@@ -98,7 +98,7 @@ def test_a_real_log_comes_back_as_it_went_in(allotrace, tmp_path):
         for path in (LOG, tmp_path / "again.csv")
     )
     assert before == after
-    assert Overview(Analysis(load_trace(tmp_path / "again.csv"))).totals.peak_live_bytes == 1_470_903_192
+    assert MemorySummary(Analysis(load_trace(tmp_path / "again.csv"))).totals.peak_live_bytes == 1_470_903_192
 
 
 def test_each_device_and_process_gets_its_own_log(allotrace, tmp_path):

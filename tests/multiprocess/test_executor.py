@@ -7,7 +7,7 @@ import socket
 import pytest
 from workers import at, count_or_die, save, worker
 
-from allotrace.multiprocess.executor import Failed, Task, spread
+from allotrace.multiprocess.executor import Failed, Task, run_tasks
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def cluster():
 
 
 def test_a_death_or_a_bug_in_one_task_loses_no_other(run):
-    results = spread([Task(path, count_or_die) for path in [*sorted(run.iterdir()), run / "absent"]], jobs=2)
+    results = run_tasks([Task(path, count_or_die) for path in [*sorted(run.iterdir()), run / "absent"]], jobs=2)
     assert [results[0], results[3]] == [4, 4]
     for result, words in zip(
         [results[1], results[2], results[4]], ["killed", "ZeroDivision", "cannot read"], strict=True
@@ -58,7 +58,7 @@ def test_a_file_that_the_workers_cannot_see_is_sent_to_them(run, cluster, monkey
     # To a worker, this is its own folder, which has no such file.
     monkeypatch.chdir(run)
     path = type(run)("/proc/self/cwd/trace.100.arrow")
-    ((found, events, pid),) = spread([Task(path, where)], scheduler=cluster.scheduler_address)
+    ((found, events, pid),) = run_tasks([Task(path, where)], scheduler=cluster.scheduler_address)
     assert (found, events, pid != os.getpid()) == (path, 4, True)
 
 
@@ -66,7 +66,7 @@ def test_a_lost_worker_loses_no_other_trace(run, cluster):
     def die_on_one(trace):
         return os.kill(os.getpid(), signal.SIGKILL) if trace.meta.worker == "1" else trace.meta.worker
 
-    results = spread([Task(path, die_on_one) for path in sorted(run.iterdir())], scheduler=cluster.scheduler_address)
+    results = run_tasks([Task(path, die_on_one) for path in sorted(run.iterdir())], scheduler=cluster.scheduler_address)
     assert [results[0], *results[2:]] == ["0", "2", "3"] and "each worker that took it died" in results[1].reason
 
 
@@ -74,7 +74,7 @@ def test_a_cluster_with_no_worker_leaves_the_work_to_us(run, monkeypatch, capsys
     distributed = pytest.importorskip("distributed")
     monkeypatch.setattr("allotrace.multiprocess.dask_executor.PATIENCE_SECONDS", 0.2)
     with distributed.LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as empty:
-        assert spread([Task(run / "trace.100.arrow", len)], scheduler=empty.scheduler_address) == [4]
+        assert run_tasks([Task(run / "trace.100.arrow", len)], scheduler=empty.scheduler_address) == [4]
     assert "no worker left" in capsys.readouterr().err
 
 
@@ -85,4 +85,4 @@ def test_a_scheduler_that_is_not_there(run, monkeypatch):
     monkeypatch.setattr("allotrace.multiprocess.dask_executor.CONNECT_SECONDS", 0.3)
     with socket.socket() as ours, pytest.raises(UserError, match="cannot reach a Dask scheduler"):
         ours.bind(("127.0.0.1", 0))
-        spread([Task(run / "trace.100.arrow", len)], scheduler=f"tcp://127.0.0.1:{ours.getsockname()[1]}")
+        run_tasks([Task(run / "trace.100.arrow", len)], scheduler=f"tcp://127.0.0.1:{ours.getsockname()[1]}")

@@ -6,7 +6,7 @@ import pytest
 from paths import TESTS
 from workers import EPOCH, at, fail, save, worker
 
-from allotrace.cli._runs import digest_run
+from allotrace.cli._runs import summarize_run
 from allotrace.multiprocess.merge_findings import run_findings
 from allotrace.trace.discovery import find_run
 from allotrace.trace.schema import Memory, Op
@@ -14,7 +14,7 @@ from allotrace.units import GIB, MIB
 
 
 def whole(folder):
-    return digest_run(find_run(folder), None, None, findings=True)
+    return summarize_run(find_run(folder), None, None, findings=True)
 
 
 def alarms(folder):
@@ -64,7 +64,7 @@ def test_a_process_that_has_a_finding_far_more_often_is_named(tmp_path):
 )
 def test_the_process_that_differs_stands_out(tmp_path, peaks, unusual):
     save(tmp_path, *(busy(number, peak * MIB) for number, peak in enumerate(peaks)))
-    assert list(whole(tmp_path).standouts) == unusual
+    assert list(whole(tmp_path).outliers) == unusual
 
 
 def test_summary_is_one_short_report(allotrace, tmp_path):

@@ -154,7 +154,7 @@ def perform(work, race=None, stamp=None):
     device = StrictDevice(has_c_functions=work.spec.pool.library == "rmm")
     with pytest.MonkeyPatch.context() as patch, work._folder(race) as folder:
         patch.setattr(worker, "make_allocator", lambda *_: device)
-        answer = worker.carry_out(folder, device, stamp and ctypes.CFUNCTYPE(None, ctypes.c_int)(stamp))
+        answer = worker.execute_job(folder, device, stamp and ctypes.CFUNCTYPE(None, ctypes.c_int)(stamp))
     assert device.errors == []
     return device, answer
 

@@ -25,7 +25,7 @@ from allotrace.analysis import Analysis
 from allotrace.replay import gpu, parse_spec
 from allotrace.replay.gpu.allocators import make_allocator
 from allotrace.replay.gpu.driver import Device
-from allotrace.replay.gpu.executor import Performer
+from allotrace.replay.gpu.executor import Executor
 from allotrace.replay.gpu.steps import TOUCH, Action, Script
 from allotrace.replay.models.backend import simulate
 from allotrace.replay.plan import Plan
@@ -167,12 +167,12 @@ def serve(device, spec, script_steps, count):
 
     allocator = make_allocator(spec, CARD_BYTES)
     answers = Answers(np.zeros(count, np.uint64), np.zeros(count, np.uint64), [], 0)
-    performer = Performer(device, allocator, script_steps, np.zeros(0, TOUCH), answers.addresses, np.zeros(1, np.int64))
+    executor = Executor(device, allocator, script_steps, np.zeros(0, TOUCH), answers.addresses, np.zeros(1, np.int64))
     live, cuda_pool = {}, None
     for index in range(len(script_steps)):
-        step = performer.step(index)
+        step = executor.step(index)
         try:
-            performer.advance(index, index + 1)
+            executor.advance(index, index + 1)
         except MemoryError:
             answers.failures.append(step.block)
             if not step.switch:

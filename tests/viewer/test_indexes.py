@@ -5,17 +5,17 @@ import pytest
 from story import HOST, Story
 
 from allotrace.analysis import Analysis, Severity
-from allotrace.analysis.memory.call_tree import flame_of
+from allotrace.analysis.memory.call_tree import call_tree
 from allotrace.analysis.memory.site_totals import SiteTotals
 from allotrace.analysis.memory.step_curve import Curve
 from allotrace.errors import UserError
 from allotrace.trace.schema import NONE, Op, Result
 from allotrace.trace.stacks import Frame
 from allotrace.viewer.model.address_space import AddressSpace
-from allotrace.viewer.model.block_history import blocks_of, life_of
+from allotrace.viewer.model.block_history import blocks_of, history_of
 from allotrace.viewer.model.event_waits import Waits
 from allotrace.viewer.model.lanes import Kind, Lane, Lanes
-from allotrace.viewer.model.max_pyramid import Spikes
+from allotrace.viewer.model.max_pyramid import MaxPyramid
 from allotrace.viewer.model.search import search
 
 
@@ -26,7 +26,7 @@ def test_thinning_finds_the_first_highest_point_of_every_interval(steps):
     curve = Curve(rows, random.integers(1, 5000, steps))
     for columns in (1, 7, 900):
         edges = np.sort(random.integers(0, 100_001, columns + 1))
-        found_rows, found = Spikes(curve).highest(edges)
+        found_rows, found = MaxPyramid(curve).highest(edges)
         for column in range(columns):
             values = curve.sample(np.arange(edges[column] - 1, edges[column + 1]))
             assert found[column] == values.max()
@@ -96,7 +96,7 @@ def test_a_life_has_its_uses_and_tenants_but_no_stale_words():
     story.take(pool + 8192)
     story.take(pool + 1024)
     analysis = Analysis(story.trace())
-    life = life_of(analysis, 2)
+    life = history_of(analysis, 2)
     assert (list(life.uses), list(life.doubtful), life.free) == ([inside, struct, read], [struct], free)
     assert (life.generation, life.previous_tenant, life.next_tenant) == (2, 1, 4)
     assert (blocks_of(analysis, struct), blocks_of(analysis, stale)) == ([2], [])
@@ -139,11 +139,11 @@ def test_flame_and_site_totals_add_up():
     last = story.free(block)
     analysis, blocks = Analysis(story.trace()), np.arange(3)
 
-    (test,) = flame_of(analysis, blocks).children.values()
+    (test,) = call_tree(analysis, blocks).children.values()
     callers = test.children[main].children
     assert (test.bytes, test.count, test.largest) == (450, 3, 1)
     assert (callers[load].bytes, callers[fit].bytes, list(callers[fit].children)) == (400, 50, ["[torch]"])
-    (test,) = flame_of(analysis, blocks, fold_libraries=False).children.values()
+    (test,) = call_tree(analysis, blocks, fold_libraries=False).children.values()
     assert list(test.children[main].children[fit].children) == [library[1]]
 
     totals = SiteTotals.of(analysis, blocks, [last - 1, last])

@@ -11,7 +11,7 @@ from allotrace.errors import TraceError
 from allotrace.trace.arrow.reader import Progress
 from allotrace.trace.discovery import find_run
 from allotrace.trace.loading import load_trace
-from allotrace.viewer.model.max_pyramid import Spikes
+from allotrace.viewer.model.max_pyramid import MaxPyramid
 from allotrace.viewer.model.overlays import Overlay
 
 
@@ -33,5 +33,5 @@ def live_overlay(file: Path, started: int, progress: Progress) -> Overlay:
     # Whatever it still held went back when it ended.
     ended = trace.events.time[-1:] + trace.events.duration[-1:] // 2 + 1
     values = np.append(curve.bytes, np.zeros(len(ended), np.int64))
-    steps = Spikes(Curve(np.arange(len(values), dtype=np.int32), values))
+    steps = MaxPyramid(Curve(np.arange(len(values), dtype=np.int32), values))
     return Overlay({None: steps}, np.append(trace.events.time[curve.rows], ended) + shift)

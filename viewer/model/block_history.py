@@ -15,7 +15,7 @@ _SMALL_PARAMETER: Final = 64
 
 
 @dataclass(frozen=True)
-class Life:
+class BlockHistory:
     """Rows, but for the tenants, which are blocks. What never happened is NONE."""
 
     block: int
@@ -34,7 +34,7 @@ class Life:
         return np.asarray(rows[rows != NONE])
 
 
-def life_of(analysis: Analysis, block: int) -> Life:
+def history_of(analysis: Analysis, block: int) -> BlockHistory:
     blocks, pointers = analysis.blocks, analysis.trace.pointers
     alloc, free, reclaim = (int(column[block]) for column in (blocks.alloc, blocks.free, blocks.reclaim))
     direct = np.flatnonzero((blocks.target[alloc:] == block) | (blocks.source[alloc:] == block)) + alloc
@@ -49,7 +49,7 @@ def life_of(analysis: Analysis, block: int) -> Life:
     near = np.flatnonzero((blocks.address - start < size) | (start - blocks.address < blocks.size.view(np.uint64)))
     near = near[blocks.table["depth"][near] == blocks.table["depth"][block]]
     before, after = near[near < block], near[near > block]
-    return Life(
+    return BlockHistory(
         block,
         1 + int((blocks.address[before] == start).sum()),
         alloc,

@@ -11,7 +11,7 @@ from allotrace.analysis.memory.accounting import Accounts
 from allotrace.viewer.model.axis import Axis, has_times, is_mostly_idle
 from allotrace.viewer.model.event_waits import Waits
 from allotrace.viewer.model.lanes import Lanes
-from allotrace.viewer.model.scope import Holdings, Scope, scopes_of
+from allotrace.viewer.model.scope import Scope, ScopeMemory, scopes_of
 
 
 def _return_freed_memory() -> None:
@@ -33,7 +33,7 @@ class Parts:
     waits: Waits | None = None
     accounts: Accounts | None = None
     scopes: dict[Scope, str] | None = None
-    holdings: Holdings | None = None
+    holdings: ScopeMemory | None = None
     findings: list[Finding] | None = None
     limits: list[str] | None = None
     stopped: str = ""  # why the missing parts will not come
@@ -51,7 +51,7 @@ class Parts:
     def account(self) -> dict[str, object]:
         accounts = self.analysis.accounts
         len(accounts.marks)  # worked out here, not at the first paint
-        holdings = Holdings(self.analysis, accounts, Scope(accounts.fullest))
+        holdings = ScopeMemory(self.analysis, accounts, Scope(accounts.fullest))
         return {"accounts": accounts, "scopes": scopes_of(self.analysis, accounts), "holdings": holdings}
 
     def check(self) -> dict[str, object]:

@@ -12,7 +12,7 @@ from allotrace.trace.schema import NONE
 FAN: Final = 16
 
 
-class Spikes:
+class MaxPyramid:
     """A pyramid over a curve: each level holds the highest of every FAN values of the level below."""
 
     def __init__(self, curve: Curve) -> None:

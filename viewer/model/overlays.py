@@ -10,23 +10,23 @@ from allotrace.analysis.memory.accounting import HOST
 from allotrace.analysis.memory.step_curve import Curve
 from allotrace.trace.schema import NONE
 from allotrace.trace.trace import Trace
-from allotrace.viewer.model.max_pyramid import Spikes
+from allotrace.viewer.model.max_pyramid import MaxPyramid
 
 
 @dataclass(frozen=True)
 class Overlay:
-    curves: dict[int | None, Spikes]  # by device; None is for any
+    curves: dict[int | None, MaxPyramid]  # by device; None is for any
     times: NDArray[np.int64] | None = None  # of each step; without them, a step's row is the recording's
     failed_row: int = NONE
 
-    def curve_on(self, device: int) -> Spikes | None:
+    def curve_on(self, device: int) -> MaxPyramid | None:
         return None if device == HOST else self.curves.get(device, self.curves.get(None))
 
     @classmethod
     def of_replay(cls, replayed: Trace, curves: dict[int, Curve], failed_row: int | None) -> Self:
         # The allocator's own calls have no origin, and count with the last event that has one.
         origin = np.maximum.accumulate(np.maximum(replayed.events.origin, 0))
-        moved: dict[int | None, Spikes] = {
-            device: Spikes(Curve(origin[curve.rows], curve.bytes)) for device, curve in curves.items()
+        moved: dict[int | None, MaxPyramid] = {
+            device: MaxPyramid(Curve(origin[curve.rows], curve.bytes)) for device, curve in curves.items()
         }
         return cls(moved, None, NONE if failed_row is None else failed_row)

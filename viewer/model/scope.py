@@ -16,7 +16,7 @@ from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE, Memory, Op
 from allotrace.trace.stacks import Frame
 from allotrace.viewer.model.address_space import AddressSpace
-from allotrace.viewer.model.max_pyramid import Spikes
+from allotrace.viewer.model.max_pyramid import MaxPyramid
 
 NAMED_SITES: Final = 6
 """More colours than this could not be told apart."""
@@ -69,14 +69,14 @@ class Band:
     largest: int  # a block
 
 
-class Holdings:
+class ScopeMemory:
     def __init__(self, analysis: Analysis, accounts: Accounts, scope: Scope) -> None:
         self.scope = scope
         blocks, events = analysis.blocks, analysis.events
         self._alloc = blocks.alloc
-        self.live = Spikes(accounts.live(scope.device, scope.pool))
+        self.live = MaxPyramid(accounts.live(scope.device, scope.pool))
         self.peak, self.peak_row = self.live.curve.peak, self.live.curve.peak_row
-        self.reserved = Spikes(accounts.reserved(scope.device, scope.pool))
+        self.reserved = MaxPyramid(accounts.reserved(scope.device, scope.pool))
         self.most_reserved = self.reserved.curve.peak
         self.knows_reserved = all(
             accounts.has_slabs(scope.device, pool)

@@ -15,7 +15,7 @@ from allotrace.terminal import plural
 from allotrace.trace.schema import NONE, Op
 from allotrace.trace.stacks import Frame
 from allotrace.viewer.model.axis import format_duration, has_times
-from allotrace.viewer.model.block_history import Life, blocks_of
+from allotrace.viewer.model.block_history import BlockHistory, blocks_of
 from allotrace.viewer.model.document import Parts
 from allotrace.viewer.model.lanes import on_memory
 from allotrace.viewer.model.scope import frame_name
@@ -171,7 +171,7 @@ class Details(Document):
                 text = line if number == frame.line else self.fitted(line, indent + 70)
                 self.add(f"{number:4} ", theme.dim, fixed=True).add(text, fixed=True)
 
-    def _write_life(self, parts: Parts, life: Life) -> None:
+    def _write_life(self, parts: Parts, life: BlockHistory) -> None:
         session, analysis, blocks, block = self.session, parts.analysis, parts.analysis.blocks, life.block
         self.heading("The slab's life" if blocks.is_slab[block] else "The block's life")
         self.add("  zoom to it", link=partial(navigation.zoom_to_life, session))

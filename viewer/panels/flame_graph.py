@@ -4,7 +4,7 @@ from PySide6.QtCore import QEvent, QPointF, QRectF, Qt
 from PySide6.QtGui import QColor, QMouseEvent, QPainter, QPaintEvent, QResizeEvent
 from PySide6.QtWidgets import QCheckBox, QFrame, QHBoxLayout, QLabel, QScrollArea, QVBoxLayout, QWidget
 
-from allotrace.analysis.memory.call_tree import Flame, flame_of
+from allotrace.analysis.memory.call_tree import CallNode, call_tree
 from allotrace.analysis.model.call_sites import is_users
 from allotrace.terminal import plural
 from allotrace.trace.schema import NONE
@@ -26,13 +26,13 @@ class FlameGraph(QWidget):
         self.setAccessibleName("Flame graph")
         self.setMouseTracking(True)
         self.notice = ""
-        self.boxes: list[tuple[QRectF, list[Flame]]] = []
+        self.boxes: list[tuple[QRectF, list[CallNode]]] = []
         """Each with its path from the root."""
-        self._path: list[Flame] = []
+        self._path: list[CallNode] = []
         self._mouse: QPointF | None = None
         self._bands: dict[Frame, int] = {}
 
-    def show_tree(self, root: Flame | None, notice: str, bands: dict[Frame, int] | None = None) -> None:
+    def show_tree(self, root: CallNode | None, notice: str, bands: dict[Frame, int] | None = None) -> None:
         self._path, self.notice, self._bands = [root] if root and root.bytes else [], notice, bands or {}
         self._lay_out()
 
@@ -52,7 +52,7 @@ class FlameGraph(QWidget):
         self.setMinimumHeight(int(max((box.bottom() for box, _ in self.boxes), default=0)))
         self.update()
 
-    def _path_at(self, point: QPointF | None) -> list[Flame]:
+    def _path_at(self, point: QPointF | None) -> list[CallNode]:
         return next((path for box, path in self.boxes if point is not None and box.contains(point)), [])
 
     def paintEvent(self, event: QPaintEvent) -> None:
@@ -149,11 +149,11 @@ class FlamePage(QWidget):
         when = "the peak" if session.selection.row == NONE else f"event {row:,}"
         which = ", of the blocks allocated in the selected range" if session.range else ""
 
-        def build(_: object) -> Flame:
+        def build(_: object) -> CallNode:
             blocks = holdings.allocated_in(start, min(stop, row + 1))
-            return flame_of(parts.analysis, blocks[table.is_live(blocks, row + 1)], fold)
+            return call_tree(parts.analysis, blocks[table.is_live(blocks, row + 1)], fold)
 
-        def show(root: Flame) -> None:
+        def show(root: CallNode) -> None:
             frames = parts.analysis.trace.stacks.frames
             bands = {frames[site]: band for site, band in holdings.band_of_site.items() if site >= 0}
             self.caption.setText(f"Live at {when}{which}: {format_bytes(root.bytes)} in {plural(root.count, 'block')}")

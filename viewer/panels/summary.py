@@ -14,7 +14,7 @@ from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer.model.axis import format_duration, has_times
 from allotrace.viewer.model.document import Parts
-from allotrace.viewer.model.scope import OTHER_SITES, Holdings, site_name
+from allotrace.viewer.model.scope import OTHER_SITES, ScopeMemory, site_name
 from allotrace.viewer.session import navigation
 from allotrace.viewer.session.session import Session
 from allotrace.viewer.widgets.rich_text import Document, sentence
@@ -78,7 +78,7 @@ class Summary(Document):
         if len(findings) > SHOWN:
             self.line(gap=5).dim(f"and {len(findings) - SHOWN:,} more in the Findings tab")
 
-    def _write_memory(self, parts: Parts, holdings: Holdings) -> None:
+    def _write_memory(self, parts: Parts, holdings: ScopeMemory) -> None:
         session, theme = self.session, self.session.theme
         start, stop = session.range_rows
         peak, live = (int(column[0]) for column in holdings.live.highest(np.array([start, stop])))

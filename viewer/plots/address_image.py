@@ -11,7 +11,7 @@ from allotrace.analysis.model.blocks import Blocks
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE
 from allotrace.viewer.model.axis import Axis
-from allotrace.viewer.model.scope import SLAB, Holdings
+from allotrace.viewer.model.scope import SLAB, ScopeMemory
 from allotrace.viewer.widgets.drawing import Pixels, fill_boxes
 from allotrace.viewer.widgets.theme import Theme, faded
 
@@ -51,7 +51,7 @@ def paint_blocks(
     painter: QPainter,
     sheet: Sheet,
     table: Blocks,
-    holdings: Holdings,
+    holdings: ScopeMemory,
     places: Rows,
     theme: Theme,
     checkpoint: Callable[[], object] = lambda: None,
@@ -86,7 +86,7 @@ def paint_blocks(
 
 
 def render_blocks(
-    sheet: Sheet, table: Blocks, holdings: Holdings, theme: Theme, checkpoint: Callable[[], object]
+    sheet: Sheet, table: Blocks, holdings: ScopeMemory, theme: Theme, checkpoint: Callable[[], object]
 ) -> QImage:
     image = QImage(sheet.width, sheet.height, QImage.Format.Format_RGB32)
     image.fill(QColor(theme.base))

@@ -12,7 +12,7 @@ from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer.loading.jobs import Job
 from allotrace.viewer.model.document import Parts
-from allotrace.viewer.model.scope import SLAB, Holdings, site_name
+from allotrace.viewer.model.scope import SLAB, ScopeMemory, site_name
 from allotrace.viewer.plots.address_image import Sheet, paint_blocks, render_blocks
 from allotrace.viewer.plots.base import Pane
 from allotrace.viewer.plots.legend import Entry
@@ -29,7 +29,7 @@ class AddressPane(Pane):
     def __init__(self, session: Session) -> None:
         super().__init__(session, "Address map")
         self.positions = (0.0, 1.0)
-        self._holdings: Holdings | None = None
+        self._holdings: ScopeMemory | None = None
         self._style: object = None
         self._places: Rows | None = None
         self._pictures: dict[str, tuple[Sheet, QImage]] = {}
@@ -147,7 +147,7 @@ class AddressPane(Pane):
         slabs = [Entry("unused part of a slab", self.session.theme.slab)] * parts.holdings.knows_reserved
         return [*slabs, Entry("Colours are call sites."), Entry(self._zoom_text(parts.holdings))]
 
-    def _zoom_text(self, holdings: Holdings) -> str:
+    def _zoom_text(self, holdings: ScopeMemory) -> str:
         shown, whole = round(self.positions[1] - self.positions[0]), round(holdings.space.length)
         part = f"{format_bytes(shown)} of {format_bytes(whole)}. " if shown < whole else ""
         return f"{part}Ctrl+wheel zooms."

@@ -12,7 +12,7 @@ from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer.model.document import Parts
-from allotrace.viewer.model.max_pyramid import Spikes
+from allotrace.viewer.model.max_pyramid import MaxPyramid
 from allotrace.viewer.model.overlays import Overlay
 from allotrace.viewer.model.scope import OTHER_SITES
 from allotrace.viewer.plots.base import Pane
@@ -97,7 +97,7 @@ class MemoryPane(Pane):
         self._grid = [float(self.y_of(float(value))) for value in values]
         self.set_ticks([(y, format_bytes(value)) for y, value in zip(self._grid[1:], values[1:], strict=True)])
 
-    def _sample(self, parts: Parts, overlay: Overlay, curve: Spikes) -> Pixels:
+    def _sample(self, parts: Parts, overlay: Overlay, curve: MaxPyramid) -> Pixels:
         edges = self.edges
         if overlay.times is not None:
             times = parts.analysis.events.time[np.minimum(edges, len(parts.analysis.events) - 1)]

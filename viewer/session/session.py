@@ -12,10 +12,10 @@ from allotrace.trace.schema import NONE
 from allotrace.viewer.loading.background import Background
 from allotrace.viewer.loading.loader import PURPOSES, Loader
 from allotrace.viewer.model.axis import Axis
-from allotrace.viewer.model.block_history import Life, blocks_of, life_of
+from allotrace.viewer.model.block_history import BlockHistory, blocks_of, history_of
 from allotrace.viewer.model.document import Parts
 from allotrace.viewer.model.overlays import Overlay
-from allotrace.viewer.model.scope import Holdings, Scope
+from allotrace.viewer.model.scope import Scope, ScopeMemory
 from allotrace.viewer.widgets.theme import LIGHT
 
 Span = tuple[float, float]
@@ -24,7 +24,7 @@ Span = tuple[float, float]
 @dataclass(frozen=True)
 class Selection:
     row: int = NONE
-    life: Life | None = None
+    life: BlockHistory | None = None
     finding: Finding | None = None
     source: str = ""  # the allocator under which a replay made the finding
 
@@ -98,12 +98,12 @@ class Session(QObject):
     def set_scope(self, scope: Scope) -> None:
         if (parts := self.parts) and (accounts := parts.accounts):
 
-            def take(holdings: Holdings) -> None:
+            def take(holdings: ScopeMemory) -> None:
                 parts.holdings = holdings
                 self.filled.emit()
 
             self.background.run(
-                "scope", lambda _: Holdings(parts.analysis, accounts, scope), take, title="Adding up memory"
+                "scope", lambda _: ScopeMemory(parts.analysis, accounts, scope), take, title="Adding up memory"
             )
 
     def set_by_time(self, by_time: bool) -> None:
@@ -183,7 +183,7 @@ class Session(QObject):
                 named = blocks_of(parts.analysis, row)
                 block = self.selection.block if self.selection.block in named else next(iter(named), NONE)
             if block != NONE:
-                life = self.selection.life if block == self.selection.block else life_of(parts.analysis, block)
+                life = self.selection.life if block == self.selection.block else history_of(parts.analysis, block)
                 row = int(parts.analysis.blocks.alloc[block]) if row == NONE else row
                 if parts.holdings and finding and (place := int(accounts.place[block])) != parts.holdings.scope.device:
                     self.set_scope(Scope(place))

@@ -29,7 +29,7 @@ class Theme:
 
     @property
     def bands(self) -> list[str]:
-        """Indexed by `Holdings.colour`."""
+        """Indexed by `ScopeMemory.colour`."""
         return [BLUE, ORANGE, GREEN, PINK, SKY, YELLOW, self.other, self.slab]
 
     @property

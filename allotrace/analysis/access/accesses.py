@@ -125,7 +125,7 @@ def _with_observed(analysis: "Analysis", table: NDArray[np.void]) -> NDArray[np.
 
 def _is_first_touch(analysis: "Analysis", block: Rows, row: Rows) -> Mask:
     """The first thing to touch fresh device memory must write it."""
-    return np.asarray(analysis.touches.is_untouched(block, row) & (analysis.blocks.memory[block] == Memory.DEVICE))
+    return np.asarray(analysis.first_writes.is_untouched(block, row) & (analysis.blocks.memory[block] == Memory.DEVICE))
 
 
 def _reach_of_arguments(

@@ -14,7 +14,7 @@ STRIDES: Final = np.dtype([(name, "i8") for name in ("width", "height", "depth",
 _LARGEST: Final = 1 << 60
 
 
-class Ranges:
+class CopyRanges:
     """Columns with an entry for each side of such a call that starts in a known block, failed calls included."""
 
     def __init__(self, trace: Trace, blocks: Blocks) -> None:

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from allotrace.analysis.analysis import Analysis
 
 
-class Touches:
+class FirstWrites:
     def __init__(self, analysis: "Analysis") -> None:
         blocks, events, ranges, arguments = analysis.blocks, analysis.events, analysis.ranges, analysis.arguments
         self._alloc = blocks.alloc

@@ -30,7 +30,7 @@ PAIR: Final = np.dtype(
         ("second", "i4"),
         ("first_row", "i4"),  # where it ran: for captured work, the launch of its graph
         ("second_row", "i4"),
-        ("murky", "?"),  # a wait that we could not pair may order the two
+        ("order_unknown", "?"),  # a wait that we could not pair may order the two
         ("exposed", "?"),  # FREE: the block's stream allocated from its pool again while the use was still unordered
         ("before_allocation", "?"),  # REUSE: the pool did order `first` before the new block's allocation
     ]

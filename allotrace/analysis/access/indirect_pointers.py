@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.analysis.access.copy_ranges import Ranges
+from allotrace.analysis.access.copy_ranges import CopyRanges
 from allotrace.analysis.access.kernel_arguments import Arguments
 from allotrace.analysis.access.kernel_signatures import Direction, Trust
 from allotrace.analysis.model.blocks import Blocks
@@ -14,8 +14,8 @@ from allotrace.trace.trace import Trace
 MAX_REACHED = 1 << 22
 
 
-class Uploads:
-    def __init__(self, trace: Trace, blocks: Blocks, ranges: Ranges, arguments: Arguments, is_opaque: Mask) -> None:
+class IndirectPointers:
+    def __init__(self, trace: Trace, blocks: Blocks, ranges: CopyRanges, arguments: Arguments, is_opaque: Mask) -> None:
         events, pointers = trace.events, trace.pointers
         carried = np.flatnonzero((events.op == Op.COPY)[pointers["row"]] & (blocks.pointee != NONE))
         self.carried_row: NDArray[np.int32] = pointers["row"][carried]

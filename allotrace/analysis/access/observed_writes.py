@@ -10,7 +10,7 @@ from allotrace.trace.schema import Op
 from allotrace.trace.trace import Trace
 
 
-def about(events: Events, op: Op, subject: Op) -> tuple[Rows, Rows]:
+def subjects_of(events: Events, op: Op, subject: Op) -> tuple[Rows, Rows]:
     """The rows of `op`, and for each the row of the `subject` that it is about. A recording's times are unique."""
     rows = events.where(op)
     times = events.source[rows].view(np.int64)
@@ -19,10 +19,10 @@ def about(events: Events, op: Op, subject: Op) -> tuple[Rows, Rows]:
     return rows[found], subjects[found]
 
 
-class Observations:
+class ObservedWrites:
     def __init__(self, trace: Trace, blocks: Blocks, arguments: Arguments) -> None:
         events = trace.events
-        wrote, writer = about(events, Op.WROTE, Op.LAUNCH)
+        wrote, writer = subjects_of(events, Op.WROTE, Op.LAUNCH)
         # By the time that we hear of a write its block may have gone, so it is looked for among the launch's own.
         first, end = (np.searchsorted(arguments.row, writer, side) for side in ("left", "right"))
         counts = end - first
@@ -36,12 +36,14 @@ class Observations:
         self.writer: Rows = writer[kept]
         self.written_block: NDArray[np.int32] = block[holds][chosen]
         keys = self.writer.astype(np.int64) << 32 | self.written_block
-        self._lanes = dict(zip(keys.tolist(), events.value[self.wrote].tolist(), strict=True))
+        self._byte_masks = dict(zip(keys.tolist(), events.value[self.wrote].tolist(), strict=True))
 
     def wrote_other_bytes(self, first: Rows, second: Rows, blocks: Rows) -> Mask:
         """Whether two launches changed different bytes of the same words, as with the channels of an image."""
         one, other = (
-            np.array([self._lanes.get(key, -1) for key in (rows.astype(np.int64) << 32 | blocks).tolist()], np.int64)
+            np.array(
+                [self._byte_masks.get(key, -1) for key in (rows.astype(np.int64) << 32 | blocks).tolist()], np.int64
+            )
             for rows in (first, second)
         )
         return np.asarray(one & other == 0)

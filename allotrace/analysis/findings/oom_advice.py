@@ -3,7 +3,7 @@
 from typing import Final
 
 from allotrace.analysis.memory.accounting import HOST
-from allotrace.analysis.memory.oom_diagnosis import Cause, Shortage
+from allotrace.analysis.memory.oom_diagnosis import Cause, OomDiagnosis
 from allotrace.trace.metadata import Pool
 
 _RAISE_LIMIT: Final = {
@@ -45,15 +45,15 @@ def pool_name(pool: Pool) -> str:
     return names.get(pool.library, str(pool))
 
 
-def remedy(shortage: Shortage) -> str:
-    library = shortage.pool(shortage.asker).library
-    if shortage.device == HOST:
+def remedy(diagnosis: OomDiagnosis) -> str:
+    library = diagnosis.pool(diagnosis.requesting_pool).library
+    if diagnosis.device == HOST:
         return "Pin less host memory at a time: reuse a few staging buffers, and prefetch fewer batches."
-    match shortage.cause:
+    match diagnosis.cause:
         case Cause.FRAGMENTATION:
             return _DEFRAGMENT.get(library, "Allocate long-lived blocks first, and reuse large ones.")
         case Cause.IDLE_POOL:
-            return _for_idle_pool(shortage, library)
+            return _for_idle_pool(diagnosis, library)
         case Cause.PENDING_FREES if library == "torch":
             return (
                 "Let the other streams catch up before asking for more, with stream.synchronize(). Or drop "
@@ -66,26 +66,26 @@ def remedy(shortage: Shortage) -> str:
                 "Find the card's other users with nvidia-smi, and stop them or cap their pools. If they are your own "
                 "workers, give each its own card with CUDA_VISIBLE_DEVICES."
             )
-    if shortage.exceeds_card:
+    if diagnosis.exceeds_card:
         return "Check how this size is worked out, or split the work into pieces."
     less = f"free the biggest holders sooner; or {_USE_LESS.get(library, 'work in smaller pieces')}"
-    if shortage.refuser and (raise_limit := _RAISE_LIMIT.get(shortage.pool(shortage.refuser).library)):
+    if diagnosis.limiting_pool and (raise_limit := _RAISE_LIMIT.get(diagnosis.pool(diagnosis.limiting_pool).library)):
         return f"{raise_limit}. Otherwise {less}."
     return f"Hold less at once: {less}."
 
 
-def _for_idle_pool(shortage: Shortage, asker: str) -> str:
-    idlest = shortage.idlest
-    in_driver = shortage.driver_cache - shortage.pending_in_driver
-    most = max(shortage.idle.get(idlest, 0), shortage.kept_for_graphs, shortage.hookless, in_driver)
-    if most == shortage.hookless:
+def _for_idle_pool(diagnosis: OomDiagnosis, requesting_pool: str) -> str:
+    idlest = diagnosis.idlest
+    in_driver = diagnosis.driver_cache - diagnosis.pending_in_driver
+    most = max(diagnosis.idle.get(idlest, 0), diagnosis.kept_for_graphs, diagnosis.unwatched_pools, in_driver)
+    if most == diagnosis.unwatched_pools:
         return "Set XLA_PYTHON_CLIENT_PREALLOCATE=false for JAX, or TF_FORCE_GPU_ALLOW_GROWTH=true for TensorFlow."
-    if most == shortage.kept_for_graphs:
+    if most == diagnosis.kept_for_graphs:
         return "Delete graphs that are not replayed, or let them share: torch.cuda.graph(g, pool=other.pool())."
     if most == in_driver:
         return "Lower the release threshold of the stream-ordered pool, or call cudaMemPoolTrimTo before this request."
-    idle = shortage.pool(idlest).library
+    idle = diagnosis.pool(idlest).library
     release = _RELEASE.get(idle, "make the idle pool smaller")
-    if "rmm" in (idle, asker) and (share := _SHARE_RMM.get(asker if idle == "rmm" else idle)):
+    if "rmm" in (idle, requesting_pool) and (share := _SHARE_RMM.get(requesting_pool if idle == "rmm" else idle)):
         return f"Let both libraries use one pool: {share}. Or {release}."
     return f"{release[0].upper()}{release[1:]}."

@@ -12,18 +12,18 @@ from allotrace.trace.stacks import Frame, Stack
 
 
 @dataclass(eq=False)
-class Flame:
+class CallNode:
     name: str
     frame: Frame | None = None  # None for the root, and for a run of library frames
     bytes: int = 0
     count: int = 0
     largest: int = NONE  # a block
-    children: dict[Frame | str, "Flame"] = field(default_factory=dict)
+    children: dict[Frame | str, "CallNode"] = field(default_factory=dict)
 
 
-def flame_of(analysis: Analysis, blocks: Rows, fold_libraries: bool = True) -> Flame:
+def call_tree(analysis: Analysis, blocks: Rows, fold_libraries: bool = True) -> CallNode:
     """The tree of callers, outermost at the root."""
-    root = Flame("all")
+    root = CallNode("all")
     if not len(blocks):
         return root
     sizes = analysis.blocks.size
@@ -37,7 +37,7 @@ def flame_of(analysis: Analysis, blocks: Rows, fold_libraries: bool = True) -> F
         path = [root]
         for step in _steps(analysis.trace.stacks[stacks[group]], analysis.sites.frame(stacks[group]), fold_libraries):
             if step not in path[-1].children:
-                path[-1].children[step] = Flame(step) if isinstance(step, str) else Flame(describe(step), step)
+                path[-1].children[step] = CallNode(step) if isinstance(step, str) else CallNode(describe(step), step)
             path.append(path[-1].children[step])
         for node in path:
             node.largest = node.largest if node.count else int(blocks[first[group]])

@@ -23,7 +23,7 @@ LEAST_FALLBACK: Final = 64
 """A request this many times smaller than the one that failed is other work, not a fallback."""
 
 
-class Outcome(Enum):
+class FailureOutcome(Enum):
     FATAL = auto()  # the thread, or its Dask task, did no more GPU work
     SURVIVED = auto()  # it went on without the memory
     RECOVERED = auto()  # it got the memory later, or made do with less
@@ -40,7 +40,7 @@ def failed_allocations(analysis: "Analysis") -> int:
     events = analysis.events
     rows = np.flatnonzero((events.result > 0) & (events.op == Op.ALLOC))
     inner = events.within[rows] != 0
-    unanswered = sum(bool(events.within[f.row]) for f in Failures(analysis).for_good()) if inner.any() else 0
+    unanswered = sum(bool(events.within[f.row]) for f in Failures(analysis).unrecovered()) if inner.any() else 0
     return int(np.count_nonzero(~inner)) + unanswered
 
 
@@ -52,7 +52,7 @@ class Failures:
         self._lines: dict[int, int] = {}
         self._line_ids: dict[object, int] = {}
 
-    def for_good(self) -> list[Failure]:
+    def unrecovered(self) -> list[Failure]:
         """Every failure for want of memory that no allocator made good, in order."""
         events = self._events
         failed = np.flatnonzero(events.result > 0)
@@ -73,22 +73,22 @@ class Failures:
                 found.append(Failure(row, tuple(attempts)))
         return found
 
-    def outcome(self, row: int) -> Outcome:
+    def outcome(self, row: int) -> FailureOutcome:
         events = self._events
         later = self._following(row, len(events))
         later = later[(events.result[later] == 0) & (events.within[later] == 0)]
         wanted, sizes = int(events.size[row]), events.size[later[:NEARBY]]
         if wanted and ((sizes <= wanted) & (sizes >= max(wanted // LEAST_FALLBACK, 1))).any() and self._has_stack(row):
-            return Outcome.RECOVERED
+            return FailureOutcome.RECOVERED
         if wanted and (sizes == wanted).any():
-            return Outcome.RECOVERED
+            return FailureOutcome.RECOVERED
         launches = self._launches[slice(*np.searchsorted(self._launches, [row, self._task_end(row)], "right"))]
         launches = launches[events.thread[launches] == events.thread[row]]
         if self._has_stack(row):
             stacks = np.unique(events.stack[np.concatenate([later, launches[:1]])]).tolist()
             if self._line(int(events.stack[row])) in map(self._line, stacks):
-                return Outcome.RECOVERED
-        return Outcome.SURVIVED if len(later) or len(launches) else Outcome.FATAL
+                return FailureOutcome.RECOVERED
+        return FailureOutcome.SURVIVED if len(later) or len(launches) else FailureOutcome.FATAL
 
     def _is_retry(self, row: int, retry: int) -> bool:
         events = self._events

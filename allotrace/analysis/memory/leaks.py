@@ -40,7 +40,7 @@ _BUILDERS: Final = ("__init__", "_apply", "_init_group", "load_state_dict", "__d
 
 
 @dataclass(frozen=True)
-class Pile:
+class LeakCandidate:
     """The blocks that one call site kept, in order of allocation."""
 
     blocks: Rows
@@ -48,7 +48,7 @@ class Pile:
     doubt: str  # why it may be no leak, as a sentence; empty when it very likely is one
 
 
-class Growth:
+class LeakFinder:
     def __init__(self, analysis: "Analysis") -> None:
         self._analysis, self._accounts = analysis, analysis.accounts
         self._events, self._blocks = analysis.events, analysis.blocks
@@ -80,7 +80,7 @@ class Growth:
         """Whether the program's work ended in a failed allocation."""
         return bool((self._events.result[self._work[-1] :] == Result.OUT_OF_MEMORY).any())
 
-    def piles(self) -> Iterator[Pile]:
+    def candidates(self) -> Iterator[LeakCandidate]:
         """Largest first."""
         blocks = self._blocks
         if not self._is_new.any() or not len(self._work):
@@ -100,7 +100,7 @@ class Growth:
         growing.sort(key=lambda kept: -blocks.size[kept].sum())
         for kept in growing[:MAX_EXAMINED]:
             if not self._is_finite(kept):
-                yield Pile(kept, int(blocks.size[kept].sum()), self._doubt(kept))
+                yield LeakCandidate(kept, int(blocks.size[kept].sum()), self._doubt(kept))
 
     def _keys(self, some: Rows) -> NDArray[np.int64]:
         """A number for each block's call site. Without a stack, as in an RMM log, its size is the best sign of one."""

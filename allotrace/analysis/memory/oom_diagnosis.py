@@ -28,7 +28,7 @@ LEAST_SHARE: Final = 20
 """Waste below one part in this many of what the program needed is not the cause: curing it would only put it off."""
 
 _SYNCS: Final = (Op.STREAM_SYNC, Op.STREAM_QUERY, Op.EVENT_SYNC, Op.EVENT_QUERY, Op.DEVICE_SYNC)
-_HOOKLESS: Final = ("jax", "jaxlib", "jax_plugins", "tensorflow")
+_UNWATCHED_LIBRARIES: Final = ("jax", "jaxlib", "jax_plugins", "tensorflow")
 
 
 class Cause(StrEnum):
@@ -40,7 +40,7 @@ class Cause(StrEnum):
 
 
 @dataclass(frozen=True)
-class Scales:
+class CauseWeights:
     """Weighs the causes of a shortage against each other."""
 
     waste: dict[Cause, int]
@@ -54,7 +54,7 @@ class Scales:
         return worst if enough and self.waste[worst] * LEAST_SHARE >= self.needed else Cause.CAPACITY
 
 
-class Shortage:
+class OomDiagnosis:
     """All figures are bytes, at the moment of the failure."""
 
     def __init__(self, analysis: "Analysis", failure: Failure) -> None:
@@ -64,9 +64,12 @@ class Shortage:
         self.row = row = failure.row
         rows = np.array([*failure.attempts, row])
         self.request = int(events.size[row]) if events.op[row] in (Op.ALLOC, Op.VIRTUAL) else 0
-        self.asker = int(events.pool[row] or events.within[row])
+        self.requesting_pool = int(events.pool[row] or events.within[row])
         """The pool that the program asked; 0 for CUDA."""
-        on_host = events.memory[row] in (Memory.PINNED, Memory.REGISTERED) or meta.pools[self.asker].kind == "pinned"
+        on_host = (
+            events.memory[row] in (Memory.PINNED, Memory.REGISTERED)
+            or meta.pools[self.requesting_pool].kind == "pinned"
+        )
         self.device = HOST if on_host else max(int(events.device[row]), 0)
         self.is_managed = bool((events.memory[rows] == Memory.MANAGED).any())
 
@@ -74,13 +77,13 @@ class Shortage:
         """The card's size, and below it the card's free bytes and the pool's limit: each 0 when unknown."""
         sized = rows[np.isin(events.op[rows], (Op.ALLOC, Op.VIRTUAL))]
         self.free = 0 if on_host else next((int(free) for free in events.value[sized[::-1]] if free > 0), 0)
-        self.refuser = int(events.pool[rows[0]]) if events.pool[rows].all() else 0
+        self.limiting_pool = int(events.pool[rows[0]]) if events.pool[rows].all() else 0
         """The pool that refused at a limit of its own; 0 when CUDA refused, or may have."""
         self._card_had_room = self.free >= (self.request or UNSIZED_REQUEST) + SLAB_ROUNDING
         if not meta.ordered and not self._card_had_room:
-            self.refuser = 0
-        self.limit = int(events.source[rows[0]]) if self.refuser else 0
-        self.askers = {int(pool) for pool in (*events.pool[rows], self.asker) if pool}
+            self.limiting_pool = 0
+        self.limit = int(events.source[rows[0]]) if self.limiting_pool else 0
+        self.requesting_pools = {int(pool) for pool in (*events.pool[rows], self.requesting_pool) if pool}
 
         self._held = accounts.held_at(row, self.device)
         self.holders: Rows = np.flatnonzero(self._held & accounts.is_programs)
@@ -122,12 +125,12 @@ class Shortage:
     def unseen_cache(self) -> int:
         """Where the trace shows none of the asker's slabs, as in an RMM log: how much more it has held before."""
         if (
-            not self.asker
-            or self.pool(self.asker).kind in ("cuda", "managed")
-            or self._accounts.has_slabs(self.device, self.asker)
+            not self.requesting_pool
+            or self.pool(self.requesting_pool).kind in ("cuda", "managed")
+            or self._accounts.has_slabs(self.device, self.requesting_pool)
         ):
             return 0
-        curve = self._accounts.live(self.device, self.asker)
+        curve = self._accounts.live(self.device, self.requesting_pool)
         return int(curve.bytes[curve.rows < self.row].max(initial=0)) - curve.at(self.row)
 
     @cached_property
@@ -135,9 +138,9 @@ class Shortage:
         """The part of the asker's unused bytes that only CUDA graphs may use."""
         blocks = self._analysis.blocks
         private = self._analysis.events.has(Flag.GRAPH_POOL, blocks.alloc) & (blocks.alloc < self.row)
-        slabs = self.slabs(self.asker)
+        slabs = self.slabs(self.requesting_pool)
         slabs = slabs[private[slabs] | np.isin(slabs, blocks.parent[private])]
-        return int(Occupancy.of(self._analysis, slabs, self._tenants(self.asker), 512).gaps.sum())
+        return int(Occupancy.of(self._analysis, slabs, self._tenants(self.requesting_pool), 512).gaps.sum())
 
     @cached_property
     def idle(self) -> dict[int, int]:
@@ -145,12 +148,12 @@ class Shortage:
         blocks = self._analysis.blocks
 
         def competes(slabs: Rows) -> bool:
-            if self.refuser:
-                return bool((self._accounts.pool[slabs] == self.refuser).any())
+            if self.limiting_pool:
+                return bool((self._accounts.pool[slabs] == self.limiting_pool).any())
             # Managed pages give way by themselves.
             return not self._card_had_room and bool((blocks.memory[slabs] != Memory.MANAGED).any())
 
-        others = {pool: unused for pool, unused in self.unused.items() if unused and pool not in self.askers}
+        others = {pool: unused for pool, unused in self.unused.items() if unused and pool not in self.requesting_pools}
         return {pool: unused for pool, unused in others.items() if competes(self.slabs(pool))}
 
     @property
@@ -159,13 +162,13 @@ class Shortage:
         return max(self.idle, key=lambda pool: self.idle[pool], default=0)
 
     @cached_property
-    def hookless(self) -> int:
+    def unwatched_pools(self) -> int:
         """The slabs of JAX or TensorFlow, which take most of a card at the start, when someone else is asking."""
         analysis = self._analysis
-        if self.refuser or analysis.sites.library(int(analysis.events.stack[self.row])) in _HOOKLESS:
+        if self.limiting_pool or analysis.sites.library(int(analysis.events.stack[self.row])) in _UNWATCHED_LIBRARIES:
             return 0
         large = self.holders[analysis.blocks.size[self.holders] > (self.total or self.live) // 4]
-        return sum(group.bytes for group in self._accounts.by_library(large) if group.name in _HOOKLESS)
+        return sum(group.bytes for group in self._accounts.by_library(large) if group.name in _UNWATCHED_LIBRARIES)
 
     @cached_property
     def unexplained(self) -> int:
@@ -211,16 +214,16 @@ class Shortage:
     @cached_property
     def waste(self) -> dict[Cause, int]:
         """The bytes that each cause kept from the request."""
-        own = sum(self.unused.get(pool, 0) for pool in self.askers) + self.unseen_cache
+        own = sum(self.unused.get(pool, 0) for pool in self.requesting_pools) + self.unseen_cache
         waste = {
             Cause.PENDING_FREES: self._bytes(self._deferred),
             Cause.FRAGMENTATION: own - self.kept_for_graphs,
-            Cause.IDLE_POOL: sum(self.idle.values()) + self.kept_for_graphs + self.hookless,
+            Cause.IDLE_POOL: sum(self.idle.values()) + self.kept_for_graphs + self.unwatched_pools,
         }
-        if not self.refuser:
+        if not self.limiting_pool:
             waste[Cause.PENDING_FREES] += self.pending_in_driver
             waste[Cause.IDLE_POOL] += self.driver_cache - self.pending_in_driver
-        if not self.refuser and not self._card_had_room:
+        if not self.limiting_pool and not self._card_had_room:
             ours = self.driver_cache + self.unseen_cache + CONTEXT_BYTES
             waste[Cause.OTHER_PROCESS] = max(self.unexplained - ours, 0)
         return waste
@@ -228,13 +231,13 @@ class Shortage:
     @cached_property
     def headroom(self) -> int:
         """How much more the allocator could have taken from below. Where the trace does not say, an estimate."""
-        if not self.refuser:
+        if not self.limiting_pool:
             known = self.free or not self.total
             return self.free if known else max(self.total - self.reserved - self.driver_cache, 0)
-        slabs = self.slabs(self.refuser)
+        slabs = self.slabs(self.limiting_pool)
         if self.limit:
             return max(self.limit - self._bytes(slabs), 0)
-        if self.pool(self.refuser).library != "rmm" and len(slabs):
+        if self.pool(self.limiting_pool).library != "rmm" and len(slabs):
             return self.request // 2  # it was somewhere between nothing and the request
         # A capped RMM pool grows by half its headroom, unless the request itself is larger.
         blocks = self._analysis.blocks
@@ -243,10 +246,10 @@ class Shortage:
         return self._bytes(slabs[-1:]) if grew_by_half else 0
 
     @cached_property
-    def scales(self) -> Scales:
+    def weights(self) -> CauseWeights:
         request = self.request or UNSIZED_REQUEST
-        return Scales(self.waste, request - self.headroom, self.live - self.hookless + request)
+        return CauseWeights(self.waste, request - self.headroom, self.live - self.unwatched_pools + request)
 
     @cached_property
     def cause(self) -> Cause:
-        return Cause.CAPACITY if self.exceeds_card else self.scales.cause
+        return Cause.CAPACITY if self.exceeds_card else self.weights.cause

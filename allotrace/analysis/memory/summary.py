@@ -55,7 +55,7 @@ class Chart(NamedTuple):
     rows: int
 
 
-class Overview:
+class MemorySummary:
     def __init__(self, analysis: "Analysis") -> None:
         self.analysis = analysis
         self.accounts = analysis.accounts

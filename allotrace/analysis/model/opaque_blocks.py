@@ -18,7 +18,7 @@ VENDORS = re.compile(
 )
 
 
-class Ownership:
+class OpaqueBlocks:
     """Such a block is carved up privately and often ordered through memory, so checks on it would be guesses."""
 
     def __init__(self, trace: Trace, blocks: Blocks, sites: Sites) -> None:

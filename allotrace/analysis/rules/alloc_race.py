@@ -21,7 +21,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     pairs = pairs[~analysis.ownership.is_graphs[pairs["block"]]]
     is_sure = (pairs["hazard"] == Hazard.ALLOC) & (accesses["trust"][pairs["second"]] == Trust.SURE)
     for index, count in analysis.repeats(
-        pairs["second_row"], blocks.alloc[pairs["block"]], by=(is_sure, pairs["murky"])
+        pairs["second_row"], blocks.alloc[pairs["block"]], by=(is_sure, pairs["order_unknown"])
     ):
         pair = pairs[index]
         use, alloc = int(pair["second_row"]), int(blocks.alloc[pair["block"]])
@@ -30,7 +30,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         wait = race_advice.wait(race_advice.dialect(analysis, use, alloc), "user", "owner")
         yield analysis.finding(
             "alloc-race",
-            Severity.NOTE if pair["murky"] else Severity.ERROR if is_sure[index] else Severity.WARNING,
+            Severity.NOTE if pair["order_unknown"] else Severity.ERROR if is_sure[index] else Severity.WARNING,
             f"{user} uses {analysis.describe_block(pair['block'])} without waiting for its allocation on {owner}",
             f"after the allocation, make {user} wait for {owner}: {wait}; or allocate on the stream that uses it",
             [("use", use), ("allocation", alloc), ("previous tenant", earlier)],

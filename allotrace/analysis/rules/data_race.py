@@ -32,7 +32,7 @@ def _findings(analysis: Analysis, pairs: NDArray[np.void], is_ordered_in_practic
     is_proved |= (reaches[0] <= Reach.WHOLE_RANGE) & (reaches[1] == Reach.EXACT) & (events.op[ranged] == Op.LAUNCH)
     # One kernel launched twice on one pointer is the usual way to work on two halves.
     is_split = (first["reach"] == Reach.COVERING) & (events.label[first["row"]] == events.label[second["row"]])
-    in_doubt = pairs["murky"] | is_split | is_ordered_in_practice
+    in_doubt = pairs["order_unknown"] | is_split | is_ordered_in_practice
     if analysis.trace.meta.deep:
         in_doubt |= analysis.observations.wrote_other_bytes(first["row"], second["row"], pairs["block"])
     for index, count in analysis.repeats(pairs["second_row"], pairs["first_row"], by=(is_proved, in_doubt)):

@@ -34,7 +34,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
 def _early_frees(analysis: Analysis, pairs: NDArray[np.void], tenants: NDArray[np.int64]) -> Iterator[Finding]:
     blocks, events, uses = analysis.blocks, analysis.events, analysis.accesses[pairs["first"]]
     is_reused = tenants != NONE
-    by = (is_reused, pairs["exposed"], pairs["murky"], uses["trust"])
+    by = (is_reused, pairs["exposed"], pairs["order_unknown"], uses["trust"])
     for index, count in analysis.repeats(pairs["first_row"], blocks.free[pairs["block"]], by=by):
         pair = pairs[index]
         block, use, free = int(pair["block"]), int(pair["first_row"]), int(blocks.free[pair["block"]])
@@ -52,7 +52,7 @@ def _early_frees(analysis: Analysis, pairs: NDArray[np.void], tenants: NDArray[n
         user = analysis.streams.name(events.stream[use])
         yield analysis.finding(
             KIND,
-            Severity.NOTE if pair["murky"] else severity,
+            Severity.NOTE if pair["order_unknown"] else severity,
             f"{analysis.describe_block(block)} is freed while {user} may still be using it",
             _fix(analysis, block, use, free),
             [("use", use), ("free", free), ("next tenant", tenants[index]), ("captured", uses["row"][index])],
@@ -86,7 +86,7 @@ def _early_handovers(analysis: Analysis, pairs: NDArray[np.void]) -> Iterator[Fi
     """The free was in order, or its pool promises nothing: what matters is when the block was given out again."""
     blocks, events, uses = analysis.blocks, analysis.events, analysis.accesses[pairs["first"]]
     for index, count in analysis.repeats(
-        pairs["first_row"], blocks.free[uses["block"]], by=(pairs["murky"], uses["trust"])
+        pairs["first_row"], blocks.free[uses["block"]], by=(pairs["order_unknown"], uses["trust"])
     ):
         pair, block, use = pairs[index], int(uses["block"][index]), int(pairs["first_row"][index])
         tenant, user = int(blocks.alloc[pair["block"]]), analysis.streams[int(events.stream[use])]
@@ -104,7 +104,7 @@ def _early_handovers(analysis: Analysis, pairs: NDArray[np.void]) -> Iterator[Fi
             fix = f"the pool made no wait, which is its bug; until it is mended, synchronize {user} before the free"
         yield analysis.finding(
             KIND,
-            Severity.NOTE if pair["murky"] else severity,
+            Severity.NOTE if pair["order_unknown"] else severity,
             f"{analysis.describe_block(block)} is given out again while {user} may still be using it",
             fix,
             [("use", use), ("free", blocks.free[block]), ("reallocation", tenant), ("next tenant", pair["second_row"])],

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Final
 import numpy as np
 
 from allotrace.analysis.findings.finding import Finding, Severity
-from allotrace.analysis.memory.leaks import Growth, Pile
+from allotrace.analysis.memory.leaks import LeakCandidate, LeakFinder
 from allotrace.trace.events import Mask
 from allotrace.trace.schema import NONE
 from allotrace.units import KIB, format_bytes
@@ -28,12 +28,15 @@ _FIX: Final = "Free the block when its step ends, or allocate it once, before th
 
 
 def find(analysis: "Analysis") -> Iterator[Finding]:
-    growth = Growth(analysis)
-    piles = [_unless_results(analysis, pile) for pile in growth.piles()]
-    piles = [pile for pile in piles if not pile.doubt or pile.bytes >= WORTH_A_NOTE]
-    for alike in ([pile for pile in piles if not pile.doubt], [pile for pile in piles if pile.doubt]):
+    growth = LeakFinder(analysis)
+    candidates = [_unless_results(analysis, candidate) for candidate in growth.candidates()]
+    candidates = [candidate for candidate in candidates if not candidate.doubt or candidate.bytes >= WORTH_A_NOTE]
+    for alike in (
+        [candidate for candidate in candidates if not candidate.doubt],
+        [candidate for candidate in candidates if candidate.doubt],
+    ):
         # One kept tensor can hold a whole graph, and so make every line of a model grow.
-        yield from (_growing(analysis, growth, pile) for pile in alike[: LISTED - 1])
+        yield from (_growing(analysis, growth, candidate) for candidate in alike[: LISTED - 1])
         if rest := alike[LISTED - 1 :]:
             yield _with_others(analysis, _growing(analysis, growth, rest[0]), rest[1:])
 
@@ -41,50 +44,56 @@ def find(analysis: "Analysis") -> Iterator[Finding]:
     # A worker that goes on running holds its tasks' results, as it should.
     if meta.complete and meta.source == "recording" and (meta.from_start or not meta.worker):
         left = analysis.accounts.is_new & (blocks.free == NONE)
-        for pile in piles:
-            left[pile.blocks] = False
+        for candidate in candidates:
+            left[candidate.blocks] = False
         if blocks.size[left].sum() >= WORTH_A_NOTE:
             yield _left_at_exit(analysis, left)
 
 
-def _unless_results(analysis: "Analysis", pile: Pile) -> Pile:
-    if pile.doubt or not analysis.trace.meta.worker:
-        return pile
-    tasks = np.unique(analysis.accounts.marks.task_around(analysis.blocks.alloc[pile.blocks]))
+def _unless_results(analysis: "Analysis", candidate: LeakCandidate) -> LeakCandidate:
+    if candidate.doubt or not analysis.trace.meta.worker:
+        return candidate
+    tasks = np.unique(analysis.accounts.marks.task_around(analysis.blocks.alloc[candidate.blocks]))
     if np.count_nonzero(tasks != NONE) < 2:
-        return pile
+        return candidate
     return replace(
-        pile, doubt="They come from different Dask tasks, and may be results that the worker is told to keep."
+        candidate, doubt="They come from different Dask tasks, and may be results that the worker is told to keep."
     )
 
 
-def _growing(analysis: "Analysis", growth: Growth, pile: Pile) -> Finding:
+def _growing(analysis: "Analysis", growth: LeakFinder, candidate: LeakCandidate) -> Finding:
     blocks, events = analysis.blocks, analysis.events
-    first, last, count = int(pile.blocks[0]), int(pile.blocks[-1]), len(pile.blocks)
+    first, last, count = int(candidate.blocks[0]), int(candidate.blocks[-1]), len(candidate.blocks)
     where = "of one size" if events.stack[blocks.alloc[last]] == NONE else "from one call site"
     memory = "" if blocks.on_device[last] else " of pinned memory"
-    details = [f"{format_bytes(pile.bytes // count)} more each time, since event {blocks.alloc[first]}"]
+    details = [f"{format_bytes(candidate.bytes // count)} more each time, since event {blocks.alloc[first]}"]
     if growth.ran_out:
         details.append("The run ended out of memory.")
     return Finding(
         "leak",
-        Severity.NOTE if pile.doubt else Severity.WARNING,
-        f"{count:,} blocks {where} piled up to {format_bytes(pile.bytes)}{memory}"
+        Severity.NOTE if candidate.doubt else Severity.WARNING,
+        f"{count:,} blocks {where} piled up to {format_bytes(candidate.bytes)}{memory}"
         + (", and were not used again" if analysis.trace.meta.ordered else ""),
         _FIXES.get(analysis.trace.meta.pools[int(blocks.pool[last])].library, _FIX),
         (analysis.operation("latest allocation", blocks.alloc[last]),),
-        details=tuple(filter(None, [*details, pile.doubt])),
+        details=tuple(filter(None, [*details, candidate.doubt])),
         blocks=(last, first),
     )
 
 
-def _with_others(analysis: "Analysis", finding: Finding, others: list[Pile]) -> Finding:
+def _with_others(analysis: "Analysis", finding: Finding, others: list[LeakCandidate]) -> Finding:
     ops = [
-        analysis.operation(f"also grew, to {format_bytes(pile.bytes)}", analysis.blocks.alloc[pile.blocks[-1]])
-        for pile in others[:LISTED]
+        analysis.operation(
+            f"also grew, to {format_bytes(candidate.bytes)}", analysis.blocks.alloc[candidate.blocks[-1]]
+        )
+        for candidate in others[:LISTED]
     ]
     rest = others[LISTED:]
-    more = [f"At least {len(rest)} more grew, to {format_bytes(sum(pile.bytes for pile in rest))}."] if rest else []
+    more = (
+        [f"At least {len(rest)} more grew, to {format_bytes(sum(candidate.bytes for candidate in rest))}."]
+        if rest
+        else []
+    )
     return replace(finding, ops=(*finding.ops, *ops), details=(*finding.details, *more))
 
 

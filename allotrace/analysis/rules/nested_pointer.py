@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from allotrace.analysis.access.observed_writes import about
+from allotrace.analysis.access.observed_writes import subjects_of
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import kernel_name
 from allotrace.analysis.findings.finding import Finding, Severity
@@ -12,7 +12,7 @@ from allotrace.trace.schema import NONE, Memory, Op, Result
 
 def find(analysis: Analysis) -> Iterator[Finding]:
     trace, events, blocks = analysis.trace, analysis.events, analysis.blocks
-    notes, launches = about(events, Op.REACHED, Op.LAUNCH)
+    notes, launches = subjects_of(events, Op.REACHED, Op.LAUNCH)
     fault = analysis.first_fault
     has_faulted = fault < len(events) and events.result[fault] == Result.ILLEGAL_ADDRESS
     is_done = analysis.order.done[launches] != NONE

@@ -11,8 +11,8 @@ from allotrace.analysis.describe import call_name
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.findings.oom_advice import pool_name, remedy
 from allotrace.analysis.memory.accounting import HOST, NO_MARK, NO_STACK, OLDER, Accounts, Group
-from allotrace.analysis.memory.failed_allocations import Failure, Failures, Outcome
-from allotrace.analysis.memory.oom_diagnosis import Cause, Shortage
+from allotrace.analysis.memory.failed_allocations import Failure, FailureOutcome, Failures
+from allotrace.analysis.memory.oom_diagnosis import Cause, OomDiagnosis
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 
@@ -24,42 +24,42 @@ MAX_EXPLAINED: Final = 32
 LISTED: Final = 3
 
 _SEVERITIES: Final = {
-    Outcome.FATAL: Severity.ERROR,
-    Outcome.SURVIVED: Severity.WARNING,
-    Outcome.RECOVERED: Severity.NOTE,
+    FailureOutcome.FATAL: Severity.ERROR,
+    FailureOutcome.SURVIVED: Severity.WARNING,
+    FailureOutcome.RECOVERED: Severity.NOTE,
 }
 _SEQUELS: Final = {
-    Outcome.SURVIVED: "The program went on without this memory.",
-    Outcome.RECOVERED: "The program recovered: it asked again, or made do with less.",
+    FailureOutcome.SURVIVED: "The program went on without this memory.",
+    FailureOutcome.RECOVERED: "The program recovered: it asked again, or made do with less.",
 }
 
 
 def find(analysis: "Analysis") -> Iterator[Finding]:
     failures, events = Failures(analysis), analysis.events
     repeats: defaultdict[tuple[int, ...], list[Failure]] = defaultdict(list)
-    for failure in failures.for_good():
+    for failure in failures.unrecovered():
         stack = int(events.stack[failure.row])
         size = int(events.size[failure.row]) if stack == NONE else 0
         repeats[stack, size, int(events.device[failure.row])].append(failure)
     groups = sorted(repeats.values(), key=lambda group: -group[-1].row)
     groups[MAX_EXPLAINED - 1 :] = filter(None, [[f for group in groups[: MAX_EXPLAINED - 2 : -1] for f in group]])
     for group in groups:
-        yield _finding(analysis, Shortage(analysis, group[-1]), failures.outcome(group[-1].row), len(group))
+        yield _finding(analysis, OomDiagnosis(analysis, group[-1]), failures.outcome(group[-1].row), len(group))
 
 
-def _finding(analysis: "Analysis", shortage: Shortage, outcome: Outcome, count: int) -> Finding:
+def _finding(analysis: "Analysis", diagnosis: OomDiagnosis, outcome: FailureOutcome, count: int) -> Finding:
     blocks, accounts = analysis.blocks, analysis.accounts
-    details = [_state(shortage), *_pool_states(shortage)]
+    details = [_state(diagnosis), *_pool_states(diagnosis)]
     suspects: list[tuple[str, int]] = []
 
-    if shortage.cause == Cause.IDLE_POOL and shortage.idle:
-        slabs = shortage.slabs(shortage.idlest)
+    if diagnosis.cause == Cause.IDLE_POOL and diagnosis.idle:
+        slabs = diagnosis.slabs(diagnosis.idlest)
         suspects.append(("idle slab", int(slabs[blocks.size[slabs].argmax()])))
-    if shortage.cause == Cause.PENDING_FREES:
-        waiting = shortage.pending_blocks
+    if diagnosis.cause == Cause.PENDING_FREES:
+        waiting = diagnosis.pending_blocks
         suspects.append(("freed, not yet reusable", int(waiting[blocks.size[waiting].argmax()])))
-    if shortage.cause == Cause.FRAGMENTATION and shortage.askers & shortage.unused.keys():
-        occupancy = shortage.occupancy(max(shortage.askers, key=lambda pool: shortage.unused.get(pool, 0)))
+    if diagnosis.cause == Cause.FRAGMENTATION and diagnosis.requesting_pools & diagnosis.unused.keys():
+        occupancy = diagnosis.occupancy(max(diagnosis.requesting_pools, key=lambda pool: diagnosis.unused.get(pool, 0)))
         pinned = np.zeros(len(blocks), np.int64)
         pinned[occupancy.pins] = occupancy.pinned
         pins = sorted(accounts.by_site(occupancy.pins), key=lambda group: -pinned[group.blocks].sum())[:LISTED]
@@ -68,36 +68,36 @@ def _finding(analysis: "Analysis", shortage: Shortage, outcome: Outcome, count: 
             details.append(f"pinning {free} of free space: {_holding(group.bytes, len(group.blocks), group.name)}")
         suspects += [("pins free space", int(group.blocks[pinned[group.blocks].argmax()])) for group in pins[:1]]
 
-    holders = accounts.by_site(shortage.holders)[:LISTED]
+    holders = accounts.by_site(diagnosis.holders)[:LISTED]
     for group in holders:
         holding = _holding(group.bytes, len(group.blocks), group.name)
         details.append(f"held by the program: {holding}{_during(accounts, group)}")
-    if not suspects and shortage.cause == Cause.CAPACITY:
+    if not suspects and diagnosis.cause == Cause.CAPACITY:
         suspects = [("biggest holder", group.largest) for group in holders if group.name not in (NO_STACK, OLDER)][:1]
-    details += filter(None, [_SEQUELS.get(outcome), *_caveats(analysis, shortage)])
+    details += filter(None, [_SEQUELS.get(outcome), *_caveats(analysis, diagnosis)])
 
     severity = _SEVERITIES[outcome]
     if severity == Severity.ERROR and analysis.trace.meta.source == "rmm-log":
         severity = Severity.WARNING
-    ops = [analysis.operation("request", shortage.row)]
-    if (mark := int(accounts.marks.around(np.array([shortage.row]))[0])) != NONE:
+    ops = [analysis.operation("request", diagnosis.row)]
+    if (mark := int(accounts.marks.around(np.array([diagnosis.row]))[0])) != NONE:
         asked_in = f", during {accounts.marks.name(mark)[:100]}"
         ops[0] = replace(ops[0], description=ops[0].description + asked_in)
     ops += [analysis.operation(role, blocks.alloc[block]) for role, block in suspects]
     asked = (
-        f"a request for {format_bytes(shortage.request)}"
-        if shortage.request
-        else call_name(analysis.trace, shortage.row)
+        f"a request for {format_bytes(diagnosis.request)}"
+        if diagnosis.request
+        else call_name(analysis.trace, diagnosis.row)
     )
-    asked += f" from {pool_name(shortage.pool(shortage.asker))}" if shortage.asker else ""
+    asked += f" from {pool_name(diagnosis.pool(diagnosis.requesting_pool))}" if diagnosis.requesting_pool else ""
     return Finding(
         "out-of-memory",
         severity,
-        f"{asked} failed: {_reason(shortage)}",
-        remedy(shortage),
+        f"{asked} failed: {_reason(diagnosis)}",
+        remedy(diagnosis),
         tuple(ops),
         count,
-        shortage.cause.value,
+        diagnosis.cause.value,
         tuple(details),
         tuple(block for _, block in suspects),
     )
@@ -117,62 +117,70 @@ def _during(accounts: Accounts, group: Group) -> str:
     return f", {'' if most.bytes == group.bytes else 'mostly '}during {most.name[:100]}"
 
 
-def _reason(shortage: Shortage) -> str:
-    waste, live = format_bytes(shortage.waste.get(shortage.cause, 0)), format_bytes(shortage.live)
-    match shortage.cause:
-        case Cause.FRAGMENTATION if not shortage.unseen_cache:
+def _reason(diagnosis: OomDiagnosis) -> str:
+    waste, live = format_bytes(diagnosis.waste.get(diagnosis.cause, 0)), format_bytes(diagnosis.live)
+    match diagnosis.cause:
+        case Cause.FRAGMENTATION if not diagnosis.unseen_cache:
             return f"it holds {waste} unused, but in pieces that it can neither use for this nor give back"
         case Cause.FRAGMENTATION:
             return f"it has held {waste} more than now, so the free space is probably in pieces"
-        case Cause.IDLE_POOL if shortage.hookless * 2 > shortage.waste[Cause.IDLE_POOL]:
-            return f"JAX or TensorFlow has set aside {format_bytes(shortage.hookless)}, whether it uses it or not"
-        case Cause.IDLE_POOL if (idle := shortage.idle.get(shortage.idlest, 0)) * 2 > shortage.waste[Cause.IDLE_POOL]:
-            return f"{format_bytes(idle)} lies unused in {pool_name(shortage.pool(shortage.idlest))}"
+        case Cause.IDLE_POOL if diagnosis.unwatched_pools * 2 > diagnosis.waste[Cause.IDLE_POOL]:
+            return (
+                f"JAX or TensorFlow has set aside {format_bytes(diagnosis.unwatched_pools)}, whether it uses it or not"
+            )
+        case Cause.IDLE_POOL if (idle := diagnosis.idle.get(diagnosis.idlest, 0)) * 2 > diagnosis.waste[
+            Cause.IDLE_POOL
+        ]:
+            return f"{format_bytes(idle)} lies unused in {pool_name(diagnosis.pool(diagnosis.idlest))}"
         case Cause.IDLE_POOL:
             return f"{waste} lies unused in pools that cannot serve it"
         case Cause.PENDING_FREES:
             return f"{waste} has been freed, but still waits for a stream"
         case Cause.OTHER_PROCESS:
-            return f"{format_bytes(shortage.unexplained)} of the card is taken by something outside this trace"
-    if shortage.exceeds_card:
+            return f"{format_bytes(diagnosis.unexplained)} of the card is taken by something outside this trace"
+    if diagnosis.exceeds_card:
         return "that is more than the whole card"
-    limit = f"the limit of {pool_name(shortage.pool(shortage.refuser))}" if shortage.refuser else "the memory available"
+    limit = (
+        f"the limit of {pool_name(diagnosis.pool(diagnosis.limiting_pool))}"
+        if diagnosis.limiting_pool
+        else "the memory available"
+    )
     return f"with the {live} already live, that exceeds {limit}"
 
 
-def _state(shortage: Shortage) -> str:
-    figures = [f"{format_bytes(shortage.live)} live"]
+def _state(diagnosis: OomDiagnosis) -> str:
+    figures = [f"{format_bytes(diagnosis.live)} live"]
     known = {
-        "reserved": shortage.reserved if shortage.reserved > shortage.live else 0,
-        "freed but not yet reusable": shortage.waste[Cause.PENDING_FREES],
-        "in contexts, modules and other processes": shortage.unexplained - shortage.driver_cache,
-        "free": shortage.free,
-        "in all": shortage.total,
+        "reserved": diagnosis.reserved if diagnosis.reserved > diagnosis.live else 0,
+        "freed but not yet reusable": diagnosis.waste[Cause.PENDING_FREES],
+        "in contexts, modules and other processes": diagnosis.unexplained - diagnosis.driver_cache,
+        "free": diagnosis.free,
+        "in all": diagnosis.total,
     }
     figures += [f"{format_bytes(size)} {what}" for what, size in known.items() if size > 0]
-    return f"{'pinned host memory' if shortage.device == HOST else f'device {shortage.device}'}: {', '.join(figures)}"
+    return f"{'pinned host memory' if diagnosis.device == HOST else f'device {diagnosis.device}'}: {', '.join(figures)}"
 
 
-def _pool_states(shortage: Shortage) -> Iterator[str]:
-    for pool, unused in sorted(shortage.unused.items(), key=lambda item: -item[1])[: 2 * LISTED]:
-        reserved = format_bytes(shortage.slab_bytes(pool))
-        text = f"{pool_name(shortage.pool(pool))}: {reserved} reserved, {format_bytes(unused)} of it unused"
+def _pool_states(diagnosis: OomDiagnosis) -> Iterator[str]:
+    for pool, unused in sorted(diagnosis.unused.items(), key=lambda item: -item[1])[: 2 * LISTED]:
+        reserved = format_bytes(diagnosis.slab_bytes(pool))
+        text = f"{pool_name(diagnosis.pool(pool))}: {reserved} reserved, {format_bytes(unused)} of it unused"
         if unused:
-            text += f", largest free gap {format_bytes(shortage.occupancy(pool).largest_gap)}"
-        if pool == shortage.asker and shortage.kept_for_graphs:
-            text += f", {format_bytes(shortage.kept_for_graphs)} kept for CUDA graphs"
-        if pool == shortage.refuser:
-            text += f"; it refused at its own limit{f' of {format_bytes(shortage.limit)}' if shortage.limit else ''}"
+            text += f", largest free gap {format_bytes(diagnosis.occupancy(pool).largest_gap)}"
+        if pool == diagnosis.requesting_pool and diagnosis.kept_for_graphs:
+            text += f", {format_bytes(diagnosis.kept_for_graphs)} kept for CUDA graphs"
+        if pool == diagnosis.limiting_pool:
+            text += f"; it refused at its own limit{f' of {format_bytes(diagnosis.limit)}' if diagnosis.limit else ''}"
         yield text
 
 
-def _caveats(analysis: "Analysis", shortage: Shortage) -> Iterator[str]:
+def _caveats(analysis: "Analysis", diagnosis: OomDiagnosis) -> Iterator[str]:
     meta = analysis.trace.meta
     if meta.source == "rmm-log":
         yield "A log shows neither the pool's slabs nor the exception, so the cause is judged from live bytes alone."
-    elif shortage.cause == Cause.OTHER_PROCESS and not (meta.from_start and meta.ordered):
+    elif diagnosis.cause == Cause.OTHER_PROCESS and not (meta.from_start and meta.ordered):
         yield "Memory that this process took unrecorded looks the same as another process's."
-    elif shortage.cause == Cause.FRAGMENTATION and shortage.refuser and not shortage.limit:
-        needed = format_bytes(shortage.live + shortage.request)
-        if shortage.waste[Cause.FRAGMENTATION] < shortage.request:
+    elif diagnosis.cause == Cause.FRAGMENTATION and diagnosis.limiting_pool and not diagnosis.limit:
+        needed = format_bytes(diagnosis.live + diagnosis.request)
+        if diagnosis.waste[Cause.FRAGMENTATION] < diagnosis.request:
             yield f"The limit is not in the trace. If it is under {needed}, raise it too."

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from allotrace.analysis.access.interval_set import NO_SPANS, Spans, difference, padding_of, spans_of, union
-from allotrace.analysis.access.observed_writes import about
+from allotrace.analysis.access.observed_writes import subjects_of
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.model.opaque_blocks import VENDORS
@@ -28,14 +28,16 @@ def find(analysis: Analysis) -> Iterator[Finding]:
             yield _describe(analysis, side, gaps, is_sure=True)
     for side, gaps in _unwritten(analysis):
         if side not in poisoned:
-            is_blind = analysis.touches.has_blind_work(analysis.ranges.block[[side]], analysis.ranges.row[[side]])[0]
+            is_blind = analysis.first_writes.has_blind_work(analysis.ranges.block[[side]], analysis.ranges.row[[side]])[
+                0
+            ]
             yield _describe(analysis, side, gaps, is_sure=not is_blind)
 
 
 def _poisoned(analysis: Analysis) -> Iterator[tuple[int, Spans]]:
     """What a deep recording found still holding its poison when a copy read it."""
     events, ranges, blocks = analysis.events, analysis.ranges, analysis.blocks
-    notes, copies = about(events, Op.UNWRITTEN, Op.COPY)
+    notes, copies = subjects_of(events, Op.UNWRITTEN, Op.COPY)
     order = np.argsort(copies, kind="stable")
     for group in np.split(order, np.flatnonzero(np.diff(copies[order])) + 1) if len(order) else ():
         # A copy's source comes first among its sides.
@@ -50,7 +52,7 @@ def _poisoned(analysis: Analysis) -> Iterator[tuple[int, Spans]]:
 def _unwritten(analysis: Analysis) -> Iterator[tuple[int, Spans]]:
     """A kernel may write any byte that it can reach, so this follows a block only until its address gets out."""
     ranges, blocks, capture = analysis.ranges, analysis.blocks, analysis.order.capture
-    is_followed = ranges.is_access & ranges.is_live & (ranges.row < analysis.touches.first_escape[ranges.block])
+    is_followed = ranges.is_access & ranges.is_live & (ranges.row < analysis.first_writes.first_escape[ranges.block])
     is_followed &= (blocks.memory[ranges.block] == Memory.DEVICE) & ~analysis.ownership.is_opaque[ranges.block]
     sides = np.flatnonzero(is_followed & ~analysis.events.has(Flag.DISCARD, ranges.row))
     # Most blocks are filled whole before anything reads them.

@@ -28,7 +28,7 @@ struct ALLOTRACE_PACKED Pair {
   BlockId block;
   int32_t first, second;      // accesses, or kNone
   Row first_row, second_row;  // for captured work, the launch of its graph
-  bool murky = false, exposed = false, before_allocation = false;
+  bool order_unknown = false, exposed = false, before_allocation = false;
 };
 
 // Whether two accesses are known to share a byte.

@@ -68,8 +68,8 @@ Pair& Hazards::add(Hazard hazard, BlockId block, Use first, int32_t second, Row 
     it = ticks.empty() ? unknown_waits_.erase(it) : std::next(it);
   }
   const Row first_row = first.tick - 1;
-  const bool murky = !unknown_waits_.empty() || first_row < murky_until_;
-  return pairs.emplace_back(Pair{hazard, block, first.access, second, first_row, second_row, murky});
+  const bool order_unknown = !unknown_waits_.empty() || first_row < murky_until_;
+  return pairs.emplace_back(Pair{hazard, block, first.access, second, first_row, second_row, order_unknown});
 }
 
 void Hazards::allocate(BlockId block, Row row, const Point& at, bool ordered) {

@@ -11,8 +11,8 @@ import numpy as np
 from allotrace import __version__
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.memory.accounting import NO_MARK
-from allotrace.multiprocess.process_summary import CHART_COLUMNS, Digest, Steps
-from allotrace.multiprocess.run_summary import WholeRun
+from allotrace.multiprocess.process_summary import CHART_COLUMNS, ProcessSummary, Steps
+from allotrace.multiprocess.run_summary import RunSummary
 from allotrace.report.html.chart import Pin, Series, chart, text
 from allotrace.report.source_lines import source_line
 from allotrace.report.text.findings import render_finding, tally
@@ -30,17 +30,17 @@ _GENERATOR: Final = '<meta name="generator" content="allotrace">'
 _TICKS: Final = np.linspace(0, 1, 5)
 
 
-def render_page(run: WholeRun, findings: Sequence[Finding], suppressed: int) -> str:
+def render_page(run: RunSummary, findings: Sequence[Finding], suppressed: int) -> str:
     focus = _focus(run, findings)
-    title = run_title(run) if len(run.digests) > 1 else focus.path.name
+    title = run_title(run) if len(run.summaries) > 1 else focus.path.name
     body = [
         f"<h1>{text(title)}</h1>",
         f'<p class="dim">{text(" ".join(focus.meta.command)[:300])}</p>',
         _figures(run, findings, suppressed),
         *(f'<p class="warning">{text(limit)}</p>' for limit in run.limits),
-        *(_all_processes(run) if len(run.digests) > 1 else _one_process(run, focus, findings)),
+        *(_all_processes(run) if len(run.summaries) > 1 else _one_process(run, focus, findings)),
         *_findings(findings),
-        *(_one_process(run, focus, findings) if len(run.digests) > 1 else ()),
+        *(_one_process(run, focus, findings) if len(run.summaries) > 1 else ()),
         *_holders(run, focus),
         *_setting(focus),
         f"<footer>Made by allotrace {__version__}. Live bytes are those that the program asked for and had not given "
@@ -65,14 +65,14 @@ def is_page(path: Path) -> bool:
     return False
 
 
-def _trace_of(finding: Finding, default: Digest) -> str:
+def _trace_of(finding: Finding, default: ProcessSummary) -> str:
     return getattr(finding, "trace", str(default.path))
 
 
-def _focus(run: WholeRun, findings: Sequence[Finding]) -> Digest:
+def _focus(run: RunSummary, findings: Sequence[Finding]) -> ProcessSummary:
     """The process to show in full: that of the first error or warning, or else the fullest."""
     alarms = [_trace_of(finding, run.fullest) for finding in findings if finding.severity != Severity.NOTE]
-    return next((digest for digest in run.digests if [str(digest.path)] == alarms[:1]), run.fullest)
+    return next((digest for digest in run.summaries if [str(digest.path)] == alarms[:1]), run.fullest)
 
 
 def _table(header: Sequence[str], rows: Sequence[Sequence[str]], styles: Sequence[str]) -> str:
@@ -84,8 +84,8 @@ def _table(header: Sequence[str], rows: Sequence[Sequence[str]], styles: Sequenc
     return f'<div class="scroll"><table>{"".join(lines)}</table></div>'
 
 
-def _figures(run: WholeRun, findings: Sequence[Finding], suppressed: int) -> str:
-    totals, on_card = run.totals, ", fullest card" if len(run.digests) > 1 else ""
+def _figures(run: RunSummary, findings: Sequence[Finding], suppressed: int) -> str:
+    totals, on_card = run.totals, ", fullest card" if len(run.summaries) > 1 else ""
     reserved = max((card.reserved.peak for card in run.cards), default=0)
     figures = {
         "Findings": tally(findings) + (f" ({suppressed:,} suppressed)" if suppressed else ""),
@@ -98,7 +98,7 @@ def _figures(run: WholeRun, findings: Sequence[Finding], suppressed: int) -> str
     return f"<dl>{''.join(f'<div><dt>{name}</dt><dd>{value}</dd></div>' for name, value in figures.items())}</dl>"
 
 
-def _all_processes(run: WholeRun) -> Iterator[str]:
+def _all_processes(run: RunSummary) -> Iterator[str]:
     shown = ranked(run)[:MOST_PROCESSES]
     curves: dict[str, Steps] = {
         digest.name: max((use.live for use in digest.cards), key=lambda steps: steps.peak)
@@ -110,21 +110,21 @@ def _all_processes(run: WholeRun) -> Iterator[str]:
         length = max(int(steps.times[-1]) for steps in curves.values()) - start
         edges = np.array([start + length * column // CHART_COLUMNS for column in range(CHART_COLUMNS + 1)])
         series = [
-            Series(name, steps.highest(edges), "unusual" if name in run.standouts else "usual")
+            Series(name, steps.highest(edges), "unusual" if name in run.outliers else "usual")
             for name, steps in curves.items()
         ]
         yield "<h2>Live bytes of each process</h2>"
         yield chart(series, [duration(int(length * tick)) for tick in _TICKS], "Live bytes of each process over time")
-        if unusual := [digest.name for digest in run.digests if digest.name in run.standouts]:
+        if unusual := [digest.name for digest in run.summaries if digest.name in run.outliers]:
             yield f'<p class="dim">In red: <span class="error">{text(list_names(unusual))}</span>.</p>'
-    rows = [[*process_row(digest), run.standouts.get(digest.name, "")] for digest in shown]
+    rows = [[*process_row(digest), run.outliers.get(digest.name, "")] for digest in shown]
     header, styles = ["process", *PROCESS_COLUMNS, ""], ["", *["number"] * len(PROCESS_COLUMNS), "error"]
     yield _table(header, rows[:5], styles)
     if rows[5:]:
         yield f"<details><summary>{len(rows) - 5:,} more</summary>{_table(header, rows[5:], styles)}</details>"
 
 
-def _one_process(run: WholeRun, digest: Digest, findings: Sequence[Finding]) -> Iterator[str]:
+def _one_process(run: RunSummary, digest: ProcessSummary, findings: Sequence[Finding]) -> Iterator[str]:
     if not digest.chart:
         return
     live, reserved, first, count = digest.chart
@@ -137,7 +137,7 @@ def _one_process(run: WholeRun, digest: Digest, findings: Sequence[Finding]) -> 
     series = [Series("reserved", reserved, "reserved"), Series("live", live, "live")]
     # A pool that takes most of a card at the start would flatten the program's own curve.
     dwarfed = reserved.max() > 8 * live.max() > 0
-    yield f"<h2>Memory{f' of {text(digest.name)}' if len(run.digests) > 1 else ''}</h2>"
+    yield f"<h2>Memory{f' of {text(digest.name)}' if len(run.summaries) > 1 else ''}</h2>"
     yield chart(series[1:] if dwarfed else series, ticks, "Live and reserved bytes, in the order of events", pins)
     shade = (
         f"; the {format_bytes(int(reserved.max()))} reserved is off the scale" if dwarfed else " and reserved (grey)"
@@ -164,8 +164,8 @@ def _findings(findings: Sequence[Finding]) -> Iterator[str]:
         yield f"<p>{len(findings) - MOST_FINDINGS:,} more are left out. <code>allotrace check</code> lists all.</p>"
 
 
-def _holders(run: WholeRun, digest: Digest) -> Iterator[str]:
-    several, peak = len(run.digests) > 1, digest.totals.peak_live_bytes
+def _holders(run: RunSummary, digest: ProcessSummary) -> Iterator[str]:
+    several, peak = len(run.summaries) > 1, digest.totals.peak_live_bytes
     for key, what in (("mark", "marked range"), ("site", "call site")):
         if not peak or {holder.name for holder in digest.holders[key]} <= {NO_MARK}:
             continue
@@ -186,7 +186,7 @@ def _holders(run: WholeRun, digest: Digest) -> Iterator[str]:
         yield _table(header, rows, ["number", "number", "number", "", "source"])
 
 
-def _setting(digest: Digest) -> Iterator[str]:
+def _setting(digest: ProcessSummary) -> Iterator[str]:
     meta = digest.meta
     when = datetime.fromtimestamp(meta.started // 10**9, UTC).strftime("%Y-%m-%d %H:%M UTC") if meta.started > 0 else ""
     facts = {

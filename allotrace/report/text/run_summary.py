@@ -6,8 +6,8 @@ from typing import Final
 from rich.text import Text
 
 from allotrace.analysis.memory.accounting import NO_MARK, NO_STACK, OLDER
-from allotrace.multiprocess.process_summary import Digest
-from allotrace.multiprocess.run_summary import WholeRun
+from allotrace.multiprocess.process_summary import ProcessSummary
+from allotrace.multiprocess.run_summary import RunSummary
 from allotrace.report.source_lines import source_line
 from allotrace.report.text.summary import counts
 from allotrace.report.text.tables import heading, paragraphs, table
@@ -18,9 +18,9 @@ from allotrace.units import format_bytes
 PROCESS_COLUMNS: Final = ("peak live", "peak reserved", "live at the end", "allocations", "failed")
 
 
-def render_run(run: WholeRun, top: int = 8) -> Text:
+def render_run(run: RunSummary, top: int = 8) -> Text:
     """`top` is how many rows each list may have. The processes that stand out are listed first."""
-    notices = run.sentences({digest.name: digest.meta.notices for digest in run.digests})
+    notices = run.sentences({digest.name: digest.meta.notices for digest in run.summaries})
     notices += [f"left out: {problem}" for problem in run.problems]
     sections = [
         _totals(run),
@@ -34,22 +34,22 @@ def render_run(run: WholeRun, top: int = 8) -> Text:
     return paragraphs(sections)
 
 
-def run_title(run: WholeRun) -> str:
-    hosts = {digest.meta.host for digest in run.digests} - {""}
+def run_title(run: RunSummary) -> str:
+    hosts = {digest.meta.host for digest in run.summaries} - {""}
     where = f" on {plural(len(hosts), 'host')}" if len(hosts) > 1 else ""
-    return f"A run of {len(run.digests):,} process{'es' * (len(run.digests) != 1)}{where}"
+    return f"A run of {len(run.summaries):,} process{'es' * (len(run.summaries) != 1)}{where}"
 
 
-def _totals(run: WholeRun) -> Iterator[Text]:
+def _totals(run: RunSummary) -> Iterator[Text]:
     yield heading(run_title(run))
     yield Text(f"  {counts(run.totals)}; peak live {format_bytes(run.totals.peak_live_bytes)} on the fullest card")
-    if killed := [digest.name for digest in run.digests if not digest.totals.complete]:
+    if killed := [digest.name for digest in run.summaries if not digest.totals.complete]:
         yield Text(printable(f"  Incomplete: {list_names(killed)} (killed, still running, or events lost)."), "yellow")
     if run.totals.failed_allocations:
         yield Text("  `allotrace check` says why a request failed.")
 
 
-def _cards(run: WholeRun, top: int) -> Iterator[Text]:
+def _cards(run: RunSummary, top: int) -> Iterator[Text]:
     if not any(len(card.users) > 1 for card in run.cards):
         return
     rows = [["", "peak live", "peak reserved", "in all", ""]]
@@ -64,21 +64,21 @@ def _cards(run: WholeRun, top: int) -> Iterator[Text]:
         yield Text(f"  ({len(run.cards) - top:,} more)")
 
 
-def ranked(run: WholeRun) -> list[Digest]:
+def ranked(run: RunSummary) -> list[ProcessSummary]:
     """Those that stand out, and then the rest by their peaks."""
-    return sorted(run.digests, key=lambda digest: (digest.name not in run.standouts, -digest.totals.peak_live_bytes))
+    return sorted(run.summaries, key=lambda digest: (digest.name not in run.outliers, -digest.totals.peak_live_bytes))
 
 
-def process_row(digest: Digest) -> list[str]:
+def process_row(digest: ProcessSummary) -> list[str]:
     totals = digest.totals
     live, reserved, left = map(format_bytes, (totals.peak_live_bytes, digest.peak_reserved, totals.live_at_exit_bytes))
     sizes = live, "unknown" if digest.lacks_slabs else reserved, left
     return [digest.name, *sizes, f"{totals.allocations:,}", f"{totals.failed_allocations:,}"]
 
 
-def _processes(run: WholeRun, top: int) -> Iterator[Text]:
+def _processes(run: RunSummary, top: int) -> Iterator[Text]:
     shown, rest = ranked(run)[:top], ranked(run)[top:]
-    hows = [f"<- {run.standouts[digest.name]}" if digest.name in run.standouts else "" for digest in shown]
+    hows = [f"<- {run.outliers[digest.name]}" if digest.name in run.outliers else "" for digest in shown]
     rows = [[*process_row(digest), how] for digest, how in zip(shown, hows, strict=True)]
     yield heading("Processes")
     for line, how in zip(table([["", *PROCESS_COLUMNS, ""], *rows], "<>>>>><"), ["", *hows], strict=True):
@@ -90,7 +90,7 @@ def _processes(run: WholeRun, top: int) -> Iterator[Text]:
         yield Text(f"  ({len(rest):,} more, with peaks of {span})")
 
 
-def _makeup(run: WholeRun, digest: Digest, key: str, what: str, top: int) -> Iterator[Text]:
+def _makeup(run: RunSummary, digest: ProcessSummary, key: str, what: str, top: int) -> Iterator[Text]:
     compared = run.compared(digest, key, top)
     if {holder.name for holder, _ in compared} <= {NO_MARK, NO_STACK, OLDER}:
         return

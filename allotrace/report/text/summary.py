@@ -10,7 +10,7 @@ from rich.text import Text
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.memory.accounting import HOST, NO_MARK, NO_STACK, OLDER, Group
 from allotrace.analysis.memory.paging import Paging
-from allotrace.analysis.memory.summary import Overview, Totals
+from allotrace.analysis.memory.summary import MemorySummary, Totals
 from allotrace.report.source_lines import source_line
 from allotrace.report.text.chart import MARGIN, render_chart
 from allotrace.report.text.tables import heading, paragraphs, table
@@ -23,7 +23,7 @@ _GROUPINGS: Final = {"site": "call site", "library": "library", "mark": "marked 
 _WIDEST_CHART: Final = 100
 
 
-def render_summary(overview: Overview, top: int = 8, width: int = 100, ascii_only: bool = False) -> Text:
+def render_summary(overview: MemorySummary, top: int = 8, width: int = 100, ascii_only: bool = False) -> Text:
     """`top` is how many rows each list may have."""
     sections = [
         _totals(overview),
@@ -40,7 +40,7 @@ def render_summary(overview: Overview, top: int = 8, width: int = 100, ascii_onl
 
 
 def summarize(trace: Trace, top: int, width: int, ascii_only: bool) -> Text:
-    return render_summary(Overview(Analysis(trace)), top, width, ascii_only)
+    return render_summary(MemorySummary(Analysis(trace)), top, width, ascii_only)
 
 
 def counts(totals: Totals) -> str:
@@ -55,13 +55,13 @@ def duration(nanoseconds: int) -> str:
     return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
 
 
-def _is_timed(overview: Overview) -> bool:
+def _is_timed(overview: MemorySummary) -> bool:
     """Events with no time of their own are 1 ns apart."""
     time = overview.analysis.events.time
     return bool(len(time) and time[-1] - time[0] > len(time))
 
 
-def _totals(overview: Overview) -> Iterator[Text]:
+def _totals(overview: MemorySummary) -> Iterator[Text]:
     trace, totals, accounts = overview.analysis.trace, overview.totals, overview.accounts
     meta, live = trace.meta, accounts.live()
     what = _SOURCES.get(meta.source, meta.source) + (f" of {' '.join(meta.command)[:100]}" if meta.command else "")
@@ -86,14 +86,14 @@ def _totals(overview: Overview) -> Iterator[Text]:
         yield Text("  `allotrace check` says why a request failed.")
 
 
-def _chart(overview: Overview, columns: int, ascii_only: bool) -> list[Text]:
+def _chart(overview: MemorySummary, columns: int, ascii_only: bool) -> list[Text]:
     if not (chart := overview.chart(columns)):
         return []
     ends = f"event {chart.first_row}", str(chart.first_row + chart.rows - 1)
     return render_chart(chart.live, chart.reserved, ends, ascii_only)
 
 
-def _makeup(overview: Overview, key: str, top: int, width: int) -> Iterator[Text]:
+def _makeup(overview: MemorySummary, key: str, top: int, width: int) -> Iterator[Text]:
     analysis, groups, peak = overview.analysis, overview.at_peak[key], overview.totals.peak_live_bytes
     if not groups or not peak or (len(groups) == 1 and (key == "library" or groups[0].name == NO_MARK)):
         return
@@ -119,7 +119,7 @@ def _listed(groups: list[Group], top: int) -> Iterator[tuple[str, int, str, str]
             yield format_bytes(size), size, plural(sum(len(group.blocks) for group in some), "block"), name
 
 
-def _pools(overview: Overview, top: int) -> Iterator[Text]:
+def _pools(overview: MemorySummary, top: int) -> Iterator[Text]:
     if not overview.pools:
         return
     pools = overview.analysis.trace.meta.pools
@@ -142,7 +142,7 @@ def _pools(overview: Overview, top: int) -> Iterator[Text]:
         yield Text(f"  ({len(largest) - len(shown):,} more)")
 
 
-def _trend(overview: Overview, top: int) -> Iterator[Text]:
+def _trend(overview: MemorySummary, top: int) -> Iterator[Text]:
     if not (trend := overview.trend):
         return
     gain = trend.floors[-1] - trend.floors[1]
@@ -155,7 +155,7 @@ def _trend(overview: Overview, top: int) -> Iterator[Text]:
         yield from table(sites, "><")
 
 
-def _copies(overview: Overview) -> Iterator[Text]:
+def _copies(overview: MemorySummary) -> Iterator[Text]:
     if overview.traffic:
         yield heading("Copies")
         rows = [
@@ -169,7 +169,7 @@ def _pageable(size: int) -> str:
     return f"{format_bytes(size)} of it through pageable memory" if size else ""
 
 
-def _managed(overview: Overview, top: int) -> Iterator[Text]:
+def _managed(overview: MemorySummary, top: int) -> Iterator[Text]:
     if overview.unprefetched:
         yield heading("Managed blocks that kernels used with no prefetch")
         yield from table([[size, count, name] for size, _, count, name in _listed(overview.unprefetched, top)], ">><")
@@ -179,7 +179,7 @@ def _managed(overview: Overview, top: int) -> Iterator[Text]:
         yield from table(rows[:top], ">><")
 
 
-def _paging(overview: Overview, top: int) -> Iterator[Text]:
+def _paging(overview: MemorySummary, top: int) -> Iterator[Text]:
     if not (paging := Paging.of(overview.analysis, top)):
         return
     rows = [["page faults", "to a device", "to the host", ""]]

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from allotrace.errors import TraceError
 from allotrace.trace.arrow.schema import META_KEY, SCHEMA, VERSION_KEY, WORDS
-from allotrace.trace.arrow.size_limit import check_extent
+from allotrace.trace.arrow.size_limit import check_unpacked_size
 from allotrace.trace.events import COLUMNS, Events
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import FORMAT_VERSION, NONE, POINTER, SHAPE
@@ -33,7 +33,7 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
             # Arrow's own pool would keep some of the unpacked batches for each core.
             reader = pa.ipc.open_file(file, memory_pool=pa.system_memory_pool())
             _meta(reader.schema, path)  # a foreign or newer file is told so, however large it is
-            check_extent(path)
+            check_unpacked_size(path)
             return _read(reader, path, progress)
     except MemoryError:
         raise TraceError(f"{path} does not fit in this machine's memory, or is corrupt.") from None

@@ -53,7 +53,7 @@ class _Table:
         return list(struct.iter_unpack(layout, self._data[start:end]))
 
 
-def check_extent(path: Path) -> None:
+def check_unpacked_size(path: Path) -> None:
     """Raises TraceError for a file that is too large to unpack, and ValueError for one whose index is corrupt."""
     with path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size

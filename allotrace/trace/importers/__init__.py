@@ -7,7 +7,7 @@ from typing import Final
 
 from allotrace.errors import TraceError
 from allotrace.trace.arrow.reader import MAGIC, Progress, read_trace
-from allotrace.trace.importers.input_stream import Source
+from allotrace.trace.importers.input_stream import InputStream
 from allotrace.trace.importers.rmm_log import import_rmm_log
 from allotrace.trace.importers.torch_snapshot import MAGICS, import_torch_snapshot
 from allotrace.trace.trace import Trace
@@ -27,7 +27,7 @@ _OTHER_FORMATS: Final = {
 def import_foreign(path: Path, progress: Progress | None = None) -> Trace:
     """The format is told from the content, never from the name."""
     try:
-        with Source.open(path, progress) as source:
+        with InputStream.open(path, progress) as source:
             trace = _import(source)
     except OSError as error:
         raise TraceError(f"cannot read {path}: {error.strerror or error}") from error
@@ -37,7 +37,7 @@ def import_foreign(path: Path, progress: Progress | None = None) -> Trace:
     return trace
 
 
-def _import(source: Source) -> Trace:
+def _import(source: InputStream) -> Trace:
     if not source.head:
         raise TraceError(f"{source.path} {'is cut short' if source.is_cut else 'is empty'}.")
     for magic, what in _OTHER_FORMATS.items():
@@ -48,7 +48,7 @@ def _import(source: Source) -> Trace:
     return import_torch_snapshot(source) if source.head.startswith(MAGICS) else import_rmm_log(source)
 
 
-def _unpack_trace(source: Source) -> Trace:
+def _unpack_trace(source: InputStream) -> Trace:
     # Arrow's index is at the end of the file, so it cannot be read as a stream.
     with tempfile.NamedTemporaryFile(suffix=".arrow") as unpacked:
         shutil.copyfileobj(source.stream, unpacked)

@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from allotrace.errors import TraceError
-from allotrace.trace.importers.input_stream import Source
+from allotrace.trace.importers.input_stream import InputStream
 
 MAX_LINE: Final = 1 << 16
 MAX_TITLE_LINES: Final = 100
@@ -121,8 +121,8 @@ def _names(cells: list[str]) -> list[str]:
     return [" ".join(cell.strip(_PADDING + "#").lower().replace("_", " ").split()) for cell in cells]
 
 
-class Sheet:
-    def __init__(self, source: Source) -> None:
+class CsvTable:
+    def __init__(self, source: InputStream) -> None:
         self._path = source.path
         self._text = io.TextIOWrapper(source.stream, _encoding(source.head), errors="replace")
         self._line = 0

@@ -19,7 +19,7 @@ FREE_EXPANSION: Final = 16 * MIB
 HEAD_BYTES: Final = 4096
 
 
-class Source(io.RawIOBase):
+class InputStream(io.RawIOBase):
     """Read from `stream`. `head` shows how it starts."""
 
     def __init__(self, path: Path, file: io.BufferedReader, progress: Progress | None) -> None:

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from allotrace.errors import TraceError
 from allotrace.trace.arrow.reader import MAX_DEVICES
-from allotrace.trace.importers.csv_table import BadRow, Page, Sheet
-from allotrace.trace.importers.input_stream import Source
+from allotrace.trace.importers.csv_table import BadRow, CsvTable, Page
+from allotrace.trace.importers.input_stream import InputStream
 from allotrace.trace.schema import NONE
 
 MAX_ROWS: Final = 500_000_000
@@ -64,8 +64,8 @@ class Log:
     cut_line: int = 0  # the last line, if it was cut short and left out
 
 
-def read_log(source: Source) -> Log:
-    sheet = Sheet(source)
+def read_log(source: InputStream) -> Log:
+    sheet = CsvTable(source)
     if not sheet.find_header(lambda names: any(len(set(names) & set(layout)) >= 3 for layout in (_ADAPTOR, _LOGGER))):
         if any(re.search(r"[,;\t]\W*(?:allocate|free)\W*[,;\t]", line, re.IGNORECASE) for line in sheet.skipped):
             raise sheet.error(1, "the log's header is missing. Put back `Thread,Time,Action,Pointer,Size,Stream`")
@@ -85,7 +85,7 @@ def read_log(source: Source) -> Log:
     return log
 
 
-def _read_page(sheet: Sheet, page: Page, log: Log) -> NDArray[np.void]:
+def _read_page(sheet: CsvTable, page: Page, log: Log) -> NDArray[np.void]:
     try:
         return _parse(page, log)
     except BadRow as bad:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from allotrace.trace.arrow.reader import MAX_DEVICES
 from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.events import Events, Rows
-from allotrace.trace.importers.input_stream import Source
+from allotrace.trace.importers.input_stream import InputStream
 from allotrace.trace.importers.rmm_csv import MAX_SIZE, Action, Log, read_log
 from allotrace.trace.importers.stream_handles import PER_THREAD, stream_flags
 from allotrace.trace.metadata import CUDA, Device, Meta, Pool
@@ -22,7 +22,7 @@ _SECOND: Final = 10**9
 _DAY: Final = 24 * 3600 * _SECOND
 
 
-def import_rmm_log(source: Source) -> Trace:
+def import_rmm_log(source: InputStream) -> Trace:
     log = read_log(source)
     meta = Meta("rmm-log", ordered=False, from_start=False, pools=[CUDA, Pool("rmm", "logged")])
     meta.devices = [Device(index, total_bytes=total) for index, total in sorted(log.device_bytes.items())]

@@ -8,7 +8,7 @@ from typing import Any, Final
 from allotrace.errors import TraceError
 from allotrace.trace.arrow.reader import MAX_DEVICES
 from allotrace.trace.builder import TraceBuilder
-from allotrace.trace.importers.input_stream import Source
+from allotrace.trace.importers.input_stream import InputStream
 from allotrace.trace.importers.safe_pickle import Refused, load_plain
 from allotrace.trace.importers.stream_handles import stream_flags
 from allotrace.trace.importers.torch_history import History
@@ -36,7 +36,7 @@ _CALLS: Final = {
 _MARKS: Final = {"START": Op.MARK_BEGIN, "END": Op.MARK_END}
 
 
-def import_torch_snapshot(source: Source) -> Trace:
+def import_torch_snapshot(source: InputStream) -> Trace:
     pieces: list[bytes] = []
     while piece := source.stream.read(MIB):
         pieces.append(piece)

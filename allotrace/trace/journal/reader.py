@@ -19,7 +19,7 @@ from allotrace.trace.journal import symbolize
 from allotrace.trace.journal.metadata import meta_from_notes
 from allotrace.trace.journal.records import CHUNK_SLOTS, JOURNAL_VERSION, LAYOUTS, MAGIC, SLOT_BYTES, SlotType
 from allotrace.trace.journal.reorder import LateEvents
-from allotrace.trace.journal.size_cap import Cut, hold_still
+from allotrace.trace.journal.size_cap import Cut, pause_size_cap
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE, POINTER, SHAPE, Memory, Op, PointerFlag
 from allotrace.trace.stacks import Frame, Stack, Stacks
@@ -89,7 +89,7 @@ def _meta(notes: dict[int, bytes]) -> Meta:
     return Meta.from_json(meta.to_json())  # whatever the reader of a trace would refuse is refused now
 
 
-def glance_at(path: Path) -> Meta:
+def read_header(path: Path) -> Meta:
     """What a journal's start says of its process. Here, `complete` is whether its writer has stopped."""
     try:
         with path.open("rb") as file:
@@ -130,7 +130,7 @@ class Journal:
     def _read_header(self) -> Any:
         header = _header(self.path, os.pread(self._file, SLOT_BYTES, 0))
         if header["cap"]:
-            hold_still(self._file)
+            pause_size_cap(self._file)
             header = _header(self.path, os.pread(self._file, SLOT_BYTES, 0))
             self._start = int(header["first_chunk"]) * CHUNK_BYTES
         self._length = os.fstat(self._file).st_size

@@ -18,7 +18,7 @@ from pathlib import Path
 from allotrace.errors import TraceError, UserError
 from allotrace.trace.arrow.reader import Progress, read_meta, read_trace
 from allotrace.trace.arrow.writer import write_pieces, write_trace
-from allotrace.trace.journal.reader import Journal, Skipped, glance_at
+from allotrace.trace.journal.reader import Journal, Skipped, read_header
 from allotrace.trace.metadata import Meta
 from allotrace.trace.trace import Trace
 
@@ -87,7 +87,7 @@ def _claim(file: JournalFile) -> Iterator[bool]:
         try:
             claimed = _try_lock(descriptor) and os.fstat(descriptor).st_nlink > 0
         except OSError:  # this file system has no locks
-            meta = glance_at(file.path)
+            meta = read_header(file.path)
             claimed = meta.complete or (meta.host == os.uname().nodename and not Path(f"/proc/{file.pid}").exists())
         yield claimed
     finally:

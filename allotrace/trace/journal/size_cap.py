@@ -17,7 +17,7 @@ _STATE = (
 )
 
 
-def hold_still(file: int) -> None:
+def pause_size_cap(file: int) -> None:
     """Until the file is closed, a live recorder drops nothing more from it."""
     first_byte = struct.pack("hhqqi4x", fcntl.F_RDLCK, 0, 0, 1, 0)
     for _ in range(200):

@@ -22,12 +22,12 @@ def fail(story, size, free, pool=0, asks_cuda=True, **fields):
     return story.add(Op.ALLOC, "allocate", size=size, result=2, value=free, pool=pool, **fields)
 
 
-def shortages(story):
+def oom_rows(story):
     return [finding for finding in story.findings() if finding.kind == "out-of-memory"]
 
 
-def shortage(story):
-    [finding] = shortages(story)
+def diagnosis(story):
+    [finding] = oom_rows(story)
     return finding
 
 
@@ -37,7 +37,7 @@ def test_capacity_names_the_request_and_the_biggest_holder():
     for _ in range(3):
         story.malloc(4 * GIB, **line(5))
     fail(story, 4 * GIB, 3 * GIB - CONTEXT, **line(9))
-    finding = shortage(story)
+    finding = diagnosis(story)
     assert (finding.cause, finding.severity) == ("capacity", Severity.ERROR)
     assert [(op.role, op.stack[0].line) for op in finding.ops] == [("request", 9), ("biggest holder", 5)]
     assert "held by the program: 12 GiB in 3 blocks from train.py:5 in main" in finding.details
@@ -47,7 +47,7 @@ def test_a_request_larger_than_the_card_is_capacity_whatever_else_is_wasted():
     story = Story()
     story.pool(size=12 * GIB)
     fail(story, 17 * GIB, GIB)
-    assert (shortage(story).cause, "whole card" in shortage(story).message) == ("capacity", True)
+    assert (diagnosis(story).cause, "whole card" in diagnosis(story).message) == ("capacity", True)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def test_a_small_block_pins_a_segment_under_a_limit(limit, cause):
     story.free(story.take(torch, 600 * MIB))
     story.take(torch, 16 * MIB, **line(20))
     fail(story, 700 * MIB, 14 * GIB, torch.pool, asks_cuda=False, source=limit)
-    finding = shortage(story)
+    finding = diagnosis(story)
     assert finding.cause == cause
     if cause == "capacity":
         assert "set_per_process_memory_fraction" in finding.fix
@@ -77,8 +77,8 @@ def test_a_capped_pool_full_of_holes(request_mib, cause):
     for block in blocks[::2]:
         story.free(block)
     fail(story, request_mib * MIB, 14 * GIB, rmm.pool, asks_cuda=False)
-    assert shortage(story).cause == cause
-    assert "512 MiB of it unused, largest free gap 64 MiB" in "".join(shortage(story).details)
+    assert diagnosis(story).cause == cause
+    assert "512 MiB of it unused, largest free gap 64 MiB" in "".join(diagnosis(story).details)
 
 
 def test_a_gap_runs_across_the_mappings_of_an_expandable_segment():
@@ -89,7 +89,7 @@ def test_a_gap_runs_across_the_mappings_of_an_expandable_segment():
         story.malloc(20 * MIB, at=first + k * 20 * MIB, within=pool, flags=Flag.VIRTUAL)
     story.take(replace(first, pool=pool), 25 * MIB)
     fail(story, 40 * MIB, 14 * GIB, pool, asks_cuda=False)
-    assert "35 MiB of it unused, largest free gap 35 MiB" in "".join(shortage(story).details)
+    assert "35 MiB of it unused, largest free gap 35 MiB" in "".join(diagnosis(story).details)
 
 
 def test_a_little_waste_on_a_full_card_is_capacity():
@@ -98,7 +98,7 @@ def test_a_little_waste_on_a_full_card_is_capacity():
     for k in range(10):
         story.take(torch + k * (torch.size // 10 // 512 * 512), torch.size // 10 - 15 * MIB)
     fail(story, 20 * MIB, 4 * MIB, torch.pool)
-    assert shortage(story).cause == "capacity"
+    assert diagnosis(story).cause == "capacity"
 
 
 @pytest.mark.parametrize(("used", "cause"), [(0, "idle-pool"), (13 * GIB + 900 * MIB, "capacity")])
@@ -108,7 +108,7 @@ def test_one_pool_starves_another(used, cause):
     if used:
         story.take(rmm, used)
     fail(story, 3 * GIB, 2 * GIB - CONTEXT, story.builder.pool("cupy", "device"))
-    finding = shortage(story)
+    finding = diagnosis(story)
     assert finding.cause == cause
     assert ("rmm_cupy_allocator" in finding.fix) == (not used)
 
@@ -117,7 +117,7 @@ def test_an_idle_pool_is_not_to_blame_for_another_pools_own_limit():
     story = Story()
     story.pool(size=8 * GIB)
     fail(story, GIB, 7 * GIB, story.builder.pool("cupy", "device"), asks_cuda=False)
-    assert (shortage(story).cause, "set_limit" in shortage(story).fix) == ("capacity", True)
+    assert (diagnosis(story).cause, "set_limit" in diagnosis(story).fix) == ("capacity", True)
 
 
 def test_memory_kept_for_a_graph_is_idle():
@@ -125,14 +125,14 @@ def test_memory_kept_for_a_graph_is_idle():
     torch = story.pool("torch", "device", 14 * GIB)
     story.free(story.take(torch, 14 * GIB, flags=Flag.GRAPH_POOL))
     fail(story, 3 * GIB, 2 * GIB - CONTEXT, torch.pool)
-    assert (shortage(story).cause, "graph" in shortage(story).fix) == ("idle-pool", True)
+    assert (diagnosis(story).cause, "graph" in diagnosis(story).fix) == ("idle-pool", True)
 
 
 def test_jax_sets_aside_most_of_the_card():
     story = Story()
     story.malloc(12 * GIB, **line(2, Frame("/env/site-packages/jax/core.py", 1, "put")))
     fail(story, 5 * GIB, 4 * GIB - CONTEXT, story.builder.pool("torch", "device"))
-    assert (shortage(story).cause, "PREALLOCATE" in shortage(story).fix) == ("idle-pool", True)
+    assert (diagnosis(story).cause, "PREALLOCATE" in diagnosis(story).fix) == ("idle-pool", True)
 
 
 @pytest.mark.parametrize(("reclaimed", "cause"), [(False, "pending-frees"), (True, "fragmentation")])
@@ -144,7 +144,7 @@ def test_a_deferred_free(reclaimed, cause):
     if reclaimed:
         story.add(Op.RECLAIM, address=block.address, pool=block.pool)
     fail(story, 11 * GIB, 6 * GIB - CONTEXT, torch.pool)
-    assert shortage(story).cause == cause
+    assert diagnosis(story).cause == cause
 
 
 @pytest.mark.parametrize(("synced", "cause"), [(False, "pending-frees"), (True, "idle-pool")])
@@ -155,7 +155,7 @@ def test_what_cudas_own_pool_holds_is_not_another_process(synced, cause):
     if synced:
         story.sync(stream)
     fail(story, 10 * GIB, 6 * GIB - CONTEXT)
-    assert shortage(story).cause == cause
+    assert diagnosis(story).cause == cause
 
 
 @pytest.mark.parametrize(("size", "free", "cause"), [(4, 1024, "other-process"), (14, 13 * 1024, "capacity")])
@@ -163,7 +163,7 @@ def test_another_process_but_not_our_own_context(size, free, cause):
     story = Story()
     story.malloc(2 * GIB)
     fail(story, size * GIB, free * MIB)
-    assert shortage(story).cause == cause
+    assert diagnosis(story).cause == cause
 
 
 def test_pinned_memory_is_the_hosts():
@@ -171,7 +171,7 @@ def test_pinned_memory_is_the_hosts():
     story.pool(size=14 * GIB)
     story.malloc(60 * GIB, Memory.PINNED)
     fail(story, GIB, 0, memory=Memory.PINNED)
-    assert (shortage(story).cause, shortage(story).details[0]) == ("capacity", "pinned host memory: 60 GiB live")
+    assert (diagnosis(story).cause, diagnosis(story).details[0]) == ("capacity", "pinned host memory: 60 GiB live")
 
 
 def test_a_pool_that_flushes_and_retries_is_no_finding():
@@ -182,7 +182,7 @@ def test_a_pool_that_flushes_and_retries_is_no_finding():
         story.free(replace(torch, pool=0))
         slab = story.malloc(12 * GIB)
     story.take(replace(slab, pool=torch.pool), 12 * GIB)
-    assert (shortages(story), failed_allocations(Analysis(story.trace()))) == ([], 0)
+    assert (oom_rows(story), failed_allocations(Analysis(story.trace()))) == ([], 0)
 
 
 @pytest.mark.parametrize("succeeds", [True, False])
@@ -190,7 +190,7 @@ def test_a_pool_with_no_adaptor_asks_for_less_and_less(succeeds):
     story = Story()
     for size in (8 * GIB, 7 * GIB, 6 * GIB):
         story.add(Op.ALLOC, size=size, address=1 << 40, result=0 if succeeds and size == 6 * GIB else 2)
-    assert [(f.count, f.ops[0].event) for f in shortages(story)] == ([] if succeeds else [(1, 3)])
+    assert [(f.count, f.ops[0].event) for f in oom_rows(story)] == ([] if succeeds else [(1, 3)])
 
 
 def test_spilling_and_asking_again_is_no_finding():
@@ -201,13 +201,13 @@ def test_spilling_and_asking_again_is_no_finding():
         story.add(Op.ALLOC, size=GIB, pool=rmm.pool, address=rmm.address * attempt, result=2 - 2 * attempt)
         if not attempt:
             story.free(spilled)
-    assert shortages(story) == []
+    assert oom_rows(story) == []
 
 
 def test_a_pool_that_cannot_be_built():
     story = Story()
     story.add(Op.ALLOC, "cudaMalloc", size=20 * GIB, result=2, within=story.builder.pool("rmm", "pool"))
-    assert (shortage(story).cause, failed_allocations(Analysis(story.trace()))) == ("capacity", 1)
+    assert (diagnosis(story).cause, failed_allocations(Analysis(story.trace()))) == ("capacity", 1)
 
 
 @pytest.mark.parametrize(("then", "severity"), [(4 * GIB, Severity.NOTE), (512, Severity.WARNING)])
@@ -216,13 +216,13 @@ def test_a_caught_failure(then, severity):
     torch = story.pool("torch", "device", 8 * GIB)
     fail(story, 32 * GIB, 7 * GIB, torch.pool)
     story.launch(story.default, story.take(torch, then))
-    assert shortage(story).severity == severity
+    assert diagnosis(story).severity == severity
 
 
 def test_another_exception_is_not_out_of_memory():
     story = Story()
     story.add(Op.ALLOC, size=GIB, result=999, pool=story.pool().pool)
-    assert (shortages(story), failed_allocations(Analysis(story.trace()))) == ([], 1)
+    assert (oom_rows(story), failed_allocations(Analysis(story.trace()))) == ([], 1)
 
 
 def test_every_repeat_is_counted_however_many_differ():
@@ -230,7 +230,7 @@ def test_every_repeat_is_counted_however_many_differ():
     pool = story.pool().pool
     for number in range(100):
         fail(story, 20 * GIB, GIB, pool, **line(number % 50 + 1))
-    assert sum(finding.count for finding in shortages(story)) == 100
+    assert sum(finding.count for finding in oom_rows(story)) == 100
 
 
 @pytest.mark.parametrize(("size", "cause"), [(5 * GIB, "fragmentation"), (9 * GIB, "capacity")])
@@ -240,11 +240,11 @@ def test_with_no_slabs_in_the_trace_a_pools_cache_is_not_another_process(size, c
     story.take(torch, 8 * GIB)
     story.free(story.take(torch + 8 * GIB, 7 * GIB))
     fail(story, size, GIB - CONTEXT, torch.pool, asks_cuda=False)
-    assert shortage(story).cause == cause
+    assert diagnosis(story).cause == cause
 
 
 def test_others_are_not_to_blame_when_the_card_had_room():
     story = Story()
     story.pool(size=4 * GIB)
     fail(story, GIB, 6 * GIB)
-    assert shortage(story).cause == "capacity"
+    assert diagnosis(story).cause == "capacity"

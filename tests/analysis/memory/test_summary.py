@@ -3,7 +3,7 @@ import json
 from story import HOST, Story
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.memory.summary import Overview, Totals
+from allotrace.analysis.memory.summary import MemorySummary, Totals
 from allotrace.report.text.summary import render_summary
 from allotrace.trace.arrow.writer import write_trace
 from allotrace.trace.metadata import Device
@@ -17,7 +17,7 @@ def line(number, function="main"):
 
 
 def overview_of(story):
-    return Overview(Analysis(story.trace()))
+    return MemorySummary(Analysis(story.trace()))
 
 
 def lines_of(story, **options):

@@ -7,7 +7,7 @@ import pytest
 from paths import TESTS
 
 from allotrace.analysis import Analysis, Severity
-from allotrace.analysis.memory.summary import Overview, Totals
+from allotrace.analysis.memory.summary import MemorySummary, Totals
 from allotrace.errors import TraceError
 from allotrace.trace.events import COLUMNS
 from allotrace.trace.importers import csv_table
@@ -39,7 +39,7 @@ def load(tmp_path):
 
 
 def totals(trace):
-    return Overview(Analysis(trace)).totals
+    return MemorySummary(Analysis(trace)).totals
 
 
 def cells(change):
@@ -223,7 +223,7 @@ def test_a_damaged_log_is_read_or_refused(load, seed):
             )
         try:
             analysis = Analysis(load(bytes(data)))
-            outcomes.add(Overview(analysis).to_json()["events"] >= len(analysis.findings))
+            outcomes.add(MemorySummary(analysis).to_json()["events"] >= len(analysis.findings))
         except TraceError:
             outcomes.add("refused")
     assert outcomes == {True, "refused"}

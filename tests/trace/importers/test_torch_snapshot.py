@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from paths import ROOT
 
 from allotrace.analysis import Analysis, Severity
-from allotrace.analysis.memory.summary import Overview, Totals
+from allotrace.analysis.memory.summary import MemorySummary, Totals
 from allotrace.errors import TraceError
 from allotrace.trace.importers.safe_pickle import load_plain
 from allotrace.trace.loading import load_trace
@@ -68,7 +68,7 @@ MID_RUN = snapshot(
 def load(tmp_path):
     def load(content):
         (tmp_path / "snapshot").write_bytes(content if isinstance(content, bytes) else pickle.dumps(content))
-        return Overview(Analysis(load_trace(tmp_path / "snapshot")))
+        return MemorySummary(Analysis(load_trace(tmp_path / "snapshot")))
 
     return load
 
@@ -89,7 +89,7 @@ def alarms(overview):
     ],
 )
 def test_real_snapshots(name, peak, allocations):
-    overview = Overview(Analysis(load_trace(SAMPLES / f"torch_{name}.pickle")))
+    overview = MemorySummary(Analysis(load_trace(SAMPLES / f"torch_{name}.pickle")))
     assert (overview.totals.peak_live_bytes, overview.totals.allocations, alarms(overview)) == (peak, allocations, [])
 
 
