@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -38,14 +38,23 @@ def write_trace(trace: Trace, path: str | os.PathLike[str]) -> None:
 
 def write_pieces(head: Trace, pieces: Iterable[Trace], path: Path) -> None:
     """Write a trace too large to hold: `head` gives the metadata, texts and stacks, and `pieces` the events."""
-    encoder = _Encoder(head)
-    options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 3))
     with path.open("wb") as file:
-        with pa.ipc.new_file(file, encoder.schema, options=options) as writer:
-            for piece in pieces:
-                writer.write_batch(encoder.batch(piece))
+        _write(head, pieces, file)
         file.flush()
         os.fsync(file.fileno())
+
+
+def dump_trace(trace: Trace, file: BinaryIO) -> None:
+    """Write the trace to an open file, which may be a pipe."""
+    _write(trace, _pieces(trace), file)
+
+
+def _write(head: Trace, pieces: Iterable[Trace], file: BinaryIO) -> None:
+    encoder = _Encoder(head)
+    options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 3))
+    with pa.ipc.new_file(file, encoder.schema, options=options) as writer:
+        for piece in pieces:
+            writer.write_batch(encoder.batch(piece))
 
 
 def to_table(trace: Trace) -> pa.Table:

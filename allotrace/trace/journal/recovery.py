@@ -4,18 +4,18 @@ The recorder writes `trace.arrow.<pid>-<start>.journal`, with `child-` before th
 It holds a lock on that file while it lives. Nothing here ever overwrites a trace.
 """
 
-import fcntl
 import itertools
 import os
 import re
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from allotrace.errors import TraceError, UserError
+from allotrace.file_names import beside, earlier_names, link_new, naming_in, set_aside, try_lock
 from allotrace.trace.arrow.reader import Progress, read_meta, read_trace
 from allotrace.trace.arrow.writer import write_pieces, write_trace
 from allotrace.trace.journal.reader import Journal, Skipped, read_header
@@ -62,10 +62,6 @@ def _is_special(path: Path) -> bool:
     return os.path.exists(path) and not os.path.isfile(path)
 
 
-def beside(path: Path, tag: str) -> Path:
-    return path.with_name(f"{path.stem}.{tag}{path.suffix}")
-
-
 def journals_in(folder: Path) -> list[JournalFile]:
     """Oldest first."""
     try:
@@ -85,7 +81,7 @@ def _claim(file: JournalFile) -> Iterator[bool]:
         return
     try:
         try:
-            claimed = _try_lock(descriptor) and os.fstat(descriptor).st_nlink > 0
+            claimed = try_lock(descriptor) and os.fstat(descriptor).st_nlink > 0
         except OSError:  # this file system has no locks
             meta = read_header(file.path)
             claimed = meta.complete or (meta.host == os.uname().nodename and not Path(f"/proc/{file.pid}").exists())
@@ -104,7 +100,7 @@ def recover(file: JournalFile, as_main: bool = False) -> Path | None:
         partial = file.partial
         try:
             write_pieces(journal.head, journal.pieces(), partial)
-            with _naming_in(partial.parent):
+            with naming_in(partial.parent):
                 path = _install(partial, journal.head.meta, file.target if as_main else file.trace)
         finally:
             partial.unlink(missing_ok=True)
@@ -127,31 +123,11 @@ def install_trace(trace: Trace, path: Path) -> None:
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
         write_trace(trace, partial)
-        with _naming_in(path.parent):
-            while not _link(partial, path):
-                _set_aside(path, path)
+        with naming_in(path.parent):
+            while not link_new(partial, path):
+                set_aside(path, path)
     finally:
         partial.unlink(missing_ok=True)
-
-
-@contextmanager
-def _naming_in(folder: Path) -> Iterator[None]:
-    """Runs that end together take turns, where the file system lets a folder be locked."""
-    with ExitStack() as held:
-        with suppress(OSError):
-            held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
-            deadline = time.monotonic() + PATIENCE_SECONDS  # `flock . python app.py` holds it for good
-            while not _try_lock(descriptor) and time.monotonic() < deadline:
-                time.sleep(0.01)
-        yield
-
-
-def _try_lock(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
 
 
 def _install(partial: Path, meta: Meta, path: Path) -> Path:
@@ -159,42 +135,18 @@ def _install(partial: Path, meta: Meta, path: Path) -> Path:
         """After a recovery that was killed at its last step, the trace is there already."""
         return (other.host, other.pid, other.started) == (meta.host, meta.pid, meta.started)
 
-    while not _link(partial, path) and not is_this(there := _meta_of(path)):
+    while not link_new(partial, path) and not is_this(there := _meta_of(path)):
         if _is_special(path):
             path = beside(path, str(meta.pid))
         elif there.run and there.run == meta.run and there.host != meta.host:
             path = beside(path, re.sub(r"[^\w-]", "_", meta.host))
         elif there.started > meta.started:
-            earlier = itertools.takewhile(os.path.lexists, _earlier_names(path))
-            return next((name for name in earlier if is_this(_meta_of(name))), None) or _set_aside(partial, path)
+            earlier = itertools.takewhile(os.path.lexists, earlier_names(path))
+            return next((name for name in earlier if is_this(_meta_of(name))), None) or set_aside(partial, path)
         else:
             with suppress(FileNotFoundError):
-                _set_aside(path, path)
+                set_aside(path, path)
     return path
-
-
-def _link(source: Path, name: Path) -> bool:
-    """Give `source` that name, unless it is taken."""
-    try:
-        os.link(source, name)
-    except FileExistsError:
-        return False
-    except FileNotFoundError:
-        raise
-    except OSError:  # this file system has no hard links
-        if os.path.lexists(name):
-            return False
-        source.rename(name)
-    return True
-
-
-def _earlier_names(path: Path) -> Iterator[Path]:
-    return (beside(path, f"earlier-{number}") for number in itertools.count(1))
-
-
-def _set_aside(source: Path, path: Path) -> Path:
-    """In one step, so that a kill leaves neither two copies nor none."""
-    return source.rename(next(name for name in _earlier_names(path) if not os.path.lexists(name)))
 
 
 def read_journal(path: Path, progress: Progress | None = None, skipped: Skipped | None = None) -> Trace:
