@@ -6,9 +6,12 @@ NATIVE := $(shell find allotrace replay tests benchmarks -path tests/cases -prun
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
 SOURCES := pyproject.toml CMakeLists.txt $(filter allotrace/% replay/%,$(NATIVE))
 COMMA := ,
+JOBS ?= $(shell nproc)
+SINCE ?= HEAD
+PYTEST := $(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: setup demo test test-install sanitize probes lint types
+.PHONY: setup demo test test-changed test-install sanitize probes lint types
 
 setup: $(VENV)/.dev
 
@@ -28,7 +31,10 @@ demo: $(VENV)/.base
 	$(BIN)/allotrace demo
 
 test: setup
-	$(BIN)/python -m pytest
+	$(PYTEST)
+
+test-changed: setup
+	tests=$$($(BIN)/python tests/affected.py $(SINCE)) && $(PYTEST) $$tests
 
 test-install: | $(BIN)/pip
 	$(BIN)/python tests/install.py

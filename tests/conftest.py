@@ -1,15 +1,21 @@
 import ctypes
+import fcntl
 import importlib
 import os
 import subprocess
 import sys
+from contextlib import closing, contextmanager
 from functools import cache
 
 import pytest
 from paths import TESTS
-from program import Program
+from warm_python import WarmPython
 
 os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
+# The tests start hundreds of interpreters. Each would compile allotrace anew, and NumPy would spin a thread per core.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 @cache
@@ -23,18 +29,40 @@ def has_gpu():
     return subprocess.run([sys.executable, "-c", probe]).returncode == 0
 
 
+@contextmanager
+def locked(path, kind=fcntl.LOCK_EX):
+    """A lock between pytest-xdist's workers."""
+    with open(path) as file:
+        fcntl.flock(file, kind)
+        try:
+            yield
+        finally:
+            fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough while a forked child holds the file
+
+
+QT_PROBLEM = None
 try:
     importlib.import_module("PySide6.QtWidgets")
 except ImportError as error:
     QT_PROBLEM = str(error)
 
-    def pytest_addoption(pluginmanager):
-        # It would end the whole run at start-up.
-        pluginmanager.set_blocked("pytest-qt")
-
     @pytest.fixture(scope="session")
     def qapp():
         pytest.skip(f"Qt cannot load ({QT_PROBLEM}); install the viewer extra and the libraries in docs/viewer.md")
+
+
+def pytest_addoption(parser, pluginmanager):
+    parser.addoption("--fresh-processes", action="store_true", help="Start a new interpreter for every command.")
+    if QT_PROBLEM:
+        pluginmanager.set_blocked("pytest-qt")  # it would end the whole run at start-up
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item):
+    """A GPU test may fill the card or time it, so no other test runs beside it. The wait is outside its timeout."""
+    is_alone = item.get_closest_marker("gpu") and has_gpu()
+    with locked(__file__, fcntl.LOCK_EX if is_alone else fcntl.LOCK_SH):
+        return (yield)
 
 
 def pytest_runtest_setup(item):
@@ -42,25 +70,46 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
 
 
-@pytest.fixture
-def allotrace(tmp_path):
-    """Runs the command in a real process, in an empty folder."""
+@pytest.fixture(scope="session")
+def warm_python():
+    with closing(WarmPython()) as python:
+        yield python
 
-    def run(*arguments, **env):
-        command = [sys.executable, "-m", "allotrace", *map(str, arguments)]
-        return subprocess.run(command, cwd=tmp_path, env={**os.environ, **env}, capture_output=True, text=True)
+
+@pytest.fixture
+def allotrace(tmp_path, warm_python, pytestconfig):
+    """Runs the command in a real process, in an empty folder. Other keywords are environment variables.
+
+    The process is a fork of a warm interpreter, unless `fresh` or a variable such as PYTHONPATH asks for a new one.
+    Forks share a hash seed and have NumPy, PyArrow, Rich and Typer imported: a test of either needs `fresh=True`.
+    """
+
+    def run(*arguments, fresh=False, **env):
+        arguments, env = list(map(str, arguments)), {**os.environ, **env}
+        if not (fresh or pytestconfig.getoption("fresh_processes")) and warm_python.can_run(env):
+            return warm_python.run("allotrace", arguments, tmp_path, env)
+        command = [sys.executable, "-m", "allotrace", *arguments]
+        return subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
 
     return run
 
 
 @pytest.fixture(scope="session")
-def fake_driver(tmp_path_factory):
+def fake_driver(tmp_path_factory, pytestconfig):
+    """Built once in a run, by the first worker that needs it."""
     import fake_cuda
 
-    return fake_cuda.build(tmp_path_factory.mktemp("driver"))
+    base = tmp_path_factory.getbasetemp()
+    link = (base.parent if hasattr(pytestconfig, "workerinput") else base) / "fake-driver"
+    with locked(fake_cuda.__file__):
+        if not link.exists():
+            link.symlink_to(fake_cuda.build(tmp_path_factory.mktemp("driver")))
+    return link.readlink()
 
 
 @pytest.fixture
 def program(tmp_path, fake_driver):
     """A Python program that calls the made-up CUDA as `cu`, and is run under ALLOTRACE in an empty folder."""
+    from program import Program  # it imports NumPy, which must wait for the settings above
+
     return Program(tmp_path, {"ALLOTRACE_CUPTI": str(fake_driver), "PYTHONPATH": str(TESTS / "support")})

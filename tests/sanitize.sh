@@ -22,7 +22,7 @@ export TSAN_OPTIONS=$options:ignore_noninstrumented_modules=1
 [ "$sanitizers" = thread ] && runtime=libtsan.so || runtime=libasan.so
 preload="$("${CXX:-c++}" -print-file-name=$runtime) $("${CXX:-c++}" -print-file-name=libstdc++.so)"
 status=0
-_ALLOTRACE_LIBRARIES=$build LD_PRELOAD=$preload "$python" -m pytest -q --capture=sys "$@" || status=$?
+_ALLOTRACE_LIBRARIES=$build LD_PRELOAD=$preload "$python" -m pytest -q --capture=sys --fresh-processes "$@" || status=$?
 if compgen -G "$build/report.*" >/dev/null; then
   cat "$build"/report.*
   status=1

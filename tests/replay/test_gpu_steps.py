@@ -17,6 +17,7 @@ from allotrace.replay.gpu import kernels, supervisor, worker
 from allotrace.replay.gpu.race_probe import Race
 from allotrace.replay.gpu.steps import Action
 from allotrace.replay.plan import Plan
+from allotrace.replay.replayer import Replayer
 from allotrace.replay.requests import Kind
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.units import GIB, KIB, MIB
@@ -214,9 +215,11 @@ def test_no_trace_can_make_a_replay_misuse_the_device(moves):
                 story.add(Op.PREFETCH, stream=stream, address=inside.address, size=size)
             case 11:
                 story.add(Op.DEVICE_RESET if first else Op.RECLAIM, address=block.address, pool=block.pool)
-    assert all("seconds" in perform(job_for(story, mr))[1] for mr in ("pool,initial=1MiB", "cupy"))
+    replayer = Replayer(story.trace(), "model")
+    for mr in ("pool,initial=1MiB", "cupy"):
+        assert "seconds" in perform(gpu.Job(replayer.plan, 0, parse_spec(mr), CARD, None, False))[1]
     for mr in ("pool,initial=1MiB", "arena,size=8MiB", "binning", "async", "cupy", "torch,expandable=true"):
-        assert replay(story.trace(), mr, "model").backend == "model"
+        assert replayer.run(mr).backend == "model"
 
 
 def test_confirming_holds_the_reader_and_tags_what_the_tenant_gets():

@@ -1,0 +1,113 @@
+"""Runs `python -m MODULE` in a fork of an interpreter that has imported the slow libraries already.
+
+The fork has its own folder, environment, streams and exit status. It imports allotrace itself, and ends as any
+interpreter does. Run as a script, this file is the interpreter that waits to be forked.
+"""
+
+import gc
+import importlib
+import os
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+
+LIBRARIES = ("numpy", "pyarrow.compute", "pyarrow.csv", "rich.console", "rich.progress", "rich.table", "typer")
+# What the loader, the interpreter and those libraries read as they start.
+READ_AT_START = ("ALLOTRACE", "ARROW_", "LANG", "LC_", "LD_", "MALLOC_", "OMP_", "OPENBLAS_", "PYTHON", "TZ")
+
+
+def start_settings(env):
+    return {name: value for name, value in env.items() if name.startswith(READ_AT_START)}
+
+
+class WarmPython:
+    def __init__(self):
+        self._env, self._server = dict(os.environ), None
+
+    def can_run(self, env):
+        return start_settings(env) == start_settings(self._env)
+
+    def run(self, module, arguments, cwd, env):
+        """As `subprocess.run` with `capture_output` and `text`."""
+        if not self._server:
+            self._start()
+        (out, their_out), (err, their_err) = os.pipe(), os.pipe()
+        with open(out) as stdout, open(err) as stderr, ThreadPoolExecutor() as readers:
+            try:
+                with open(their_out, "w"), open(their_err, "w"), _socket_of(self._channel) as line:
+                    self._channel.send((module, arguments, os.fspath(cwd), env))
+                    socket.send_fds(line, [b"."], [their_out, their_err])
+                output = [readers.submit(stream.read) for stream in (stdout, stderr)]
+                status = self._channel.recv()
+                return subprocess.CompletedProcess([module, *arguments], status, *(text.result() for text in output))
+            except BaseException:  # a timeout or Ctrl-C
+                self.close()
+                raise
+
+    def _start(self):
+        self._channel, theirs = Pipe()
+        with theirs:
+            # Its stdout is a pipe from the start, because Python sets a stream up by the kind of file behind it.
+            self._server = subprocess.Popen(
+                [sys.executable, __file__, str(theirs.fileno())],
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                pass_fds=[theirs.fileno()],
+                process_group=0,
+            )
+
+    def close(self):
+        if server := self._server:
+            self._server = None
+            with server, self._channel, suppress(ProcessLookupError):
+                os.killpg(server.pid, signal.SIGKILL)
+
+
+def _socket_of(channel):
+    return socket.socket(fileno=os.dup(channel.fileno()))
+
+
+def _warm_up():
+    for library in LIBRARIES:
+        importlib.import_module(library)
+    # Typer imports more when it first parses a command line.
+    app = sys.modules["typer"].Typer()
+    app.command()(lambda count=0: None)
+    app([], standalone_mode=False)
+    gc.freeze()  # or each fork would copy every page that its collector visits
+
+
+def _serve(channel):
+    """Returns only in a fork, with what it is to run."""
+    while True:
+        try:
+            request = channel.recv()
+        except EOFError:
+            sys.exit()
+        with _socket_of(channel) as line:
+            streams = socket.recv_fds(line, 1, 2)[1]
+        if not (pid := os.fork()):
+            channel.close()
+            os.dup2(streams[0], 1)
+            os.dup2(streams[1], 2)
+        for stream in streams:
+            os.close(stream)
+        if not pid:
+            return request
+        channel.send(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+
+if __name__ == "__main__":
+    _warm_up()
+    module, sys.argv[1:], folder, env = _serve(Connection(int(sys.argv[1])))
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(env)
+    sys.path[0] = folder
+    runpy.run_module(module, run_name="__main__", alter_sys=True)
