@@ -1,28 +1,20 @@
-"""Memory charts as inline SVG. Every text that goes in is escaped here."""
+"""The geometry of a memory chart. The `svg` macro in templates/macros.html draws it."""
 
 from collections.abc import Iterator, Sequence
-from html import escape
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.terminal import printable
 from allotrace.units import format_bytes
 
-WIDTH, HEIGHT = 960, 250
-LEFT, RIGHT, TOP, BOTTOM = 72, 8, 24, 24
 _GRID_LINES: Final = 4
-
-
-def text(words: str) -> str:
-    return escape(printable(words))
 
 
 class Series(NamedTuple):
     name: str
     values: NDArray[Any]  # evenly spread from left to right
-    style: str  # its class
+    style: str  # its CSS class
 
 
 class Pin(NamedTuple):
@@ -32,48 +24,36 @@ class Pin(NamedTuple):
     title: str
 
 
-def chart(series: Sequence[Series], ticks: Sequence[str], description: str, pins: Sequence[Pin] = ()) -> str:
-    """`ticks` are evenly spread along the axis, from one end to the other."""
-    highest = max(1, *(int(each.values.max(initial=0)) for each in series))
-    step = 1 << ((highest - 1) // (_GRID_LINES + 1)).bit_length()
-    top = -(-highest // step) * step
-    parts = []
-    for size in range(0, top + 1, step):
-        y = _y(size, top)
-        parts.append(f'<path class="grid" d="M{LEFT} {y:.1f}H{WIDTH - RIGHT}"/>')
-        parts.append(f'<text x="{LEFT - 8}" y="{y + 4:.1f}" text-anchor="end">{format_bytes(size)}</text>')
-    parts += [
-        f'<path class="{s.style}" d="{_path(s.values, top)}"><title>{text(s.name)}</title></path>' for s in series
-    ]
-    for index, tick in enumerate(ticks):
-        side = "start" if index == 0 else "end" if index == len(ticks) - 1 else "middle"
-        x = _x(index / (len(ticks) - 1))
-        parts.append(f'<text x="{x:.1f}" y="{HEIGHT - 6}" text-anchor="{side}">{text(tick)}</text>')
-    parts += _pins(pins)
-    return f'<svg viewBox="0 0 {WIDTH} {HEIGHT}" role="img" aria-label="{text(description)}">{"".join(parts)}</svg>'
+class Chart:
+    width, height = 960, 250
+    left, right, top, bottom = 72, width - 8, 24, height - 24  # the edges of the plot
 
+    def __init__(self, series: Sequence[Series], ticks: Sequence[str], pins: Sequence[Pin] = ()) -> None:
+        """`ticks` are evenly spread along the axis, from one end to the other."""
+        highest = max(1, *(int(each.values.max(initial=0)) for each in series))
+        step = 1 << ((highest - 1) // (_GRID_LINES + 1)).bit_length()
+        self._bytes_at_top = -(-highest // step) * step
+        self.grid = [(self._y(size), format_bytes(size)) for size in range(0, self._bytes_at_top + 1, step)]
+        self.curves = [(each, self._outline(each.values)) for each in series]
+        self.ticks = [(self._x(index / (len(ticks) - 1)), tick) for index, tick in enumerate(ticks)]
+        self.pins = list(self._place(pins))
 
-def _x(share: float) -> float:
-    return LEFT + share * (WIDTH - LEFT - RIGHT)
+    def _x(self, share: float) -> float:
+        return self.left + share * (self.right - self.left)
 
+    def _y(self, size: int) -> float:
+        return self.bottom - max(size, 0) / self._bytes_at_top * (self.bottom - self.top)
 
-def _y(size: float, top: int) -> float:
-    return HEIGHT - BOTTOM - max(size, 0) / top * (HEIGHT - TOP - BOTTOM)
+    def _outline(self, values: NDArray[Any]) -> str:
+        changes = np.flatnonzero(np.diff(values, prepend=0)).tolist()
+        steps = "".join(f"H{self._x(index / len(values)):.1f}V{self._y(int(values[index])):.1f}" for index in changes)
+        return f"M{self.left} {self.bottom}{steps}H{self.right}V{self.bottom}"
 
-
-def _path(values: NDArray[Any], top: int) -> str:
-    changes = np.flatnonzero(np.diff(values, prepend=0)).tolist()
-    steps = "".join(f"H{_x(index / len(values)):.1f}V{_y(int(values[index]), top):.1f}" for index in changes)
-    return f"M{LEFT} {HEIGHT - BOTTOM}{steps}H{WIDTH - RIGHT}V{HEIGHT - BOTTOM}"
-
-
-def _pins(pins: Sequence[Pin]) -> Iterator[str]:
-    taken: list[float] = []
-    for number, at, style, title in pins:
-        x = min(_x(at), WIDTH - 10)
-        # Its line still shows where a number would cover an earlier, more severe one.
-        free = all(abs(x - other) > 18 for other in taken)
-        taken += [x] * free
-        label = f'<circle cx="{x:.1f}" cy="10" r="9"/><text x="{x:.1f}" y="14" text-anchor="middle">{number}</text>'
-        line = f'<path d="M{_x(at):.1f} 19V{HEIGHT - BOTTOM}"/>'
-        yield f'<a class="pin {style}" href="#finding-{number}"><title>{text(title)}</title>{line}{label * free}</a>'
+    def _place(self, pins: Sequence[Pin]) -> Iterator[tuple[Pin, float, float | None]]:
+        """Each pin with the x of its line and of its number. A number that would cover an earlier one gets None."""
+        taken: list[float] = []
+        for pin in pins:
+            x = min(self._x(pin.at), self.width - 10)
+            if has_room := all(abs(x - other) > 18 for other in taken):
+                taken.append(x)
+            yield pin, self._x(pin.at), x if has_room else None

@@ -1,59 +1,76 @@
-"""`allotrace report`: one page that needs no network and runs no script. Text from a trace goes in through `text`."""
+"""`allotrace report`: one page that needs no network and runs no script. templates/page.html lays it out."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Final
+from typing import Final, NamedTuple
 
 import numpy as np
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from allotrace import __version__
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.memory.accounting import NO_MARK
 from allotrace.multiprocess.process_summary import CHART_COLUMNS, ProcessSummary, Steps
 from allotrace.multiprocess.run_summary import RunSummary
-from allotrace.report.html.chart import Pin, Series, chart, text
+from allotrace.report.html.chart import Chart, Pin, Series
 from allotrace.report.source_lines import source_line
 from allotrace.report.text.findings import render_finding, tally
 from allotrace.report.text.run_summary import PROCESS_COLUMNS, process_row, ranked, run_title
 from allotrace.report.text.summary import duration
-from allotrace.terminal import console
+from allotrace.terminal import console, printable
 from allotrace.trace.discovery import list_names
 from allotrace.units import format_bytes
 
 ROWS: Final = 15
-MOST_PROCESSES: Final = 128
-MOST_FINDINGS: Final = 200
-_POLICY: Final = "default-src 'none'; style-src 'unsafe-inline'"
-_GENERATOR: Final = '<meta name="generator" content="allotrace">'
+MAX_PROCESSES: Final = 128
+MAX_FINDINGS: Final = 200
+_GENERATOR: Final = b'<meta name="generator" content="allotrace">'
 _TICKS: Final = np.linspace(0, 1, 5)
 
 
+class Table(NamedTuple):
+    header: list[str]
+    rows: list[list[str]]
+    styles: list[str]  # each column's CSS class
+
+
+class ProcessesSection(NamedTuple):
+    chart: Chart | None
+    outliers: str
+    table: Table
+
+
+class MemorySection(NamedTuple):
+    chart: Chart
+    reserved_off_scale: str  # the peak reserved if the chart leaves that curve out, and otherwise empty
+
+
 def render_page(run: RunSummary, findings: Sequence[Finding], suppressed: int) -> str:
-    focus = _focus(run, findings)
-    title = run_title(run) if len(run.summaries) > 1 else focus.path.name
-    body = [
-        f"<h1>{text(title)}</h1>",
-        f'<p class="dim">{text(" ".join(focus.meta.command)[:300])}</p>',
-        _figures(run, findings, suppressed),
-        *(f'<p class="warning">{text(limit)}</p>' for limit in run.limits),
-        *(_all_processes(run) if len(run.summaries) > 1 else _one_process(run, focus, findings)),
-        *_findings(findings),
-        *(_one_process(run, focus, findings) if len(run.summaries) > 1 else ()),
-        *_holders(run, focus),
-        *_setting(focus),
-        f"<footer>Made by allotrace {__version__}. Live bytes are those that the program asked for and had not given "
-        "up. Reserved bytes are those taken from CUDA, the pools' slabs included.</footer>",
-    ]
-    head = [
-        '<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">',
-        _GENERATOR,
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">',
-        f"<title>allotrace: {text(title)}</title>",
-        f"<style>\n{Path(__file__).with_name('page.css').read_text()}</style>",
-    ]
-    return "\n".join(['<!doctype html>\n<html lang="en"><head>', *head, "</head><body>", *body, "</body></html>\n"])
+    templates = Environment(
+        loader=FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        # Escaping leaves control characters in. A macro's result is a subclass of str, and has been through here.
+        finalize=lambda value: printable(value) if type(value) is str else value,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    focus, several, shown = _focus(run, findings), len(run.summaries) > 1, findings[:MAX_FINDINGS]
+    return templates.get_template("page.html").render(
+        title=run_title(run) if several else focus.path.name,
+        focus=focus,
+        figures=_figures(run, findings, suppressed),
+        limits=run.limits,
+        processes=_processes_section(run) if several else None,
+        memory=_memory_section(focus, shown),
+        findings=[(each.severity, _styled_lines(each, False), _styled_lines(each, True)) for each in shown],
+        findings_left_out=len(findings) - len(shown),
+        peak_tables=_peak_tables(run, focus),
+        setting=_setting(focus),
+        version=__version__,
+    )
 
 
 def is_page(path: Path) -> bool:
@@ -61,7 +78,7 @@ def is_page(path: Path) -> bool:
     with suppress(OSError):
         if path.is_file():
             with path.open("rb") as file:
-                return _GENERATOR.encode() in file.read(512)
+                return _GENERATOR in file.read(512)
     return False
 
 
@@ -70,124 +87,102 @@ def _trace_of(finding: Finding, default: ProcessSummary) -> str:
 
 
 def _focus(run: RunSummary, findings: Sequence[Finding]) -> ProcessSummary:
-    """The process to show in full: that of the first error or warning, or else the fullest."""
+    """The process to show in full: that of the first error or warning, or else the one with the highest peak."""
     alarms = [_trace_of(finding, run.fullest) for finding in findings if finding.severity != Severity.NOTE]
-    return next((digest for digest in run.summaries if [str(digest.path)] == alarms[:1]), run.fullest)
+    return next((process for process in run.summaries if [str(process.path)] == alarms[:1]), run.fullest)
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[str]], styles: Sequence[str]) -> str:
-    def line(cells: Sequence[str], tag: str) -> str:
-        tagged = (f'<{tag} class="{style}">{text(cell)}</{tag}>' for cell, style in zip(cells, styles, strict=True))
-        return f"<tr>{''.join(tagged)}</tr>"
-
-    lines = ([line(header, "th")] if header else []) + [line(row, "td") for row in rows]
-    return f'<div class="scroll"><table>{"".join(lines)}</table></div>'
-
-
-def _figures(run: RunSummary, findings: Sequence[Finding], suppressed: int) -> str:
+def _figures(run: RunSummary, findings: Sequence[Finding], suppressed: int) -> dict[str, str]:
     totals, on_card = run.totals, ", fullest card" if len(run.summaries) > 1 else ""
     reserved = max((card.reserved.peak for card in run.cards), default=0)
-    figures = {
+    failed = f", {totals.failed_allocations:,} failed" if totals.failed_allocations else ""
+    return {
         "Findings": tally(findings) + (f" ({suppressed:,} suppressed)" if suppressed else ""),
         f"Peak live{on_card}": format_bytes(totals.peak_live_bytes),
         "Peak reserved": "unknown" if any(card.lacks_slabs for card in run.cards) else format_bytes(reserved),
-        "Allocations": f"{totals.allocations:,}"
-        + f", {totals.failed_allocations:,} failed" * bool(totals.failed_allocations),
+        "Allocations": f"{totals.allocations:,}{failed}",
         "Events": f"{totals.events:,}",
     }
-    return f"<dl>{''.join(f'<div><dt>{name}</dt><dd>{value}</dd></div>' for name, value in figures.items())}</dl>"
 
 
-def _all_processes(run: RunSummary) -> Iterator[str]:
-    shown = ranked(run)[:MOST_PROCESSES]
+def _processes_section(run: RunSummary) -> ProcessesSection:
+    shown = ranked(run)[:MAX_PROCESSES]
+    rows = [[*process_row(process), run.outliers.get(process.name, "")] for process in shown]
+    table = Table(["process", *PROCESS_COLUMNS, ""], rows, ["", *["number"] * len(PROCESS_COLUMNS), "error"])
+    outliers = list_names(process.name for process in run.summaries if process.name in run.outliers)
+    return ProcessesSection(_processes_chart(run, shown), outliers, table)
+
+
+def _processes_chart(run: RunSummary, shown: Sequence[ProcessSummary]) -> Chart | None:
     curves: dict[str, Steps] = {
-        digest.name: max((use.live for use in digest.cards), key=lambda steps: steps.peak)
-        for digest in reversed(shown)
-        if digest.totals.peak_live_bytes
+        process.name: max((use.live for use in process.cards), key=lambda steps: steps.peak)
+        for process in reversed(shown)
+        if process.totals.peak_live_bytes
     }
-    if curves:
-        start = min(int(steps.times[0]) for steps in curves.values())
-        length = max(int(steps.times[-1]) for steps in curves.values()) - start
-        edges = np.array([start + length * column // CHART_COLUMNS for column in range(CHART_COLUMNS + 1)])
-        series = [
-            Series(name, steps.highest(edges), "unusual" if name in run.outliers else "usual")
-            for name, steps in curves.items()
-        ]
-        yield "<h2>Live bytes of each process</h2>"
-        yield chart(series, [duration(int(length * tick)) for tick in _TICKS], "Live bytes of each process over time")
-        if unusual := [digest.name for digest in run.summaries if digest.name in run.outliers]:
-            yield f'<p class="dim">In red: <span class="error">{text(list_names(unusual))}</span>.</p>'
-    rows = [[*process_row(digest), run.outliers.get(digest.name, "")] for digest in shown]
-    header, styles = ["process", *PROCESS_COLUMNS, ""], ["", *["number"] * len(PROCESS_COLUMNS), "error"]
-    yield _table(header, rows[:5], styles)
-    if rows[5:]:
-        yield f"<details><summary>{len(rows) - 5:,} more</summary>{_table(header, rows[5:], styles)}</details>"
+    if not curves:
+        return None
+    start = min(int(steps.times[0]) for steps in curves.values())
+    length = max(int(steps.times[-1]) for steps in curves.values()) - start
+    edges = np.array([start + length * column // CHART_COLUMNS for column in range(CHART_COLUMNS + 1)])
+    series = [
+        Series(name, steps.highest(edges), "unusual" if name in run.outliers else "usual")
+        for name, steps in curves.items()
+    ]
+    return Chart(series, [duration(int(length * tick)) for tick in _TICKS])
 
 
-def _one_process(run: RunSummary, digest: ProcessSummary, findings: Sequence[Finding]) -> Iterator[str]:
-    if not digest.chart:
-        return
-    live, reserved, first, count = digest.chart
+def _memory_section(process: ProcessSummary, findings: Sequence[Finding]) -> MemorySection | None:
+    if not process.chart:
+        return None
+    live, reserved, first, count = process.chart
     pins = [
         Pin(number, max(finding.ops[0].event - first + 0.5, 0) / count, finding.severity, finding.message)
-        for number, finding in enumerate(findings[:MOST_FINDINGS], 1)
-        if finding.ops and finding.severity != Severity.NOTE and _trace_of(finding, digest) == str(digest.path)
+        for number, finding in enumerate(findings, 1)
+        if finding.ops and finding.severity != Severity.NOTE and _trace_of(finding, process) == str(process.path)
     ]
     ticks = [f"event {first + min(int(count * tick), count - 1):,}" for tick in _TICKS]
     series = [Series("reserved", reserved, "reserved"), Series("live", live, "live")]
     # A pool that takes most of a card at the start would flatten the program's own curve.
-    dwarfed = reserved.max() > 8 * live.max() > 0
-    yield f"<h2>Memory{f' of {text(digest.name)}' if len(run.summaries) > 1 else ''}</h2>"
-    yield chart(series[1:] if dwarfed else series, ticks, "Live and reserved bytes, in the order of events", pins)
-    shade = (
-        f"; the {format_bytes(int(reserved.max()))} reserved is off the scale" if dwarfed else " and reserved (grey)"
-    )
-    numbers = " Numbers are findings." if pins else ""
-    yield f'<p class="dim">Live bytes (<span class="blue">blue</span>){shade}.{numbers}</p>'
+    if reserved.max() > 8 * live.max() > 0:
+        return MemorySection(Chart(series[1:], ticks, pins), format_bytes(int(reserved.max())))
+    return MemorySection(Chart(series, ticks, pins), "")
 
 
-def _findings(findings: Sequence[Finding]) -> Iterator[str]:
-    def styled(finding: Finding, all_frames: bool) -> str:
-        spans = []
-        for words, style, _ in render_finding(finding, all_frames).render(console()):
+def _styled_lines(finding: Finding, all_frames: bool) -> list[list[tuple[str, str]]]:
+    """The finding as the terminal shows it. Each line is a list of (CSS classes, text)."""
+    lines: list[list[tuple[str, str]]] = []
+    terminal = console()
+    for line in render_finding(finding, all_frames).split():
+        lines.append([])
+        for text, style, _ in line.render(terminal):
             classes = [style.color and style.color.name, style.bold and "bold", style.dim and "dim"] if style else []
-            escaped = "\n".join(map(text, words.split("\n")))
-            spans.append(f'<span class="{" ".join(str(name) for name in classes if name)}">{escaped}</span>')
-        return "".join(spans)
-
-    yield "<h2>Findings</h2>" + ("" if findings else "<p>None.</p>")
-    for number, finding in enumerate(findings[:MOST_FINDINGS], 1):
-        short, full = styled(finding, False), styled(finding, True)
-        more = f"<details><summary>With every frame</summary><pre>{full}</pre></details>" * (full != short)
-        yield f'<article id="finding-{number}" class="{finding.severity}"><pre>{number}. {short}</pre>{more}</article>'
-    if len(findings) > MOST_FINDINGS:
-        yield f"<p>{len(findings) - MOST_FINDINGS:,} more are left out. <code>allotrace check</code> lists all.</p>"
+            lines[-1].append((" ".join(str(name) for name in classes if name), text))
+    return lines
 
 
-def _holders(run: RunSummary, digest: ProcessSummary) -> Iterator[str]:
-    several, peak = len(run.summaries) > 1, digest.totals.peak_live_bytes
-    for key, what in (("mark", "marked range"), ("site", "call site")):
-        if not peak or {holder.name for holder in digest.holders[key]} <= {NO_MARK}:
+def _peak_tables(run: RunSummary, process: ProcessSummary) -> Iterator[tuple[str, Table]]:
+    several, peak = len(run.summaries) > 1, process.totals.peak_live_bytes
+    for key, grouping in (("mark", "marked range"), ("site", "call site")):
+        if not peak or {holder.name for holder in process.holders[key]} <= {NO_MARK}:
             continue
         rows = [
             [
                 format_bytes(holder.bytes),
-                format_bytes(usual) if several else f"{holder.bytes / peak:.0%}",
+                format_bytes(median) if several else f"{holder.bytes / peak:.0%}",
                 f"{holder.blocks:,}",
                 holder.name[:200],
                 source_line(holder.frame)[:120] if holder.frame else "",
             ]
-            for holder, usual in run.compared(digest, key, ROWS)
+            for holder, median in run.compared(process, key, ROWS)
         ]
-        if rest := digest.holders[key][ROWS:]:
+        if rest := process.holders[key][ROWS:]:
             rows.append([format_bytes(sum(holder.bytes for holder in rest)), "", "", f"({len(rest):,} more)", ""])
-        yield f"<h2>The peak{f' of {text(digest.name)}' if several else ''} by {what}</h2>"
-        header = ["bytes", "others' median" if several else "share", "blocks", what, ""]
-        yield _table(header, rows, ["number", "number", "number", "", "source"])
+        header = ["bytes", "others' median" if several else "share", "blocks", grouping, ""]
+        yield grouping, Table(header, rows, ["number", "number", "number", "", "source"])
 
 
-def _setting(digest: ProcessSummary) -> Iterator[str]:
-    meta = digest.meta
+def _setting(process: ProcessSummary) -> list[list[str]]:
+    meta = process.meta
     when = datetime.fromtimestamp(meta.started // 10**9, UTC).strftime("%Y-%m-%d %H:%M UTC") if meta.started > 0 else ""
     facts = {
         "recorded": when,
@@ -196,5 +191,4 @@ def _setting(digest: ProcessSummary) -> Iterator[str]:
         "versions": ", ".join(f"{name} {version}" for name, version in meta.versions.items()),
         "settings": " ".join(f"{name}={value}" for name, value in meta.settings.items()),
     }
-    if rows := [[name, value[:1000]] for name, value in facts.items() if value]:
-        yield "<h2>Setting</h2>" + _table([], rows, ["dim", ""])
+    return [[name, value[:1000]] for name, value in facts.items() if value]
