@@ -11,19 +11,15 @@ from allotrace.replay.fit import Fit
 from allotrace.replay.result import Result
 from allotrace.replay.spec import exact_bytes
 from allotrace.report.text.findings import render_finding, tally
+from allotrace.report.text.tables import table
 from allotrace.terminal import printable
 from allotrace.units import format_bytes
 
 
-def plain_table(headings: Sequence[str], rows: Sequence[Sequence[str]], right: Sequence[str] = ()) -> Text:
-    """Lined up, and never wrapped or cut to the terminal's width: a spec must stay whole to be copied."""
-    widths = [max(map(len, column)) for column in zip(headings, *rows, strict=True)]
-
-    def line(cells: Sequence[str]) -> str:
-        padded = zip(cells, widths, headings, strict=True)
-        return "  ".join(c.rjust(width) if head in right else c.ljust(width) for c, width, head in padded).rstrip()
-
-    return Text("\n").join([Text(line(headings), "bold"), *(Text(line(row)) for row in rows)])
+def _headed_table(headings: Sequence[str], rows: Sequence[Sequence[str]], right_aligned: Sequence[str]) -> Text:
+    lines = table([headings, *rows], "".join(">" if name in right_aligned else "<" for name in headings), indent=0)
+    lines[0].stylize("bold")
+    return Text("\n").join(lines)
 
 
 def render_results(results: Sequence[Result], all_frames: bool = False) -> Iterator[RenderableType]:
@@ -33,7 +29,7 @@ def render_results(results: Sequence[Result], all_frames: bool = False) -> Itera
         if not result.ok:
             yield _failure(result)
         yield from (render_finding(finding, all_frames) for finding in result.findings)
-    yield _table(results)
+    yield _results_table(results)
     notices = dict.fromkeys(notice for result in results for notice in result.notices)
     for result in results:
         if result.resolved_mr != result.mr:
@@ -49,7 +45,7 @@ def render_results(results: Sequence[Result], all_frames: bool = False) -> Itera
 def _failure(result: Result) -> Text:
     text = Text(printable(result.error[0].upper() + result.error[1:]), "bold red")
     if op := result.failure:
-        text += Text(printable(f"  event {op.event}: {op.description}").join(["\n", ""]), "not bold default")
+        text += Text(f"\n  event {op.event}: {printable(op.description)}", "not bold default")
         for frame in users_frames(op.stack)[:1]:
             text += Text(f"\n      {printable(describe(frame))}", "not bold cyan")
     return text
@@ -63,29 +59,26 @@ def _outcome(result: Result) -> str:
     return f"fails at event {result.failed_event}" if result.failure else "fails"
 
 
-def _table(results: Sequence[Result]) -> Text:
+def _results_table(results: Sequence[Result]) -> Text:
     is_timed = any(result.seconds is not None for result in results)
     figures = ["peak reserved", "fragmentation", *(["allocator time", "total time"] if is_timed else [])]
     rows = []
     for result in results:
-        peak = "~" * result.is_estimate + format_bytes(result.peak_reserved_bytes)
+        peak = _size(result.peak_reserved_bytes, result.is_estimate)
         times = [_seconds(result.allocator_seconds), _seconds(result.seconds)] if is_timed else []
         unused = f"{result.fragmentation:.0%}" if result.ok else "-"
         verdicts = list(result.confirmed.values())
         findings = tally(result.findings) + (f" ({sum(verdicts)} of {len(verdicts)} confirmed)" if verdicts else "")
-        rows.append([printable(result.mr), result.backend, _outcome(result), peak, unused, *times, findings])
-    return plain_table(["allocator", "backend", "result", *figures, "findings"], rows, figures)
+        rows.append([result.mr, result.backend, _outcome(result), peak, unused, *times, findings])
+    return _headed_table(["allocator", "backend", "result", *figures, "findings"], rows, figures)
 
 
 def render_fits(fits: Sequence[Fit]) -> Iterator[RenderableType]:
-    def size(count: int | None, fit: Fit) -> str:
-        return "-" if count is None else "~" * fit.is_estimate + format_bytes(count)
-
     rows = []
     for fit in fits:
         verdict = f"{fit.backend}: {tally(fit.findings) if fit.ok else 'fails'}" if fit.card_bytes else "no size fits"
-        rows.append([fit.mr, size(fit.pool_bytes, fit), size(fit.card_bytes, fit), verdict])
-    yield plain_table(["allocator", "pool", "card", "replayed at that size"], rows, ["pool", "card"])
+        rows.append([fit.mr, _size(fit.pool_bytes, fit.is_estimate), _size(fit.card_bytes, fit.is_estimate), verdict])
+    yield _headed_table(["allocator", "pool", "card", "replayed at that size"], rows, ["pool", "card"])
     for fit in fits:
         lines = [Text(f"{fit.mr}:", "bold"), *(Text(f"    {line}", "cyan") for line in fit.setup)]
         if fit.error:
@@ -96,6 +89,10 @@ def render_fits(fits: Sequence[Fit]) -> Iterator[RenderableType]:
         if fit.ok and any(finding.severity != Severity.NOTE for finding in fit.findings):
             lines.append(Text(f"  The program has bugs under it: see `allotrace replay --mr {fit.mr}`.", "yellow"))
         yield Text("\n").join(lines)
+
+
+def _size(count: int | None, is_estimate: bool) -> str:
+    return "-" if count is None else ("~" if is_estimate else "") + format_bytes(count)
 
 
 def _seconds(seconds: float | None) -> str:

@@ -1,1 +1,1 @@
-"""Findings and accounts as text, JSON and HTML."""
+"""Findings and memory summaries, as terminal text and as HTML."""

@@ -11,6 +11,7 @@ from workers import at, fail, save, worker
 
 from allotrace.analysis.findings.finding import KINDS
 from allotrace.export.sarif import MEANINGS
+from allotrace.report.text.tables import table
 from allotrace.trace.schema import Op
 from allotrace.units import GIB, MIB
 
@@ -157,3 +158,20 @@ def test_diff_adds_up_the_sites_of_processes_that_share_a_card(allotrace, tmp_pa
     report = json.loads(allotrace("diff", "a", "b", "--json").stdout)
     assert report["sites"] == [{"name": "job.py:3 in main", **report["peak_live_bytes"]}]
     assert report["peak_live_bytes"] == {"before": 60 * MIB, "after": 80 * MIB}
+
+
+@pytest.mark.parametrize("columns", ["20", "200"])
+def test_a_table_keeps_its_cells_whole_and_aligned_at_any_width(monkeypatch, columns):
+    monkeypatch.setenv("COLUMNS", columns)
+    long = "word " * 400 + "end"
+    lines = table([["[bold]a:smile:", "1", "", long], ["漢字\n", "100", "", ""], ["", "", "", ""]], "<><<")
+    assert [line.plain for line in lines] == [f"  [bold]a:smile:    1    {long}", "  漢字\\n          100", ""]
+
+
+def test_control_characters_are_spelled_out_on_the_page(allotrace, tmp_path):
+    story = worker(0, command=["a\x1b\u202eb"])
+    story.malloc(GIB, **at(3, "f\u202e"))
+    save(tmp_path / "run", story)
+    allotrace("report", "run")
+    html = (tmp_path / "report.html").read_text()
+    assert "a\\x1b\\u202eb" in html and "f\\u202e" in html and "\u202e" not in html

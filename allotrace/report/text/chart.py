@@ -15,7 +15,7 @@ _ASCII_EIGHTHS: Final = " ...::::#"
 
 
 def render_chart(live: NDArray[Any], reserved: NDArray[Any], ends: tuple[str, str], ascii_only: bool) -> list[Text]:
-    """A column for each value. `ends` label the two ends of the axis."""
+    """Draws one column of text for each value. `ends` are the labels at the two ends of the axis."""
     levels, shade, wall, corner, floor = (_ASCII_EIGHTHS, *"-|+-") if ascii_only else (_EIGHTHS, *"░│└─")
     top = max(int(live.max()), int(reserved.max()), 1)
     eighths = np.ceil(np.maximum(live, 0) / top * HEIGHT * 8).astype(int)

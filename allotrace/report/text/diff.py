@@ -14,7 +14,7 @@ from allotrace.units import format_bytes
 
 
 def signed(size: int) -> str:
-    return f"{'+' * (size > 0)}{format_bytes(size)}"
+    return f"{'+' if size > 0 else ''}{format_bytes(size)}"
 
 
 def render_difference(found: Difference, limits: list[str], verdict: str, top: int, all_frames: bool) -> Text:

@@ -20,14 +20,14 @@ PROCESS_COLUMNS: Final = ("peak live", "peak reserved", "live at the end", "allo
 
 def render_run(run: RunSummary, top: int = 8) -> Text:
     """`top` is how many rows each list may have. The processes that stand out are listed first."""
-    notices = run.sentences({digest.name: digest.meta.notices for digest in run.summaries})
+    notices = run.sentences({process.name: process.meta.notices for process in run.summaries})
     notices += [f"left out: {problem}" for problem in run.problems]
     sections = [
         _totals(run),
         _cards(run, top),
         _processes(run, top),
-        _makeup(run, run.fullest, "mark", "marked range", top),
-        _makeup(run, run.fullest, "site", "call site", top),
+        _peak_breakdown(run, run.fullest, "mark", "marked range", top),
+        _peak_breakdown(run, run.fullest, "site", "call site", top),
         (Text(f"note: {printable(notice)}", "yellow") for notice in notices),
         [Text(printable(f"For one process in full: allotrace summary {run.fullest.path}"), "dim")],
     ]
@@ -35,15 +35,15 @@ def render_run(run: RunSummary, top: int = 8) -> Text:
 
 
 def run_title(run: RunSummary) -> str:
-    hosts = {digest.meta.host for digest in run.summaries} - {""}
+    hosts = {process.meta.host for process in run.summaries} - {""}
     where = f" on {plural(len(hosts), 'host')}" if len(hosts) > 1 else ""
-    return f"A run of {len(run.summaries):,} process{'es' * (len(run.summaries) != 1)}{where}"
+    return f"A run of {len(run.summaries):,} process{'' if len(run.summaries) == 1 else 'es'}{where}"
 
 
 def _totals(run: RunSummary) -> Iterator[Text]:
     yield heading(run_title(run))
     yield Text(f"  {counts(run.totals)}; peak live {format_bytes(run.totals.peak_live_bytes)} on the fullest card")
-    if killed := [digest.name for digest in run.summaries if not digest.totals.complete]:
+    if killed := [process.name for process in run.summaries if not process.totals.complete]:
         yield Text(printable(f"  Incomplete: {list_names(killed)} (killed, still running, or events lost)."), "yellow")
     if run.totals.failed_allocations:
         yield Text("  `allotrace check` says why a request failed.")
@@ -65,38 +65,40 @@ def _cards(run: RunSummary, top: int) -> Iterator[Text]:
 
 
 def ranked(run: RunSummary) -> list[ProcessSummary]:
-    """Those that stand out, and then the rest by their peaks."""
-    return sorted(run.summaries, key=lambda digest: (digest.name not in run.outliers, -digest.totals.peak_live_bytes))
+    """The outliers first, and then the other processes from the highest peak down."""
+    return sorted(
+        run.summaries, key=lambda process: (process.name not in run.outliers, -process.totals.peak_live_bytes)
+    )
 
 
-def process_row(digest: ProcessSummary) -> list[str]:
-    totals = digest.totals
-    live, reserved, left = map(format_bytes, (totals.peak_live_bytes, digest.peak_reserved, totals.live_at_exit_bytes))
-    sizes = live, "unknown" if digest.lacks_slabs else reserved, left
-    return [digest.name, *sizes, f"{totals.allocations:,}", f"{totals.failed_allocations:,}"]
+def process_row(process: ProcessSummary) -> list[str]:
+    totals = process.totals
+    live, reserved, left = map(format_bytes, (totals.peak_live_bytes, process.peak_reserved, totals.live_at_exit_bytes))
+    sizes = live, "unknown" if process.lacks_slabs else reserved, left
+    return [process.name, *sizes, f"{totals.allocations:,}", f"{totals.failed_allocations:,}"]
 
 
 def _processes(run: RunSummary, top: int) -> Iterator[Text]:
     shown, rest = ranked(run)[:top], ranked(run)[top:]
-    hows = [f"<- {run.outliers[digest.name]}" if digest.name in run.outliers else "" for digest in shown]
-    rows = [[*process_row(digest), how] for digest, how in zip(shown, hows, strict=True)]
+    remarks = [f"<- {run.outliers[process.name]}" if process.name in run.outliers else "" for process in shown]
+    rows = [[*process_row(process), remark] for process, remark in zip(shown, remarks, strict=True)]
     yield heading("Processes")
-    for line, how in zip(table([["", *PROCESS_COLUMNS, ""], *rows], "<>>>>><"), ["", *hows], strict=True):
-        line.stylize("bold yellow" if how else "")
+    for line, remark in zip(table([["", *PROCESS_COLUMNS, ""], *rows], "<>>>>><"), ["", *remarks], strict=True):
+        line.stylize("bold yellow" if remark else "")
         yield line
     if rest:
-        peaks = [digest.totals.peak_live_bytes for digest in rest]
+        peaks = [process.totals.peak_live_bytes for process in rest]
         span = " to ".join(dict.fromkeys(map(format_bytes, (min(peaks), max(peaks)))))
         yield Text(f"  ({len(rest):,} more, with peaks of {span})")
 
 
-def _makeup(run: RunSummary, digest: ProcessSummary, key: str, what: str, top: int) -> Iterator[Text]:
-    compared = run.compared(digest, key, top)
+def _peak_breakdown(run: RunSummary, process: ProcessSummary, key: str, what: str, top: int) -> Iterator[Text]:
+    compared = run.compared(process, key, top)
     if {holder.name for holder, _ in compared} <= {NO_MARK, NO_STACK, OLDER}:
         return
-    rows = [[digest.name, "others' median", "", ""]]
-    for holder, usual in compared:
+    rows = [[process.name, "others' median", "", ""]]
+    for holder, median in compared:
         source = source_line(holder.frame)[:60] if holder.frame else ""
-        rows.append([format_bytes(holder.bytes), format_bytes(usual), holder.name[:100], source])
+        rows.append([format_bytes(holder.bytes), format_bytes(median), holder.name[:100], source])
     yield heading(f"The highest peak by {what}")
     yield from table(rows, ">><<")

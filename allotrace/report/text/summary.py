@@ -23,18 +23,18 @@ _GROUPINGS: Final = {"site": "call site", "library": "library", "mark": "marked 
 _WIDEST_CHART: Final = 100
 
 
-def render_summary(overview: MemorySummary, top: int = 8, width: int = 100, ascii_only: bool = False) -> Text:
+def render_summary(summary: MemorySummary, top: int = 8, width: int = 100, ascii_only: bool = False) -> Text:
     """`top` is how many rows each list may have."""
     sections = [
-        _totals(overview),
-        _chart(overview, max(min(width, _WIDEST_CHART) - MARGIN, 20), ascii_only),
-        *(_makeup(overview, key, top, width) for key in _GROUPINGS),
-        _pools(overview, top),
-        _trend(overview, top),
-        _copies(overview),
-        _managed(overview, top),
-        _paging(overview, top),
-        (Text(f"note: {printable(notice)}", "yellow") for notice in overview.analysis.trace.meta.notices),
+        _totals(summary),
+        _chart(summary, max(min(width, _WIDEST_CHART) - MARGIN, 20), ascii_only),
+        *(_peak_breakdown(summary, key, top, width) for key in _GROUPINGS),
+        _pools(summary, top),
+        _growth(summary, top),
+        _copies(summary),
+        _managed(summary, top),
+        _paging(summary, top),
+        (Text(f"note: {printable(notice)}", "yellow") for notice in summary.analysis.trace.meta.notices),
     ]
     return paragraphs(sections)
 
@@ -55,17 +55,17 @@ def duration(nanoseconds: int) -> str:
     return f"{seconds:.3g} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
 
 
-def _is_timed(overview: MemorySummary) -> bool:
-    """Events with no time of their own are 1 ns apart."""
-    time = overview.analysis.events.time
+def _is_timed(summary: MemorySummary) -> bool:
+    """Whether the events have real times. Those that came with none were placed 1 ns apart."""
+    time = summary.analysis.events.time
     return bool(len(time) and time[-1] - time[0] > len(time))
 
 
-def _totals(overview: MemorySummary) -> Iterator[Text]:
-    trace, totals, accounts = overview.analysis.trace, overview.totals, overview.accounts
+def _totals(summary: MemorySummary) -> Iterator[Text]:
+    trace, totals, accounts = summary.analysis.trace, summary.totals, summary.accounts
     meta, live = trace.meta, accounts.live()
     what = _SOURCES.get(meta.source, meta.source) + (f" of {' '.join(meta.command)[:100]}" if meta.command else "")
-    span = f", {duration(int(trace.events.time[-1]))}" if _is_timed(overview) else ""
+    span = f", {duration(int(trace.events.time[-1]))}" if _is_timed(summary) else ""
     yield heading(f"{trace.path.name}: {what}" if trace.path else what)
     yield Text(f"  {counts(totals)}{span}")
     if not totals.complete:
@@ -75,10 +75,10 @@ def _totals(overview: MemorySummary) -> Iterator[Text]:
     else:
         device = meta.device(accounts.fullest)
         card = ", ".join(filter(None, [device.name, format_bytes(device.total_bytes) if device.total_bytes else ""]))
-        when = f", {duration(int(trace.events.time[live.peak_row]))} in" if _is_timed(overview) else ""
+        when = f", {duration(int(trace.events.time[live.peak_row]))} in" if _is_timed(summary) else ""
         where = f"({live.peak:,} bytes) on device {device.index}{f' ({card})' if card else ''}"
         rows = [["Peak live", format_bytes(live.peak), f"{where}, at event {live.peak_row}{when}"]]
-        if any(figures.pool and figures.peak_reserved for figures in overview.pools):
+        if any(figures.pool and figures.peak_reserved for figures in summary.pools):
             rows.append(["Peak reserved", format_bytes(accounts.reserved().peak), ""])
         rows.append(["Live at the end", format_bytes(totals.live_at_exit_bytes), ""])
         yield from table(rows, "<><")
@@ -86,32 +86,32 @@ def _totals(overview: MemorySummary) -> Iterator[Text]:
         yield Text("  `allotrace check` says why a request failed.")
 
 
-def _chart(overview: MemorySummary, columns: int, ascii_only: bool) -> list[Text]:
-    if not (chart := overview.chart(columns)):
+def _chart(summary: MemorySummary, columns: int, ascii_only: bool) -> list[Text]:
+    if not (chart := summary.chart(columns)):
         return []
     ends = f"event {chart.first_row}", str(chart.first_row + chart.rows - 1)
     return render_chart(chart.live, chart.reserved, ends, ascii_only)
 
 
-def _makeup(overview: MemorySummary, key: str, top: int, width: int) -> Iterator[Text]:
-    analysis, groups, peak = overview.analysis, overview.at_peak[key], overview.totals.peak_live_bytes
+def _peak_breakdown(summary: MemorySummary, key: str, top: int, width: int) -> Iterator[Text]:
+    analysis, groups, peak = summary.analysis, summary.at_peak[key], summary.totals.peak_live_bytes
     if not groups or not peak or (len(groups) == 1 and (key == "library" or groups[0].name == NO_MARK)):
         return
     if {group.name for group in groups} <= {NO_STACK, OLDER}:
-        key, groups = "block size", overview.accounts.by_size(np.concatenate([group.blocks for group in groups]))
+        key, groups = "block size", summary.accounts.by_size(np.concatenate([group.blocks for group in groups]))
     yield heading(f"The peak by {_GROUPINGS.get(key, key)}")
     lines = table(
-        [[size, f"{share / peak:.0%}", count, name] for size, share, count, name in _listed(groups, top)], ">>><"
+        [[size, f"{share / peak:.0%}", count, name] for size, share, count, name in _group_rows(groups, top)], ">>><"
     )
-    column = min(max(map(len, lines[:top])), 72) + 2
+    column = min(max(line.cell_len for line in lines[:top]), 72) + 2
     for line, group in zip(lines, groups[:top] if key == "site" else [], strict=False):
         frame = analysis.sites.frame(int(analysis.events.stack[analysis.blocks.alloc[group.largest]]))
-        if frame and (source := printable(source_line(frame))) and len(line) < column < width - 20:
-            line.append(" " * (column - len(line)) + source[: width - column], "dim")
+        if frame and (source := printable(source_line(frame))) and line.cell_len < column < width - 20:
+            line.append(" " * (column - line.cell_len) + source[: width - column], "dim")
     yield from lines
 
 
-def _listed(groups: list[Group], top: int) -> Iterator[tuple[str, int, str, str]]:
+def _group_rows(groups: list[Group], top: int) -> Iterator[tuple[str, int, str, str]]:
     rest = groups[top:]
     for some, name in chain((([group], group.name[:100]) for group in groups[:top]), [(rest, f"({len(rest):,} more)")]):
         if some:
@@ -119,13 +119,13 @@ def _listed(groups: list[Group], top: int) -> Iterator[tuple[str, int, str, str]
             yield format_bytes(size), size, plural(sum(len(group.blocks) for group in some), "block"), name
 
 
-def _pools(overview: MemorySummary, top: int) -> Iterator[Text]:
-    if not overview.pools:
+def _pools(summary: MemorySummary, top: int) -> Iterator[Text]:
+    if not summary.pools:
         return
-    pools = overview.analysis.trace.meta.pools
+    pools = summary.analysis.trace.meta.pools
     rows = [["", "", "peak live", "peak reserved", "live at the peak", "reserved then", ""]]
-    largest = sorted(overview.pools, key=lambda figures: -(figures.peak_reserved or figures.peak_live))
-    shown = largest[: top + 2 * len(overview.accounts.devices)]
+    largest = sorted(summary.pools, key=lambda figures: -(figures.peak_reserved or figures.peak_live))
+    shown = largest[: top + 2 * len(summary.accounts.devices)]
     for figures in sorted(shown, key=lambda figures: (figures.device == HOST, figures.device, not figures.pool)):
         sizes = (figures.peak_live, figures.peak_reserved, figures.live_at_peak, figures.reserved_at_peak)
         rows.append(
@@ -142,11 +142,11 @@ def _pools(overview: MemorySummary, top: int) -> Iterator[Text]:
         yield Text(f"  ({len(largest) - len(shown):,} more)")
 
 
-def _trend(overview: MemorySummary, top: int) -> Iterator[Text]:
-    if not (trend := overview.trend):
+def _growth(summary: MemorySummary, top: int) -> Iterator[Text]:
+    if not (trend := summary.trend):
         return
     gain = trend.floors[-1] - trend.floors[1]
-    growing = gain * 100 > overview.totals.peak_live_bytes and trend.floors[1] < trend.floors[2] < trend.floors[3]
+    growing = gain * 100 > summary.totals.peak_live_bytes and trend.floors[1] < trend.floors[2] < trend.floors[3]
     yield heading("Growth")
     yield Text(f"  Least live in each quarter of the run: {', '.join(map(format_bytes, trend.floors))}")
     yield Text(f"  It rose by {format_bytes(gain)} after the second." if growing else "  No steady growth.")
@@ -155,12 +155,12 @@ def _trend(overview: MemorySummary, top: int) -> Iterator[Text]:
         yield from table(sites, "><")
 
 
-def _copies(overview: MemorySummary) -> Iterator[Text]:
-    if overview.traffic:
+def _copies(summary: MemorySummary) -> Iterator[Text]:
+    if summary.traffic:
         yield heading("Copies")
         rows = [
             [way, format_bytes(size), f"{count:,} cop{'y' if count == 1 else 'ies'}", _pageable(pageable)]
-            for way, size, count, pageable in overview.traffic
+            for way, size, count, pageable in summary.traffic
         ]
         yield from table(rows, "<>><")
 
@@ -169,18 +169,20 @@ def _pageable(size: int) -> str:
     return f"{format_bytes(size)} of it through pageable memory" if size else ""
 
 
-def _managed(overview: MemorySummary, top: int) -> Iterator[Text]:
-    if overview.unprefetched:
+def _managed(summary: MemorySummary, top: int) -> Iterator[Text]:
+    if summary.unprefetched:
         yield heading("Managed blocks that kernels used with no prefetch")
-        yield from table([[size, count, name] for size, _, count, name in _listed(overview.unprefetched, top)], ">><")
-    if overview.unused_prefetches:
+        yield from table(
+            [[size, count, name] for size, _, count, name in _group_rows(summary.unprefetched, top)], ">><"
+        )
+    if summary.unused_prefetches:
         yield heading("Prefetches that nothing used")
-        rows = [[format_bytes(size), plural(count, "call"), site] for site, size, count in overview.unused_prefetches]
+        rows = [[format_bytes(size), plural(count, "call"), site] for site, size, count in summary.unused_prefetches]
         yield from table(rows[:top], ">><")
 
 
-def _paging(overview: MemorySummary, top: int) -> Iterator[Text]:
-    if not (paging := Paging.of(overview.analysis, top)):
+def _paging(summary: MemorySummary, top: int) -> Iterator[Text]:
+    if not (paging := Paging.of(summary.analysis, top)):
         return
     rows = [["page faults", "to a device", "to the host", ""]]
     # Blocks are listed too where a call site has several.
