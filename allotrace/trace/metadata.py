@@ -1,8 +1,8 @@
 """What a trace says about its run as a whole. It is stored as JSON in the file's schema."""
 
 import json
-from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from typing import Any, Self, get_args, get_origin, get_type_hints
+from dataclasses import asdict, dataclass, field
+from typing import Self
 
 
 @dataclass(frozen=True)
@@ -62,24 +62,16 @@ class Meta:
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         """Raises ValueError when a value has the wrong type. Keys from later releases are ignored."""
-        meta: Self = _convert(cls, json.loads(text), "metadata")
-        return meta
+        import msgspec  # here, because a traced program imports this module
 
-
-def _convert(kind: Any, value: Any, where: str) -> Any:
-    container: Any = dict if is_dataclass(kind) else get_origin(kind) or kind
-    if type(value) is not container or (container is int and abs(value) >= 1 << 63):
-        raise ValueError(f"{where} is not a valid {container.__name__}")
-    if isinstance(kind, type) and is_dataclass(kind):
-        hints = get_type_hints(kind)
-        given = {f.name: _convert(hints[f.name], value[f.name], f.name) for f in fields(kind) if f.name in value}
+        # Python's JSON can spell a lone surrogate, which cannot be printed and which msgspec refuses. It becomes "?".
+        valid = json.dumps(json.loads(text), ensure_ascii=False).encode(errors="replace")
         try:
-            return kind(**given)
-        except TypeError:
-            raise ValueError(f"{where} lacks a field") from None
-    if container is list:
-        return [_convert(get_args(kind)[0], item, where) for item in value]
-    if container is dict:
-        return {key: _convert(get_args(kind)[1], item, where) for key, item in value.items()}
-    # JSON can spell a lone surrogate, which could not be printed.
-    return value.encode(errors="replace").decode() if container is str else value
+            return msgspec.convert(json.loads(valid, parse_int=_parse_int64), cls)
+        except msgspec.ValidationError as error:
+            raise ValueError(f"its metadata is not valid: {error}") from None
+
+
+def _parse_int64(digits: str) -> int | float:
+    """A number too large for NumPy becomes a float, which no integer field accepts."""
+    return number if abs(number := int(digits)) < 1 << 63 else float(digits)
