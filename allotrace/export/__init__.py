@@ -1,1 +1,1 @@
-"""Writers of other tools' formats. What takes analysis, such as a curve or a block's life, is handed to them."""
+"""Writers of other tools' formats. prepare.py works out what they need from an analysis."""

@@ -29,24 +29,24 @@ class Span(NamedTuple):
     last_row: int
 
 
-class Remark(NamedTuple):
+class Instant(NamedTuple):
     name: str
     row: int
-    facts: dict[str, Any]
+    args: dict[str, Any]
 
 
 @dataclass
 class Timeline:
-    """One process."""
+    """What is shown of one process."""
 
     trace: Trace
     name: str
     offset: int  # ns from the start of the file to the start of this trace
     kernels: list[str]  # a short name for each of the trace's labels
-    sites: list[str]  # for each stack, and last for none
+    sites: list[str]  # the call site of each stack; the last entry is for events with no stack
     counters: list[Counter]
     spans: Iterable[Span]
-    remarks: list[Remark]
+    findings: list[Instant]
 
 
 def write_perfetto(timelines: Iterable[Timeline], file: BinaryIO) -> None:
@@ -54,7 +54,7 @@ def write_perfetto(timelines: Iterable[Timeline], file: BinaryIO) -> None:
     separator = "\n"
     # Real pids repeat between hosts, so processes are numbered.
     for pid, timeline in enumerate(timelines, 1):
-        for part in (_names, _calls, _counters, _spans, _paging, _remarks):
+        for part in (_names, _calls, _counters, _spans, _paging, _findings):
             for records in filter(None, part(timeline, pid)):
                 file.write((separator + ",\n".join(records)).encode())
                 separator = ",\n"
@@ -113,14 +113,14 @@ def _calls(timeline: Timeline, pid: int) -> Iterator[list[str]]:
         for row, tid, *values in zip(some.tolist(), tids, *(column[some].tolist() for column in columns), strict=True):
             time, duration, op, name, label, stream, address, size, result, pool, stack = values
             title = kernels[label] if op == Op.LAUNCH and trace.labels[label] else names[name]
-            facts = f'"event":{row}{pools[pool]}' + (f',"stream":{stream}' if stream != NONE else "")
-            facts += (f',"address":"{address:#x}"' if address else "") + (f',"bytes":{size}' if size else "")
-            facts += (f',"result":{result}' if result else "") + (f',"site":{sites[stack]}' if stack != NONE else "")
+            args = f'"event":{row}{pools[pool]}' + (f',"stream":{stream}' if stream != NONE else "")
+            args += (f',"address":"{address:#x}"' if address else "") + (f',"bytes":{size}' if size else "")
+            args += (f',"result":{result}' if result else "") + (f',"site":{sites[stack]}' if stack != NONE else "")
             category = f'"{_CATEGORIES[op]}"'
             records.append(
                 f'{{"ph":"X","pid":{pid},"tid":{tid},"ts":{_microseconds(time + timeline.offset)},'
                 f'"dur":{_microseconds(duration)},"cat":{category},"name":{title if len(title) > 2 else category},'
-                f'"args":{{{facts}}}}}'
+                f'"args":{{{args}}}}}'
             )
         yield records
 
@@ -134,37 +134,38 @@ def _counters(timeline: Timeline, pid: int) -> Iterator[list[str]]:
             yield [f'{head}{_microseconds(t + timeline.offset)},"args":{{"bytes":{value}}}}}' for t, value in steps]
 
 
-def _at(timeline: Timeline, time: int, record: dict[str, Any]) -> str:
+def _with_time(timeline: Timeline, time: int, record: dict[str, Any]) -> str:
     return f'{json.dumps(record)[:-1]},"ts":{_microseconds(time + timeline.offset)}}}'
 
 
 def _spans(timeline: Timeline, pid: int) -> Iterator[list[str]]:
-    """As asynchronous slices, which unlike a thread's may overlap in any way."""
+    """Marked ranges become asynchronous slices, which unlike a thread's slices may overlap in any way."""
     for number, (name, first, last) in enumerate(timeline.spans):
         record = {"pid": pid, "tid": _tid(pid, 0), "cat": "mark", "name": name, "id2": {"local": hex(number)}}
         began, ended = timeline.trace.events.time[[first, last]].tolist()
-        yield [_at(timeline, began, record | {"ph": "b"}), _at(timeline, ended, record | {"ph": "e"})]
+        yield [_with_time(timeline, began, record | {"ph": "b"}), _with_time(timeline, ended, record | {"ph": "e"})]
 
 
 def _paging(timeline: Timeline, pid: int) -> Iterator[list[str]]:
-    """These are written to the trace late, and hold their real time in `source`."""
+    """Page faults and migrations reach the trace late. The time at which they happened is in `source`."""
     events = timeline.trace.events
     for row in events.where(*_PAGING).tolist():
-        facts = {"event": row, "address": hex(events.address[row])}
+        args = {"event": row, "address": hex(events.address[row])}
         if events.op[row] == Op.PAGE_FAULT:
-            name, facts = "page faults", facts | {"faults": int(events.value[row])}
+            name, args = "page faults", args | {"faults": int(events.value[row])}
         else:
             name = "migration to the host" if events.value[row] < 0 else f"migration to device {events.value[row]}"
-            facts["bytes"] = int(events.size[row])
-        yield [_at(timeline, int(events.source[row]), _instant(pid, "paging", name, facts))]
+            args["bytes"] = int(events.size[row])
+        yield [_with_time(timeline, int(events.source[row]), _instant(pid, "paging", name, args))]
 
 
-def _instant(pid: int, category: str, name: str, facts: dict[str, Any]) -> dict[str, Any]:
-    return {"ph": "i", "s": "p", "pid": pid, "tid": _tid(pid, 0), "cat": category, "name": name, "args": facts}
+def _instant(pid: int, category: str, name: str, args: dict[str, Any]) -> dict[str, Any]:
+    return {"ph": "i", "s": "p", "pid": pid, "tid": _tid(pid, 0), "cat": category, "name": name, "args": args}
 
 
-def _remarks(timeline: Timeline, pid: int) -> Iterator[list[str]]:
+def _findings(timeline: Timeline, pid: int) -> Iterator[list[str]]:
     time = timeline.trace.events.time
     yield [
-        _at(timeline, int(time[row]), _instant(pid, "finding", name, facts)) for name, row, facts in timeline.remarks
+        _with_time(timeline, int(time[row]), _instant(pid, "finding", name, args))
+        for name, row, args in timeline.findings
     ]

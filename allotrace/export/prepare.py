@@ -1,4 +1,4 @@
-"""Works out what the writers in trace/exporters need."""
+"""Turns an analysis into the input of each writer in this package."""
 
 from collections.abc import Iterator
 from typing import BinaryIO
@@ -9,7 +9,7 @@ import pyarrow as pa
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import kernel_name
 from allotrace.analysis.memory.accounting import HOST
-from allotrace.export.perfetto import Counter, Remark, Span, Timeline
+from allotrace.export.perfetto import Counter, Instant, Span, Timeline
 from allotrace.export.rmm_log import write_rmm_log
 from allotrace.trace.arrow.writer import to_table
 from allotrace.trace.schema import NONE, Flag, Memory, Op
@@ -28,13 +28,13 @@ def timeline_of(analysis: Analysis, name: str, offset: int) -> Timeline:
 
     site_names = {site: accounts.site_name(site) for site in np.unique(analysis.sites.site).tolist()}
     spans = zip(map(marks.name, range(len(marks))), marks.begin.tolist(), marks.end.tolist(), strict=True)
-    remarks = [
-        Remark(f"{f.severity}: {f.kind}", f.ops[0].event, {"message": f.message, "fix": f.fix, "count": f.count})
+    findings = [
+        Instant(f"{f.severity}: {f.kind}", f.ops[0].event, {"message": f.message, "fix": f.fix, "count": f.count})
         for f in analysis.findings
         if f.ops
     ]
     kernels, sites = list(map(kernel_name, trace.labels)), [site_names[site] for site in analysis.sites.site.tolist()]
-    return Timeline(trace, name, offset, kernels, sites, list(counters()), map(Span._make, spans), remarks)
+    return Timeline(trace, name, offset, kernels, sites, list(counters()), map(Span._make, spans), findings)
 
 
 def event_table(analysis: Analysis) -> pa.Table:

@@ -19,18 +19,18 @@ _MICROSECONDS_A_DAY: Final = 86_400_000_000
 def write_rmm_log(
     trace: Trace, allocs: Rows, frees: Rows, failures: Rows, handles: Mapping[int, int], file: BinaryIO
 ) -> None:
-    """`allocs` and `frees` are each block's rows, with NONE for never. `handles` gives each stream's."""
+    """`allocs` and `frees` are each block's rows; NONE means never freed. `handles` maps stream ids to handles."""
     events, freed = trace.events, frees != NONE
     rows = np.concatenate([allocs, frees[freed], failures])
     # A free names its block as the allocation did, since the benchmark passes its size on to the allocator.
-    about = np.concatenate([allocs, allocs[freed], failures])
+    alloc_rows = np.concatenate([allocs, allocs[freed], failures])
     actions = np.repeat([_ALLOCATE, _FREE, _FAILURE], [len(allocs), int(freed.sum()), len(failures)])
-    # Within a row: the blocks that it ended, then its own, then the end of its own if that is empty.
-    order = np.lexsort((actions, about, rows))
+    # One event can give several lines: frees of older blocks, then its allocation, then that block's free if empty.
+    order = np.lexsort((actions, alloc_rows, rows))
     file.write(b"Thread,Time,Action,Pointer,Size,Stream\n")
     for start in range(0, len(order), CHUNK_ROWS):
         some = order[start : start + CHUNK_ROWS]
-        at, block = rows[some], about[some]
+        at, block = rows[some], alloc_rows[some]
         pointers = np.where(actions[some] == _FAILURE, np.uint64(0), events.address[block])
         streams = np.where(events.stream[at] == NONE, events.stream[block], events.stream[at])
         columns = (np.maximum(events.thread[at], 0), actions[some], pointers, events.size[block], streams)

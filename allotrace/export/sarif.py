@@ -34,15 +34,15 @@ MEANINGS: Final = {
 
 def to_sarif(findings: Sequence[Finding], limits: Sequence[str], trace: Path, is_whole: bool = True) -> dict[str, Any]:
     """A finding with no line of source is placed at `trace`, since scanners refuse a result that has no place."""
-    places = _Places(next((up for up in (Path.cwd(), *Path.cwd().parents) if (up / ".git").exists()), Path.cwd()))
+    locations = _Locations(next((up for up in (Path.cwd(), *Path.cwd().parents) if (up / ".git").exists()), Path.cwd()))
     kinds = sorted({finding.kind for finding in findings})
     rules = [{"id": kind, "shortDescription": _message(MEANINGS.get(kind, kind))} for kind in kinds]
     notifications = [{"level": "note", "message": _message(limit)} for limit in limits]
     run = {
         "tool": {"driver": {"name": "allotrace", "version": __version__, "rules": rules}},
-        "originalUriBaseIds": {"SRCROOT": {"uri": places.root.as_uri().rstrip("/") + "/"}},
+        "originalUriBaseIds": {"SRCROOT": {"uri": locations.root.as_uri().rstrip("/") + "/"}},
         "invocations": [{"executionSuccessful": is_whole, "toolExecutionNotifications": notifications}],
-        "results": [_result(finding, kinds.index(finding.kind), places, trace) for finding in findings],
+        "results": [_result(finding, kinds.index(finding.kind), locations, trace) for finding in findings],
     }
     return {"$schema": SCHEMA, "version": "2.1.0", "runs": [run]}
 
@@ -53,9 +53,9 @@ def _message(*lines: str) -> dict[str, str]:
     return {"text": text.replace("{", "{{").replace("}", "}}").replace("](", "] (")}
 
 
-def _result(finding: Finding, rule: int, places: "_Places", trace: Path) -> dict[str, Any]:
-    sites = [(op, frame) for op in finding.ops if (frame := places.site_of(op))]
-    located = [places.location(frame) | {"message": _message(f"{op.role}: {op.description}")} for op, frame in sites]
+def _result(finding: Finding, rule: int, locations: "_Locations", trace: Path) -> dict[str, Any]:
+    sites = [(op, frame) for op in finding.ops if (frame := locations.site_of(op))]
+    located = [locations.location(frame) | {"message": _message(f"{op.role}: {op.description}")} for op, frame in sites]
     # Without line numbers, so that an edit further up the file does not make a new alert.
     identity = [finding.kind, finding.cause, [(op.role, Path(f.file).name, f.function) for op, f in sites[:2]]]
     return {
@@ -63,12 +63,12 @@ def _result(finding: Finding, rule: int, places: "_Places", trace: Path) -> dict
         "ruleIndex": rule,
         "level": finding.severity.value,
         "message": _message(finding.message, *finding.details, *([f"Fix: {finding.fix}"] if finding.fix else [])),
-        "locations": located[:1] or [places.location(Frame(str(trace.absolute()), 0, ""))],
+        "locations": located[:1] or [locations.location(Frame(str(trace.absolute()), 0, ""))],
         "relatedLocations": [location | {"id": number} for number, location in enumerate(located[1:], 1)],
         "stacks": [
             {
                 "message": _message(f"{op.role}, event {op.event}"),
-                "frames": [{"location": places.location(frame)} for frame in op.stack],
+                "frames": [{"location": locations.location(frame)} for frame in op.stack],
             }
             for op in finding.ops
             if op.stack
@@ -79,7 +79,7 @@ def _result(finding: Finding, rule: int, places: "_Places", trace: Path) -> dict
     }
 
 
-class _Places:
+class _Locations:
     """Gives files as a scanner wants them: from the root of the checkout, wherever the program ran."""
 
     def __init__(self, root: Path) -> None:
