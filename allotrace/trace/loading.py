@@ -10,7 +10,7 @@ from allotrace.errors import TraceError
 from allotrace.trace.arrow import reader
 from allotrace.trace.arrow.reader import Progress, read_trace
 from allotrace.trace.discovery import find_run
-from allotrace.trace.importers import import_foreign
+from allotrace.trace.importers.formats import import_foreign
 from allotrace.trace.journal import records
 from allotrace.trace.journal.recovery import read_journal
 from allotrace.trace.trace import Trace

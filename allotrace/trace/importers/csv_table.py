@@ -1,8 +1,12 @@
 """Reads delimited text as columns, in whatever state a spreadsheet or an editor left it."""
 
-import codecs
+# pyarrow.csv cannot read these files: it drops or refuses a row with more or fewer cells than the header, gives no line
+# numbers for the rows that it keeps, and lets a stray quote swallow the lines after it. Arrow's kernels split the
+# lines instead, and the csv module splits those of a batch that has quotes.
+
 import csv
 import io
+import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -19,11 +23,11 @@ from allotrace.trace.importers.input_stream import InputStream
 
 MAX_LINE: Final = 1 << 16
 MAX_TITLE_LINES: Final = 100
-PAGE: Final = 1 << 22
+BATCH_CHARACTERS: Final = 1 << 22
 
 _DELIMITERS: Final = ",;\t|"
 _PADDING: Final = " \t\"'=\0\x1a\xa0\ufeff"  # a spreadsheet writes 'text or ="text" to keep a cell as it is
-_NO_ROW: Final = r"^(?:$|```|# |#[^,;\t|]*$)"  # but #N/A starts a row that a spreadsheet has damaged
+_BLANK_OR_COMMENT: Final = r"^(?:$|```|# |#[^,;\t|]*$)"  # but #N/A starts a row that a spreadsheet has damaged
 _GROUPED = re.compile(r"\d{1,3}([,.'\u2019 \xa0\u202f])\d{3}(?:\1\d{3})*", re.ASCII)
 _SCIENTIFIC = re.compile(r"(\d)(?:[.,](\d{1,30}))?e\+?(\d{1,2})", re.ASCII)
 _WHOLE = re.compile(r"\+?\d{1,20}|0x[\da-f]{1,16}", re.ASCII)
@@ -36,8 +40,8 @@ class BadRow(Exception):
 
 
 @dataclass
-class Page:
-    """Some rows of a sheet. A method raises BadRow for a cell that it cannot read."""
+class RowBatch:
+    """Consecutive rows of the table. A method raises BadRow for a cell that it cannot read."""
 
     header: list[str]
     rows: pa.ListArray
@@ -47,8 +51,8 @@ class Page:
     def __len__(self) -> int:
         return len(self.rows)
 
-    def head(self, count: int) -> "Page":
-        return Page(self.header, self.rows[:count], self.lines[:count], False)
+    def head(self, count: int) -> "RowBatch":
+        return RowBatch(self.header, self.rows[:count], self.lines[:count], False)
 
     def texts(self, column: str) -> pa.Array:
         index = self.header.index(column)
@@ -63,8 +67,8 @@ class Page:
             if any(cell.strip(_PADDING) for cell in self.rows[row].as_py()[len(self.header) :]):
                 raise BadRow(row, f"it has {len(self.rows[row])} fields, and the header has {len(self.header)}")
 
-    def mapped(self, column: str, read: Callable[[str], Any], dtype: str) -> NDArray[Any]:
-        """`read` sees each distinct text once, and raises ValueError with the rest of a sentence."""
+    def convert(self, column: str, read: Callable[[str], Any], dtype: str) -> NDArray[Any]:
+        """`read` gets each distinct text once. Its ValueError says what is wrong, as in "is not a number"."""
         encoded = self.texts(column).dictionary_encode()
         codes = encoded.indices.to_numpy()
         values = []
@@ -84,7 +88,7 @@ class Page:
         except pa.ArrowInvalid:
             # 2.000 is two only in a column where every cell has those three decimals.
             decimals = pc.all(pc.match_substring_regex(texts, r"[.,]000$")).as_py()
-            return self.mapped(column, lambda text: _integer(text[:-4] if decimals else text), "u8")
+            return self.convert(column, lambda text: _integer(text[:-4] if decimals else text), "u8")
 
 
 def _integer(text: str) -> int:
@@ -104,32 +108,24 @@ def _integer(text: str) -> int:
     return value
 
 
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if b"\0" in head[:2]:
-        return "utf-16-be" if head[0] == 0 else "utf-16-le"
-    return "utf-8-sig"
-
-
 def _split(line: str, delimiter: str) -> list[str]:
     # One line at a time, so that a stray quote cannot swallow the lines after it.
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def _names(cells: list[str]) -> list[str]:
+def _column_names(cells: list[str]) -> list[str]:
     return [" ".join(cell.strip(_PADDING + "#").lower().replace("_", " ").split()) for cell in cells]
 
 
 class CsvTable:
     def __init__(self, source: InputStream) -> None:
         self._path = source.path
-        self._text = io.TextIOWrapper(source.stream, _encoding(source.head), errors="replace")
+        self._text = io.TextIOWrapper(source.stream, json.detect_encoding(source.head), errors="replace")
         self._line = 0
         self._delimiter = ","
         self._header_line = ""
         self.header: list[str] = []
-        """In lower case."""
+        """The column names, in lower case."""
         self.skipped: list[str] = []
         """The lines above the header."""
 
@@ -137,29 +133,29 @@ class CsvTable:
         while self._line < MAX_TITLE_LINES and 0 < len(line := self._text.readline(MAX_LINE)) < MAX_LINE:
             self._line += 1
             for delimiter in _DELIMITERS:
-                if is_header(names := _names(_split(line, delimiter))):
+                if is_header(names := _column_names(_split(line, delimiter))):
                     self.header, self._delimiter, self._header_line = names, delimiter, line
                     return True
             self.skipped.append(line)
         return False
 
-    def pages(self) -> Iterator[Page]:
+    def batches(self) -> Iterator[RowBatch]:
         """The rows below the header, less blank ones, comments and repeats of the header."""
-        pages = filter(len, map(self._page, iter(self._read, "")))
-        page = next(pages, None)
-        while page is not None:
-            following = next(pages, None)
-            page.is_last = following is None
-            yield page
-            page = following
+        batches = filter(len, map(self._batch, iter(self._read, "")))
+        batch = next(batches, None)
+        while batch is not None:
+            following = next(batches, None)
+            batch.is_last = following is None
+            yield batch
+            batch = following
 
     def error(self, line: int, cause: str) -> TraceError:
         return TraceError(f"{self._path}, line {line}: {cause}.")
 
     def _read(self) -> str:
-        return self._text.read(PAGE) + self._text.readline(MAX_LINE + 1)
+        return self._text.read(BATCH_CHARACTERS) + self._text.readline(MAX_LINE + 1)
 
-    def _page(self, text: str) -> Page:
+    def _batch(self, text: str) -> RowBatch:
         lines = pc.split_pattern(pa.array([text.removesuffix("\n")]), "\n").flatten()
         first = self._line + 1
         self._line += len(lines)
@@ -168,13 +164,13 @@ class CsvTable:
         around = _PADDING + self._delimiter
         bare = pc.utf8_trim(lines, around)
         repeated = pc.equal(bare, self._header_line.rstrip("\n").strip(around))
-        kept = pc.indices_nonzero(pc.invert(pc.or_(repeated, pc.match_substring_regex(bare, _NO_ROW))))
+        kept = pc.indices_nonzero(pc.invert(pc.or_(repeated, pc.match_substring_regex(bare, _BLANK_OR_COMMENT))))
         lines = lines.take(kept)
         if '"' in text:
             rows = pa.array([_split(line.rstrip("\0"), self._delimiter) for line in lines.to_pylist()], _ROW)
         else:
             rows = pc.split_pattern(lines, self._delimiter)
-        return Page(self.header, rows, first + kept.to_numpy().astype(np.int64), False)
+        return RowBatch(self.header, rows, first + kept.to_numpy().astype(np.int64), False)
 
 
 _ROW: Final = pa.list_(pa.string())

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from allotrace.errors import TraceError
 from allotrace.trace.arrow.reader import MAX_DEVICES
-from allotrace.trace.importers.csv_table import BadRow, CsvTable, Page
+from allotrace.trace.importers.csv_table import BadRow, CsvTable, RowBatch
 from allotrace.trace.importers.input_stream import InputStream
 from allotrace.trace.schema import NONE
 
@@ -65,76 +65,78 @@ class Log:
 
 
 def read_log(source: InputStream) -> Log:
-    sheet = CsvTable(source)
-    if not sheet.find_header(lambda names: any(len(set(names) & set(layout)) >= 3 for layout in (_ADAPTOR, _LOGGER))):
-        if any(re.search(r"[,;\t]\W*(?:allocate|free)\W*[,;\t]", line, re.IGNORECASE) for line in sheet.skipped):
-            raise sheet.error(1, "the log's header is missing. Put back `Thread,Time,Action,Pointer,Size,Stream`")
+    table = CsvTable(source)
+    if not table.find_header(lambda names: any(len(set(names) & set(layout)) >= 3 for layout in (_ADAPTOR, _LOGGER))):
+        if any(re.search(r"[,;\t]\W*(?:allocate|free)\W*[,;\t]", line, re.IGNORECASE) for line in table.skipped):
+            raise table.error(1, "the log's header is missing. Put back `Thread,Time,Action,Pointer,Size,Stream`")
         raise TraceError(f"{source.path} is not a trace, an RMM log or a PyTorch snapshot.")
-    log = Log(is_old_logger=len(set(sheet.header) & set(_LOGGER)) >= 3)
+    log = Log(is_old_logger=len(set(table.header) & set(_LOGGER)) >= 3)
     for name in _LOGGER if log.is_old_logger else _ADAPTOR:
-        if (count := sheet.header.count(name)) != 1:
-            raise sheet.error(
-                len(sheet.skipped) + 1, f"the header has {count or 'no'} {name} column{'s' * (count > 1)}"
+        if (count := table.header.count(name)) != 1:
+            raise table.error(
+                len(table.skipped) + 1, f"the header has {count or 'no'} {name} column{'s' * (count > 1)}"
             )
     parts, total = [log.rows], 0
-    for page in sheet.pages():
-        parts.append(_read_page(sheet, page, log))
-        if (total := total + len(page)) > MAX_ROWS:
+    for batch in table.batches():
+        parts.append(_read_batch(table, batch, log))
+        if (total := total + len(batch)) > MAX_ROWS:
             raise TraceError(f"{source.path} has more than {MAX_ROWS:,} rows, which is the limit.")
     log.rows = np.concatenate(parts)
     return log
 
 
-def _read_page(sheet: CsvTable, page: Page, log: Log) -> NDArray[np.void]:
+def _read_batch(table: CsvTable, batch: RowBatch, log: Log) -> NDArray[np.void]:
     try:
-        return _parse(page, log)
+        return _parse(batch, log)
     except BadRow as bad:
         # Columns are read one by one, so an earlier row may be bad in a later column.
-        rows = _read_page(sheet, page.head(bad.row), log) if bad.row else np.zeros(0, ROW)
-        if page.is_last and bad.row == len(page) - 1 and _looks_cut(page.rows[bad.row].as_py(), page.header):
-            log.cut_line = int(page.lines[-1])
+        rows = _read_batch(table, batch.head(bad.row), log) if bad.row else np.zeros(0, ROW)
+        if batch.is_last and bad.row == len(batch) - 1 and _looks_cut(batch.rows[bad.row].as_py(), batch.header):
+            log.cut_line = int(batch.lines[-1])
             return rows
-        raise sheet.error(page.lines[bad.row], str(bad)) from None
+        raise table.error(batch.lines[bad.row], str(bad)) from None
 
 
 def _looks_cut(cells: list[str], header: list[str]) -> bool:
-    """A spreadsheet pads a cut line with empty cells."""
+    """Whether the row stops early. Empty cells do not count, since a spreadsheet pads a short row with them."""
     filled = [cell for cell in cells if cell.strip(" \0")]
     return len(filled) < len(list(filter(None, header))) or filled[-1].strip(" \0").lower() == "0x"
 
 
-def _parse(page: Page, log: Log) -> NDArray[np.void]:
+def _parse(batch: RowBatch, log: Log) -> NDArray[np.void]:
     action, address, size, stream = _LOGGER if log.is_old_logger else _ADAPTOR
     if not log.is_old_logger:  # whose last field is a path, which may hold the delimiter
-        page.check_width()
-    rows = np.zeros(len(page), ROW)
-    rows["line"], rows["time"], rows["location"] = page.lines, NONE, NONE
-    rows["action"] = page.mapped(action, _action, "u1")
-    rows["address"], rows["size"], rows["stream"] = (page.integers(name) for name in (address, size, stream))
+        batch.check_width()
+    rows = np.zeros(len(batch), ROW)
+    rows["line"], rows["time"], rows["location"] = batch.lines, NONE, NONE
+    rows["action"] = batch.convert(action, _action, "u1")
+    rows["address"], rows["size"], rows["stream"] = (batch.integers(name) for name in (address, size, stream))
     _check_below(rows["size"] * (rows["action"] == Action.ALLOCATE), MAX_SIZE, size)
-    if "thread" in page.header:
-        rows["thread"] = page.integers("thread") & np.uint64(0x7FFF_FFFF)
-    if "time" in page.header:
-        rows["time"] = _clock_times(page.texts("time"))
+    if "thread" in batch.header:
+        rows["thread"] = batch.integers("thread") & np.uint64(0x7FFF_FFFF)
+    if "time" in batch.header:
+        rows["time"] = _clock_times(batch.texts("time"))
     if log.is_old_logger:
-        _parse_old_columns(page, log, rows)
+        _parse_old_columns(batch, log, rows)
     return rows
 
 
-def _parse_old_columns(page: Page, log: Log, rows: NDArray[np.void]) -> None:
+def _parse_old_columns(batch: RowBatch, log: Log, rows: NDArray[np.void]) -> None:
     def optional(column: str, limit: int) -> NDArray[np.uint64]:
         return (
-            _check_below(page.integers(column), limit, column) if column in page.header else np.zeros(len(page), "u8")
+            _check_below(batch.integers(column), limit, column)
+            if column in batch.header
+            else np.zeros(len(batch), "u8")
         )
 
     rows["device"] = optional("device id", MAX_DEVICES)
     rows["device_free"] = optional("free memory", MAX_SIZE)
     totals = optional("total memory", MAX_SIZE)
     log.device_bytes |= dict(zip(rows["device"][totals > 0].tolist(), totals[totals > 0].tolist(), strict=True))
-    if "start" in page.header:
-        rows["time"] = page.mapped("start", _elapsed, "i8")
-    if "location" in page.header:
-        rows["location"] = page.mapped("location", lambda at: log.locations.setdefault(at, len(log.locations)), "i4")
+    if "start" in batch.header:
+        rows["time"] = batch.convert("start", _elapsed, "i8")
+    if "location" in batch.header:
+        rows["location"] = batch.convert("location", lambda at: log.locations.setdefault(at, len(log.locations)), "i4")
     # This logger has no word for a failure: it leaves the address null.
     rows["action"][(rows["action"] != Action.FREE) & (rows["address"] == 0) & (rows["size"] > 0)] = Action.FAILURE
 

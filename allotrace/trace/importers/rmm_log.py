@@ -1,4 +1,4 @@
-"""An RMM log as a trace. The file's order is the truth; its times only space the events out."""
+"""An RMM log as a trace. Events keep the order of the file's rows, whatever their times say."""
 
 import re
 from typing import Any, Final
@@ -33,7 +33,7 @@ def import_rmm_log(source: InputStream) -> Trace:
     if named and int(named[-1]) < MAX_DEVICES and not log.is_old_logger:
         log.rows["device"] = int(named[-1])
     log.rows["time"] = _elapsed(log, meta.notices)
-    older = _pair_up(log, meta.notices)
+    older = _match_frees(log, meta.notices)
     events = _events(log.rows, older)
     BlockNumbering().fill(events)
     return Trace(meta, events, names=list(_NAMES), stacks=Stacks.of(map(_stack, log.locations)))
@@ -72,7 +72,7 @@ def _previous_at_address(rows: NDArray[np.void]) -> Rows:
     return previous
 
 
-def _pair_up(log: Log, notices: list[str]) -> NDArray[np.void]:
+def _match_frees(log: Log, notices: list[str]) -> NDArray[np.void]:
     """Match frees with allocations, and return the frees of blocks that are older than the log."""
     rows = log.rows
     previous = _previous_at_address(rows)

@@ -2,7 +2,8 @@
 
 The standard unpickler will not do, even with every global refused: a few bytes make it fill tens of gigabytes (a
 huge memo index), or overflow the C stack or hang (hashing a nested tuple). Here tuples and sets become lists, and
-only strings and small integers serve as keys.
+only strings and small integers serve as keys. pickletools.genops would only split the opcodes, and takes longer to
+do that than this module takes for the whole job.
 """
 
 import re
@@ -21,18 +22,18 @@ _LONG_GETS: Final = re.compile(rb"(?:j....){1,4096}+", re.DOTALL)
 _U32, _I32, _F64, _GET = (struct.Struct(layout) for layout in ("<I", "<i", ">d", "<xI"))
 
 
-class Refused(ValueError):
-    """The message is the rest of a sentence about the file."""
+class BadPickle(ValueError):
+    """The message follows the file's name, as in "is a corrupt pickle"."""
 
 
 def load_plain(data: bytes) -> Any:
     try:
-        return _run(data)
+        return _interpret(data)
     except (LookupError, AttributeError, TypeError, struct.error):
-        raise Refused("is a pickle that is cut short or corrupt") from None
+        raise BadPickle("is a pickle that is cut short or corrupt") from None
 
 
-def _run(data: bytes) -> Any:
+def _interpret(data: bytes) -> Any:
     # One flat loop, with the commonest opcodes first: a call for each would double the time.
     stack: list[Any] = []
     outer: list[list[Any]] = []
@@ -54,7 +55,7 @@ def _run(data: bytes) -> Any:
         elif op == 0x94:  # MEMOIZE
             memo[len(memo)] = stack[-1]
             if len(memo) > 1000 + at // 2:
-                raise Refused("is a corrupt pickle")
+                raise BadPickle("is a corrupt pickle")
         elif op == 0x4B:  # BININT1
             stack.append(data[at])
             at += 1
@@ -62,7 +63,7 @@ def _run(data: bytes) -> Any:
             outer.append(stack)
             stack = []
             if len(outer) > MAX_DEPTH:
-                raise Refused(f"nests more than {MAX_DEPTH} deep, which no snapshot does")
+                raise BadPickle(f"nests more than {MAX_DEPTH} deep, which no snapshot does")
         elif op == 0x8A:  # LONG1
             end = at + 1 + data[at]
             stack.append(int.from_bytes(data[at + 1 : end], "little", signed=True))
@@ -75,7 +76,7 @@ def _run(data: bytes) -> Any:
             stack.append({} if op == 0x7D else items)
             containers += 1
             if containers > 1000 + at // 4:
-                raise Refused("is little but empty or nested containers, which no snapshot is")
+                raise BadPickle("is little but empty or nested containers, which no snapshot is")
         elif op in b"us":  # SETITEMS, SETITEM
             items, stack = (stack, outer.pop()) if op == 0x75 else ([stack.pop(), stack.pop()][::-1], stack)
             target = stack[-1]
@@ -107,7 +108,7 @@ def _run(data: bytes) -> Any:
         elif op in _CONSTANTS:
             stack.append(_CONSTANTS[op])
             if len(stack) > MAX_STACK:
-                raise Refused(f"has a list of more than {MAX_STACK:,} items, which is the limit")
+                raise BadPickle(f"has a list of more than {MAX_STACK:,} items, which is the limit")
         elif op == 0x47:  # BINFLOAT
             stack.append(_F64.unpack_from(data, at)[0])
             at += 8
@@ -118,6 +119,6 @@ def _run(data: bytes) -> Any:
         elif op == 0x2E:  # STOP
             return stack[-1]
         elif op in _MAKES_OBJECTS:
-            raise Refused("is a pickle that would run code or build objects, so it is not a PyTorch snapshot")
+            raise BadPickle("is a pickle that would run code or build objects, so it is not a PyTorch snapshot")
         else:
-            raise Refused(f"is a corrupt pickle: byte {at - 1} is no opcode of plain data")
+            raise BadPickle(f"is a corrupt pickle: byte {at - 1} is no opcode of plain data")

@@ -7,7 +7,7 @@ from typing import Any, Final, NamedTuple
 
 from allotrace.trace.arrow.reader import MAX_DEVICES
 from allotrace.trace.builder import TraceBuilder
-from allotrace.trace.importers.safe_pickle import Refused
+from allotrace.trace.importers.safe_pickle import BadPickle
 from allotrace.trace.schema import NONE, Flag
 from allotrace.trace.stacks import Frame
 
@@ -34,7 +34,7 @@ class Entry(NamedTuple):
     label: str = ""
 
 
-class Records:
+class RecordParser:
     def __init__(self, builder: TraceBuilder, file_bytes: int) -> None:
         self._builder = builder
         # By identity: frames and their lists are shared, and the snapshot keeps them all alive.
@@ -43,25 +43,26 @@ class Records:
         # A pickle can name one list a million times, and so describe far more than it holds.
         self._budget = 100_000 + file_bytes
 
-    def spend(self, count: int) -> None:
+    def charge(self, count: int) -> None:
+        """Counts work against the limit that the file's size sets."""
         self._budget -= count
         if self._budget < 0:
-            raise Refused("describes far more blocks than a file of its size can hold")
+            raise BadPickle("describes far more blocks than a file of its size can hold")
 
     def dicts(self, items: Any, what: str) -> list[dict[str, Any]]:
         if items is None:
             return []
         if type(items) is not list or any(type(item) is not dict for item in items):
-            raise Refused(f"is not a PyTorch snapshot: its {what} are not a list of dicts")
-        self.spend(4 * len(items))
+            raise BadPickle(f"is not a PyTorch snapshot: its {what} are not a list of dicts")
+        self.charge(4 * len(items))
         return items
 
     def segment(self, segment: dict[str, Any]) -> tuple[int, Entry, list[Entry]]:
-        """Its device, itself, and the blocks in it that are not free."""
+        """The segment's device, its own entry, and an entry for each of its blocks that is not free."""
         address, stream = _number(segment, "address"), _number(segment, "stream", 0)
         if (device := _number(segment, "device", 0)) >= MAX_DEVICES:
-            raise Refused(f"is not a PyTorch snapshot: it has a segment on device {device}")
-        flags = _private(segment.get("segment_pool_id"))
+            raise BadPickle(f"is not a PyTorch snapshot: it has a segment on device {device}")
+        flags = _graph_pool_flag(segment.get("segment_pool_id"))
         action = "segment_map" if segment.get("is_expandable") else "segment_alloc"
         whole = Entry(action, address, _number(segment, "total_size"), stream, self._stack(segment), flags)
         blocks = []
@@ -84,7 +85,7 @@ class Records:
                 continue
             time = max(time, _time(entry))
             address, size, stream = _number(entry, "addr", 0), _number(entry, "size", 0), _number(entry, "stream", 0)
-            flags, free = _private(entry.get("pool_id")), _number(entry, "device_free", 0)
+            flags, free = _graph_pool_flag(entry.get("pool_id")), _number(entry, "device_free", 0)
             yield Entry(action, address, size, stream, self._stack(entry), flags, time, free)
 
     def marks(self, annotations: Any) -> Iterator[Entry]:
@@ -99,7 +100,7 @@ class Records:
             return NONE
         if id(frames) not in self._stacks:
             if type(frames) is not list:
-                raise Refused("is not a PyTorch snapshot: its frames are not a list")
+                raise BadPickle("is not a PyTorch snapshot: its frames are not a list")
             known = self._frames
             known |= {id(frame): _frame(frame) for frame in frames if id(frame) not in known}
             kept = [frame for frame in map(known.get, map(id, frames)) if frame]
@@ -135,7 +136,7 @@ def _number(record: dict[str, Any], key: str, default: int | None = None) -> int
     value = record.get(key)
     value = default if value is None else value
     if type(value) is not int or not 0 <= value < MAX_NUMBER:
-        raise Refused(f"is not a PyTorch snapshot: a record's {key!r} is missing or is no count")
+        raise BadPickle(f"is not a PyTorch snapshot: a record's {key!r} is missing or is no count")
     return value
 
 
@@ -144,5 +145,5 @@ def _time(record: dict[str, Any]) -> int:
     return time if type(time) is int and 0 < time < 1 << 52 else 0
 
 
-def _private(pool_id: Any) -> int:
+def _graph_pool_flag(pool_id: Any) -> int:
     return Flag.GRAPH_POOL.value if type(pool_id) is list and any(pool_id[:2]) else 0

@@ -9,16 +9,16 @@ from allotrace.errors import TraceError
 from allotrace.trace.arrow.reader import MAX_DEVICES
 from allotrace.trace.builder import TraceBuilder
 from allotrace.trace.importers.input_stream import InputStream
-from allotrace.trace.importers.safe_pickle import Refused, load_plain
+from allotrace.trace.importers.safe_pickle import BadPickle, load_plain
 from allotrace.trace.importers.stream_handles import stream_flags
 from allotrace.trace.importers.torch_history import History
-from allotrace.trace.importers.torch_records import Entry, Records, text_of
+from allotrace.trace.importers.torch_records import Entry, RecordParser, text_of
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import Flag, Memory, Op, Result
 from allotrace.trace.trace import Trace
 from allotrace.units import GIB, MIB, format_bytes
 
-MAGICS: Final = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
+PICKLE_MAGICS: Final = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 MAX_BYTES: Final = 4 * GIB
 
 _POOL: Final = 1
@@ -46,7 +46,7 @@ def import_torch_snapshot(source: InputStream) -> Trace:
     pieces.clear()
     try:
         return _convert(load_plain(data), len(data))
-    except Refused as error:
+    except BadPickle as error:
         raise TraceError(f"{source.path} {error}.") from None
 
 
@@ -54,12 +54,12 @@ def _convert(snapshot: Any, file_bytes: int) -> Trace:
     if type(snapshot) is list:
         snapshot = {"segments": snapshot}
     if type(snapshot) is not dict or not snapshot.keys() & {"segments", "device_traces"}:
-        raise Refused("is a pickle, but not a PyTorch snapshot: it has no segments")
+        raise BadPickle("is a pickle, but not a PyTorch snapshot: it has no segments")
     builder = TraceBuilder(Meta("torch-snapshot", ordered=False, from_start=False, settings=_settings(snapshot)))
     builder.pool("torch", "device")
-    records = Records(builder, file_bytes)
+    records = RecordParser(builder, file_bytes)
     histories = _histories(snapshot, records)
-    starts = {device: history.start() for device, history in histories.items()}
+    starts = {device: history.initial_entries() for device, history in histories.items()}
     times = [entry.time for history in histories.values() for entry in history.entries if entry.time]
     first = min(times, default=0)
     builder.meta.started = first * 1000
@@ -70,8 +70,8 @@ def _convert(snapshot: Any, file_bytes: int) -> Trace:
             writer.add(device, entry)
     # Without times on the entries, marks cannot be placed among them.
     marks = sorted(records.marks(snapshot.get("external_annotations")), key=lambda mark: mark.time) if times else []
-    stories = [zip(repeat(device), history.story(starts[device])) for device, history in histories.items()]
-    for device, entry in heapq.merge(zip(repeat(0), marks), *stories, key=lambda item: item[1].time):
+    per_device = [zip(repeat(device), history.later_entries(starts[device])) for device, history in histories.items()]
+    for device, entry in heapq.merge(zip(repeat(0), marks), *per_device, key=lambda item: item[1].time):
         writer.add(device, entry)
 
     notices = builder.meta.notices
@@ -93,7 +93,7 @@ def _settings(snapshot: dict[str, Any]) -> dict[str, str]:
     return {name: text for name in names if (text := text_of(snapshot["allocator_settings"], name))}
 
 
-def _histories(snapshot: dict[str, Any], records: Records) -> dict[int, History]:
+def _histories(snapshot: dict[str, Any], records: RecordParser) -> dict[int, History]:
     histories: defaultdict[int, History] = defaultdict(History)
     for segment in records.dicts(snapshot.get("segments"), "segments"):
         device, whole, blocks = records.segment(segment)
@@ -101,11 +101,11 @@ def _histories(snapshot: dict[str, Any], records: Records) -> dict[int, History]
         histories[device].blocks += blocks
     traces = snapshot.get("device_traces") or []
     if type(traces) is not list or len(traces) > MAX_DEVICES:
-        raise Refused("is not a PyTorch snapshot: its device_traces are not a list for each device")
+        raise BadPickle("is not a PyTorch snapshot: its device_traces are not a list for each device")
     for device, entries in enumerate(traces):
         histories[device].entries = list(records.entries(entries))
     for history in histories.values():
-        history.cut_ranges(records.spend)
+        history.split_mappings(records.charge)
     return dict(sorted(histories.items()))
 
 

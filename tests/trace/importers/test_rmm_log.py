@@ -58,9 +58,9 @@ def test_the_training_log():
     assert [(f.kind, f.cause) for f in Analysis(trace).findings] == [("out-of-memory", "capacity")]
 
 
-def test_pages_join_up(monkeypatch):
+def test_batches_join_up(monkeypatch):
     whole = load_trace(TRAINING)
-    monkeypatch.setattr(csv_table, "PAGE", 30_000)
+    monkeypatch.setattr(csv_table, "BATCH_CHARACTERS", 30_000)
     assert_same(load_trace(TRAINING), whole)
 
 
@@ -104,6 +104,10 @@ MANGLED = {
     "CR": LOG.replace("\n", "\r"),
     "UTF-16": LOG.encode("utf-16"),
     "UTF-16 with no BOM": LOG.encode("utf-16-le"),
+    "big-endian UTF-16": ("\ufeff" + LOG).encode("utf-16-be"),
+    "big-endian UTF-16 with no BOM": LOG.encode("utf-16-be"),
+    "UTF-32": LOG.encode("utf-32"),
+    "gzip in tiny members": b"".join(gzip.compress(bytes([byte])) for byte in LOG.encode("utf-16")),
     "upper case": LOG.upper(),
     "titles": b"sep=,\nJournal m\xe9moire,,\n\n" + LOG.encode(),
     "blank rows": LOG.replace("\n", "\n\n,,,,,\n"),
