@@ -1,4 +1,4 @@
-"""What a backend is asked to do, and what it answers. The models in C++ mirror the tables."""
+"""What a backend is asked to do, and what it answers."""
 
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -7,7 +7,8 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.trace.schema import NONE
+from allotrace.native.layout import INDEX, ROW, STREAM_ID, record
+from allotrace.trace.schema import NONE, Memory, Op
 
 
 class Kind(IntEnum):
@@ -18,31 +19,29 @@ class Kind(IntEnum):
     DROP = 4  # the end of a HOLD
 
 
-REQUEST: Final = np.dtype(
-    [
-        ("row", "i4"),  # in the plan's trace
-        ("kind", "u1"),
-        ("may_fail", "?"),  # it failed in the recording, so nothing depends on it
-        ("stream", "i4"),
-        ("handle", "i4"),  # equal for streams that had the same CUDA handle, one after the other
-        ("partner", "i4"),  # for a RELEASE or DROP, the request that it undoes
-        ("size", "u8"),
-    ]
+REQUEST: Final = record(
+    "Request",
+    row=ROW,  # in the plan's trace
+    kind=Kind,
+    may_fail="?",  # it failed in the recording, so nothing depends on it
+    stream=STREAM_ID,
+    handle=STREAM_ID,  # equal for streams that had the same CUDA handle, one after the other
+    partner=INDEX,  # for a RELEASE or DROP, the request that it undoes
+    size="u8",
 )
 
-CALL: Final = np.dtype(
-    [
-        ("request", "i4"),  # NONE while the allocator is being built
-        ("op", "u1"),
-        ("stream", "i4"),
-        ("cuda_event", "i4"),  # counted from 0 among the allocator's own
-        ("address", "u8"),
-        ("size", "u8"),
-        ("memory", "u1"),
-        ("flags", "u4"),
-        ("result", "i2"),
-        ("value", "i8"),
-    ]
+CALL: Final = record(
+    "Call",
+    request=INDEX,  # NONE while the allocator is being built
+    op=Op,
+    stream=STREAM_ID,
+    cuda_event=INDEX,  # counted from 0 among the allocator's own
+    address="u8",
+    size="u8",
+    memory=Memory,
+    flags="u4",
+    result="i2",
+    value="i8",
 )
 """A CUDA call that the allocator made. The fields after `request` are columns of a trace."""
 
@@ -55,7 +54,7 @@ class Reason(IntEnum):
     ARENA_FULL = 4
 
 
-FAILURE: Final = np.dtype([("request", "i4"), ("reason", "u1"), ("free_bytes", "i8")])
+FAILURE: Final = record("Failure", request=INDEX, reason=Reason, free_bytes="i8")
 
 
 @dataclass

@@ -1,73 +1,91 @@
-"""Hands NumPy columns to the analysis library, and takes its tables back."""
+"""Hands NumPy tables to the analysis library, and takes its tables back. engine/tables.hpp is the other side."""
 
 import ctypes
 from collections.abc import Sequence
 from contextlib import suppress
+from enum import IntEnum
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from allotrace.native import library_path
+from allotrace.native.layout import Field, layout_id, record
 
-if TYPE_CHECKING:
-    from allotrace.trace.events import Events
 
-_Allocate = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+class Status(IntEnum):
+    """What a native function returns."""
+
+    OK = 0
+    OUT_OF_MEMORY = 1
+    WRONG_LAYOUT = 2
+    FAILED = 3
+
+
+TABLE: Final = record("Table", aligned=True, data=Field("u8", "void*"), count="i8", layout="u8")
+MAX_OUTPUTS: Final = 8
+OUTPUTS: Final = record("Outputs", aligned=True, count="i8", tables=Field(TABLE, count=MAX_OUTPUTS))
+
+
+class Argument:
+    """A struct for ctypes to pass by address, with the arrays that it points into, which must outlive the call."""
+
+    def __init__(self, dtype: np.dtype[np.void], *values: object, arrays: object = None) -> None:
+        self.struct, self._arrays = np.array([values], dtype) if values else np.zeros(1, dtype), arrays
+        self._as_parameter_ = ctypes.c_void_p(self.struct.ctypes.data)
 
 
 @cache
 def engine() -> ctypes.CDLL:
-    return ctypes.CDLL(library_path("engine"))
+    library = ctypes.CDLL(library_path("engine"))
+    library.allotrace_free.argtypes, library.allotrace_free.restype = [ctypes.c_void_p], None
+    return library
 
 
-def _words(words: Sequence[int], keep: object) -> Any:
-    packed: Any = (ctypes.c_uint64 * len(words))(*words)
-    packed.keep = keep  # the arrays must outlive the call
-    return packed
+def view_of(table: NDArray[Any]) -> Argument:
+    """An input table. The pass refuses it unless its records are those that the pass was built for."""
+    table = np.ascontiguousarray(table)
+    return Argument(TABLE, table.ctypes.data, len(table), layout_id(table.dtype), arrays=table)
 
 
-def columns_of(events: "Events") -> Any:
-    """A `Columns` of engine/columns.hpp."""
-    from allotrace.trace.events import COLUMNS
+def check_status(name: str, status: int) -> None:
+    if status == Status.OUT_OF_MEMORY:
+        raise MemoryError(f"the {name} pass ran out of memory")
+    if status == Status.WRONG_LAYOUT:
+        raise RuntimeError(f"the {name} pass was built for other records. Run `make generate`, and build it again.")
+    if status:
+        raise RuntimeError(f"the {name} pass failed")
 
-    arrays = [np.ascontiguousarray(getattr(events, name), dtype) for name, dtype in COLUMNS.items()]
-    if any(array.shape != (len(events),) for array in arrays):
-        raise ValueError("the event columns differ in length")
-    return _words([len(events), *(array.ctypes.data for array in arrays)], arrays)
+
+class _NativeMemory:
+    """A table that a pass allocated. It is freed with the last array that views it."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self._address, self._free = address, engine().allotrace_free
+        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+
+    def __del__(self) -> None:
+        self._free(self._address)
 
 
-def view_of(table: NDArray[Any], dtype: DTypeLike) -> Any:
-    """A `View` of engine/columns.hpp."""
-    table = np.ascontiguousarray(table, dtype)
-    return _words([table.ctypes.data, len(table)], table)
+def run_pass(name: str, inputs: Sequence[Any], outputs: Sequence[DTypeLike]) -> list[NDArray[Any]]:
+    """No Python code runs inside a pass: ctypes would swallow a Ctrl-C that arrived in a callback."""
+    result, dtypes = Argument(OUTPUTS), [np.dtype(dtype) for dtype in outputs]
+    check_status(name, getattr(engine(), f"allotrace_{name}")(*inputs, result))
+    tables = result.struct["tables"][0][: result.struct["count"][0]].tolist()
+    if [layout for _, _, layout in tables] != [layout_id(dtype) for dtype in dtypes]:
+        check_status(name, Status.WRONG_LAYOUT)
+    return [
+        np.asarray(_NativeMemory(address, count * dtype.itemsize)).view(dtype)
+        for (address, count, _), dtype in zip(tables, dtypes, strict=True)
+    ]
 
 
 def return_freed_memory() -> None:
     """glibc holds on to freed arrays of under 32 MB, which add up to a tenth of a large analysis."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def run_pass(name: str, inputs: Sequence[Any], outputs: Sequence[DTypeLike]) -> list[NDArray[Any]]:
-    """Call a pass, which asks for room for each of its output tables in turn."""
-    tables: list[NDArray[Any]] = []
-
-    def allocate(count: int, item_size: int) -> int:
-        dtype = np.dtype(outputs[len(tables)])
-        if dtype.itemsize != item_size:
-            return 0
-        try:
-            tables.append(np.empty(count, dtype))
-        except MemoryError:
-            return 0
-        return int(tables[-1].ctypes.data)
-
-    failed = getattr(engine(), f"allotrace_{name}")(*map(ctypes.byref, inputs), _Allocate(allocate))
-    if failed or len(tables) != len(outputs):
-        raise MemoryError(f"the {name} pass ran out of memory, or the native library is out of date")
-    return tables
 
 
 def demangle(symbol: str) -> str:

@@ -3,8 +3,8 @@
 import ctypes
 import weakref
 
-from allotrace.native.bridge import columns_of, engine
-from allotrace.trace.events import Events
+from allotrace.native.bridge import check_status, engine
+from allotrace.trace.events import Events, columns_of
 
 
 class BlockNumbering:
@@ -18,4 +18,4 @@ class BlockNumbering:
 
     def fill(self, events: Events) -> None:
         events.block = events.block.copy()
-        engine().allotrace_numbering_fill(self._state, ctypes.byref(columns_of(events)))
+        check_status("numbering", engine().allotrace_numbering_fill(self._state, columns_of(events)))

@@ -8,23 +8,25 @@ from typing import Any, Final, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.trace.schema import NONE
+from allotrace.native.bridge import Argument
+from allotrace.native.layout import Field, as_field, layout_id, record
+from allotrace.trace.schema import NONE, Memory, Op
 
 Rows = NDArray[np.signedinteger[Any]]
 Mask = NDArray[np.bool_]
 
 
-def _column(dtype: str, default: int = 0) -> Any:
-    return field(metadata={"dtype": np.dtype(dtype), "default": default})
+def _column(member: Any, default: int = 0) -> Any:
+    return field(metadata={"field": as_field(member)._replace(default=default)})
 
 
 @dataclass
 class Events:
-    """An event's id is its row. native/engine/columns.hpp lists the columns in this order."""
+    """An event's id is its row."""
 
     time: NDArray[np.int64] = _column("i8")  # ns since the recording began; never decreases
     duration: NDArray[np.int64] = _column("i8")  # ns until the call returned to the host
-    op: NDArray[np.uint8] = _column("u1")
+    op: NDArray[np.uint8] = _column(Op)
     name: NDArray[np.int32] = _column("i4")  # index into Trace.names: the function that was called
     label: NDArray[np.int32] = _column("i4")  # index into Trace.labels: the kernel or the mark
     thread: NDArray[np.int32] = _column("i4")
@@ -39,9 +41,9 @@ class Events:
     block: NDArray[np.int32] = _column("i4", NONE)
     address: NDArray[np.uint64] = _column("u8")
     size: NDArray[np.uint64] = _column("u8")
-    memory: NDArray[np.uint8] = _column("u1")
+    memory: NDArray[np.uint8] = _column(Memory)
     source: NDArray[np.uint64] = _column("u8")
-    source_memory: NDArray[np.uint8] = _column("u1")
+    source_memory: NDArray[np.uint8] = _column(Memory)
     value: NDArray[np.int64] = _column("i8")
     stack: NDArray[np.int32] = _column("i4", NONE)
     origin: NDArray[np.int32] = _column("i4", NONE)  # in a replay, the row of the recording that this repeats
@@ -80,5 +82,19 @@ class Events:
         return np.asarray(np.bitwise_and(flags, np.uint32(flag), out=np.empty(flags.shape, bool), casting="unsafe"))
 
 
-COLUMNS: Final[dict[str, np.dtype[Any]]] = {f.name: f.metadata["dtype"] for f in fields(Events)}
-DEFAULTS: Final[dict[str, int]] = {f.name: f.metadata["default"] for f in fields(Events)}
+FIELDS: Final[dict[str, Field]] = {f.name: f.metadata["field"] for f in fields(Events)}
+COLUMNS: Final[dict[str, np.dtype[Any]]] = {name: np.dtype(field.dtype) for name, field in FIELDS.items()}
+DEFAULTS: Final[dict[str, int]] = {name: int(field.default) for name, field in FIELDS.items()}
+
+NATIVE_EVENT: Final = record("EventColumns", **FIELDS)
+"""C++ gets a pointer to each of these fields' columns."""
+_POINTERS: Final = np.dtype([("layout", "u8"), ("count", "i8"), *((name, "u8") for name in COLUMNS)])
+
+
+def columns_of(events: Events) -> Argument:
+    """The events, as the input of a native pass."""
+    arrays = [np.ascontiguousarray(getattr(events, name), dtype) for name, dtype in COLUMNS.items()]
+    if any(array.shape != (len(events),) for array in arrays):
+        raise ValueError("the event columns differ in length")
+    addresses = (array.ctypes.data for array in arrays)
+    return Argument(_POINTERS, layout_id(NATIVE_EVENT), len(events), *addresses, arrays=arrays)

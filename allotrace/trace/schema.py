@@ -1,4 +1,4 @@
-"""The trace's vocabulary and columns. docs/trace-format.md explains each; native/schema.hpp mirrors the numbers.
+"""The trace's vocabulary and columns. docs/trace-format.md explains each.
 
 The format grows by adding columns, operations and flags. Nothing here is renamed or renumbered.
 """
@@ -6,7 +6,7 @@ The format grows by adding columns, operations and flags. Nothing here is rename
 from enum import IntEnum, IntFlag
 from typing import Final
 
-import numpy as np
+from allotrace.native.layout import ROW, record
 
 FORMAT_VERSION: Final = 1
 
@@ -120,29 +120,20 @@ class Result(IntEnum):
 STICKY_RESULTS: Final = (214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911)
 """Faults on the device. They surface at some later call, and every call after that fails too."""
 
-POINTER: Final = np.dtype(
-    [
-        ("row", "i4"),
-        ("address", "u8"),
-        ("offset", "u2"),  # in its parameter, or in the uploaded bytes
-        ("parameter", "u2"),
-        ("parameter_size", "u2"),
-        ("memory", "u1"),
-        ("flags", "u1"),
-    ]
+POINTER: Final = record(
+    "Pointer",
+    row=ROW,
+    address="u8",
+    offset="u2",  # in its parameter, or in the uploaded bytes
+    parameter="u2",
+    parameter_size="u2",
+    memory=Memory,
+    flags="u1",
 )
 """A word that looks like a pointer, among a launch's arguments or in a small upload."""
 
-SHAPE: Final = np.dtype(
-    [
-        ("row", "i4"),
-        ("width", "i8"),
-        ("height", "i8"),
-        ("depth", "i8"),
-        ("pitch", "i8"),
-        ("slice", "i8"),
-        ("source_pitch", "i8"),
-        ("source_slice", "i8"),
-    ]
+SHAPE_FIELDS: Final = dict.fromkeys(
+    ["width", "height", "depth", "pitch", "slice", "source_pitch", "source_slice"], "i8"
 )
+SHAPE: Final = record("ShapeRecord", row=ROW, **SHAPE_FIELDS)
 """The geometry of a 2D or 3D copy, memset or allocation. Width, pitches and slices are in bytes."""

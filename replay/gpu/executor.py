@@ -25,7 +25,7 @@ class Step(NamedTuple):
     size: int
     other: int
     other_offset: int
-    switch: bool
+    option: bool
 
 
 class Executor:
@@ -104,7 +104,7 @@ class Executor:
             self.held_bytes -= step.size
 
     def create_stream(self, step: Step) -> None:
-        self.handles[step.stream] = handle = self.device.new_stream(step.switch)
+        self.handles[step.stream] = handle = self.device.new_stream(step.option)
         self._streams[step.stream] = self.allocator.stream(handle)
         self._loop.set_stream(step.stream, handle)
 
@@ -115,7 +115,7 @@ class Executor:
 
     def prefetch(self, step: Step) -> None:
         if step.size and (target := self._at(step.block, step.offset)):
-            self.device.prefetch(target, step.size, step.switch, self.handles[step.stream])
+            self.device.prefetch(target, step.size, step.option, self.handles[step.stream])
 
     def _at(self, block: int, offset: int) -> int:
         """0 for a block that the child does not have."""

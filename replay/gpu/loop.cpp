@@ -1,72 +1,18 @@
-// The frequent steps of a replay on the GPU. replay/gpu/loop.py mirrors the structs, and replay/gpu/steps.py has
+// The frequent steps of a replay on the GPU. replay/gpu/steps.py has
 // already made each step safe to run. CUDA and the allocator come as function pointers, so nothing is linked here.
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
 #include <unordered_map>
 
-#include "engine/columns.hpp"
+#include "engine/tables.hpp"
+#include "generated/gpu_replay.hpp"
 
 namespace allotrace::replay {
 namespace {
 
-enum class Action : uint8_t {
-  Allocate,
-  Release,
-  SyncStream = 7,
-  Wait,
-  Record,
-  SyncEvent,
-  DestroyEvent,
-  SyncDevice,
-  Copy,
-  Memset,
-  Launch = 16
-};
-
-struct ALLOTRACE_PACKED Step {
-  Action action;
-  Row row;
-  int32_t stream, block;
-  uint64_t offset, size;
-  int32_t other;
-  uint64_t other_offset;
-  bool blocks_host;
-};
-
-struct ALLOTRACE_PACKED Touch {
-  int32_t block;
-  uint64_t offset;
-};
-
-using Handle = uint64_t;
-constexpr size_t kTouched = 8;
 constexpr unsigned kEventDisableTiming = 2;
-constexpr int kInvalidHandle = 400, kOutOfMemory = -1, kAllocatorFailed = -2;
-
-struct Setting {
-  int (*stream_synchronize)(Handle);
-  int (*stream_wait_event)(Handle, Handle, unsigned);
-  int (*event_create)(Handle*, unsigned);
-  int (*event_record)(Handle, Handle);
-  int (*event_synchronize)(Handle);
-  int (*event_destroy)(Handle);
-  int (*context_synchronize)();
-  int (*memcpy)(uint64_t, uint64_t, size_t, Handle);
-  int (*memset)(uint64_t, unsigned char, size_t, Handle);
-  int (*launch)(Handle, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, Handle, void**, void**);
-  Handle touch_kernel;
-  uint64_t (*allocate)(size_t, int, Handle);
-  void (*deallocate)(uint64_t, size_t, int, Handle);
-  void (*stamp)(int);
-  const Step* steps;
-  const Touch* touches;
-  uint64_t* addresses;
-  volatile int64_t* position;  // another process watches it
-  uint64_t scratch, scratch_bytes;
-  uint64_t actions;  // a bit for each that is ours to do
-  int64_t allocator_ns;
-};
+constexpr int kOutOfMemory = -1, kAllocatorFailed = -2;
 
 struct Refused {
   int result;
@@ -78,15 +24,15 @@ void check(int result) {
 
 class Loop {
  public:
-  explicit Loop(Setting& setting) : s_(setting) {}
+  Loop(LoopSetting& setting, const Step* steps, const Touch* touches) : s_(setting), steps_(steps), touches_(touches) {}
 
   std::unordered_map<int32_t, Handle> streams;
 
   void run(int64_t index, int64_t stop) {
-    for (; index < stop && s_.actions >> static_cast<int>(s_.steps[index].action) & 1; ++index) {
+    for (; index < stop && s_.actions >> static_cast<int>(steps_[index].action) & 1; ++index) {
       *s_.position = index;
       if (s_.stamp) s_.stamp(index);
-      perform(s_.steps[index]);
+      perform(steps_[index]);
     }
   }
 
@@ -110,31 +56,33 @@ class Loop {
         }
         return;
       case Action::SyncStream:
-        return check(s_.stream_synchronize(stream_of(step)));
+        return check(s_.cuStreamSynchronize(stream_of(step)));
       case Action::SyncDevice:
-        return check(s_.context_synchronize());
+        return check(s_.cuCtxSynchronize());
       case Action::Record:
-        if (!events_.count(event)) check(s_.event_create(&events_[event], kEventDisableTiming));
-        return check(s_.event_record(events_[event], stream_of(step)));
+        if (!events_.count(event)) check(s_.cuEventCreate(&events_[event], kEventDisableTiming));
+        return check(s_.cuEventRecord(events_[event], stream_of(step)));
       // An event that was never recorded, or has been destroyed, holds nothing back.
       case Action::Wait:
-        if (events_.count(event)) check(s_.stream_wait_event(stream_of(step), events_[event], 0));
+        if (events_.count(event)) check(s_.cuStreamWaitEvent(stream_of(step), events_[event], 0));
         return;
       case Action::SyncEvent:
-        if (events_.count(event)) check(s_.event_synchronize(events_[event]));
+        if (events_.count(event)) check(s_.cuEventSynchronize(events_[event]));
         return;
       case Action::DestroyEvent:
-        if (const auto destroyed = events_.extract(event)) check(s_.event_destroy(destroyed.mapped()));
+        if (const auto destroyed = events_.extract(event)) check(s_.cuEventDestroy_v2(destroyed.mapped()));
         return;
       case Action::Copy:
         return copy(step);
       case Action::Memset:
         if (const uint64_t target = at(step.block, step.offset); target && step.size) {
-          check(s_.memset(target, 0, step.size, stream_of(step)));
+          check(s_.cuMemsetD8Async(target, 0, step.size, stream_of(step)));
         }
         return;
       case Action::Launch:
         return launch(step);
+      default:  // not among the setting's actions
+        return;
     }
   }
 
@@ -142,19 +90,19 @@ class Loop {
     const uint64_t target = at(step.block, step.offset), source = at(step.other, step.other_offset);
     if (step.size && (target || source)) {
       const uint64_t size = target && source ? step.size : std::min(uint64_t{step.size}, s_.scratch_bytes);
-      check(s_.memcpy(target ? target : s_.scratch, source ? source : s_.scratch, size, stream_of(step)));
+      check(s_.cuMemcpyAsync(target ? target : s_.scratch, source ? source : s_.scratch, size, stream_of(step)));
     }
-    if (step.blocks_host) check(s_.stream_synchronize(stream_of(step)));
+    if (step.option) check(s_.cuStreamSynchronize(stream_of(step)));
   }
 
   void launch(const Step& step) {
     uint64_t touched[kTouched] = {};
     void* arguments[kTouched];
     for (size_t i = 0; i < kTouched; ++i) {
-      if (i < step.size) touched[i] = at(s_.touches[step.other + i].block, s_.touches[step.other + i].offset);
+      if (i < step.size) touched[i] = at(touches_[step.other + i].block, touches_[step.other + i].offset);
       arguments[i] = &touched[i];
     }
-    check(s_.launch(s_.touch_kernel, 1, 1, 1, 1, 1, 1, 0, stream_of(step), arguments, nullptr));
+    check(s_.cuLaunchKernel(s_.touch_kernel, 1, 1, 1, 1, 1, 1, 0, stream_of(step), arguments, nullptr));
   }
 
   // 0 for a block that this process does not have.
@@ -166,23 +114,32 @@ class Loop {
   Handle stream_of(const Step& step) const {
     if (step.stream == kNone) return 0;
     const auto found = streams.find(int32_t{step.stream});
-    if (found == streams.end()) throw Refused{kInvalidHandle};
+    if (found == streams.end()) throw Refused{result::InvalidHandle};
     return found->second;
   }
 
-  Setting& s_;
+  LoopSetting& s_;
+  const Step* steps_;
+  const Touch* touches_;
   std::unordered_map<int32_t, Handle> events_;
 };
 
 }  // namespace
 
 // Null if there is no memory for it.
-ALLOTRACE_EXPORT Loop* allotrace_loop_new(Setting* setting) { return new (std::nothrow) Loop(*setting); }
+ALLOTRACE_EXPORT int allotrace_loop_new(const View<LoopSetting>* setting, const View<Step>* steps,
+                                        const View<Touch>* touches, Loop** loop) {
+  const auto work = [&] {
+    *loop = new Loop(*static_cast<LoopSetting*>(setting->data), steps->begin(), touches->begin());
+  };
+  return guarded(nullptr, work, setting, steps, touches);
+}
+
 ALLOTRACE_EXPORT void allotrace_loop_delete(Loop* loop) { delete loop; }
 
 // A handle of 0 ends the stream.
 ALLOTRACE_EXPORT int allotrace_loop_set_stream(Loop* loop, int32_t id, Handle handle) {
-  return guarded([&] { handle ? void(loop->streams[id] = handle) : void(loop->streams.erase(id)); });
+  return guarded(nullptr, [&] { handle ? void(loop->streams[id] = handle) : void(loop->streams.erase(id)); });
 }
 
 // Stops before the first step that is not ours, or at one that fails. Returns CUDA's result, or a negative one with

@@ -61,7 +61,7 @@ class RaceProbe(Executor):
             self._use(step)
         else:
             super().advance(start, start + 1)
-        if step.action == Action.COPY and step.switch:
+        if step.action == Action.COPY and step.option:
             self.device.sync(self.handles[step.stream])
 
     def _probe_late(self, index: int, step: Step) -> None:

@@ -11,6 +11,7 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.native.layout import INDEX, ROW, STREAM_ID, record
 from allotrace.replay.gpu.kernels import TOUCHED
 from allotrace.replay.plan import Anchors, Plan
 from allotrace.replay.requests import Kind
@@ -41,20 +42,19 @@ class Action(IntEnum):
     LAUNCH = 16
 
 
-STEP: Final = np.dtype(
-    [
-        ("action", "u1"),
-        ("row", "i4"),  # in the plan
-        ("stream", "i4"),  # NONE for the default stream
-        ("block", "i4"),  # the request that allocates it; NONE for memory that the child does not have
-        ("offset", "u8"),
-        ("size", "u8"),  # for a launch, how many of the script's touches are its own
-        ("other", "i4"),  # a CUDA event, a copy's source block, or a launch's first touch
-        ("other_offset", "u8"),
-        ("switch", "?"),  # a request may fail; a stream is non-blocking; a copy blocks; a prefetch is to the host
-    ]
+STEP: Final = record(
+    "Step",
+    action=Action,
+    row=ROW,  # in the plan
+    stream=STREAM_ID,  # NONE for the default stream
+    block=INDEX,  # the request that allocates it; NONE for memory that the child does not have
+    offset="u8",
+    size="u8",  # for a launch, how many of the script's touches are its own
+    other=INDEX,  # a CUDA event, a copy's source block, or a launch's first touch
+    other_offset="u8",
+    option="?",  # a request may fail; a stream is non-blocking; a copy blocks; a prefetch is to the host
 )
-TOUCH: Final = np.dtype([("block", "i4"), ("offset", "u8")])
+TOUCH: Final = record("Touch", block=INDEX, offset="u8")
 
 _TRUSTED_PARAMETER_BYTES: Final = 64  # larger ones carry stale pointers
 
@@ -115,7 +115,7 @@ class Script:
         steps = np.zeros(len(requests), STEP)
         for name, field in (("action", "kind"), ("row", "row"), ("stream", "stream"), ("size", "size")):
             steps[name] = requests[field]
-        steps["switch"] = requests["may_fail"]
+        steps["option"] = requests["may_fail"]
         steps["other"] = np.arange(len(requests))
         steps["block"] = np.where(
             np.isin(requests["kind"], (Kind.RELEASE, Kind.DROP)), requests["partner"], steps["other"]
@@ -146,7 +146,7 @@ class Script:
         on_device = (Memory.DEVICE, Memory.ARRAY)
         stays_on_device = np.isin(to, on_device) & np.isin(start, on_device)
         blocks_host = (~events.has(Flag.ASYNC, rows) & ~stays_on_device) | (to == Memory.PAGEABLE)
-        steps["switch"] = np.where(copies, blocks_host, events.value[rows] < 0)
+        steps["option"] = np.where(copies, blocks_host, events.value[rows] < 0)
 
         self._list_touches(steps, np.flatnonzero(action == Action.LAUNCH))
         return steps
@@ -178,7 +178,7 @@ class Script:
         streams = [self._plan.analysis.streams[number] for number in ids.tolist()]
         steps = np.zeros(len(ids), STEP)
         steps["action"], steps["stream"], steps["block"] = action, ids, NONE
-        steps["switch"] = [Flag.NON_BLOCKING in stream.flags for stream in streams]
+        steps["option"] = [Flag.NON_BLOCKING in stream.flags for stream in streams]
         if action == Action.CREATE_STREAM:
             rows = np.full(len(ids), len(self._plan.trace), np.int32)
             np.minimum.at(rows, which, work["row"])

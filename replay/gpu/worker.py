@@ -64,7 +64,7 @@ def execute_job(folder: Path, device: Device, stamp: Callable[[int], object] | N
                 raise
             reason = reason_for(error, spec, limit) if step.action == Action.ALLOCATE else Reason.CARD_FULL
             failures.append((step.block, reason, free_bytes(allocator.limited_bytes() + executor.held_bytes)))
-            if not step.switch:
+            if not step.option:
                 break
         if wants_pool and (step := executor.step(index)).action == Action.ALLOCATE and addresses[step.block]:
             cuda_pool, wants_pool = device.pool_of(int(addresses[step.block])), False

@@ -126,10 +126,9 @@ class Arena final : public Layer {
   std::unordered_map<int32_t, std::map<uint64_t, Superblock*>> with_room_;  // by owner
 };
 
+const Model kArena("arena", [](Card& card, Resource* upstream, const Options& options) -> Owned {
+  return std::make_unique<Arena>(card, *upstream, options[0]);
+});
+
 }  // namespace
-
-Owned make_arena(Card& card, Resource& upstream, uint64_t size) {
-  return std::make_unique<Arena>(card, upstream, size);
-}
-
 }  // namespace allotrace::models

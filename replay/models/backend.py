@@ -6,13 +6,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from allotrace.native.bridge import run_pass, view_of
-from allotrace.replay.requests import CALL, FAILURE, REQUEST, Outcome
+from allotrace.native.layout import STREAM_ID, Field, record
+from allotrace.replay.requests import CALL, FAILURE, Outcome
 from allotrace.replay.spec import OPTIONS, Spec
 
-_UNSET: Final = (1 << 64) - 1
-_LEVEL: Final = np.dtype([("name", "u8"), ("options", "u8", 3)])
-_SETTING: Final = np.dtype([("capacity", "u8"), ("default_stream", "i8"), ("logs", "i8")])
-_TOTALS: Final = np.dtype([("peak_reserved", "u8"), ("peak_card", "u8")])
+UNSET: Final = (1 << 64) - 1
+LEVEL: Final = record("Level", aligned=True, name=Field("u1", "char", count=16), options=Field("u8", count=6))
+"""One allocator of a chain. Its options are in the order in which its entry in allocators.py lists them."""
+SETTING: Final = record("Setting", aligned=True, capacity="u8", default_stream=STREAM_ID, logs="?")
+TOTALS: Final = record("Totals", aligned=True, peak_reserved="u8", peak_card="u8")
 
 
 def simulate(
@@ -31,14 +33,14 @@ def simulate(
     request where CUDA put the slab that served it, and last where it put the one that the allocator starts with.
     `block_addresses` chooses among gaps of one size for CuPy. `stream_order` is that in which RMM searches streams.
     """
-    levels = np.zeros(len(list(spec)), _LEVEL)
+    levels = np.zeros(len(list(spec)), LEVEL)
     for level, link in zip(levels[::-1], spec, strict=True):
-        level["name"] = list(OPTIONS).index(link.name)
+        level["name"][: len(link.name)] = list(link.name.encode())
         for index, key in enumerate(OPTIONS[link.name]):
-            level["options"][index] = link.options.get(key, _UNSET if key.startswith("max") else 0)
-    setting = np.array([(_UNSET if capacity is None else capacity, default_stream, with_calls)], _SETTING)
-    inputs = [view_of(setting, _SETTING), view_of(levels, _LEVEL), view_of(requests, REQUEST)]
+            level["options"][index] = link.options.get(key, UNSET if key.startswith("max") else 0)
+    setting = np.array([(UNSET if capacity is None else capacity, default_stream, with_calls)], SETTING)
+    inputs = [view_of(setting), view_of(levels), view_of(requests)]
     for hint, dtype in ((slab_addresses, "u8"), (block_addresses, "u8"), (stream_order, "i4")):
-        inputs.append(view_of(np.asarray(hint, dtype), dtype))
-    addresses, calls, failures, totals = run_pass("simulate", inputs, ["u8", CALL, FAILURE, _TOTALS])
+        inputs.append(view_of(np.asarray(hint, dtype)))
+    addresses, calls, failures, totals = run_pass("simulate", inputs, ["u8", CALL, FAILURE, TOTALS])
     return Outcome(addresses, calls, failures, *totals[0].tolist())

@@ -273,16 +273,15 @@ class ExpandableTorch final : public Resource {
   uint64_t total_ = 0, limit_;
 };
 
+const Model kCupy("cupy", [](Card& card, Resource* upstream, const Options& options) -> Owned {
+  return std::make_unique<CuPy>(card, *upstream, options[0]);
+});
+
+const Model kTorch("torch", [](Card& card, Resource* upstream, const Options& options) -> Owned {
+  const uint64_t limit = options[0], max_split = options[1], is_expandable = options[2];
+  if (is_expandable) return std::make_unique<ExpandableTorch>(card, limit);
+  return std::make_unique<Torch>(card, *upstream, limit, max_split);
+});
+
 }  // namespace
-
-Owned make_cupy(Card& card, Resource& upstream, uint64_t limit) {
-  return std::make_unique<CuPy>(card, upstream, limit);
-}
-
-Owned make_torch(Card& card, Resource& upstream, uint64_t limit, uint64_t max_split) {
-  return std::make_unique<Torch>(card, upstream, limit, max_split);
-}
-
-Owned make_expandable_torch(Card& card, uint64_t limit) { return std::make_unique<ExpandableTorch>(card, limit); }
-
 }  // namespace allotrace::models

@@ -172,10 +172,21 @@ class Prefetch final : public Layer {
   }
 };
 
+const Model kCuda("cuda", [](Card& card, Resource*, const Options&) -> Owned {
+  return std::make_unique<Cuda>(card, Memory::Device);
+});
+
+const Model kManaged("managed", [](Card& card, Resource*, const Options&) -> Owned {
+  return std::make_unique<Cuda>(card, Memory::Managed);
+});
+
+const Model kAsync("async", [](Card& card, Resource*, const Options& options) -> Owned {
+  return std::make_unique<Async>(card, options[0]);
+});
+
+const Model kPrefetch("prefetch", [](Card& card, Resource* upstream, const Options&) -> Owned {
+  return std::make_unique<Prefetch>(card, *upstream);
+});
+
 }  // namespace
-
-Owned make_cuda(Card& card, Memory memory) { return std::make_unique<Cuda>(card, memory); }
-Owned make_async(Card& card, uint64_t initial) { return std::make_unique<Async>(card, initial); }
-Owned make_prefetch(Card& card, Resource& upstream) { return std::make_unique<Prefetch>(card, upstream); }
-
 }  // namespace allotrace::models

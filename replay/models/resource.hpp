@@ -1,17 +1,18 @@
 // What every allocator model has in common. replay/requests.py explains the tables.
 #pragma once
 
-#include <cstdint>
+#include <algorithm>
+#include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
-#include "schema.hpp"
+#include "generated/models.hpp"
 
 namespace allotrace::models {
 
 constexpr uint64_t kMiB = 1 << 20;
 constexpr uint64_t kRmmAlignment = 256;
-constexpr uint64_t kUnset = UINT64_MAX;
 
 inline uint64_t round_up(uint64_t size, uint64_t unit) { return (size + unit - 1) / unit * unit; }
 
@@ -20,25 +21,10 @@ struct Stream {
   int32_t id, handle;
 };
 
-enum class Reason : uint8_t { None, CardFull, PoolLimit, TooLarge, ArenaFull };
-
 // Thrown through the chain of resources, as the real ones throw.
 struct Exhausted {
   Reason reason;
 };
-
-#pragma pack(push, 1)
-struct Call {
-  int32_t request = kNone;
-  Op op;
-  int32_t stream = kNone, event = kNone;
-  uint64_t address = 0, size = 0;
-  Memory memory = Memory::Unknown;
-  uint32_t flags = 0;
-  int16_t result = 0;
-  int64_t value = 0;
-};
-#pragma pack(pop)
 
 // The device under the models: it counts their bytes and logs their CUDA calls.
 class Card {
@@ -106,15 +92,17 @@ class Layer : public Resource {
   Resource& upstream_;
 };
 
-Owned make_cuda(Card& card, Memory memory);
-Owned make_async(Card& card, uint64_t initial);
-Owned make_prefetch(Card& card, Resource& upstream);
-Owned make_pool(Card& card, Resource& upstream, uint64_t initial, uint64_t maximum);
-Owned make_fixed(Card& card, Resource& upstream, uint64_t block_size, uint64_t count);
-Owned make_binning(Card& card, Resource& upstream, uint64_t smallest, uint64_t largest);
-Owned make_arena(Card& card, Resource& upstream, uint64_t size);
-Owned make_cupy(Card& card, Resource& upstream, uint64_t limit);
-Owned make_torch(Card& card, Resource& upstream, uint64_t limit, uint64_t max_split);
-Owned make_expandable_torch(Card& card, uint64_t limit);
+// An allocator's options, in the order of its entry in replay/allocators.py. `upstream` is null for a base.
+using Options = uint64_t[Level::kCapacity];
+using Factory = Owned (*)(Card& card, Resource* upstream, const Options& options);
+
+// Defining one of these, beside the model, makes it known by the name that a spec gives it.
+struct Model {
+  Model(const char* name, Factory factory) { all()[name] = factory; }
+  static std::map<std::string, Factory>& all() {
+    static std::map<std::string, Factory> models;
+    return models;
+  }
+};
 
 }  // namespace allotrace::models

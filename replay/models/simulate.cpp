@@ -1,75 +1,14 @@
-// Runs one device's requests through a chain of models. replay/models/backend.py mirrors these tables.
-#include "engine/columns.hpp"
+// Runs one device's requests through a chain of models.
+#include "engine/tables.hpp"
 #include "resource.hpp"
 
 namespace allotrace::models {
 namespace {
 
-enum class Name : uint64_t { Cuda, Managed, Async, Pool, Arena, Binning, Fixed, Prefetch, CuPy, Torch };
-enum class Kind : uint8_t { Allocate, Release, Trim, Hold, Drop };
-
-#pragma pack(push, 1)
-struct Request {
-  Row row;
-  Kind kind;
-  bool may_fail;
-  Stream stream;
-  int32_t partner;
-  uint64_t size;
-};
-
-struct Failure {
-  int32_t request;
-  Reason reason;
-  int64_t free_bytes;
-};
-#pragma pack(pop)
-
-struct Level {
-  Name name;
-  uint64_t options[3];
-};
-
-struct Setting {
-  uint64_t capacity;
-  int64_t default_stream, logs;
-};
-
-struct Totals {
-  uint64_t peak_reserved, peak_used;
-};
-
-Owned make(Card& card, const Level& level, Resource* upstream) {
-  const auto [first, second, third] = level.options;
-  switch (level.name) {
-    case Name::Cuda:
-      return make_cuda(card, Memory::Device);
-    case Name::Managed:
-      return make_cuda(card, Memory::Managed);
-    case Name::Async:
-      return make_async(card, first);
-    case Name::Pool:
-      return make_pool(card, *upstream, first, second);
-    case Name::Arena:
-      return make_arena(card, *upstream, first);
-    case Name::Binning:
-      return make_binning(card, *upstream, first, second);
-    case Name::Fixed:
-      return make_fixed(card, *upstream, first, second);
-    case Name::Prefetch:
-      return make_prefetch(card, *upstream);
-    case Name::CuPy:
-      return make_cupy(card, *upstream, first);
-    case Name::Torch:
-      return third ? make_expandable_torch(card, first) : make_torch(card, *upstream, first, second);
-  }
-  throw std::exception();
-}
-
 class Simulation {
  public:
   Simulation(const Setting& setting, const View<Request>& requests, uint64_t* addresses)
-      : card(setting.capacity, {int32_t(setting.default_stream), int32_t(setting.default_stream)}, setting.logs),
+      : card(setting.capacity, {setting.default_stream, setting.default_stream}, setting.logs),
         requests_(requests),
         addresses_(addresses) {}
 
@@ -81,7 +20,8 @@ class Simulation {
     if (hints.count) card.slab_hint = hints[hints.count - 1];
     const bool is_built = attempt([&] {
       for (const Level& level : levels)
-        chain_.push_back(make(card, level, chain_.empty() ? nullptr : chain_.back().get()));
+        chain_.push_back(
+            Model::all().at(level.name)(card, chain_.empty() ? nullptr : chain_.back().get(), level.options));
     });
     if (!is_built) return;
     card.log(Op::DeviceSync);  // a first slab from CUDA's own pool is then good on every stream
@@ -108,12 +48,13 @@ class Simulation {
   void serve(const Request& request) {
     Resource& resource = *chain_.back();
     const uint64_t earlier = request.partner == kNone ? 0 : addresses_[request.partner];
+    const Stream stream{request.stream, request.handle};
     switch (request.kind) {
       case Kind::Allocate:
-        addresses_[card.request] = resource.allocate(request.size, request.stream);
+        addresses_[card.request] = resource.allocate(request.size, stream);
         return;
       case Kind::Release:
-        if (earlier) resource.deallocate(earlier, request.size, request.stream);
+        if (earlier) resource.deallocate(earlier, request.size, stream);
         return;
       case Kind::Trim:
         return resource.trim();
@@ -138,17 +79,18 @@ class Simulation {
 ALLOTRACE_EXPORT int allotrace_simulate(const View<Setting>* setting, const View<Level>* levels,
                                         const View<Request>* requests, const View<uint64_t>* hints,
                                         const View<uint64_t>* block_hints, const View<int32_t>* stream_order,
-                                        Allocate allocate) {
-  return guarded([&] {
-    uint64_t* addresses = output<uint64_t>(allocate, requests->count);
+                                        Outputs* outputs) {
+  const auto work = [&] {
+    uint64_t* addresses = output<uint64_t>(outputs, requests->count);
     std::fill_n(addresses, requests->count, 0);
     Simulation simulation((*setting)[0], *requests, addresses);
     simulation.card.stream_order.assign(stream_order->begin(), stream_order->end());
     simulation.run(*levels, *hints, *block_hints);
-    output(allocate, simulation.card.calls);
-    output(allocate, simulation.failures);
-    *output<Totals>(allocate, 1) = {simulation.card.peak_reserved, simulation.card.peak_used};
-  });
+    output(outputs, simulation.card.calls);
+    output(outputs, simulation.failures);
+    *output<Totals>(outputs, 1) = {simulation.card.peak_reserved, simulation.card.peak_used};
+  };
+  return guarded(outputs, work, setting, levels, requests, hints, block_hints, stream_order);
 }
 
 }  // namespace allotrace::models

@@ -177,7 +177,7 @@ class Binning final : public Layer {
  public:
   Binning(Card& card, Resource& upstream, uint64_t smallest, uint64_t largest) : Layer(card, upstream) {
     for (uint64_t size = smallest; size <= largest; size *= 2) {
-      bins_[size] = make_fixed(card, upstream, size, kBlocksPerChunk);
+      bins_[size] = std::make_unique<Fixed>(card, upstream, size, kBlocksPerChunk);
     }
   }
 
@@ -198,18 +198,17 @@ class Binning final : public Layer {
   std::map<uint64_t, Owned> bins_;
 };
 
+const Model kPool("pool", [](Card& card, Resource* upstream, const Options& options) -> Owned {
+  return std::make_unique<Pool>(card, *upstream, options[0], options[1]);
+});
+
+const Model kFixed("fixed", [](Card& card, Resource* upstream, const Options& options) -> Owned {
+  return std::make_unique<Fixed>(card, *upstream, options[0], options[1]);
+});
+
+const Model kBinning("binning", [](Card& card, Resource* upstream, const Options& options) -> Owned {
+  return std::make_unique<Binning>(card, *upstream, options[0], options[1]);
+});
+
 }  // namespace
-
-Owned make_pool(Card& card, Resource& upstream, uint64_t initial, uint64_t maximum) {
-  return std::make_unique<Pool>(card, upstream, initial, maximum);
-}
-
-Owned make_fixed(Card& card, Resource& upstream, uint64_t block_size, uint64_t count) {
-  return std::make_unique<Fixed>(card, upstream, block_size, count);
-}
-
-Owned make_binning(Card& card, Resource& upstream, uint64_t smallest, uint64_t largest) {
-  return std::make_unique<Binning>(card, upstream, smallest, largest);
-}
-
 }  // namespace allotrace::models

@@ -175,7 +175,7 @@ def serve(device, spec, script_steps, count):
             executor.advance(index, index + 1)
         except MemoryError:
             answers.failures.append(step.block)
-            if not step.switch:
+            if not step.option:
                 break
         if step.action == Action.ALLOCATE and (address := int(answers.addresses[step.block])):
             live[step.block] = address

@@ -1,52 +1,53 @@
-"""Python and C++ each spell out the trace's numbers and records. The compiler is asked whether they agree."""
+"""Python declares the records, and C++ is generated from them. A library that was built for others refuses them."""
 
-import os
-import re
-import subprocess
+import runpy
 
-from paths import ROOT
+import numpy as np
+import pytest
+from paths import ROOT, TESTS
 
-from allotrace.trace import schema
-from allotrace.trace.events import COLUMNS
-from allotrace.trace.journal import records
-
-NATIVE = ROOT / "allotrace/native"
-
-
-def camel(name):
-    return name.title().replace("_", "")
+from allotrace.analysis import Analysis
+from allotrace.analysis.access import happens_before
+from allotrace.analysis.access.accesses import ACCESS
+from allotrace.analysis.access.happens_before import PAIR, Order
+from allotrace.trace.journal.records import SLOT_BYTES, STRUCTS
+from allotrace.trace.loading import load_trace
 
 
-def claims():
-    yield f"kNone == {schema.NONE} && kPending == {schema.PENDING}"
-    yield f"kSlotBytes == {records.SLOT_BYTES} && kJournalVersion == {records.JOURNAL_VERSION}"
-    yield f"Chunk::kSlots == {records.CHUNK_SLOTS}"
-    scopes = {"Op": schema.Op, "Memory": schema.Memory, "flag": schema.Flag, "SlotType": records.SlotType}
-    for scope, members in scopes.items():
-        yield from (f"int64_t({scope}::{camel(member.name)}) == {member.value}" for member in members)
-    yield from (f"pointer_flag::{camel(flag.name)} == {flag.value}" for flag in list(schema.PointerFlag)[:2])
-
-    slots = {f"{camel(kind.name)}Slot": layout for kind, layout in records.LAYOUTS.items()}
-    for struct, dtype in {**slots, "PointerWord": records.WORD, "Pointer": schema.POINTER}.items():
-        for name, (kind, offset) in dtype.fields.items():
-            member = f"shape.{name}" if struct == "ShapeSlot" and name in schema.SHAPE.names else name
-            member = {"kept": "cut.kept", "first_chunk": "cut.chunk"}.get(name, member)
-            yield f"offsetof({struct}, {member}) == {offset} && sizeof({struct}{{}}.{member}) == {kind.itemsize}"
-    for index, (name, dtype) in enumerate(COLUMNS.items(), 1):
-        yield f"offsetof(Columns, {name}) == {8 * index} && sizeof(*Columns{{}}.{name}) == {dtype.itemsize}"
+def test_the_generated_headers_are_up_to_date():
+    generator = runpy.run_path(str(ROOT / "tools/generate_native.py"))
+    on_disk = {path.name: path.read_text() for path in generator["FOLDER"].glob("*.hpp")}
+    assert on_disk == generator["headers"](), "run `make generate`"
 
 
-def test_cpp_has_every_number_and_layout_of_python():
-    source = '#include "recorder/journal/journal.hpp"\n#include "engine/columns.hpp"\nusing namespace allotrace;\n'
-    source += "".join(f'static_assert({claim}, "{claim}");\n' for claim in claims())
-    command = [os.environ.get("CXX", "c++"), "-std=c++17", "-fsyntax-only", f"-I{NATIVE}", "-xc++", "-"]
-    done = subprocess.run(command, input=source, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+def test_every_journal_record_fits_in_a_slot():
+    assert max(struct.itemsize for struct in STRUCTS.values()) == SLOT_BYTES
 
 
-def test_cpp_has_no_operation_or_flag_that_python_lacks():
-    header = (NATIVE / "schema.hpp").read_text()
-    for pattern, members in {"enum class Op": schema.Op, "enum class Memory": schema.Memory}.items():
-        names = re.findall(r"\w+", re.search(pattern + r" : uint8_t \{(.*?)\}", header, re.DOTALL)[1])
-        assert names == [camel(member.name) for member in members]
-    assert re.findall(r"uint32_t (\w+) = 1 <<", header) == [camel(flag.name) for flag in schema.Flag]
+@pytest.fixture
+def racy():
+    analysis = Analysis(load_trace(TESTS / "data/recordings/default/cupy_missing_wait-bug.arrow"))
+    assert len(analysis.order.pairs)
+    return analysis
+
+
+def variations(dtype):
+    fields = dtype.descr
+    return pytest.mark.parametrize(
+        "other",
+        [[*fields, ("extra", "u1")], [*fields[:-2], fields[-1], fields[-2]], [*fields[:-1], ("renamed", "u1")]],
+        ids=["one more byte", "two fields swapped", "a field renamed"],
+    )
+
+
+@variations(ACCESS)
+def test_an_input_of_another_layout_is_refused(racy, other):
+    with pytest.raises(RuntimeError, match="built for other records"):
+        Order(racy.events, racy.blocks, np.zeros(len(racy.accesses), other), racy.ranges.strides)
+
+
+@variations(PAIR)
+def test_an_output_of_another_layout_is_refused(racy, other, monkeypatch):
+    monkeypatch.setattr(happens_before, "PAIR", np.dtype(other))
+    with pytest.raises(RuntimeError, match="built for other records"):
+        Order(racy.events, racy.blocks, racy.accesses, racy.ranges.strides)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.access.kernel_signatures import Direction, Trust
 from allotrace.native.bridge import return_freed_memory
+from allotrace.native.layout import BLOCK_ID, INDEX, ROW, record
 from allotrace.trace.chunks import pieces
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Memory, Op
@@ -29,17 +30,16 @@ class Reach(IntEnum):
     UNKNOWN = 7  # good for lifetimes only
 
 
-ACCESS: Final = np.dtype(
-    [
-        ("row", "i4"),
-        ("block", "i4"),
-        ("start", "u8"),
-        ("end", "u8"),
-        ("stride", "i4"),
-        ("reach", "u1"),
-        ("writes", "?"),
-        ("trust", "u1"),
-    ]
+ACCESS: Final = record(
+    "Access",
+    row=ROW,
+    block=BLOCK_ID,
+    start="u8",
+    end="u8",
+    stride=INDEX,  # of its STRIDES record; NONE for a flat range
+    reach=Reach,
+    writes="?",
+    trust=Trust,
 )
 
 

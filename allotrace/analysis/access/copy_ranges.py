@@ -6,11 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.model.blocks import Blocks
+from allotrace.native.layout import Field, record
 from allotrace.trace.events import Mask
 from allotrace.trace.schema import NONE, Memory, Op
 from allotrace.trace.trace import Trace
 
-STRIDES: Final = np.dtype([(name, "i8") for name in ("width", "height", "depth", "pitch", "slice")])
+STRIDES: Final = record(
+    "Strides", **dict.fromkeys(["width", "height", "depth", "pitch", "slice"], Field("i8", "uint64_t"))
+)
+"""The bytes of a strided range, from its start. No field is negative."""
 _LARGEST: Final = 1 << 60
 
 

@@ -7,11 +7,10 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.analysis.access.accesses import ACCESS
-from allotrace.analysis.access.copy_ranges import STRIDES
-from allotrace.analysis.model.blocks import BLOCK, HANDOVER, Blocks
-from allotrace.native.bridge import columns_of, return_freed_memory, run_pass, view_of
-from allotrace.trace.events import Events
+from allotrace.analysis.model.blocks import Blocks
+from allotrace.native.bridge import return_freed_memory, run_pass, view_of
+from allotrace.native.layout import BLOCK_ID, INDEX, ROW, record
+from allotrace.trace.events import Events, columns_of
 from allotrace.trace.schema import NONE
 
 
@@ -22,18 +21,17 @@ class Hazard(IntEnum):
     REUSE = 3  # `second` (or, in a pinned pool, the allocation itself) is not ordered after an earlier tenant's `first`
 
 
-PAIR: Final = np.dtype(
-    [
-        ("hazard", "u1"),
-        ("block", "i4"),
-        ("first", "i4"),  # an access, or NONE
-        ("second", "i4"),
-        ("first_row", "i4"),  # where it ran: for captured work, the launch of its graph
-        ("second_row", "i4"),
-        ("order_unknown", "?"),  # a wait that we could not pair may order the two
-        ("exposed", "?"),  # FREE: the block's stream allocated from its pool again while the use was still unordered
-        ("before_allocation", "?"),  # REUSE: the pool did order `first` before the new block's allocation
-    ]
+PAIR: Final = record(
+    "Pair",
+    hazard=Hazard,
+    block=BLOCK_ID,
+    first=INDEX,  # an access, or NONE
+    second=INDEX,
+    first_row=ROW,  # where it ran: for captured work, the launch of its graph
+    second_row=ROW,
+    order_unknown="?",  # a wait that we could not pair may order the two
+    exposed="?",  # FREE: the block's stream allocated from its pool again while the use was still unordered
+    before_allocation="?",  # REUSE: the pool did order `first` before the new block's allocation
 )
 
 
@@ -48,8 +46,7 @@ class Order:
         strides: NDArray[np.void],
         promised_only: bool = False,
     ) -> None:
-        tables = [(blocks.table, BLOCK), (blocks.handovers, HANDOVER), (blocks.target, np.dtype("i4"))]
-        views = [view_of(*table) for table in (*tables, (accesses, ACCESS), (strides, STRIDES))]
+        views = map(view_of, (blocks.table, blocks.handovers, blocks.target, accesses, strides))
         inputs = [columns_of(events), *views, ctypes.c_bool(promised_only)]
         if len(accesses) > 1 << 20:
             return_freed_memory()

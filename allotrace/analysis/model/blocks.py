@@ -6,23 +6,16 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.native.bridge import columns_of, run_pass, view_of
-from allotrace.trace.events import Mask, Rows
-from allotrace.trace.schema import NONE, POINTER, Memory, Op
+from allotrace.native.bridge import run_pass, view_of
+from allotrace.native.layout import BLOCK_ID, ROW, record
+from allotrace.trace.events import Mask, Rows, columns_of
+from allotrace.trace.schema import NONE, Memory, Op
 from allotrace.trace.trace import Trace
 
-BLOCK: Final = np.dtype(
-    [
-        ("alloc", "i4"),
-        ("free", "i4"),
-        ("reclaim", "i4"),
-        ("parent", "i4"),
-        ("depth", "u1"),
-        ("has_children", "?"),
-        ("freed_by_call", "?"),
-    ]
+BLOCK: Final = record(
+    "Block", alloc=ROW, free=ROW, reclaim=ROW, parent=BLOCK_ID, depth="u1", has_children="?", freed_by_call="?"
 )
-HANDOVER: Final = np.dtype([("tenant", "i4"), ("previous", "i4")])
+HANDOVER: Final = record("Handover", tenant=BLOCK_ID, previous=BLOCK_ID)
 
 
 class Blocks:
@@ -33,7 +26,7 @@ class Blocks:
 
     def __init__(self, trace: Trace) -> None:
         events = trace.events
-        inputs = [columns_of(events), view_of(trace.pointers, POINTER)]
+        inputs = [columns_of(events), view_of(trace.pointers)]
         target, source, pointee, table, handovers = run_pass("blocks", inputs, ["i4", "i4", "i4", BLOCK, HANDOVER])
         self.table = table
 

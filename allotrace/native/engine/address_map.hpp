@@ -5,7 +5,7 @@
 #include <map>
 #include <utility>
 
-#include "columns.hpp"
+#include "tables.hpp"
 
 namespace allotrace {
 

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <unordered_map>
 
-#include "columns.hpp"
+#include "tables.hpp"
 
 namespace allotrace {
 
@@ -18,18 +18,21 @@ struct Numbering {
 ALLOTRACE_EXPORT Numbering* allotrace_numbering_new() { return new Numbering; }
 ALLOTRACE_EXPORT void allotrace_numbering_delete(Numbering* numbering) { delete numbering; }
 
-ALLOTRACE_EXPORT void allotrace_numbering_fill(Numbering* numbering, const Columns* columns) {
-  const Columns& e = *columns;
-  for (Row row = 0; row < e.count; ++row) {
-    e.block[row] = kNone;
-    if (e.op[row] == Op::Alloc && e.succeeded(row)) {
-      e.block[row] = numbering->next++;
-      if (e.address[row]) numbering->last[e.pool[row]][e.address[row]] = e.block[row];
-    } else if (e.op[row] == Op::Free || e.op[row] == Op::Reclaim) {
-      const auto& blocks = numbering->last[e.pool[row]];
-      if (auto found = blocks.find(e.address[row]); found != blocks.end()) e.block[row] = found->second;
+ALLOTRACE_EXPORT int allotrace_numbering_fill(Numbering* numbering, const Columns* columns) {
+  const auto work = [&, &e = *columns] {
+    BlockId* const block = const_cast<BlockId*>(e.block);  // the one column that is an output
+    for (Row row = 0; row < e.count; ++row) {
+      block[row] = kNone;
+      if (e.op[row] == Op::Alloc && e.succeeded(row)) {
+        block[row] = numbering->next++;
+        if (e.address[row]) numbering->last[e.pool[row]][e.address[row]] = block[row];
+      } else if (e.op[row] == Op::Free || e.op[row] == Op::Reclaim) {
+        const auto& blocks = numbering->last[e.pool[row]];
+        if (auto found = blocks.find(e.address[row]); found != blocks.end()) block[row] = found->second;
+      }
     }
-  }
+  };
+  return guarded(nullptr, work, columns);
 }
 
 ALLOTRACE_EXPORT int allotrace_demangle(const char* symbol, char* buffer, int size) {

@@ -1,5 +1,5 @@
 // The first pass: every block's life, and the block behind every address.
-#include "blocks.hpp"
+#include "tables.hpp"
 
 #include <algorithm>
 #include <array>
@@ -16,10 +16,10 @@ class BlockPass {
  public:
   explicit BlockPass(const Columns& events) : e_(events) {}
 
-  void run(const View<Pointer>& pointers, Allocate allocate) {
-    BlockId* target = output<BlockId>(allocate, e_.count);
-    BlockId* source = output<BlockId>(allocate, std::count(e_.op, e_.op + e_.count, Op::Copy));
-    BlockId* pointee = output<BlockId>(allocate, pointers.count);
+  void run(const View<Pointer>& pointers, Outputs* outputs) {
+    BlockId* target = output<BlockId>(outputs, e_.count);
+    BlockId* source = output<BlockId>(outputs, std::count(e_.op, e_.op + e_.count, Op::Copy));
+    BlockId* pointee = output<BlockId>(outputs, pointers.count);
     std::fill_n(pointee, pointers.count, kNone);
     blocks_.reserve(std::count(e_.op, e_.op + e_.count, Op::Alloc));
     handovers_.reserve(2 * blocks_.capacity());
@@ -31,8 +31,8 @@ class BlockPass {
         pointee[next] = innermost(pointers[next].address);
       }
     }
-    output(allocate, blocks_);
-    output(allocate, handovers_);
+    output(outputs, blocks_);
+    output(outputs, handovers_);
   }
 
  private:
@@ -198,8 +198,8 @@ class BlockPass {
 
 }  // namespace
 
-ALLOTRACE_EXPORT int allotrace_blocks(const Columns* events, const View<Pointer>* pointers, Allocate allocate) {
-  return guarded([&] { BlockPass(*events).run(*pointers, allocate); });
+ALLOTRACE_EXPORT int allotrace_blocks(const Columns* events, const View<Pointer>* pointers, Outputs* outputs) {
+  return guarded(outputs, [&] { BlockPass(*events).run(*pointers, outputs); }, events, pointers);
 }
 
 }  // namespace allotrace

@@ -12,7 +12,7 @@ constexpr size_t kRecentUses = 8;
 constexpr size_t kMaxSpareLists = 1024;
 
 bool same_bytes(const Access& a, const Access& b) {
-  return a.start == b.start && a.end == b.end && a.reach == b.reach && a.rows == kNone && b.rows == kNone;
+  return a.start == b.start && a.end == b.end && a.reach == b.reach && a.stride == kNone && b.stride == kNone;
 }
 
 template <class Items, class Test>
@@ -23,7 +23,7 @@ void erase_if(Items& items, Test test) {
 }  // namespace
 
 Hazards::Hazards(const Columns& events, const View<Block>& blocks, const View<Handover>& handovers,
-                 const View<Access>& accesses, const View<Rows>& strides, const Timeline& timeline)
+                 const View<Access>& accesses, const View<Strides>& strides, const Timeline& timeline)
     : e_(events),
       blocks_(blocks),
       handovers_(handovers),
@@ -64,11 +64,12 @@ void Hazards::forget(BlockId block) {
 Pair& Hazards::add(Hazard hazard, BlockId block, Use first, int32_t second, Row second_row) {
   for (auto it = unknown_waits_.begin(); it != unknown_waits_.end();) {
     auto& [lane, ticks] = *it;
-    for (; !ticks.empty() && timeline_.is_finished({lane, ticks.front()}); ticks.pop_front()) murky_until_ = second_row;
+    for (; !ticks.empty() && timeline_.is_finished({lane, ticks.front()}); ticks.pop_front())
+      unknown_until_ = second_row;
     it = ticks.empty() ? unknown_waits_.erase(it) : std::next(it);
   }
   const Row first_row = first.tick - 1;
-  const bool order_unknown = !unknown_waits_.empty() || first_row < murky_until_;
+  const bool order_unknown = !unknown_waits_.empty() || first_row < unknown_until_;
   return pairs.emplace_back(Pair{hazard, block, first.access, second, first_row, second_row, order_unknown});
 }
 

@@ -3,16 +3,16 @@
 
 #include <map>
 
-#include "accesses.hpp"
-#include "blocks.hpp"
+#include "overlap.hpp"
 #include "stream_clocks.hpp"
+#include "tables.hpp"
 
 namespace allotrace {
 
 class Hazards {
  public:
   Hazards(const Columns& events, const View<Block>& blocks, const View<Handover>& handovers,
-          const View<Access>& accesses, const View<Rows>& strides, const Timeline& timeline);
+          const View<Access>& accesses, const View<Strides>& strides, const Timeline& timeline);
 
   // `at` is where the block is valid from; `ordered` if CUDA itself makes it no earlier than that.
   void allocate(BlockId block, Row row, const Point& at, bool ordered);
@@ -26,7 +26,7 @@ class Hazards {
 
   // A wait that we cannot pair may order anything that comes before it ends.
   void unknown_wait(Stamp wait) { unknown_waits_[wait.lane].push_back(wait.tick); }
-  void unknown_sync(Row row) { murky_until_ = row; }
+  void unknown_sync(Row row) { unknown_until_ = row; }
 
   std::vector<Pair> pairs;
 
@@ -66,7 +66,7 @@ class Hazards {
   const View<Block>& blocks_;
   const View<Handover>& handovers_;
   const View<Access>& accesses_;
-  const View<Rows>& strides_;
+  const View<Strides>& strides_;
   const Timeline& timeline_;
 
   std::vector<int32_t> slots_;  // for each block, its place in `states_`, or 0
@@ -79,7 +79,7 @@ class Hazards {
   // By pool and stream: the Free pairs since that stream last allocated from it.
   std::map<std::pair<int16_t, int32_t>, std::vector<std::pair<size_t, Stamp>>> unexposed_;
   std::map<LaneId, std::deque<Tick>> unknown_waits_;
-  Row murky_until_ = kNone;
+  Row unknown_until_ = kNone;
 };
 
 }  // namespace allotrace

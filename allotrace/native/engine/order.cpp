@@ -12,7 +12,7 @@ struct Inputs {
   const View<Handover>& handovers;
   const View<BlockId>& target;
   const View<Access>& accesses;
-  const View<Rows>& strides;
+  const View<Strides>& strides;
   bool promised_only;  // leave out the waits that CUDA makes in practice and does not promise
 };
 
@@ -346,24 +346,25 @@ class OrderPass {
 
 ALLOTRACE_EXPORT int allotrace_order(const Columns* events, const View<Block>* blocks, const View<Handover>* handovers,
                                      const View<BlockId>* target, const View<Access>* accesses,
-                                     const View<Rows>* strides, const bool* promised_only, Allocate allocate) {
-  return guarded([&] {
-    Row* done = output<Row>(allocate, events->count);
+                                     const View<Strides>* strides, bool promised_only, Outputs* outputs) {
+  const auto work = [&] {
+    Row* done = output<Row>(outputs, events->count);
     // Most traces have no graph, and then no memory is spent on saying so.
     bool has_graphs = false;
     for (Row row = 0; row < events->count; ++row) {
       has_graphs |=
           (events->graph[row] != kNone) | (events->op[row] >= Op::CaptureBegin && events->op[row] <= Op::GraphLaunch);
     }
-    CaptureId* capture = output<CaptureId>(allocate, has_graphs ? events->count : 0);
+    CaptureId* capture = output<CaptureId>(outputs, has_graphs ? events->count : 0);
     std::fill_n(done, events->count, kNone);
     std::fill_n(capture, has_graphs ? events->count : 0, kNone);
-    const Inputs inputs{*events, *blocks, *handovers, *target, *accesses, *strides, *promised_only};
+    const Inputs inputs{*events, *blocks, *handovers, *target, *accesses, *strides, promised_only};
     OrderPass pass(inputs, done, capture);
     pass.run();
-    output(allocate, pass.pairs());
-    *output<int64_t>(allocate, 1) = pass.weak_waits;
-  });
+    output(outputs, pass.pairs());
+    *output<int64_t>(outputs, 1) = pass.weak_waits;
+  };
+  return guarded(outputs, work, events, blocks, handovers, target, accesses, strides);
 }
 
 }  // namespace allotrace

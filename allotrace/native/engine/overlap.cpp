@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "accesses.hpp"
+#include "overlap.hpp"
 
 namespace allotrace {
 namespace {
@@ -10,7 +10,7 @@ constexpr uint64_t kMaxSteps = 1 << 16;
 
 bool is_range(Reach reach) { return reach == Reach::Range || reach == Reach::WholeRange; }
 
-bool plane_meets(uint64_t base, const Rows& rows, uint64_t start, uint64_t end) {
+bool plane_meets(uint64_t base, const Strides& rows, uint64_t start, uint64_t end) {
   if (end <= base) return false;
   // The first row that ends after `start`.
   const uint64_t row = start < base + rows.width ? 0
@@ -19,10 +19,10 @@ bool plane_meets(uint64_t base, const Rows& rows, uint64_t start, uint64_t end) 
   return row < rows.height && base + row * rows.pitch < end;
 }
 
-bool meets(const Access& access, const View<Rows>& strides, uint64_t start, uint64_t end) {
+bool meets(const Access& access, const View<Strides>& strides, uint64_t start, uint64_t end) {
   if (access.end <= start || end <= access.start) return false;
-  if (access.rows == kNone) return true;
-  const Rows& rows = strides[access.rows];
+  if (access.stride == kNone) return true;
+  const Strides& rows = strides[access.stride];
   const uint64_t first = rows.slice && start > access.start ? (start - access.start) / rows.slice : 0;
   for (uint64_t z = first; z < std::min(rows.depth, first + kMaxSteps) && access.start + z * rows.slice < end; ++z) {
     if (plane_meets(access.start + z * rows.slice, rows, start, end)) return true;
@@ -30,11 +30,11 @@ bool meets(const Access& access, const View<Rows>& strides, uint64_t start, uint
   return false;
 }
 
-bool ranges_meet(const Access& a, const Access& b, const View<Rows>& strides) {
-  if (b.rows == kNone) return meets(a, strides, b.start, b.end);
-  if (a.rows == kNone) return meets(b, strides, a.start, a.end);
+bool ranges_meet(const Access& a, const Access& b, const View<Strides>& strides) {
+  if (b.stride == kNone) return meets(a, strides, b.start, b.end);
+  if (a.stride == kNone) return meets(b, strides, a.start, a.end);
   if (a.end <= b.start || b.end <= a.start) return false;
-  const Rows& rows = strides[b.rows];
+  const Strides& rows = strides[b.stride];
   for (uint64_t step = 0; rows.height && step < kMaxSteps && step / rows.height < rows.depth; ++step) {
     const uint64_t start = b.start + step / rows.height * rows.slice + step % rows.height * rows.pitch;
     if (meets(a, strides, start, start + rows.width)) return true;
@@ -49,7 +49,7 @@ bool pointers_meet(const Access& a, const Access& b) {
 
 }  // namespace
 
-bool overlap(const Access& a, const Access& b, const View<Rows>& strides) {
+bool overlap(const Access& a, const Access& b, const View<Strides>& strides) {
   if (a.reach == Reach::Unknown || b.reach == Reach::Unknown) return false;
   if (!is_range(a.reach)) return is_range(b.reach) ? overlap(b, a, strides) : pointers_meet(a, b);
   // A kernel that is given a block's start may work anywhere in it.

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <memory>
 
-#include "columns.hpp"
+#include "tables.hpp"
 
 namespace allotrace {
 

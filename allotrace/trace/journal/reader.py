@@ -95,8 +95,8 @@ def read_header(path: Path) -> Meta:
         with path.open("rb") as file:
             header, notes = _header(path, first := file.read(CHUNK_BYTES)), defaultdict[int, bytes](bytes)
             if header["cap"]:
-                first = first[: int(header["kept"]) * SLOT_BYTES]
-                first += os.pread(file.fileno(), CHUNK_BYTES, int(header["first_chunk"]) * CHUNK_BYTES)
+                first = first[: int(header["cut"]["kept"]) * SLOT_BYTES]
+                first += os.pread(file.fileno(), CHUNK_BYTES, int(header["cut"]["chunk"]) * CHUNK_BYTES)
         Piece(first).gather_texts(defaultdict(bytes), notes)
         return replace(_meta(notes), complete=bool(header["sealed"]))
     except (OSError, ValueError, TraceError):
@@ -132,10 +132,10 @@ class Journal:
         if header["cap"]:
             pause_size_cap(self._file)
             header = _header(self.path, os.pread(self._file, SLOT_BYTES, 0))
-            self._start = int(header["first_chunk"]) * CHUNK_BYTES
+            self._start = int(header["cut"]["chunk"]) * CHUNK_BYTES
         self._length = os.fstat(self._file).st_size
         if header["cap"]:
-            self._read_kept(int(header["kept"]) * SLOT_BYTES)
+            self._read_kept(int(header["cut"]["kept"]) * SLOT_BYTES)
         return header
 
     def _read_kept(self, length: int) -> None:
@@ -223,7 +223,9 @@ class Journal:
             events.time = np.maximum.accumulate(np.maximum(events.time, now))
             now = int(events.time[-1])
             records, rows = piece.attached(SlotType.SHAPE)
-            trace = replace(self.head, events=events, pointers=pointers, shapes=_table(SHAPE, moved[rows], records))
+            trace = replace(
+                self.head, events=events, pointers=pointers, shapes=_table(SHAPE, moved[rows], records["shape"])
+            )
             try:
                 _check(trace)
             except ValueError as error:

@@ -1,9 +1,17 @@
-"""The journal's records, as native/recorder/journal/records.hpp lays them out."""
+"""The journal's records. Each takes one slot, so that NumPy can read a journal as a table.
 
+A reader passes over the slots whose type it does not know, so the journal grows by new types, with no new version.
+"""
+
+import json
 from enum import IntEnum
 from typing import Any, Final
 
 import numpy as np
+
+from allotrace.native.layout import INDEX, Field, record
+from allotrace.trace.events import FIELDS
+from allotrace.trace.schema import PENDING, SHAPE_FIELDS, Memory
 
 SLOT_BYTES: Final = 96
 JOURNAL_VERSION: Final = 1
@@ -13,6 +21,8 @@ CHUNK_SLOTS: Final = 8192
 
 
 class SlotType(IntEnum):
+    """A slot's type is written last, so a killed writer leaves EMPTY slots and never half a record."""
+
     EMPTY = 0
     HEADER = 1
     EVENT = 2
@@ -23,51 +33,63 @@ class SlotType(IntEnum):
     NOISY_SLOT = 7
 
 
-def _slot(**members: Any) -> np.dtype[np.void]:
-    struct = np.dtype([("type", "u1"), *members.items()], align=True)
+def _slot(kind: SlotType, **members: Any) -> np.dtype[np.void]:
+    name = kind.name.title().replace("_", "") + "Slot"
+    return record(name, aligned=True, type=Field("u1", default=kind, enum=SlotType), **members)
+
+
+def _whole_slot(struct: np.dtype[np.void]) -> np.dtype[np.void]:
     assert struct.fields is not None
     formats, offsets = zip(*(field[:2] for field in struct.fields.values()), strict=True)
     return np.dtype({"names": list(struct.fields), "formats": formats, "offsets": offsets, "itemsize": SLOT_BYTES})
 
 
-WORD: Final = np.dtype(
-    [
-        ("address", "u8"),
-        *dict.fromkeys(["offset", "parameter", "parameter_size"], "u2").items(),
-        ("memory", "u1"),
-        ("flags", "u1"),
-    ],
-    align=True,
-)
+def _columns(*names: str) -> dict[str, Field]:
+    return {name: FIELDS[name] for name in names}
 
-LAYOUTS: Final = {
+
+CUT: Final = record("Cut", aligned=True, kept="u4", chunk="u4")
+"""Under a size cap, the slots from `kept` up to the start of `chunk` are not to be read. Both change in one store."""
+
+WORD: Final = record(
+    "PointerWord",
+    aligned=True,
+    address="u8",
+    offset="u2",
+    parameter="u2",
+    parameter_size="u2",
+    memory=Memory,
+    flags="u1",
+)
+GEOMETRY: Final = record("Shape", aligned=True, **SHAPE_FIELDS)
+
+STRUCTS: Final = {
     SlotType.HEADER: _slot(
-        magic="S11",
-        version="u4",
-        started="i8",
-        sealed="i4",
-        error="i4",
-        lost="i8",
-        cap="i8",
-        kept="u4",
-        first_chunk="u4",
-        before_cut="i8",
+        SlotType.HEADER,
+        magic=Field("u1", "char", json.dumps(MAGIC[1:].decode()), count=11),
+        version=Field("u4", default=JOURNAL_VERSION),
+        started="i8",  # ns since the Unix epoch
+        sealed="i4",  # the recording was stopped in good order
+        error="i4",  # the errno that cut it short
+        lost="i8",  # events that came after that
+        cap="i8",  # in bytes. The rest is used only under a cap
+        cut=Field(CUT, "alignas(8) Cut"),
+        before_cut="i8",  # how many events there were, the kept ones included
     ),
     SlotType.EVENT: _slot(
-        **dict.fromkeys(["op", "memory", "source_memory"], "u1"),
-        **dict.fromkeys(["device", "result"], "i2"),
-        **dict.fromkeys(["time", "duration"], "i8"),
-        **dict.fromkeys(["name", "label", "thread", "stream", "cuda_event", "graph", "stack", "origin"], "i4"),
-        flags="u4",
-        **dict.fromkeys(["pool", "within"], "i2"),
-        **dict.fromkeys(["address", "size", "source"], "u8"),
-        value="i8",
+        SlotType.EVENT,
+        **_columns("op", "memory", "source_memory", "device"),
+        result=Field("i2", default=PENDING),
+        **_columns("time", "duration", "name", "label", "thread", "stream", "cuda_event", "graph", "stack", "origin"),
+        **_columns("flags", "pool", "within", "address", "size", "source", "value"),
     ),
-    SlotType.POINTERS: _slot(count="u1", back="u4", words=(WORD, 5)),
-    SlotType.SHAPE: _slot(
-        back="u4", **dict.fromkeys(["width", "height", "depth", "pitch", "slice", "source_pitch", "source_slice"], "i8")
-    ),
-    SlotType.TEXT: _slot(length="u1", is_note="u1", id="i4", text=("u1", SLOT_BYTES - 8)),
-    SlotType.FRAME: _slot(is_native="u1", id="i4", parent="i4", file="i4", function="i4", line="i8"),
-    SlotType.NOISY_SLOT: _slot(label="i4", parameter="i4", offset="i4"),
+    # `back` is how many slots before this one its event lies.
+    SlotType.POINTERS: _slot(SlotType.POINTERS, count="u1", back="u4", words=Field(WORD, count=5)),
+    SlotType.SHAPE: _slot(SlotType.SHAPE, back="u4", shape=GEOMETRY),
+    # A piece of a text; pieces with the same id follow each other. A note is a text of the form "key\0value".
+    SlotType.TEXT: _slot(SlotType.TEXT, length="u1", is_note="?", id="i4", text=Field("u1", "char", count=88)),
+    # A stack is its innermost frame, and `parent` leads outwards. A native frame has an offset for a line.
+    SlotType.FRAME: _slot(SlotType.FRAME, is_native="?", id="i4", parent=INDEX, file="i4", function="i4", line="i8"),
+    SlotType.NOISY_SLOT: _slot(SlotType.NOISY_SLOT, label="i4", parameter="i4", offset="i4"),
 }
+LAYOUTS: Final = {kind: _whole_slot(struct) for kind, struct in STRUCTS.items()}

@@ -18,7 +18,7 @@ namespace allotrace {
 // One mapped stretch of the file. It is unmapped once it is full and no open call still has a slot in it.
 class Chunk {
  public:
-  static constexpr size_t kSlots = 8192;
+  static constexpr size_t kSlots = kChunkSlots;
   static constexpr size_t kBytes = kSlots * kSlotBytes;
 
   explicit Chunk(Slot* slots);

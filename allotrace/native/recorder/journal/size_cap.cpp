@@ -70,7 +70,7 @@ int SizeCap::make_room(int file, const std::shared_ptr<Chunk>& newest) {
 int SizeCap::drop_oldest(int file) {
   if (const auto in_use = chunks_.front().lock()) in_use->detach();
   chunks_.pop_front();
-  Cut cut = header_.cut;
+  alignas(8) Cut cut = header_.cut;
   const ssize_t length = pread(file, oldest_.data(), Chunk::kBytes, off_t{cut.chunk} * Chunk::kBytes);
   if (length != Chunk::kBytes) return length < 0 ? errno : EIO;
 

@@ -1,0 +1,218 @@
+// Written by tools/generate_native.py. The Python declarations explain each name.
+#pragma once
+
+#include "generated/schema.hpp"
+
+namespace allotrace {
+
+constexpr size_t kSlotBytes = 96;
+
+constexpr size_t kChunkSlots = 8192;
+
+enum class SlotType : uint8_t {
+  Empty = 0,
+  Header = 1,
+  Event = 2,
+  Pointers = 3,
+  Shape = 4,
+  Text = 5,
+  Frame = 6,
+  NoisySlot = 7,
+};
+
+struct Cut {
+  static constexpr uint64_t kLayout = 2599215130;
+  uint32_t kept = {};
+  uint32_t chunk = {};
+};
+static_assert(sizeof(Cut) == 8);
+static_assert(offsetof(Cut, kept) == 0);
+static_assert(offsetof(Cut, chunk) == 4);
+
+struct PointerWord {
+  static constexpr uint64_t kLayout = 4246428236;
+  uint64_t address = {};
+  uint16_t offset = {};
+  uint16_t parameter = {};
+  uint16_t parameter_size = {};
+  Memory memory = Memory::Unknown;
+  uint8_t flags = {};
+};
+static_assert(sizeof(PointerWord) == 16);
+static_assert(offsetof(PointerWord, address) == 0);
+static_assert(offsetof(PointerWord, offset) == 8);
+static_assert(offsetof(PointerWord, parameter) == 10);
+static_assert(offsetof(PointerWord, parameter_size) == 12);
+static_assert(offsetof(PointerWord, memory) == 14);
+static_assert(offsetof(PointerWord, flags) == 15);
+
+struct Shape {
+  static constexpr uint64_t kLayout = 432592859;
+  int64_t width = {};
+  int64_t height = {};
+  int64_t depth = {};
+  int64_t pitch = {};
+  int64_t slice = {};
+  int64_t source_pitch = {};
+  int64_t source_slice = {};
+};
+static_assert(sizeof(Shape) == 56);
+static_assert(offsetof(Shape, width) == 0);
+static_assert(offsetof(Shape, height) == 8);
+static_assert(offsetof(Shape, depth) == 16);
+static_assert(offsetof(Shape, pitch) == 24);
+static_assert(offsetof(Shape, slice) == 32);
+static_assert(offsetof(Shape, source_pitch) == 40);
+static_assert(offsetof(Shape, source_slice) == 48);
+
+struct HeaderSlot {
+  static constexpr uint64_t kLayout = 2518508435;
+  static constexpr size_t kCapacity = 11;
+  SlotType type = SlotType::Header;
+  char magic[11] = "allotrace\n";
+  uint32_t version = 1;
+  int64_t started = {};
+  int32_t sealed = {};
+  int32_t error = {};
+  int64_t lost = {};
+  int64_t cap = {};
+  alignas(8) Cut cut = {};
+  int64_t before_cut = {};
+};
+static_assert(sizeof(HeaderSlot) == 64);
+static_assert(offsetof(HeaderSlot, type) == 0);
+static_assert(offsetof(HeaderSlot, magic) == 1);
+static_assert(offsetof(HeaderSlot, version) == 12);
+static_assert(offsetof(HeaderSlot, started) == 16);
+static_assert(offsetof(HeaderSlot, sealed) == 24);
+static_assert(offsetof(HeaderSlot, error) == 28);
+static_assert(offsetof(HeaderSlot, lost) == 32);
+static_assert(offsetof(HeaderSlot, cap) == 40);
+static_assert(offsetof(HeaderSlot, cut) == 48);
+static_assert(offsetof(HeaderSlot, before_cut) == 56);
+
+struct EventSlot {
+  static constexpr uint64_t kLayout = 1091463700;
+  SlotType type = SlotType::Event;
+  Op op = Op::Call;
+  Memory memory = Memory::Unknown;
+  Memory source_memory = Memory::Unknown;
+  int16_t device = {};
+  int16_t result = -1;
+  int64_t time = {};
+  int64_t duration = {};
+  int32_t name = {};
+  int32_t label = {};
+  int32_t thread = {};
+  int32_t stream = -1;
+  int32_t cuda_event = -1;
+  int32_t graph = -1;
+  int32_t stack = -1;
+  int32_t origin = -1;
+  uint32_t flags = {};
+  int16_t pool = {};
+  int16_t within = {};
+  uint64_t address = {};
+  uint64_t size = {};
+  uint64_t source = {};
+  int64_t value = {};
+};
+static_assert(sizeof(EventSlot) == 96);
+static_assert(offsetof(EventSlot, type) == 0);
+static_assert(offsetof(EventSlot, op) == 1);
+static_assert(offsetof(EventSlot, memory) == 2);
+static_assert(offsetof(EventSlot, source_memory) == 3);
+static_assert(offsetof(EventSlot, device) == 4);
+static_assert(offsetof(EventSlot, result) == 6);
+static_assert(offsetof(EventSlot, time) == 8);
+static_assert(offsetof(EventSlot, duration) == 16);
+static_assert(offsetof(EventSlot, name) == 24);
+static_assert(offsetof(EventSlot, label) == 28);
+static_assert(offsetof(EventSlot, thread) == 32);
+static_assert(offsetof(EventSlot, stream) == 36);
+static_assert(offsetof(EventSlot, cuda_event) == 40);
+static_assert(offsetof(EventSlot, graph) == 44);
+static_assert(offsetof(EventSlot, stack) == 48);
+static_assert(offsetof(EventSlot, origin) == 52);
+static_assert(offsetof(EventSlot, flags) == 56);
+static_assert(offsetof(EventSlot, pool) == 60);
+static_assert(offsetof(EventSlot, within) == 62);
+static_assert(offsetof(EventSlot, address) == 64);
+static_assert(offsetof(EventSlot, size) == 72);
+static_assert(offsetof(EventSlot, source) == 80);
+static_assert(offsetof(EventSlot, value) == 88);
+
+struct PointersSlot {
+  static constexpr uint64_t kLayout = 192432068;
+  static constexpr size_t kCapacity = 5;
+  SlotType type = SlotType::Pointers;
+  uint8_t count = {};
+  uint32_t back = {};
+  PointerWord words[5] = {};
+};
+static_assert(sizeof(PointersSlot) == 88);
+static_assert(offsetof(PointersSlot, type) == 0);
+static_assert(offsetof(PointersSlot, count) == 1);
+static_assert(offsetof(PointersSlot, back) == 4);
+static_assert(offsetof(PointersSlot, words) == 8);
+
+struct ShapeSlot {
+  static constexpr uint64_t kLayout = 1557345896;
+  SlotType type = SlotType::Shape;
+  uint32_t back = {};
+  Shape shape = {};
+};
+static_assert(sizeof(ShapeSlot) == 64);
+static_assert(offsetof(ShapeSlot, type) == 0);
+static_assert(offsetof(ShapeSlot, back) == 4);
+static_assert(offsetof(ShapeSlot, shape) == 8);
+
+struct TextSlot {
+  static constexpr uint64_t kLayout = 4190446882;
+  static constexpr size_t kCapacity = 88;
+  SlotType type = SlotType::Text;
+  uint8_t length = {};
+  bool is_note = {};
+  int32_t id = {};
+  char text[88] = {};
+};
+static_assert(sizeof(TextSlot) == 96);
+static_assert(offsetof(TextSlot, type) == 0);
+static_assert(offsetof(TextSlot, length) == 1);
+static_assert(offsetof(TextSlot, is_note) == 2);
+static_assert(offsetof(TextSlot, id) == 4);
+static_assert(offsetof(TextSlot, text) == 8);
+
+struct FrameSlot {
+  static constexpr uint64_t kLayout = 3525251093;
+  SlotType type = SlotType::Frame;
+  bool is_native = {};
+  int32_t id = {};
+  int32_t parent = -1;
+  int32_t file = {};
+  int32_t function = {};
+  int64_t line = {};
+};
+static_assert(sizeof(FrameSlot) == 32);
+static_assert(offsetof(FrameSlot, type) == 0);
+static_assert(offsetof(FrameSlot, is_native) == 1);
+static_assert(offsetof(FrameSlot, id) == 4);
+static_assert(offsetof(FrameSlot, parent) == 8);
+static_assert(offsetof(FrameSlot, file) == 12);
+static_assert(offsetof(FrameSlot, function) == 16);
+static_assert(offsetof(FrameSlot, line) == 24);
+
+struct NoisySlotSlot {
+  static constexpr uint64_t kLayout = 1847268694;
+  SlotType type = SlotType::NoisySlot;
+  int32_t label = {};
+  int32_t parameter = {};
+  int32_t offset = {};
+};
+static_assert(sizeof(NoisySlotSlot) == 16);
+static_assert(offsetof(NoisySlotSlot, type) == 0);
+static_assert(offsetof(NoisySlotSlot, label) == 4);
+static_assert(offsetof(NoisySlotSlot, parameter) == 8);
+static_assert(offsetof(NoisySlotSlot, offset) == 12);
+
+}  // namespace allotrace

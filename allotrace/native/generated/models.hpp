@@ -1,0 +1,111 @@
+// Written by tools/generate_native.py. The Python declarations explain each name.
+#pragma once
+
+#include "generated/schema.hpp"
+
+namespace allotrace::models {
+
+constexpr uint64_t kUnset = 18446744073709551615u;
+
+enum class Kind : uint8_t {
+  Allocate = 0,
+  Release = 1,
+  Trim = 2,
+  Hold = 3,
+  Drop = 4,
+};
+
+enum class Reason : uint8_t {
+  Unknown = 0,
+  CardFull = 1,
+  PoolLimit = 2,
+  TooLarge = 3,
+  ArenaFull = 4,
+};
+
+struct __attribute__((packed)) Request {
+  static constexpr uint64_t kLayout = 1240580022;
+  Row row = -1;
+  Kind kind = Kind::Allocate;
+  bool may_fail = {};
+  StreamId stream = -1;
+  StreamId handle = -1;
+  int32_t partner = -1;
+  uint64_t size = {};
+};
+static_assert(sizeof(Request) == 26);
+static_assert(offsetof(Request, row) == 0);
+static_assert(offsetof(Request, kind) == 4);
+static_assert(offsetof(Request, may_fail) == 5);
+static_assert(offsetof(Request, stream) == 6);
+static_assert(offsetof(Request, handle) == 10);
+static_assert(offsetof(Request, partner) == 14);
+static_assert(offsetof(Request, size) == 18);
+
+struct __attribute__((packed)) Call {
+  static constexpr uint64_t kLayout = 2571499368;
+  int32_t request = -1;
+  Op op = Op::Call;
+  StreamId stream = -1;
+  int32_t cuda_event = -1;
+  uint64_t address = {};
+  uint64_t size = {};
+  Memory memory = Memory::Unknown;
+  uint32_t flags = {};
+  int16_t result = {};
+  int64_t value = {};
+};
+static_assert(sizeof(Call) == 44);
+static_assert(offsetof(Call, request) == 0);
+static_assert(offsetof(Call, op) == 4);
+static_assert(offsetof(Call, stream) == 5);
+static_assert(offsetof(Call, cuda_event) == 9);
+static_assert(offsetof(Call, address) == 13);
+static_assert(offsetof(Call, size) == 21);
+static_assert(offsetof(Call, memory) == 29);
+static_assert(offsetof(Call, flags) == 30);
+static_assert(offsetof(Call, result) == 34);
+static_assert(offsetof(Call, value) == 36);
+
+struct __attribute__((packed)) Failure {
+  static constexpr uint64_t kLayout = 508210037;
+  int32_t request = -1;
+  Reason reason = Reason::Unknown;
+  int64_t free_bytes = {};
+};
+static_assert(sizeof(Failure) == 13);
+static_assert(offsetof(Failure, request) == 0);
+static_assert(offsetof(Failure, reason) == 4);
+static_assert(offsetof(Failure, free_bytes) == 5);
+
+struct Level {
+  static constexpr uint64_t kLayout = 2629863772;
+  static constexpr size_t kCapacity = 6;
+  char name[16] = {};
+  uint64_t options[6] = {};
+};
+static_assert(sizeof(Level) == 64);
+static_assert(offsetof(Level, name) == 0);
+static_assert(offsetof(Level, options) == 16);
+
+struct Setting {
+  static constexpr uint64_t kLayout = 3236057520;
+  uint64_t capacity = {};
+  StreamId default_stream = -1;
+  bool logs = {};
+};
+static_assert(sizeof(Setting) == 16);
+static_assert(offsetof(Setting, capacity) == 0);
+static_assert(offsetof(Setting, default_stream) == 8);
+static_assert(offsetof(Setting, logs) == 12);
+
+struct Totals {
+  static constexpr uint64_t kLayout = 3853298102;
+  uint64_t peak_reserved = {};
+  uint64_t peak_card = {};
+};
+static_assert(sizeof(Totals) == 16);
+static_assert(offsetof(Totals, peak_reserved) == 0);
+static_assert(offsetof(Totals, peak_card) == 8);
+
+}  // namespace allotrace::models
