@@ -51,6 +51,7 @@ class Meta:
     versions: dict[str, str] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)  # allocator and rank settings
     is_cut: bool = False  # a size cap dropped the oldest events, and kept the state that they left
+    is_altered: bool = False  # another program removed events, columns or metadata, so no finding can be trusted
 
     def device(self, index: int) -> Device:
         """The device with that index; one with default attributes if the trace does not describe it."""
