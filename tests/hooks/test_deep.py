@@ -14,8 +14,11 @@ PINNED = """
     memory = mmap.mmap(-1, 1 << 16)
     pinned = cu.malloc(1 << 16, "cuMemHostAlloc", at=ctypes.addressof(ctypes.c_char.from_buffer(memory)))
     device, s = cu.malloc(1 << 16), cu.stream()
-    cu.call("cuMemsetD8Async", device, 0, 1 << 16, s)
+    cu.call("cuMemsetD8Async", device, 0, 1 << 16, s); cu.stall(s)
 """
+UPLOAD = 'cu.call("cuMemcpyHtoDAsync_v2", device, pinned, 1 << 16, s)'
+DOWNLOAD = 'cu.call("cuMemcpyDtoHAsync_v2", pinned, device, 1 << 16, s)'
+SYSTEM_CALLS = 'open("file", "wb", 0).write(memory), open("file", "rb", 0).readinto(memory)'
 
 
 def run(program, source):
@@ -38,7 +41,7 @@ def test_fresh_pinned_memory_holds_poison(program):
         ('"cuMemcpyHtoDAsync_v2", device, pinned', "memory[5000] = 7", "write"),
         ('"cuMemcpyHtoDAsync_v2", device, pinned', "memory[5000]", None),
         ('"cuMemcpyDtoHAsync_v2", pinned, device', "memory[5000]", "read"),
-        ('"cuMemcpyDtoHAsync_v2", pinned, device', "cu.call('cuStreamSynchronize', s); memory[5000]", None),
+        ('"cuMemcpyDtoHAsync_v2", pinned, device', "cu.finish(s); memory[5000]", None),
     ],
 )
 def test_the_host_s_access_is_caught_on_its_line_and_goes_through(program, copy, access, role):
@@ -53,17 +56,70 @@ def test_system_calls_work_beside_a_copy_and_after_it(program):
         zeros = open("/dev/zero", "rb", buffering=0)
         cu.call("cuMemcpyHtoDAsync_v2", device, pinned, 10_000, s)
         assert zeros.readinto(memoryview(memory)[10_000:]) == (1 << 16) - 10_000
-        cu.call("cuStreamSynchronize", s)
+        cu.finish(s), cu.call("cuStreamSynchronize", s)
         assert zeros.readinto(memory) == 1 << 16
     """
     done, findings = run(program, source)
     assert (done.returncode, findings) == (0, [])
 
 
+@pytest.mark.parametrize("copy", [UPLOAD, DOWNLOAD], ids=["upload", "download"])
+def test_a_buffer_is_the_programs_again_however_it_learns_that_the_copy_ended(program, copy):
+    """More rounds than there are gates, so each must come back. The last access shows that guarding still works."""
+    source = f"""
+        signal_host = cu.Kernel("signal", 8)
+        for turn in range(300):
+            {copy}, signal_host(s, 0)
+            thread = threading.Thread(target=cu.finish, args=[s])
+            thread.start(), thread.join()
+            assert ({SYSTEM_CALLS}) == (1 << 16, 1 << 16)
+            memory[0] = 1
+            cu.stall(s)
+        {copy}
+        memory[0] = 2
+    """
+    done, findings = run(program, source)
+    assert done.returncode == 0, done.stderr
+    assert [(finding.count, lines(finding.ops[0])) for finding in findings] == [(1, [17])]
+
+
+def test_a_copy_that_ends_at_once_stays_guarded_for_a_while(program):
+    source = f"""
+        import time
+        cu.finish(s)
+        began = time.monotonic()
+        {DOWNLOAD}
+        time.sleep(0.005)
+        memory[0]
+        print(time.monotonic() - began)
+    """
+    done, findings = run(program, source)
+    if float(done.stdout) >= 0.05:
+        pytest.skip("this machine was too busy to reach the access within the hold")
+    assert [finding.kind for finding in findings] == ["data-race"]
+
+
+def test_a_device_fault_lifts_the_guards(program):
+    done, _ = run(program, f"{DOWNLOAD}\ncu.call('cuStreamSynchronize', s, result=700)\n{SYSTEM_CALLS}")
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_forked_child_has_no_guards_and_leaves_its_parents(program):
+    source = f"""
+        {UPLOAD}
+        if not os.fork():
+            {SYSTEM_CALLS}
+            sys.exit(5)
+        memory[0] = os.wait()[1] >> 8
+        print(memory[0])
+    """
+    done, findings = run(program, source)
+    assert (done.stdout, [finding.kind for finding in findings]) == ("5\n", ["data-race"])
+
+
 def test_an_unrelated_sync_leaves_an_unfinished_copy_guarded(program):
     source = """
         cu.call("cuMemcpyHtoDAsync_v2", device, pinned, 1 << 16, s)
-        cu.library().fake_set_query_result(600)
         cu.call("cuStreamSynchronize", cu.stream())
         memory[0] = 1
     """
@@ -73,10 +129,9 @@ def test_an_unrelated_sync_leaves_an_unfinished_copy_guarded(program):
 @pytest.mark.parametrize("before", ["", "import faulthandler; faulthandler.enable()"])
 @pytest.mark.parametrize("after", ["", "import faulthandler; faulthandler.enable()"])
 def test_the_program_s_own_crash_stays_a_crash(program, before, after):
-    upload = 'cu.call("cuMemcpyHtoDAsync_v2", device, pinned, 1 << 16, s)'
     done, _ = run(
         program,
-        f"{before}\n{upload}\n{after}\n{upload}\nmemory[0] = 1\nprint('alive', flush=True)\nctypes.string_at(8)",
+        f"{before}\n{UPLOAD}\n{after}\n{UPLOAD}\nmemory[0] = 1\nprint('alive', flush=True)\nctypes.string_at(8)",
     )
     assert (done.returncode, done.stdout) == (-signal.SIGSEGV, "alive\n")
     assert ("Fatal Python error" in done.stderr) == bool(before or after)

@@ -93,6 +93,16 @@ def stream(flags=1, handle=None):
     return create("cuStreamCreate", handle or next(_handles), flags)
 
 
+def stall(stream):
+    """Work that is queued on the stream from now on does not run until `finish`."""
+    library().fake_stall(ctypes.c_void_p(stream))
+
+
+def finish(stream):
+    """Waits for the stream with no CUDA call, as a host does that polls a flag which the stream's last kernel sets."""
+    library().fake_finish(ctypes.c_void_p(stream))
+
+
 def event(handle=None):
     return create("cuEventCreate", handle or next(_handles), 0)
 

@@ -6,8 +6,12 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <functional>
 #include <map>
+#include <mutex>
 #include <string>
+#include <thread>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -21,8 +25,17 @@ struct Kernel {
 std::map<std::pair<int, uint32_t>, std::string> names;
 std::atomic<bool> enabled[8][2048];
 std::atomic<CUpti_CallbackFunc> subscriber;
-std::atomic<int> query_result{CUDA_SUCCESS};
 thread_local int device;
+
+// A stream's writes happen at once unless it is stalled. Its waits are put off until `fake_finish`.
+struct Stream {
+  bool is_stalled = false;
+  std::vector<std::function<void()>> queue;
+};
+std::map<CUstream, Stream> streams;
+std::mutex streams_mutex;
+
+std::atomic<uint32_t>& word_at(CUdeviceptr address) { return *reinterpret_cast<std::atomic<uint32_t>*>(address); }
 
 CUcontext context() { return reinterpret_cast<CUcontext>(0x1000 + device); }
 
@@ -101,13 +114,12 @@ CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t* offset, s
 }
 
 // Enough for a deep recording to set itself up. No kernel runs, so it learns nothing of device memory.
-void fake_set_query_result(int result) { query_result = result; }
-CUresult cuEventQuery(CUevent) { return CUresult(query_result.load()); }
+CUresult cuEventQuery(CUevent) { return CUDA_SUCCESS; }
 CUresult cuCtxGetId(CUcontext, unsigned long long* id) { return *id = device, CUDA_SUCCESS; }
 CUresult cuModuleLoadData(CUmodule*, const void*) { return CUDA_SUCCESS; }
 CUresult cuModuleGetFunction(CUfunction*, CUmodule, const char*) { return CUDA_SUCCESS; }
 CUresult cuMemHostRegister(void*, size_t, unsigned) { return CUDA_SUCCESS; }
-CUresult cuMemHostGetDevicePointer(CUdeviceptr* mapped, void*, unsigned) { return *mapped = 1 << 20, CUDA_SUCCESS; }
+CUresult cuMemHostGetDevicePointer(CUdeviceptr* to, void* at, unsigned) { return *to = CUdeviceptr(at), CUDA_SUCCESS; }
 CUresult cuMemAlloc(CUdeviceptr* memory, size_t) { return *memory = 1 << 20, CUDA_SUCCESS; }
 CUresult cuMemsetD32Async(CUdeviceptr, unsigned, size_t, CUstream) { return CUDA_SUCCESS; }
 CUresult cuStreamCreate(CUstream*, unsigned) { return CUDA_SUCCESS; }
@@ -121,6 +133,34 @@ CUresult cuEventCreate(CUevent* event, unsigned) {
 
 CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
   return *status = CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
+}
+
+void fake_stall(CUstream stream) {
+  const std::lock_guard lock(streams_mutex);
+  streams[stream].is_stalled = true;
+}
+
+// Returns when the device would have run all of the stream's work. The recorder is told nothing.
+void fake_finish(CUstream stream) {
+  std::unique_lock lock(streams_mutex);
+  const Stream finished = std::exchange(streams[stream], {});
+  lock.unlock();
+  for (const auto& work : finished.queue) work();
+}
+
+CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned) {
+  const std::lock_guard lock(streams_mutex);
+  const auto write = [=] { word_at(address) = value; };
+  streams[stream].is_stalled ? streams[stream].queue.push_back(write) : write();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t value, unsigned) {
+  const std::lock_guard lock(streams_mutex);
+  streams[stream].queue.push_back([=] {
+    while (int32_t(word_at(address) - value) < 0) std::this_thread::yield();
+  });
+  return CUDA_SUCCESS;
 }
 
 // As the runtime does with a stream's handle before CUPTI hears of the call.

@@ -48,6 +48,8 @@ namespace allotrace {
   F(cuStreamQuery)                    \
   F(cuStreamSynchronize)              \
   F(cuStreamWaitEvent)                \
+  F(cuStreamWaitValue32_v2)           \
+  F(cuStreamWriteValue32_v2)          \
   F(cuThreadExchangeStreamCaptureMode)
 
 // A function that the driver lacks fails as not supported.

@@ -18,8 +18,8 @@ thread_local Block last_from_cuda;
 
 bool is_work(Op op) { return op == Op::Launch || op == Op::Copy || op == Op::Memset || op == Op::GraphLaunch; }
 
-// The host may have learned from this call that some copy is done.
-bool may_have_waited(const Event& event) {
+// Whether the call may wait for the device's work, or ask whether it is done.
+bool may_wait(const Event& event) {
   if (event.op == Op::Copy || event.op == Op::Memset) {
     const bool has_pageable_side = event.memory == Memory::Pageable || event.source_memory == Memory::Pageable;
     return !(event.flags & flag::Async) || has_pageable_side || (is_host(event.memory) && is_host(event.source_memory));
@@ -96,12 +96,11 @@ bool is_enabled() { return enabled.load(std::memory_order_relaxed); }
 void before_call(Thread& thread, OpenCall& call) {
   const RelaxedCapture relaxed;
   const Event& first = call.events[0];
-  // The host can learn of finished work from each of these with no further call; and a reset unmaps everything.
-  if (first.op == Op::HostFunction || first.op == Op::GraphLaunch || first.op == Op::WriteValue ||
-      first.op == Op::DeviceReset) {
+  if (may_wait(first)) end_holds();
+  if (first.op == Op::DeviceReset) {
     release_guards();
+    state<Blocks>(Lock(Recorder::get().mutex())).remove(0, UINT64_MAX, false);
   }
-  if (first.op == Op::DeviceReset) state<Blocks>(Lock(Recorder::get().mutex())).remove(0, UINT64_MAX, false);
   if (first.op == Op::Free) freeing(first);
   if (first.op == Op::Share) wait_for_poison(first, first.address);
   if (is_work(first.op)) before_work(thread, call);
@@ -111,7 +110,8 @@ void after_call(Thread& thread, OpenCall& call, int result) {
   const RelaxedCapture relaxed;
   const Event& first = call.events[0];
   end_watch(thread, first, open_watch, !result);
-  if (may_have_waited(first) && result != CUDA_ERROR_NOT_READY) release_finished_guards();
+  // After a device fault no stream reaches its gate.
+  if (result >= CUDA_ERROR_ILLEGAL_ADDRESS || result == CUDA_ERROR_ECC_UNCORRECTABLE) release_guards();
   if (!result && first.op == Op::Alloc) allocated(thread, first);
   if (!result && first.op == Op::Copy && runs_at_once(static_cast<CUstream>(first.stream_handle))) {
     for (size_t i = 0; i < call.count; ++i) {

@@ -27,7 +27,7 @@ Devices& devices() {
 bool Device::set_up() {
   const Driver& d = driver();
   CUmodule module;
-  if (d.cuModuleLoadData(&module, kProbes)) return false;
+  if (d.cuModuleLoadData(&module, kProbes) || !gates.set_up()) return false;
   const char* names[kKernels] = {"before_work", "after_work", "find_poison", "report_poison"};
   for (int i = 0; i < kKernels; ++i) {
     if (d.cuModuleGetFunction(&kernels_[i], module, names[i])) return false;
@@ -106,24 +106,10 @@ void Device::await(const Slot& slot, Epoch epoch, Reader reader) {
   awaited_.push_back({slot.index, epoch, std::move(reader)});
 }
 
-CUevent Device::take_event() {
-  CUevent event = nullptr;
-  if (const Lock lock(mutex_); !spare_events_.empty()) {
-    event = spare_events_.back();
-    spare_events_.pop_back();
-  }
-  if (!event) driver().cuEventCreate(&event, CU_EVENT_DISABLE_TIMING);
-  return event;
-}
-
-void Device::give_back(CUevent event) {
-  const Lock lock(mutex_);
-  spare_events_.push_back(event);
-}
-
 CUevent Device::event_of(int32_t stream) {
   if (const Lock lock(mutex_); stream_events_.count(stream)) return stream_events_[stream];
-  const CUevent event = take_event();
+  CUevent event = nullptr;
+  driver().cuEventCreate(&event, CU_EVENT_DISABLE_TIMING);
   const Lock lock(mutex_);
   return stream_events_.try_emplace(stream, event).first->second;
 }

@@ -7,6 +7,7 @@
 
 #include "probe_layout.hpp"
 #include "recorder/cuda/driver.hpp"
+#include "stream_gates.hpp"
 
 namespace allotrace::deep {
 
@@ -39,11 +40,10 @@ class Device {
 
   CUevent event_of(int32_t stream);  // one for each of the program's streams
   std::vector<CUevent> stream_events();
-  CUevent take_event();
-  void give_back(CUevent event);
 
   Counter* counters = nullptr;
   CUstream own_stream = nullptr;
+  StreamGates gates;
 
  private:
   static constexpr int kSlots = 512;
@@ -63,7 +63,6 @@ class Device {
   std::vector<int> free_;
   std::deque<Awaited> awaited_;
   std::unordered_map<int32_t, CUevent> stream_events_;
-  std::vector<CUevent> spare_events_;
 };
 
 // False while the stream is being captured, or while using it would break another's capture.

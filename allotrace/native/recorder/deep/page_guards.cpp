@@ -1,12 +1,22 @@
 // Sees the host touch pinned memory while a copy may be using it, by protecting its pages. The device's own transfers
 // do not go through the page table. The trace's order then says whether the host had waited.
 //
-// A system call on a protected page fails instead of faulting. So a page is protected only while a correct program
-// would leave all of it alone: until the host could know that the copy is done, and only if it holds no other bytes.
+// A system call on a protected page fails instead of faulting, so no correct program may ever meet one. Hence a page is
+// protected only if it holds no other bytes, and a gate follows the copy on its stream, which a thread of ours opens
+// once it has lifted the protection. Whatever tells the host that the copy is done (a sync, an event, a host function,
+// a flag that a kernel sets) comes after that gate.
+//
+// A short copy would be over before the racing access, so the gate is also held for a while after the call. The hold
+// halves with each copy from one call site, which bounds what it costs a loop.
+#include <pthread.h>
+#include <signal.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <chrono>
+#include <condition_variable>
+#include <thread>
 
 #include "parts.hpp"
 #include "recorder/os/sigsegv.hpp"
@@ -15,24 +25,32 @@
 namespace allotrace::deep {
 namespace {
 
-constexpr size_t kMaxGuards = 256;
+using Clock = std::chrono::steady_clock;
+
+constexpr size_t kMaxRecent = 256;
+constexpr std::chrono::microseconds kFirstHold{50'000}, kPollInterval{50};
 
 struct Guard {
   Span bytes, pages;
   bool is_download;
-  Device* device;
-  CUevent copied;
+  Gate gate;
+  Clock::time_point held_until;
   bool is_armed = true;  // one that has fired is kept, for other threads that faulted at the same moment
 
-  bool meets(uint64_t start, uint64_t end) const { return pages.start < end && start < pages.end; }
+  bool overlaps(uint64_t start, uint64_t end) const { return pages.start < end && start < pages.end; }
 };
 
-// Nothing that touches pinned memory runs under this lock, so a fault never finds its own thread holding it.
+// Nothing that touches pinned memory runs under this lock, so a fault never finds its own thread holding it. Nor does
+// any CUDA call, which might wait for a gate.
 struct Guards {
   std::mutex mutex;
+  std::condition_variable added;
   std::vector<Guard> all;
-  std::vector<Span> recent;  // released, though a thread may have faulted on one and not yet reached our handler
+  std::deque<Span> recent;  // released, though a thread may have faulted on one and not yet reached our handler
 };
+
+// How often the hold has been halved, by a hash of the copy's stack.
+struct Halvings : std::array<uint8_t, 1 << 14> {};
 
 Guards& guards() {
   static Guards* const kept = new Guards;
@@ -54,12 +72,61 @@ void release_if(Test test) {
   const auto released = [&](Guard& guard) {
     if (!test(guard)) return false;
     disarm(guard);
-    guard.device->give_back(guard.copied);
-    if (g.recent.size() == kMaxGuards) g.recent.erase(g.recent.begin());
+    guard.gate.open();
+    if (g.recent.size() == kMaxRecent) g.recent.pop_front();
     g.recent.push_back(guard.pages);
     return true;
   };
   g.all.erase(std::remove_if(g.all.begin(), g.all.end(), released), g.all.end());
+}
+
+void release_finished() {
+  const Clock::time_point now = Clock::now();
+  release_if([&](const Guard& guard) { return guard.held_until <= now && guard.gate.is_reached(); });
+}
+
+[[noreturn]] void open_gates() {
+  pthread_setname_np(pthread_self(), "allotrace");
+  for (;;) {
+    {
+      std::unique_lock lock(guards().mutex);
+      guards().added.wait(lock, [] { return !guards().all.empty(); });
+    }
+    std::this_thread::sleep_for(kPollInterval);
+    release_finished();
+  }
+}
+
+// The gates are the parent's to open.
+void unprotect_in_child() {
+  std::for_each(guards().all.begin(), guards().all.end(), disarm);
+  guards().all.clear();
+  guards().mutex.unlock();
+}
+
+// Registered at load, before the recorder's own, so that a fork takes the two locks in the order that a fault does.
+[[maybe_unused]] const int fork_handlers =
+    pthread_atfork([] { guards().mutex.lock(); }, [] { guards().mutex.unlock(); }, unprotect_in_child);
+
+bool start_gate_thread() {
+  // The thread inherits this mask, and so takes none of the program's signals.
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  pthread_t thread;
+  const bool started = !pthread_create(&thread, nullptr, [](void*) -> void* { open_gates(); }, nullptr);
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (!started) Recorder::get().notice("deep recording cannot start a thread, so the host's accesses are not seen.");
+  return started;
+}
+
+Clock::duration next_hold(int32_t stack) {
+  const Lock lock(Recorder::get().mutex());
+  Halvings& sites = state<Halvings>(lock);
+  uint8_t& halvings = sites[mix(0, stack) % sites.size()];
+  const auto hold = kFirstHold / (1 << halvings);
+  if (hold.count()) ++halvings;
+  return hold;
 }
 
 bool on_fault(const Fault& fault) {
@@ -122,33 +189,33 @@ void guard(const Event& copy) {
   // An upload of what is being downloaded must not loosen that guard; any other overlap gives way to the new one.
   if (!is_download && is_guarded(pages.start, pages.end)) return;
   release_guards(pages.start, pages.end);
-  const CUevent copied = device->take_event();
-  if (driver().cuEventRecord(copied, static_cast<CUstream>(copy.stream_handle))) return;
+  static const bool has_thread = start_gate_thread();
+  const Clock::duration hold = next_hold(copy.stack);
   catch_faults(on_fault, [] { release_guards(); });
+  const auto gate = has_thread ? device->gates.enqueue(static_cast<CUstream>(copy.stream_handle)) : std::nullopt;
+  if (!gate) return;
   const Lock lock(guards().mutex);
-  if (guards().all.size() < kMaxGuards && protect(pages, is_download ? PROT_NONE : PROT_READ)) {
-    guards().all.push_back({bytes, pages, is_download, device, copied});
-  } else {
-    device->give_back(copied);
-  }
+  guards().all.push_back({bytes, pages, is_download, *gate, Clock::now() + hold});
+  protect(pages, is_download ? PROT_NONE : PROT_READ);
+  guards().added.notify_one();
 }
 
-void release_finished_guards() {
-  std::vector<CUevent> finished;
-  for (const Guard& guard : (Lock(guards().mutex), std::vector(guards().all))) {
-    if (driver().cuEventQuery(guard.copied) != CUDA_ERROR_NOT_READY) finished.push_back(guard.copied);
+void end_holds() {
+  {
+    const Lock lock(guards().mutex);
+    for (Guard& guard : guards().all) guard.held_until = {};
   }
-  release_if([&](const Guard& guard) { return std::count(finished.begin(), finished.end(), guard.copied); });
+  release_finished();
 }
 
 void release_guards(uint64_t start, uint64_t end) {
-  release_if([&](const Guard& guard) { return guard.meets(start, end); });
+  release_if([&](const Guard& guard) { return guard.overlaps(start, end); });
 }
 
 bool is_guarded(uint64_t start, uint64_t end) {
   const Lock lock(guards().mutex);
   return std::any_of(guards().all.begin(), guards().all.end(), [&](const Guard& guard) {
-    return guard.is_armed && guard.is_download && guard.meets(start, end);
+    return guard.is_armed && guard.is_download && guard.overlaps(start, end);
   });
 }
 

@@ -14,7 +14,7 @@ void poison(Thread& thread, const Event& allocation, const Block& block);
 void wait_for_poison(const Event& use, uint64_t address);
 void look_for_poison(Thread& thread, const Event& copy);
 
-// writes.cpp
+// write_sampling.cpp
 struct OpenWatch {
   Device* device = nullptr;
   Device::Slot slot;
@@ -24,19 +24,20 @@ struct OpenWatch {
 void begin_watch(Thread& thread, const OpenCall& call, OpenWatch& open);
 void end_watch(Thread& thread, const Event& work, OpenWatch& open, bool succeeded);
 
-// guards.cpp
+// page_guards.cpp
 void guard(const Event& copy);
-void release_finished_guards();
+// The host is about to wait for the device, so no stream is held any longer than its copy takes.
+void end_holds();
 void release_guards(uint64_t start = 0, uint64_t end = UINT64_MAX);
 bool is_guarded(uint64_t start, uint64_t end);
 
-// structures.cpp
+// nested_pointers.cpp
 void follow_structures(Thread& thread, const Event& launch);
 
 // host_frees.cpp
 void watch_host_frees(const Block& block);
 
-// unified.cpp
+// um_counters.cpp
 void note_managed_memory();
 void collect_counters(Thread& thread, bool flush);
 
