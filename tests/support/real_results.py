@@ -30,7 +30,7 @@ from allotrace.replay.gpu.steps import TOUCH, Action, Script
 from allotrace.replay.models.backend import simulate
 from allotrace.replay.plan import Plan
 from allotrace.replay.recorded_allocator import recorded_spec
-from allotrace.replay.requests import Kind
+from allotrace.replay.requests import REQUEST, Kind
 from allotrace.replay.selection import Selection
 from allotrace.replay.setup_code import torch_setting
 from allotrace.trace.loading import load_trace
@@ -114,7 +114,7 @@ def load():
         with np.load(path) as file:
             for index, (workload, mr, stream, failures, peak) in enumerate(json.loads(str(file["index"]))["runs"]):
                 real = Answers(file[f"{index}.addresses"], file[f"{index}.slabs"], failures, peak)
-                runs.append(Run(f"{path.stem}:{workload}", mr, stream, file[workload], real))
+                runs.append(Run(f"{path.stem}:{workload}", mr, stream, file[workload].astype(REQUEST), real))
     return runs
 
 
