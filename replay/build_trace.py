@@ -108,10 +108,11 @@ class _Assembly:
         _space_out(events, covering[covering != NONE])
         BlockNumbering().fill(events)
 
-        pointers, shapes = carried(plan.trace.pointers, row_of), carried(plan.trace.shapes, row_of)
+        trace = plan.trace.with_events(events, lambda table: carried(table, row_of))
+        trace.meta, trace.names, pointers = meta, list(trace.names), trace.pointers
         kept = np.flatnonzero(row_of[plan.trace.pointers["row"]] != NONE)
         self._move(plan.pointee, kept, np.arange(len(kept)), pointers["address"], pointers["memory"])
-        return Trace(meta, events, pointers, shapes, list(plan.trace.names), plan.trace.labels, plan.trace.stacks)
+        return trace
 
     def _happened(self) -> Mask:
         """False for the plan's rows that only mark a request, undo one which failed, or suit another allocator."""

@@ -1,6 +1,6 @@
 """The program without its allocator: the events that any replay repeats, and the requests among them."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from typing import Any
@@ -144,14 +144,8 @@ class Plan:
         self.row_of[parts[_Place.ITSELF]] = self._added[_Place.ITSELF]
 
         origin = np.concatenate([np.zeros(self.start, np.intp), origin[order]])
-        self.trace = replace(
-            original,
-            events=events[origin],
-            pointers=carried(original.pointers, self.row_of),
-            shapes=carried(original.shapes, self.row_of),
-            names=list(original.names),
-            path=None,
-        )
+        self.trace = original.with_events(events[origin], lambda table: carried(table, self.row_of))
+        self.trace.names = list(original.names)
         new = self.trace.events
         new.origin[:] = origin
         first = np.arange(self.start)
@@ -312,7 +306,7 @@ class Plan:
 
 
 def carried(table: NDArray[np.void], row_of: Rows) -> NDArray[np.void]:
-    """A table of pointers or shapes with its rows renumbered, less the records whose row became NONE."""
+    """A side table with its rows renumbered, less the records whose row became NONE."""
     rows = row_of[table["row"]]
     kept: NDArray[np.void] = table.compress(rows != NONE)  # several times faster than indexing, for records
     kept["row"] = rows[rows != NONE]

@@ -17,7 +17,7 @@ from allotrace.native.layout import Field, declaration_of, layout_id
 from allotrace.replay import requests
 from allotrace.replay.gpu import kernels, loop, steps
 from allotrace.replay.models import backend
-from allotrace.trace import events, schema
+from allotrace.trace import events, schema, side_tables
 from allotrace.trace.journal import records
 
 FOLDER = Path(__file__).parents[1] / "allotrace/native/generated"
@@ -60,9 +60,11 @@ def struct(dtype: np.dtype[Any]) -> str:
     # Not `#pragma pack`, under which a reference could bind to a misaligned member.
     lines = [f"struct {'' if dtype.isalignedstruct else '__attribute__((packed)) '}{name} {{"]
     lines.append(f"  static constexpr uint64_t kLayout = {layout_id(dtype)};")
-    lines += [f"  static constexpr size_t kCapacity = {field.count};" for field in fields.values() if field.count][-1:]
+    lines += [f"  static constexpr size_t kCapacity = {field.length};" for field in fields.values() if field.length][
+        -1:
+    ]
     for member, field in fields.items():
-        extent = f"[{field.count}]" if field.count else ""
+        extent = f"[{field.length}]" if field.length else ""
         lines.append(f"  {cpp_type(field)} {member}{extent} = {cpp_default(field)};")
     lines += ["};", f"static_assert(sizeof({name}) == {dtype.itemsize});"]
     offsets = (dtype.fields or {}).items()
@@ -88,7 +90,7 @@ def headers() -> dict[str, str]:
         "schema.hpp": header(
             "allotrace",
             ["<cstddef>", "<cstdint>"],
-            "using Row = int32_t;\nusing BlockId = int32_t;\nusing StreamId = int32_t;",
+            "using Row = int32_t;\nusing BlockId = int32_t;\nusing StreamId = int32_t;\nusing TextId = int32_t;",
             constant("int32_t", "kNone", schema.NONE),
             constant("int16_t", "kPending", schema.PENDING),
             *map(enum, (schema.Op, schema.Memory)),
@@ -103,6 +105,7 @@ def headers() -> dict[str, str]:
             constant("size_t", "kChunkSlots", records.CHUNK_SLOTS),
             enum(records.SlotType),
             *map(struct, (records.CUT, records.WORD, records.GEOMETRY, *records.STRUCTS.values())),
+            *map(struct, side_tables.SIDE_TABLES.values()),
         ),
         "engine.hpp": header(
             "allotrace",

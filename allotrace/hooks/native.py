@@ -15,6 +15,7 @@ _SIGNATURES: dict[str, list[type]] = {
     "start": [c_char_p, c_int, c_int, c_char_p],
     "note": [c_char_p, c_char_p, c_int],
     "notice": [c_char_p],
+    "add_record": [c_char_p, c_char_p, c_int, c_void_p],
     "mark": [c_char_p, c_int64, c_int],
     "pool": [c_char_p, c_char_p, c_uint64],
     "pool_alloc": [c_int, c_uint64, c_uint64, c_int64, c_int],
@@ -56,6 +57,14 @@ def note(key: str, value: str, lasting: bool = True) -> None:
 def notice(message: str) -> None:
     """Say this once on stderr, and keep it in the trace."""
     recorder().allotrace_notice(encode(message))
+
+
+def add_record(table: str, texts: list[str], numbers: bytes = b"") -> None:
+    """Give the latest event a record in a side table. `numbers` are the fields that follow its texts, packed."""
+    record = bytes(4 * (1 + len(texts))) + numbers
+    recorder().allotrace_add_record(
+        encode(table), record, len(record), (c_char_p * (len(texts) + 1))(*map(encode, texts))
+    )
 
 
 def start(target: str, *, is_main: bool, late: bool, with_cupti: bool) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from allotrace.native import library_path
-from allotrace.native.layout import Field, layout_id, record
+from allotrace.native.layout import Field, aligned_record, layout_id
 
 
 class Status(IntEnum):
@@ -23,9 +23,9 @@ class Status(IntEnum):
     FAILED = 3
 
 
-TABLE: Final = record("Table", aligned=True, data=Field("u8", "void*"), count="i8", layout="u8")
+TABLE: Final = aligned_record("Table", data=Field("u8", "void*"), count="i8", layout="u8")
 MAX_OUTPUTS: Final = 8
-OUTPUTS: Final = record("Outputs", aligned=True, count="i8", tables=Field(TABLE, count=MAX_OUTPUTS))
+OUTPUTS: Final = aligned_record("Outputs", count="i8", tables=Field(TABLE, length=MAX_OUTPUTS))
 
 
 class Argument:

@@ -15,7 +15,7 @@ class Field(NamedTuple):
     cpp_type: str = ""
     default: int | str = 0  # a string is a C++ expression
     enum: type[Enum] | None = None
-    count: int = 0  # for an array, its length
+    length: int = 0  # of an array
 
 
 class Record(NamedTuple):
@@ -39,10 +39,19 @@ def as_field(member: Any) -> Field:
     return Field("u1", enum=member) if isinstance(member, type) and issubclass(member, Enum) else Field(member)
 
 
-def record(struct: str, /, *, aligned: bool = False, **members: Any) -> np.dtype[np.void]:
-    """The NumPy type of the C++ struct with this name. It is packed, unless `aligned` pads it as a compiler does."""
+def record(struct: str, /, **members: Any) -> np.dtype[np.void]:
+    """The NumPy type of the packed C++ struct with this name."""
+    return _declare(struct, members, aligned=False)
+
+
+def aligned_record(struct: str, /, **members: Any) -> np.dtype[np.void]:
+    """The same, padded as a compiler pads a struct."""
+    return _declare(struct, members, aligned=True)
+
+
+def _declare(struct: str, members: dict[str, Any], aligned: bool) -> np.dtype[np.void]:
     fields = {name: as_field(member) for name, member in members.items()}
-    types = [(name, (field.dtype, field.count) if field.count else field.dtype) for name, field in fields.items()]
+    types = [(name, (field.dtype, field.length) if field.length else field.dtype) for name, field in fields.items()]
     dtype = np.dtype(types, align=aligned)
     _RECORDS[dtype] = Record(struct, fields)
     return dtype

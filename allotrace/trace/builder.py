@@ -1,6 +1,7 @@
 """Makes a trace one event at a time, for importers, replays and tests."""
 
 from array import array
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.events import COLUMNS, DEFAULTS, Events
 from allotrace.trace.metadata import Meta, Pool
 from allotrace.trace.schema import POINTER, SHAPE, Op
+from allotrace.trace.side_tables import SIDE_TABLES, Table, defaults
 from allotrace.trace.stacks import Frame, Stack, Stacks
 from allotrace.trace.trace import Trace
 
@@ -30,6 +32,8 @@ class TraceBuilder:
         self._columns = {name: (array("i"), array(dtype.char)) for name, dtype in COLUMNS.items()}
         self._pointers: list[tuple[int, ...]] = []
         self._shapes: list[tuple[int, ...]] = []
+        self._records: defaultdict[str, list[Table]] = defaultdict(list)
+        self._texts = {"": 0}
         self._names = {"": 0}
         self._labels = {"": 0}
         self._stacks: dict[Stack, int] = {}
@@ -79,6 +83,13 @@ class TraceBuilder:
             values.append(value)
             rows.append(row)
 
+    def add_record(self, table: str, row: int, **fields: int | str) -> None:
+        """Give an event a record in a side table."""
+        record = defaults(SIDE_TABLES[table], 1)
+        for name, value in {"row": row, **fields}.items():
+            record[name] = _intern(self._texts, value) if isinstance(value, str) else value
+        self._records[table].append(record)
+
     @contextmanager
     def call(self, op: Op, name: str = "", **fields: Any) -> Iterator[int]:
         """An event that returns only after those added inside the block, as a pool's free follows its own calls."""
@@ -97,6 +108,11 @@ class TraceBuilder:
         events = Events(**columns)
         BlockNumbering().fill(events)
         pointers, shapes = np.array(self._pointers, POINTER), np.array(self._shapes, SHAPE)
-        return Trace(
+        trace = Trace(
             self.meta, events, pointers, shapes, list(self._names), list(self._labels), Stacks.of(self._stacks)
         )
+        trace.texts = list(self._texts)
+        for name, records in self._records.items():
+            table = np.concatenate(records)
+            trace.side_tables[name] = table[np.argsort(table["row"], kind="stable")]
+        return trace

@@ -1,6 +1,7 @@
 """A trace in memory."""
 
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from allotrace.trace.events import Events, Rows
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import POINTER, SHAPE
+from allotrace.trace.side_tables import SIDE_TABLES, Table
 from allotrace.trace.stacks import Stack, Stacks
 
 
@@ -24,6 +26,8 @@ class Trace:
     labels: list[str] = field(default_factory=lambda: [""])
     stacks: Stacks = field(default_factory=Stacks.of)
     path: Path | None = None
+    side_tables: dict[str, Table] = field(default_factory=dict)  # ask `table` for one, since empty ones may be absent
+    texts: list[str] = field(default_factory=lambda: [""])  # of the side tables
 
     def __len__(self) -> int:
         return len(self.events)
@@ -45,15 +49,20 @@ class Trace:
         found = self.shapes[span_of(self.shapes, row, row + 1)]
         return found[0] if len(found) else None
 
+    def table(self, name: str) -> Table:
+        """The side table that the file has in the column of this name."""
+        tables = {"pointers": self.pointers, "shape": self.shapes, **self.side_tables}
+        return tables[name] if name in tables else np.zeros(0, SIDE_TABLES[name])
+
+    def with_events(self, events: Events, convert: Callable[[Table], Table]) -> Self:
+        """The trace with other events. `convert` fits each side table to them."""
+        pointers, shapes = convert(self.pointers), convert(self.shapes)
+        others = {name: convert(table) for name, table in self.side_tables.items()}
+        return replace(self, events=events, pointers=pointers, shapes=shapes, side_tables=others, path=None)
+
     def take(self, rows: Rows) -> Self:
         """A trace of these rows, which must rise. Its blocks keep the ids they had here until it is written."""
-        return replace(
-            self,
-            events=self.events[rows],
-            pointers=_renumbered(self.pointers, rows),
-            shapes=_renumbered(self.shapes, rows),
-            path=None,
-        )
+        return self.with_events(self.events[rows], lambda table: _renumbered(table, rows))
 
 
 def span_of(table: NDArray[np.void], start: int, stop: int) -> slice:

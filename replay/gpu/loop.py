@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.native.bridge import check_status, engine, view_of
-from allotrace.native.layout import Field, record
+from allotrace.native.layout import Field, aligned_record
 from allotrace.replay.gpu.allocators import Allocator
 from allotrace.replay.gpu.driver import Device, check_result
 from allotrace.replay.gpu.steps import Action
@@ -33,9 +33,8 @@ DRIVER_FUNCTIONS: Final = {
 }
 """Each with the types of its parameters."""
 
-LOOP_SETTING: Final = record(
+LOOP_SETTING: Final = aligned_record(
     "LoopSetting",
-    aligned=True,
     **{name: Field("u8", f"Function<int({parameters})>") for name, parameters in DRIVER_FUNCTIONS.items()},
     touch_kernel=Field("u8", "Handle"),
     allocate=Field("u8", "Function<uint64_t(size_t, int, Handle)>"),

@@ -6,15 +6,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from allotrace.native.bridge import run_pass, view_of
-from allotrace.native.layout import STREAM_ID, Field, record
+from allotrace.native.layout import STREAM_ID, Field, aligned_record
 from allotrace.replay.requests import CALL, FAILURE, Outcome
 from allotrace.replay.spec import OPTIONS, Spec
 
 UNSET: Final = (1 << 64) - 1
-LEVEL: Final = record("Level", aligned=True, name=Field("u1", "char", count=16), options=Field("u8", count=6))
+LEVEL: Final = aligned_record("Level", name=Field("u1", "char", length=16), options=Field("u8", length=6))
 """One allocator of a chain. Its options are in the order in which its entry in allocators.py lists them."""
-SETTING: Final = record("Setting", aligned=True, capacity="u8", default_stream=STREAM_ID, logs="?")
-TOTALS: Final = record("Totals", aligned=True, peak_reserved="u8", peak_card="u8")
+SETTING: Final = aligned_record("Setting", capacity="u8", default_stream=STREAM_ID, logs="?")
+TOTALS: Final = aligned_record("Totals", peak_reserved="u8", peak_card="u8")
 
 
 def simulate(

@@ -18,6 +18,7 @@ enum class SlotType : uint8_t {
   Text = 5,
   Frame = 6,
   NoisySlot = 7,
+  SideRecord = 8,
 };
 
 struct Cut {
@@ -66,7 +67,7 @@ static_assert(offsetof(Shape, source_pitch) == 40);
 static_assert(offsetof(Shape, source_slice) == 48);
 
 struct HeaderSlot {
-  static constexpr uint64_t kLayout = 2518508435;
+  static constexpr uint64_t kLayout = 1893172079;
   static constexpr size_t kCapacity = 11;
   SlotType type = SlotType::Header;
   char magic[11] = "allotrace\n";
@@ -92,7 +93,7 @@ static_assert(offsetof(HeaderSlot, cut) == 48);
 static_assert(offsetof(HeaderSlot, before_cut) == 56);
 
 struct EventSlot {
-  static constexpr uint64_t kLayout = 1091463700;
+  static constexpr uint64_t kLayout = 1487223652;
   SlotType type = SlotType::Event;
   Op op = Op::Call;
   Memory memory = Memory::Unknown;
@@ -143,7 +144,7 @@ static_assert(offsetof(EventSlot, source) == 80);
 static_assert(offsetof(EventSlot, value) == 88);
 
 struct PointersSlot {
-  static constexpr uint64_t kLayout = 192432068;
+  static constexpr uint64_t kLayout = 95984595;
   static constexpr size_t kCapacity = 5;
   SlotType type = SlotType::Pointers;
   uint8_t count = {};
@@ -157,7 +158,7 @@ static_assert(offsetof(PointersSlot, back) == 4);
 static_assert(offsetof(PointersSlot, words) == 8);
 
 struct ShapeSlot {
-  static constexpr uint64_t kLayout = 1557345896;
+  static constexpr uint64_t kLayout = 1296985313;
   SlotType type = SlotType::Shape;
   uint32_t back = {};
   Shape shape = {};
@@ -168,7 +169,7 @@ static_assert(offsetof(ShapeSlot, back) == 4);
 static_assert(offsetof(ShapeSlot, shape) == 8);
 
 struct TextSlot {
-  static constexpr uint64_t kLayout = 4190446882;
+  static constexpr uint64_t kLayout = 1016829100;
   static constexpr size_t kCapacity = 88;
   SlotType type = SlotType::Text;
   uint8_t length = {};
@@ -184,7 +185,7 @@ static_assert(offsetof(TextSlot, id) == 4);
 static_assert(offsetof(TextSlot, text) == 8);
 
 struct FrameSlot {
-  static constexpr uint64_t kLayout = 3525251093;
+  static constexpr uint64_t kLayout = 207847067;
   SlotType type = SlotType::Frame;
   bool is_native = {};
   int32_t id = {};
@@ -203,7 +204,7 @@ static_assert(offsetof(FrameSlot, function) == 16);
 static_assert(offsetof(FrameSlot, line) == 24);
 
 struct NoisySlotSlot {
-  static constexpr uint64_t kLayout = 1847268694;
+  static constexpr uint64_t kLayout = 3837360437;
   SlotType type = SlotType::NoisySlot;
   int32_t label = {};
   int32_t parameter = {};
@@ -214,5 +215,25 @@ static_assert(offsetof(NoisySlotSlot, type) == 0);
 static_assert(offsetof(NoisySlotSlot, label) == 4);
 static_assert(offsetof(NoisySlotSlot, parameter) == 8);
 static_assert(offsetof(NoisySlotSlot, offset) == 12);
+
+struct SideRecordSlot {
+  static constexpr uint64_t kLayout = 3247982182;
+  static constexpr size_t kCapacity = 80;
+  SlotType type = SlotType::SideRecord;
+  uint8_t length = {};
+  uint8_t texts = {};
+  bool is_exact = {};
+  int32_t table = {};
+  int64_t time = {};
+  uint8_t record[80] = {};
+};
+static_assert(sizeof(SideRecordSlot) == 96);
+static_assert(offsetof(SideRecordSlot, type) == 0);
+static_assert(offsetof(SideRecordSlot, length) == 1);
+static_assert(offsetof(SideRecordSlot, texts) == 2);
+static_assert(offsetof(SideRecordSlot, is_exact) == 3);
+static_assert(offsetof(SideRecordSlot, table) == 4);
+static_assert(offsetof(SideRecordSlot, time) == 8);
+static_assert(offsetof(SideRecordSlot, record) == 16);
 
 }  // namespace allotrace

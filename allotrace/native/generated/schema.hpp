@@ -9,6 +9,7 @@ namespace allotrace {
 using Row = int32_t;
 using BlockId = int32_t;
 using StreamId = int32_t;
+using TextId = int32_t;
 
 constexpr int32_t kNone = -1;
 

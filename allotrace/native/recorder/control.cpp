@@ -99,6 +99,13 @@ ALLOTRACE_EXPORT void allotrace_note(const char* key, const char* value, int las
 
 ALLOTRACE_EXPORT void allotrace_notice(const char* message) { Recorder::get().notice(message); }
 
+// About the latest event. `texts` ends in a null.
+ALLOTRACE_EXPORT void allotrace_add_record(const char* table, const char* record, int size, const char** texts) {
+  std::vector<std::string_view> words;
+  while (*texts) words.emplace_back(*texts++);
+  Recorder::get().add_record(table, {record, size_t(size)}, words);
+}
+
 // This thread's events from now on repeat that row of another trace.
 ALLOTRACE_EXPORT void allotrace_set_origin(int row) { Thread::get().origin = row; }
 

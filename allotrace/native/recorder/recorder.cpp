@@ -197,6 +197,24 @@ int32_t Recorder::id_of(Name& name) {
   return id;
 }
 
+void Recorder::add_record(std::string_view table, std::string_view record, const std::vector<std::string_view>& texts,
+                          std::optional<int64_t> time) {
+  const Lock lock(mutex_);
+  const bool fits =
+      record.size() <= SideRecordSlot::kCapacity && sizeof(Row) + texts.size() * sizeof(TextId) <= record.size();
+  if (!fits || !on_ || !journal_ || journal_->waiting() > kMaxWaitingSlots) return;
+  SideRecordSlot slot;
+  slot.length = record.copy(reinterpret_cast<char*>(slot.record), record.size());
+  for (const std::string_view text : texts) {
+    const TextId id = id_of(text, lock);
+    std::memcpy(slot.record + sizeof(Row) + slot.texts++ * sizeof id, &id, sizeof id);
+  }
+  slot.table = id_of(table, lock);
+  slot.is_exact = time.has_value();
+  slot.time = time.value_or(last_time_.load(std::memory_order_relaxed));
+  write_record(slot, lock);
+}
+
 // Later than every event so far: readers work out from the times which events fell inside a call.
 int64_t Recorder::now() const {
   return std::max(clock_ns(CLOCK_MONOTONIC) - origin_time_.load(std::memory_order_relaxed),

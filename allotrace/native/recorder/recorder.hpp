@@ -73,6 +73,11 @@ class Recorder {
   void clear_flag(Event& event, uint32_t flag);
   void erase(Event& event, Epoch epoch);
 
+  // Adds a record to a table of trace/side_tables.py. The ids of `texts` go into the fields that follow its row. It is
+  // about the event with that `time`; with none, about the latest event.
+  void add_record(std::string_view table, std::string_view record, const std::vector<std::string_view>& texts,
+                  std::optional<int64_t> time = {});
+
   // These are for callers that hold the lock.
   int32_t id_of(std::string_view text, const Lock&);
   void write(Event& event, const Lock&);

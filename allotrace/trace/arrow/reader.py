@@ -11,11 +11,23 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from allotrace.errors import TraceError
-from allotrace.trace.arrow.schema import META_KEY, SCHEMA, VERSION_KEY, WORDS
+from allotrace.trace.arrow.schema import (
+    FRAME,
+    META_KEY,
+    REQUIRED,
+    VERSION_KEY,
+    WORDS,
+    file_schema,
+    record_fields,
+    table_columns,
+    words_of,
+)
 from allotrace.trace.arrow.size_limit import check_unpacked_size
-from allotrace.trace.events import COLUMNS, Events
+from allotrace.trace.block_ids import BlockNumbering
+from allotrace.trace.events import COLUMNS, DEFAULTS, Events
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import FORMAT_VERSION, NONE, POINTER, SHAPE
+from allotrace.trace.side_tables import TEXT, Table, defaults
 from allotrace.trace.stacks import Frame, Stacks
 from allotrace.trace.trace import Trace
 
@@ -59,76 +71,121 @@ def _meta(schema: pa.Schema, path: Path) -> Meta:
         raise TraceError(
             f"{path} is format {version}; this allotrace reads up to {FORMAT_VERSION}. Upgrade allotrace to open it."
         )
-    for field in SCHEMA:
-        if schema.names.count(field.name) != 1 or schema.field(field.name).type != field.type:
-            raise ValueError(f"its column {field.name!r} is missing or has the wrong type")
+    for field in file_schema():
+        count = schema.names.count(field.name)
+        if count > 1 or (count and not _can_read(schema.field(field.name).type, field.type)):
+            raise ValueError(f"its column {field.name!r} is repeated or has the wrong type")
+        if not count and field.name in REQUIRED:
+            raise ValueError(f"its column {field.name!r} is missing")
     return Meta.from_json(metadata[META_KEY])
 
 
+def _can_read(found: pa.DataType, wanted: pa.DataType) -> bool:
+    """A side table may have fewer fields than we know, or more."""
+    if not (pa.types.is_list(wanted) and pa.types.is_list(found) and pa.types.is_struct(found.value_type)):
+        return bool(found == wanted)
+    if wanted.value_type == FRAME:
+        return bool(found == wanted)
+    known = {field.name: field.type for field in wanted.value_type}
+    names = [field.name for field in found.value_type]
+    return len(set(names)) == len(names) and all(known.get(f.name, f.type) == f.type for f in found.value_type)
+
+
 def _read(reader: pa.RecordBatchFileReader, path: Path, progress: Progress | None) -> Trace:
-    meta = _meta(reader.schema, path)
-    columns = {name: np.zeros(0, dtype) for name, dtype in COLUMNS.items()}
-    pointers, shapes, frames = _Pile(POINTER), _Pile(SHAPE), []
+    meta, present = _meta(reader.schema, path), set(reader.schema.names)
+    columns = {name: np.zeros(0, dtype) for name, dtype in COLUMNS.items() if name in present}
+    tables = {name: _TableReader(dtype) for name, dtype in table_columns().items() if name in present}
+    texts, frames = {"": 0}, []
     names, labels, count = [""], [""], 0
-    for index, (batch, own_pointers, own_shapes) in enumerate(_unpacked(reader)):
+
+    def add_records(batch: pa.RecordBatch, first_row: int) -> None:
+        for name, table in tables.items():
+            table.add(batch[name], first_row, texts)
+
+    for index, batch in enumerate(_batches(reader, add_records)):
         if count + len(batch) > MAX_EVENTS:
             raise TraceError(f"{path} holds more than {MAX_EVENTS:,} events, which is the limit.")
         if index == 0:
-            names, labels = (_texts(batch[name]) for name in ("name", "label"))
-        for name, dtype in COLUMNS.items():
-            if count + len(batch) > len(columns[name]):
+            names, labels = (_texts(batch[name]) if name in present else [""] for name in ("name", "label"))
+        for name, column in columns.items():
+            if count + len(batch) > len(column):
                 # Batches are alike, so this usually happens once. Pages that are never written cost nothing.
-                room = np.zeros(max(len(batch) * min(reader.num_record_batches - index, 1024), count) + count, dtype)
-                room[:count] = columns[name][:count]
-                columns[name] = room
-            if (values := _values(name, batch[name])).any():
+                room = max(len(batch) * min(reader.num_record_batches - index, 1024), count) + count
+                columns[name] = np.zeros(room, column.dtype)
+                columns[name][:count] = column[:count]
+            if (values := _values(name, batch[name], WORDS.get(name))).any():
                 columns[name][count : count + len(batch)] = values
-        pointers.add(own_pointers)
-        shapes.add(own_shapes)
-        if batch["frames"].null_count < len(batch):
+        if "frames" in present and batch["frames"].null_count < len(batch):
             batch["frames"].validate(full=True)
             frames.append(batch["frames"].drop_null())
         count += len(batch)
         if progress:
             progress((index + 1) / reader.num_record_batches)
+
+    columns |= {name: np.full(count, DEFAULTS[name], COLUMNS[name]) for name in COLUMNS.keys() - present}
     events = Events(**{name: column[:count] for name, column in columns.items()})
-    trace = Trace(meta, events, pointers.table(), shapes.table(), names, labels, _stacks(frames), path)
+    if "block" not in present:
+        BlockNumbering().fill(events)
+    if "frames" not in present:
+        events.stack[:] = NONE
+    found = {name: table.finish() for name, table in tables.items()}
+    pointers, shapes = found.pop("pointers", np.zeros(0, POINTER)), found.pop("shape", np.zeros(0, SHAPE))
+    trace = Trace(meta, events, pointers, shapes, names, labels, _stacks(frames), path, found, list(texts))
     check_ranges(trace)
     for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
         pool.release_unused()
     return trace
 
 
-def _unpacked(reader: pa.RecordBatchFileReader) -> Iterator[tuple[pa.RecordBatch, NDArray[np.void], NDArray[np.void]]]:
-    """Each batch with its pointers and shapes. The next is unpacked while the caller copies this one."""
+def _batches(
+    reader: pa.RecordBatchFileReader, visit: Callable[[pa.RecordBatch, int], None]
+) -> Iterator[pa.RecordBatch]:
+    """While the caller copies one batch, the next is unpacked and given to `visit` with its first row."""
 
-    def unpack(index: int, first_row: int) -> tuple[pa.RecordBatch, NDArray[np.void], NDArray[np.void]]:
+    def unpack(index: int, first_row: int) -> pa.RecordBatch:
         batch = reader.get_batch(index)
         # Every batch shares the first one's dictionaries, which are costly to check.
         batch.validate(full=index == 0)
-        return batch, _records(batch["pointers"], POINTER, first_row), _records(batch["shape"], SHAPE, first_row)
+        visit(batch, first_row)
+        return batch
 
     if not reader.num_record_batches:
         return
     ready, rows = unpack(0, 0), 0
     with ThreadPoolExecutor(1) as thread:
         for index in range(1, reader.num_record_batches):
-            coming = thread.submit(unpack, index, rows := rows + len(ready[0]))
+            coming = thread.submit(unpack, index, rows := rows + len(ready))
             yield ready
             ready = coming.result()
     yield ready
 
 
-class _Pile:
-    """Records that come in parts. A bytearray grows in place, where joining the parts would hold them all twice."""
+class _TableReader:
+    """Collects a side table from each batch's lists."""
 
     def __init__(self, dtype: np.dtype[np.void]) -> None:
+        # A bytearray grows in place, where joining the parts would hold them all twice.
         self._dtype, self._bytes = dtype, bytearray()
+        self._text_ids: dict[str, NDArray[np.int32]] = {}
 
-    def add(self, records: NDArray[np.void]) -> None:
+    def add(self, lists: pa.ListArray, first_row: int, texts: dict[str, int]) -> None:
+        lists.validate(full=True)
+        if not len(flat := lists.flatten()):
+            return
+        records, lengths = defaults(self._dtype, len(flat)), lists.value_lengths().fill_null(0).to_numpy()
+        records["row"] = np.repeat(np.arange(first_row, first_row + len(lists), dtype=np.int32), lengths)
+        for name, field in record_fields(self._dtype).items():
+            if flat.type.get_field_index(name) < 0:
+                continue
+            values = _values(name, array := flat.field(name), words_of(field))
+            if field == TEXT and name not in self._text_ids:
+                self._text_ids[name] = np.array(
+                    [texts.setdefault(text, len(texts)) for text in _texts(array)], np.int32
+                )
+            records[name] = self._text_ids[name][values] if field == TEXT else values
         self._bytes += records.view(np.uint8).data
 
-    def table(self) -> NDArray[np.void]:
+    def finish(self) -> Table:
         return np.frombuffer(self._bytes, self._dtype)
 
 
@@ -136,31 +193,20 @@ def _texts(array: pa.DictionaryArray) -> list[str]:
     return [text or "" for text in array.dictionary.to_pylist()]
 
 
-def _values(name: str, array: pa.Array) -> NDArray[Any]:
+def _values(name: str, array: pa.Array, known: list[str] | None = None) -> NDArray[Any]:
+    """For an enum, `known` lists its words, and the values are positions in that list."""
     if array.null_count:
         raise ValueError(f"its column {name!r} has nulls")
     if not pa.types.is_dictionary(array.type):
-        return np.asarray(array.to_numpy())
+        return np.asarray(array.to_numpy(zero_copy_only=False))
     codes = np.asarray(array.indices.to_numpy())
     _check_range(name, codes, 0, len(array.dictionary))
-    if name not in WORDS or (words := _texts(array)) == WORDS[name][: len(array.dictionary)]:
+    if not known or (words := _texts(array)) == known[: len(array.dictionary)]:
         return codes
     for code in np.unique(codes):
-        if words[code] not in WORDS[name]:
+        if words[code] not in known:
             raise ValueError(f"its column {name!r} holds {words[code]!r}, which this allotrace does not know")
-    return np.take([WORDS[name].index(word) if word in WORDS[name] else 0 for word in words], codes)
-
-
-def _records(lists: pa.ListArray, dtype: np.dtype[np.void], first_row: int) -> NDArray[np.void]:
-    lists.validate(full=True)
-    flat = lists.flatten()
-    records = np.zeros(len(flat), dtype)
-    if len(flat):
-        lengths = lists.value_lengths().fill_null(0).to_numpy()
-        records["row"] = np.repeat(np.arange(first_row, first_row + len(lists), dtype=np.int32), lengths)
-        for name in (dtype.names or ())[1:]:
-            records[name] = _values(name, flat.field(name))
-    return records
+    return np.take([known.index(word) if word in known else 0 for word in words], codes)
 
 
 def _stacks(parts: list[pa.ListArray]) -> Stacks:

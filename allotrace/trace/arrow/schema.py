@@ -5,37 +5,47 @@ from typing import Any, Final
 import numpy as np
 import pyarrow as pa
 
-from allotrace.trace.events import COLUMNS
-from allotrace.trace.schema import POINTER, SHAPE, Memory, Op
+from allotrace.native.layout import Field, declaration_of
+from allotrace.trace import side_tables
+from allotrace.trace.events import FIELDS
+from allotrace.trace.schema import POINTER, SHAPE
 
 VERSION_KEY: Final = b"allotrace.format"
 META_KEY: Final = b"allotrace.meta"
 
+REQUIRED: Final = ("time", "op")
+"""Any other column, and any field of a side table, may be absent from a file, and then takes its default."""
+
 TEXT: Final = pa.dictionary(pa.int32(), pa.string())
 WORD: Final = pa.dictionary(pa.int8(), pa.string())
-
-_MEMORY_WORDS = [memory.name.lower() for memory in Memory]
-WORDS: Final = {"op": [op.name.lower() for op in Op], "memory": _MEMORY_WORDS, "source_memory": _MEMORY_WORDS}
-"""Columns that hold an enum. The file spells it out, so that it can be queried without us."""
-
-
-def _type(name: str, dtype: np.dtype[Any]) -> pa.DataType:
-    if name in WORDS:
-        return WORD
-    return TEXT if name in ("name", "label") else pa.from_numpy_dtype(dtype)
-
-
-def _record(dtype: np.dtype[np.void]) -> pa.DataType:
-    return pa.struct([(name, _type(name, dtype[name])) for name in dtype.names or () if name != "row"])
-
-
 FRAME: Final = pa.struct([("file", TEXT), ("line", pa.int32()), ("function", TEXT), ("module", TEXT)])
 
-SCHEMA: Final = pa.schema(
-    [
-        *((name, _type(name, dtype)) for name, dtype in COLUMNS.items()),
-        ("pointers", pa.list_(_record(POINTER))),
-        ("shape", pa.list_(_record(SHAPE))),
-        ("frames", pa.list_(FRAME)),
-    ]
-)
+
+def words_of(field: Field) -> list[str]:
+    """The file spells an enum out, so that it can be queried without us."""
+    return [member.name.lower() for member in field.enum or ()]
+
+
+WORDS: Final = {name: words_of(field) for name, field in FIELDS.items() if field.enum}
+
+
+def table_columns() -> dict[str, np.dtype[np.void]]:
+    """The columns that hold a side table, as a list of records for each event."""
+    return {"pointers": POINTER, "shape": SHAPE, **side_tables.SIDE_TABLES}
+
+
+def record_fields(dtype: np.dtype[np.void]) -> dict[str, Field]:
+    """The fields of a side table that the file holds. A record's row is that of its list."""
+    return {name: field for name, field in declaration_of(dtype).fields.items() if name != "row"}
+
+
+def arrow_type(field: Field) -> pa.DataType:
+    return WORD if field.enum else TEXT if field == side_tables.TEXT else pa.from_numpy_dtype(np.dtype(field.dtype))
+
+
+def file_schema() -> pa.Schema:
+    types: dict[str, Any] = {name: arrow_type(field) for name, field in FIELDS.items()}
+    types |= {"name": TEXT, "label": TEXT, "pointers": None, "shape": None, "frames": pa.list_(FRAME)}
+    for name, dtype in table_columns().items():
+        types[name] = pa.list_(pa.struct({key: arrow_type(field) for key, field in record_fields(dtype).items()}))
+    return pa.schema(types)

@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,10 +12,20 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from allotrace.errors import UserError
-from allotrace.trace.arrow.schema import FRAME, META_KEY, SCHEMA, VERSION_KEY, WORDS
+from allotrace.trace.arrow.schema import (
+    FRAME,
+    META_KEY,
+    VERSION_KEY,
+    WORDS,
+    file_schema,
+    record_fields,
+    table_columns,
+    words_of,
+)
 from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.events import COLUMNS
 from allotrace.trace.schema import FORMAT_VERSION, NONE
+from allotrace.trace.side_tables import TEXT
 from allotrace.trace.stacks import Stacks
 from allotrace.trace.trace import Trace, span_of
 
@@ -25,15 +35,15 @@ BATCH_ROWS = 1 << 17
 def write_trace(trace: Trace, path: str | os.PathLike[str]) -> None:
     """Replace `path` with the trace, or leave it as it was."""
     path = Path(path)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:
-        write_pieces(trace, _pieces(trace), partial)
-        partial.replace(path)
+        write_pieces(trace, _pieces(trace), temporary)
+        temporary.replace(path)
     except OSError as error:
         raise UserError(f"cannot write {path}: {os.strerror(error.errno) if error.errno else error}") from error
     finally:
-        if partial.exists():
-            partial.unlink()
+        if temporary.exists():
+            temporary.unlink()
 
 
 def write_pieces(head: Trace, pieces: Iterable[Trace], path: Path) -> None:
@@ -70,8 +80,7 @@ def _pieces(trace: Trace) -> Iterator[Trace]:
         return records
 
     for start in range(0, len(trace), BATCH_ROWS):
-        events = trace.events[start : start + BATCH_ROWS]
-        yield replace(trace, events=events, pointers=part(trace.pointers, start), shapes=part(trace.shapes, start))
+        yield trace.with_events(trace.events[start : start + BATCH_ROWS], partial(part, start=start))
 
 
 def _strings(texts: Iterable[str]) -> pa.Array:
@@ -80,9 +89,10 @@ def _strings(texts: Iterable[str]) -> pa.Array:
 
 class _Encoder:
     def __init__(self, head: Trace) -> None:
-        self.schema = SCHEMA.with_metadata({VERSION_KEY: str(FORMAT_VERSION), META_KEY: head.meta.to_json()})
+        self.schema = file_schema().with_metadata({VERSION_KEY: str(FORMAT_VERSION), META_KEY: head.meta.to_json()})
         texts = {**WORDS, "name": head.names, "label": head.labels}
         self._dictionaries = {name: _strings(words) for name, words in texts.items()}
+        self._texts = _strings(head.texts)
         self._blocks = BlockNumbering()
         self._stacks = _StackEncoder(head.stacks)
 
@@ -90,20 +100,26 @@ class _Encoder:
         events = piece.events[:]
         self._blocks.fill(events)
         events.stack, frames = self._stacks.encode(events.stack)
-        arrays = [self._array(name, getattr(events, name)) for name in COLUMNS]
-        arrays += [self._lists(piece.pointers, len(events)), self._lists(piece.shapes, len(events)), frames]
-        return pa.RecordBatch.from_arrays(arrays, schema=self.schema)
+        arrays = {
+            name: _array(getattr(events, name), self._dictionaries.get(name), self.schema.field(name).type)
+            for name in COLUMNS
+        }
+        arrays |= {name: self._lists(name, piece.table(name), len(events)) for name in table_columns()}
+        return pa.RecordBatch.from_pydict(arrays | {"frames": frames}, schema=self.schema)
 
-    def _array(self, name: str, values: NDArray[Any]) -> pa.Array:
-        if name not in self._dictionaries:
-            return pa.array(np.ascontiguousarray(values))
-        codes = values.astype(np.int8 if name in WORDS else np.int32)
-        return pa.DictionaryArray.from_arrays(codes, self._dictionaries[name])
-
-    def _lists(self, table: NDArray[np.void], count: int) -> pa.Array:
-        names = (table.dtype.names or ())[1:]
-        records = pa.StructArray.from_arrays([self._array(name, table[name]) for name in names], names)
+    def _lists(self, column: str, table: NDArray[np.void], count: int) -> pa.Array:
+        struct, arrays = self.schema.field(column).type.value_type, []
+        for name, field in record_fields(table.dtype).items():
+            dictionary = _strings(words_of(field)) if field.enum else self._texts if field == TEXT else None
+            arrays.append(_array(table[name], dictionary, struct.field(name).type))
+        records = pa.StructArray.from_arrays(arrays, fields=list(struct))
         return pa.ListArray.from_arrays(_offsets(np.bincount(table["row"], minlength=count)), records)
+
+
+def _array(values: NDArray[Any], dictionary: pa.Array | None, kind: pa.DataType) -> pa.Array:
+    if dictionary is None:
+        return pa.array(np.ascontiguousarray(values))
+    return pa.DictionaryArray.from_arrays(values.astype(f"i{kind.index_type.byte_width}"), dictionary)
 
 
 def _offsets(lengths: NDArray[Any]) -> NDArray[np.int32]:

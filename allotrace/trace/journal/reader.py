@@ -19,6 +19,7 @@ from allotrace.trace.journal import symbolize
 from allotrace.trace.journal.metadata import meta_from_notes
 from allotrace.trace.journal.records import CHUNK_SLOTS, JOURNAL_VERSION, LAYOUTS, MAGIC, SLOT_BYTES, SlotType
 from allotrace.trace.journal.reorder import LateEvents
+from allotrace.trace.journal.side_records import SideRecords
 from allotrace.trace.journal.size_cap import Cut, pause_size_cap
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE, POINTER, SHAPE, Memory, Op, PointerFlag
@@ -154,12 +155,13 @@ class Journal:
         header = self._read_header()
         texts: dict[int, bytes] = defaultdict(bytes)
         notes: dict[int, bytes] = defaultdict(bytes)
-        frames, noisy, used = [], [], defaultdict[str, list[NDArray[Any]]](list)
+        frames, noisy, side, used = [], [], [], defaultdict[str, list[NDArray[Any]]](list)
         slots = end = 0
         for piece in self._pieces():
             piece.gather_texts(texts, notes)
             frames.append(piece.records(SlotType.FRAME))
             noisy.append(piece.records(SlotType.NOISY_SLOT))
+            side.append(piece.records(SlotType.SIDE_RECORD))
             events = piece.records(SlotType.EVENT)
             self._late.gather(events)
             self._latest = int(events["time"].max(initial=self._latest))
@@ -197,10 +199,11 @@ class Journal:
         names = [words[key] for key in self._ids["name"].tolist()]
         labels = [demangle(words[key]) for key in self._ids["label"].tolist()]
         stacks = Stacks.of(_stacks(np.concatenate(frames), words, self._ids["stack"][1:].tolist()))
-        return Trace(meta, Events.of(0), names=names, labels=labels, stacks=stacks)
+        self._side = SideRecords(np.concatenate(side), words, self._latest)
+        return Trace(meta, Events.of(0), names=names, labels=labels, stacks=stacks, texts=self._side.texts)
 
     def pieces(self) -> Iterator[Trace]:
-        now, merged_until = 0, -1
+        now, merged_until, recorded_until = 0, -1, -1
         for piece in self._pieces():
             piece.drop_moved(self._latest)
             slots = piece.records(SlotType.EVENT)
@@ -215,7 +218,7 @@ class Journal:
             slots, moved = self._late.merge(slots, after)
             if not len(slots):
                 continue
-            events = Events.of(len(slots), **{name: slots[name] for name in COLUMNS if name != "block"})
+            events = Events.of(len(slots), **{name: slots[name] for name in COLUMNS if name in (_EVENT.names or ())})
             pointers = self._pointers(piece, events, moved)
             for column, ids in self._ids.items():
                 index = np.minimum(np.searchsorted(ids, slots[column]), len(ids) - 1)
@@ -226,6 +229,7 @@ class Journal:
             trace = replace(
                 self.head, events=events, pointers=pointers, shapes=_table(SHAPE, moved[rows], records["shape"])
             )
+            trace.side_tables, recorded_until = self._side.of(events.time, recorded_until), now
             try:
                 _check(trace)
             except ValueError as error:

@@ -9,9 +9,10 @@ from typing import Any, Final
 
 import numpy as np
 
-from allotrace.native.layout import INDEX, Field, record
+from allotrace.native.layout import INDEX, Field, aligned_record
 from allotrace.trace.events import FIELDS
 from allotrace.trace.schema import PENDING, SHAPE_FIELDS, Memory
+from allotrace.trace.side_tables import MAX_RECORD_BYTES
 
 SLOT_BYTES: Final = 96
 JOURNAL_VERSION: Final = 1
@@ -31,11 +32,12 @@ class SlotType(IntEnum):
     TEXT = 5
     FRAME = 6
     NOISY_SLOT = 7
+    SIDE_RECORD = 8
 
 
 def _slot(kind: SlotType, **members: Any) -> np.dtype[np.void]:
     name = kind.name.title().replace("_", "") + "Slot"
-    return record(name, aligned=True, type=Field("u1", default=kind, enum=SlotType), **members)
+    return aligned_record(name, type=Field("u1", default=kind, enum=SlotType), **members)
 
 
 def _whole_slot(struct: np.dtype[np.void]) -> np.dtype[np.void]:
@@ -48,12 +50,11 @@ def _columns(*names: str) -> dict[str, Field]:
     return {name: FIELDS[name] for name in names}
 
 
-CUT: Final = record("Cut", aligned=True, kept="u4", chunk="u4")
+CUT: Final = aligned_record("Cut", kept="u4", chunk="u4")
 """Under a size cap, the slots from `kept` up to the start of `chunk` are not to be read. Both change in one store."""
 
-WORD: Final = record(
+WORD: Final = aligned_record(
     "PointerWord",
-    aligned=True,
     address="u8",
     offset="u2",
     parameter="u2",
@@ -61,12 +62,12 @@ WORD: Final = record(
     memory=Memory,
     flags="u1",
 )
-GEOMETRY: Final = record("Shape", aligned=True, **SHAPE_FIELDS)
+GEOMETRY: Final = aligned_record("Shape", **SHAPE_FIELDS)
 
 STRUCTS: Final = {
     SlotType.HEADER: _slot(
         SlotType.HEADER,
-        magic=Field("u1", "char", json.dumps(MAGIC[1:].decode()), count=11),
+        magic=Field("u1", "char", json.dumps(MAGIC[1:].decode()), length=11),
         version=Field("u4", default=JOURNAL_VERSION),
         started="i8",  # ns since the Unix epoch
         sealed="i4",  # the recording was stopped in good order
@@ -84,12 +85,21 @@ STRUCTS: Final = {
         **_columns("flags", "pool", "within", "address", "size", "source", "value"),
     ),
     # `back` is how many slots before this one its event lies.
-    SlotType.POINTERS: _slot(SlotType.POINTERS, count="u1", back="u4", words=Field(WORD, count=5)),
+    SlotType.POINTERS: _slot(SlotType.POINTERS, count="u1", back="u4", words=Field(WORD, length=5)),
     SlotType.SHAPE: _slot(SlotType.SHAPE, back="u4", shape=GEOMETRY),
     # A piece of a text; pieces with the same id follow each other. A note is a text of the form "key\0value".
-    SlotType.TEXT: _slot(SlotType.TEXT, length="u1", is_note="?", id="i4", text=Field("u1", "char", count=88)),
+    SlotType.TEXT: _slot(SlotType.TEXT, length="u1", is_note="?", id="i4", text=Field("u1", "char", length=88)),
     # A stack is its innermost frame, and `parent` leads outwards. A native frame has an offset for a line.
     SlotType.FRAME: _slot(SlotType.FRAME, is_native="?", id="i4", parent=INDEX, file="i4", function="i4", line="i8"),
     SlotType.NOISY_SLOT: _slot(SlotType.NOISY_SLOT, label="i4", parameter="i4", offset="i4"),
+    SlotType.SIDE_RECORD: _slot(
+        SlotType.SIDE_RECORD,
+        length="u1",
+        texts="u1",  # how many of the record's fields after `row` are ids of texts
+        is_exact="?",  # it is about the event of that very time, and not just the latest one by then
+        table="i4",  # the id of the text that names it
+        time="i8",
+        record=Field("u1", length=MAX_RECORD_BYTES),
+    ),
 }
 LAYOUTS: Final = {kind: _whole_slot(struct) for kind, struct in STRUCTS.items()}

@@ -1,0 +1,49 @@
+"""Side tables hold the facts that only some events have, such as a launch's pointers or a copy's shape.
+
+Each record names its event in `row`, and a table is sorted by that. A fact about a block or a stream goes on the event
+that made it; or, if it is learned later, on the latest event, with the address in a field of its own.
+
+A table that is declared here is written, read, cut and replayed with no further code. A file that lacks it gives an
+empty one. Add fields only at the end: a journal's shorter record takes the defaults for them.
+"""
+
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.native.layout import ROW, Field, declaration_of, record
+
+Table = NDArray[np.void]
+
+TEXT: Final = Field("i4", "TextId")
+"""An index into `Trace.texts`, where 0 is the empty text."""
+
+MAX_RECORD_BYTES: Final = 80
+"""What fits in one slot of the journal."""
+
+SIDE_TABLES: Final[dict[str, np.dtype[np.void]]] = {}
+"""By the name of their column in the file. Pointers and shapes have attributes of their own, and are not listed."""
+
+
+def side_table(name: str, /, **members: Any) -> np.dtype[np.void]:
+    dtype = record(name.title().replace("_", "") + "Record", row=ROW, **members)
+    texts = text_fields(dtype)
+    # The recorder knows no table's layout, and must find the texts that a record refers to.
+    if dtype.itemsize > MAX_RECORD_BYTES or list(members)[: len(texts)] != texts:
+        raise TypeError(f"a record of {name} must have its texts first, and fit in {MAX_RECORD_BYTES} bytes")
+    SIDE_TABLES[name] = dtype
+    return dtype
+
+
+def text_fields(dtype: np.dtype[np.void]) -> list[str]:
+    return [name for name, field in declaration_of(dtype).fields.items() if field == TEXT]
+
+
+def defaults(dtype: np.dtype[np.void], count: int) -> Table:
+    """`count` records whose fields have their defaults."""
+    table = np.zeros(count, dtype)
+    for name, field in declaration_of(dtype).fields.items():
+        if field.default:
+            table[name] = field.default
+    return table
