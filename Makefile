@@ -11,7 +11,7 @@ SINCE ?= HEAD
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: setup demo test test-changed test-install sanitize probes lint types
+.PHONY: setup demo test test-changed test-install sanitize generate probes lint types
 
 setup: $(VENV)/.dev
 
@@ -43,6 +43,10 @@ sanitize: setup
 	tests/sanitize.sh $(BIN)/python address,undefined tests/hooks tests/recording tests/trace tests/analysis tests/replay \
 	  -k 'not given_to_free'  # that program makes a bad free on purpose
 	tests/sanitize.sh $(BIN)/python thread tests/hooks tests/recording -k 'thread and not fork'
+
+# The headers are checked in, and a test fails when they are stale.
+generate: setup
+	$(BIN)/python tools/generate_native.py
 
 # Needs nvcc. The result is checked in, so that nothing else does.
 probes:

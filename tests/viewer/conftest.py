@@ -19,7 +19,9 @@ def qt():
         try:
             importlib.import_module(module)
         except ImportError as error:
-            pytest.skip(f"Qt cannot load ({error}); install the viewer extra and the libraries in docs/viewer.md")
+            pytest.skip(
+                f"Qt cannot load ({error}); install the viewer extra and the libraries in docs/start/install.md"
+            )
 
 
 @pytest.fixture
