@@ -1,5 +1,6 @@
 import ctypes
 import fcntl
+import gc
 import importlib
 import os
 import subprocess
@@ -48,13 +49,19 @@ except ImportError as error:
 
     @pytest.fixture(scope="session")
     def qapp():
-        pytest.skip(f"Qt cannot load ({QT_PROBLEM}); install the viewer extra and the libraries in docs/viewer.md")
+        pytest.skip(
+            f"Qt cannot load ({QT_PROBLEM}); install the viewer extra and the libraries in docs/start/install.md"
+        )
 
 
 def pytest_addoption(parser, pluginmanager):
     parser.addoption("--fresh-processes", action="store_true", help="Start a new interpreter for every command.")
     if QT_PROBLEM:
         pluginmanager.set_blocked("pytest-qt")  # it would end the whole run at start-up
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk all the modules that were imported
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -81,7 +88,7 @@ def allotrace(tmp_path, warm_python, pytestconfig):
     """Runs the command in a real process, in an empty folder. Other keywords are environment variables.
 
     The process is a fork of a warm interpreter, unless `fresh` or a variable such as PYTHONPATH asks for a new one.
-    Forks share a hash seed and have NumPy, PyArrow, Rich and Typer imported: a test of either needs `fresh=True`.
+    Forks share a hash seed and have `warm_python.PRELOADED` imported: a test of either needs `fresh=True`.
     """
 
     def run(*arguments, fresh=False, **env):

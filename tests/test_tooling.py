@@ -13,7 +13,7 @@ AFFECTED = runpy.run_path(str(TESTS / "affected.py"))
 PROBE = """
 import atexit, os, sys
 atexit.register(print, "at exit")
-print(__name__, sys.argv[1:], os.getcwd(), os.environ["WORD"], "HOME" in os.environ, "allotrace" in sys.modules)
+print(__name__, sys.argv[1:], os.getcwd(), os.environ["WORD"], "HOME" in os.environ, "allotrace.cli" in sys.modules)
 print(sys.stdout.seekable(), sys.stdout.encoding, repr(sys.stdin.read()), "é" * 100_000, flush=True)
 os.write(2, b"x" * 100_000)
 exec(sys.argv[1])

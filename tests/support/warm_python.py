@@ -1,7 +1,7 @@
-"""Runs `python -m MODULE` in a fork of an interpreter that has imported the slow libraries already.
+"""Runs `python -m MODULE` in a fork of an interpreter that has imported the slow modules already.
 
-The fork has its own folder, environment, streams and exit status. It imports allotrace itself, and ends as any
-interpreter does. Run as a script, this file is the interpreter that waits to be forked.
+The fork has its own folder, environment, streams and exit status. It imports the command line itself, and ends as
+any interpreter does. Run as a script, this file is the interpreter that waits to be forked.
 """
 
 import gc
@@ -16,7 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 
-LIBRARIES = ("numpy", "pyarrow.compute", "pyarrow.csv", "rich.console", "rich.progress", "rich.table", "typer")
+# None of these may look at the folder, the streams or the environment as it is imported, beyond READ_AT_START.
+PRELOADED = ("allotrace.analysis", "allotrace.trace.loading", "jinja2", "rich.progress", "rich.table", "typer")
 # What the loader, the interpreter and those libraries read as they start.
 READ_AT_START = ("ALLOTRACE", "ARROW_", "LANG", "LC_", "LD_", "MALLOC_", "OMP_", "OPENBLAS_", "PYTHON", "TZ")
 
@@ -74,8 +75,8 @@ def _socket_of(channel):
 
 
 def _warm_up():
-    for library in LIBRARIES:
-        importlib.import_module(library)
+    for name in PRELOADED:
+        importlib.import_module(name)
     # Typer imports more when it first parses a command line.
     app = sys.modules["typer"].Typer()
     app.command()(lambda count=0: None)
