@@ -12,12 +12,13 @@ LOCK_SECONDS = 5
 
 
 def beside(path: Path, tag: str) -> Path:
+    """`trace.arrow` becomes `trace.<tag>.arrow`."""
     return path.with_name(f"{path.stem}.{tag}{path.suffix}")
 
 
 @contextmanager
 def naming_in(folder: Path) -> Iterator[None]:
-    """Runs that end together take turns, where the file system lets a folder be locked."""
+    """Locks the folder, where its file system allows, so that two processes do not choose the same name."""
     with ExitStack() as held:
         with suppress(OSError):
             held.callback(os.close, descriptor := os.open(folder, os.O_RDONLY))
@@ -55,5 +56,5 @@ def earlier_names(path: Path) -> Iterator[Path]:
 
 
 def set_aside(source: Path, path: Path) -> Path:
-    """In one step, so that a kill leaves neither two copies nor none."""
+    """Renames `source` to the first free `<path>.earlier-N`, in one step, so that a kill cannot lose it."""
     return source.rename(next(name for name in earlier_names(path) if not os.path.lexists(name)))

@@ -1,10 +1,11 @@
-"""Printing. Text from a trace is a stranger's: it is never read as markup and cannot drive the terminal."""
+"""Printing. Text from a trace is untrusted: it is never read as markup and cannot send terminal escapes."""
 
 import json
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -14,9 +15,16 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
-def console(stderr: bool = False) -> Console:
+def console(stderr: bool = False) -> "Console":
     """Lines are left unbroken, so that paths stay clickable and logs greppable."""
+    from rich.console import Console
+
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def print_notice(text: str) -> None:
+    """One line on stderr."""
+    console(stderr=True).print(printable(f"allotrace: {text}"))
 
 
 def print_json(report: dict[str, Any]) -> None:
