@@ -1,15 +1,23 @@
 """Reading a trace from Python: `allotrace.open(path)`."""
 
 import os
-from functools import cached_property
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from allotrace.analysis import Analysis, Finding
+from allotrace.errors import UserError
+from allotrace.multiprocess.executor import map_run
+from allotrace.multiprocess.merge_findings import run_findings
+from allotrace.multiprocess.process_summary import summarize_trace
+from allotrace.multiprocess.run_summary import RunSummary
 from allotrace.report.text.findings import render_report
 from allotrace.trace.arrow.schema import WORDS
 from allotrace.trace.arrow.writer import to_table
+from allotrace.trace.discovery import Process, Run, find_run, list_names
 from allotrace.trace.loading import load_trace
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE
@@ -17,26 +25,68 @@ from allotrace.trace.stacks import Stack
 
 
 class OpenTrace:
-    """A trace's tables and findings. Each is worked out when it is first asked for."""
+    """The tables and findings of a trace, or of a run's folder. Each is worked out when it is first asked for."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self._analysis = Analysis(load_trace(path))
+        self._path, self._run = Path(path), find_run(Path(path))
+        if not self._has_several_processes:
+            self._analysis = Analysis(load_trace(self._run.processes[0].path))  # a bad file is refused at once
+
+    @classmethod
+    def _unread(cls, process: Process) -> "OpenTrace":
+        opened = cls.__new__(cls)
+        opened._path, opened._run = process.path, Run([process])
+        return opened
 
     def __repr__(self) -> str:
+        if self._has_several_processes:
+            return f"<run {self._path}: {len(self._run.processes):,} processes>"
         return f"<trace {self._analysis.trace.path}: {len(self._analysis.trace):,} events>"
 
     @property
+    def _has_several_processes(self) -> bool:
+        return len(self._run.processes) > 1
+
+    @cached_property
+    def _analysis(self) -> Analysis:
+        return Analysis(load_trace(self._path))
+
+    @cached_property
+    def _run_summary(self) -> RunSummary:
+        # In this process: a pool would run the caller's script again in each worker.
+        done, problems = map_run(self._run, partial(summarize_trace, findings=True), jobs=1)
+        return RunSummary([replace(summary, name=process.name) for process, summary in done], problems)
+
+    @cached_property
+    def processes(self) -> dict[str, "OpenTrace"]:
+        """Each process's own trace, by the name that findings give it. It is read when it is first used."""
+        if not self._has_several_processes:
+            return {self._run.processes[0].name: self}
+        return {process.name: self._unread(process) for process in self._run.processes}
+
+    @property
     def meta(self) -> Meta:
-        return self._analysis.trace.meta
+        """For a run, that of the first of `processes`."""
+        return next(iter(self.processes.values()))._analysis.trace.meta
 
     @cached_property
     def events(self) -> pa.Table:
-        """One row for each event, with the columns of the trace file."""
+        """One row for each event, with the columns of the trace file.
+
+        For a run, the processes follow each other, and `process` and `event`, the row within it, come first.
+        """
+        if self._has_several_processes:
+            return _concatenate({name: _numbered(each.events) for name, each in self.processes.items()})
         return to_table(self._analysis.trace)
 
     @cached_property
     def blocks(self) -> pa.Table:
-        """One row for each block. `allocated` and `freed` are rows of `events`; `freed` is null while it lives."""
+        """One row for each block. `allocated` and `freed` are rows of `events`; `freed` is null while it lives.
+
+        For a run, `process` comes first, and block numbers and rows count within each process.
+        """
+        if self._has_several_processes:
+            return _concatenate({name: each.blocks for name, each in self.processes.items()})
         analysis = self._analysis
         blocks, frames = analysis.blocks, analysis.trace.stacks.frames
         site = analysis.sites.site[analysis.events.stack[blocks.alloc]]
@@ -64,13 +114,40 @@ class OpenTrace:
 
     @property
     def findings(self) -> list[Finding]:
-        """Most severe first, with repeats folded. No suppression is applied."""
-        return list(self._analysis.findings)
+        """Most severe first, with repeats folded. No suppression is applied.
 
-    def stack(self, event: int) -> Stack:
-        """The call stack of a row of `events`, innermost frame first."""
-        return self._analysis.trace.stack(event)
+        For a run, a finding appears once. It also has `processes`, and `trace`, the file that its events belong to.
+        """
+        return run_findings(self._run_summary) if self._has_several_processes else list(self._analysis.findings)
+
+    @property
+    def limits(self) -> list[str]:
+        """What the checks could not see, and the run's traces that could not be read, a sentence each."""
+        if self._has_several_processes:
+            return list(self._run_summary.limits)
+        return [*self._analysis.limits, *RunSummary([], self._run.problems).limits]
+
+    def stack(self, event: int, process: str | None = None) -> Stack:
+        """The call stack of an event, innermost frame first. For a run, name the process too."""
+        if process is None and not self._has_several_processes:
+            return self._analysis.trace.stack(event)
+        if process is None or process not in self.processes:
+            raise UserError(f"say which process of {self._path} has event {event}: {list_names(self.processes)}.")
+        return self.processes[process].stack(event)
 
     def report(self) -> str:
         """The findings, as `allotrace check` prints them."""
-        return render_report(self.findings, self._analysis.limits).plain
+        return render_report(self.findings, self.limits).plain
+
+
+def _numbered(events: pa.Table) -> pa.Table:
+    return events.add_column(0, "event", pa.array(np.arange(len(events), dtype=np.int32)))
+
+
+def _concatenate(tables: dict[str, pa.Table]) -> pa.Table:
+    names = pa.array(list(tables), pa.string())
+    parts = []
+    for number, table in enumerate(tables.values()):
+        process = pa.DictionaryArray.from_arrays(np.full(len(table), number, np.int32), names)
+        parts.append(table.add_column(0, "process", process).replace_schema_metadata())
+    return pa.concat_tables(parts)

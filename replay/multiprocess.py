@@ -15,9 +15,11 @@ import numpy as np
 from allotrace.analysis import Finding
 from allotrace.analysis.findings.suppressions import Policy
 from allotrace.errors import UserError
-from allotrace.multiprocess.executor import Failed, Task, default_jobs, run_tasks
+from allotrace.multiprocess.budget import Workload, default_jobs
+from allotrace.multiprocess.executor import run_tasks
 from allotrace.multiprocess.merge_findings import ProcessOccurrence, merge, who
 from allotrace.multiprocess.process_summary import Occurrence, Steps, occurrences_of
+from allotrace.multiprocess.tasks import Failed, Task
 from allotrace.replay import Replayer, parse_spec
 from allotrace.replay.fit import Fit, fit, resized
 from allotrace.replay.recorded_allocator import recorded_spec
@@ -32,7 +34,7 @@ from allotrace.units import MIB, format_bytes
 
 T = TypeVar("T")
 
-ROUNDS: Final = 6
+MAX_POOL_TRIALS: Final = 6
 """How many sizes are tried in search of one pool that holds every process."""
 
 
@@ -63,8 +65,8 @@ class RunResult(Result):
         return super().to_json() | {"processes": self.processes}
 
 
-class CardStay(NamedTuple):
-    """A process's stay on its fullest device."""
+class CardUsage(NamedTuple):
+    """A process's live bytes over time on its fullest device."""
 
     card: str  # the UUID; empty when unknown
     total_bytes: int
@@ -72,16 +74,16 @@ class CardStay(NamedTuple):
 
 
 @dataclass
-class Part(Generic[T]):
+class ProcessAnswer(Generic[T]):
     """One process's answer under one allocator."""
 
     answer: T
     occurrences: list[Occurrence]
-    card_stay: CardStay | None  # None when it has no block that an allocator could serve
+    card_usage: CardUsage | None  # None when it has no block that an allocator could serve
     notices: list[str] = field(default_factory=list)
 
 
-Parts = list[tuple[Process, Part[T]]]
+ProcessAnswers = list[tuple[Process, ProcessAnswer[T]]]
 
 
 def fit_notices(replayer: Replayer) -> list[str]:
@@ -93,8 +95,8 @@ def fit_notices(replayer: Replayer) -> list[str]:
 
 
 @contextmanager
-def _turn_on_gpu(settings: Settings) -> Iterator[None]:
-    """A replay sizes itself by the card's free memory, so those of one host take turns."""
+def _gpu_lock(settings: Settings) -> Iterator[None]:
+    """Replays on one host run one at a time, because each sizes itself by the card's free memory."""
     if not settings.may_use_gpu:
         yield
         return
@@ -104,52 +106,57 @@ def _turn_on_gpu(settings: Settings) -> Iterator[None]:
         yield
 
 
-def _part(answer: T, findings: list[Finding], replayer: Replayer) -> Part[T]:
-    analysis, card_stay = replayer.analysis, None
+def _process_answer(answer: T, findings: list[Finding], replayer: Replayer) -> ProcessAnswer[T]:
+    analysis, card_usage = replayer.analysis, None
     if replayer.plan.devices:
         device = analysis.trace.meta.device(analysis.accounts.fullest)
-        card_stay = CardStay(device.uuid, device.total_bytes, Steps.of(analysis.trace, analysis.accounts.live()))
-    return Part(answer, occurrences_of(analysis, findings), card_stay)
+        card_usage = CardUsage(device.uuid, device.total_bytes, Steps.of(analysis.trace, analysis.accounts.live()))
+    return ProcessAnswer(answer, occurrences_of(analysis, findings), card_usage)
 
 
-def _replay(trace: Trace, mr: str | None, settings: Settings) -> Part[Result]:
+def _replay(trace: Trace, mr: str | None, settings: Settings) -> ProcessAnswer[Result]:
     replayer = settings.replayer(trace)
-    with _turn_on_gpu(settings):
+    with _gpu_lock(settings):
         result = replayer.run(mr or str(recorded_spec(replayer.analysis)), confirm=settings.confirm)
     result.trace = TraceBuilder(Meta()).build()  # too large to send back
-    return _part(result, result.findings, replayer)
+    return _process_answer(result, result.findings, replayer)
 
 
-def _fit(trace: Trace, mr: str, settings: Settings) -> Part[Fit]:
+def _fit(trace: Trace, mr: str, settings: Settings) -> ProcessAnswer[Fit]:
     replayer = settings.replayer(trace)
     if not replayer.plan.devices:
-        return Part(Fit(mr), [], None)
-    with _turn_on_gpu(settings):
+        return ProcessAnswer(Fit(mr), [], None)
+    with _gpu_lock(settings):
         found = fit(replayer, parse_spec(mr))
-    return replace(_part(found, found.findings, replayer), notices=fit_notices(replayer))
+    return replace(_process_answer(found, found.findings, replayer), notices=fit_notices(replayer))
 
 
 def needs_run_replayer(run: Run, allocators: int, settings: Settings, jobs: int | None, scheduler: str | None) -> bool:
-    """If not, one process does better: it reads the trace once for all the allocators."""
-    if len(run.processes) > 1 or run.problems or scheduler is not None:
+    """Whether to split the work into tasks. Otherwise one process reads the trace once for all the allocators."""
+    if not run.is_single or scheduler is not None:
         return True
-    return allocators > 1 and not settings.may_use_gpu and (jobs or default_jobs([run.processes[0].path])) > 1
+    if allocators == 1 or settings.may_use_gpu:
+        return False
+    return (jobs or default_jobs([(run.processes[0].path, Workload.REPLAY)] * allocators)) > 1
 
 
 class RunReplayer:
+    """Runs one task for each process and allocator, and merges the processes' answers."""
+
     def __init__(
         self, run: Run, settings: Settings, jobs: int | None, scheduler: str | None, progress: Progress | None = None
     ) -> None:
         self._run, self._settings = run, settings
-        self._how = 1 if settings.may_use_gpu else jobs, scheduler, progress
-        self._is_single = len(run.processes) == 1 and not run.problems
+        self._jobs = 1 if settings.may_use_gpu else jobs
+        self._scheduler, self._progress = scheduler, progress
         self.problems = list(run.problems)
 
-    def _each(self, work: Callable[..., Part[T]], mrs: Sequence[str | None]) -> list[Parts[T]]:
+    def _run_each(self, work: Callable[..., ProcessAnswer[T]], mrs: Sequence[str | None]) -> list[ProcessAnswers[T]]:
         """For each allocator, the processes that could be replayed."""
         processes = self._run.processes
-        tasks = [Task(p.path, partial(work, mr=mr, settings=self._settings)) for mr in mrs for p in processes]
-        results = run_tasks(tasks, *self._how)
+        works = [partial(work, mr=mr, settings=self._settings) for mr in mrs]
+        tasks = [Task(process.path, each, Workload.REPLAY) for each in works for process in processes]
+        results = run_tasks(tasks, self._jobs, self._scheduler, self._progress)
         answers, found = iter(results), []
         for _ in mrs:
             pairs = [(process, next(answers)) for process in processes]
@@ -160,45 +167,51 @@ class RunReplayer:
             found.append([(process, part) for process, part in pairs if not isinstance(part, Failed)])
         return found
 
-    def _left_out(self) -> list[str]:
+    def _problem_notices(self) -> list[str]:
         return [f"Left out: {problem}" for problem in self.problems]
 
     def replay(self, mrs: Sequence[str]) -> list[Result]:
         """With no allocator named, each process keeps the one that it was recorded with."""
-        each = self._each(_replay, list(mrs) or [None])
-        return [parts[0][1].answer if self._is_single else self._one_result(parts) for parts in each]
+        each = self._run_each(_replay, list(mrs) or [None])
+        return [parts[0][1].answer if self._run.is_single else self._merge_results(parts) for parts in each]
 
-    def _one_result(self, parts: Parts[Result]) -> RunResult:
-        parts = [pair for pair in parts if pair[1].card_stay] or parts
+    def _merge_results(self, parts: ProcessAnswers[Result]) -> RunResult:
+        parts = [pair for pair in parts if pair[1].card_usage] or parts
         everyone, results = [process.name for process, _ in parts], [part.answer for _, part in parts]
         failing = [(process, part) for process, part in parts if not part.answer.ok]
         process, worst = failing[0] if failing else max(parts, key=lambda pair: pair[1].answer.peak_reserved_bytes)
         merged = RunResult(**vars(worst.answer))
         merged.findings, merged.confirmed = _merged_findings(parts)
-        merged.notices = [*dict.fromkeys(notice for result in results for notice in result.notices), *self._left_out()]
+        merged.notices = [
+            *dict.fromkeys(notice for result in results for notice in result.notices),
+            *self._problem_notices(),
+        ]
         if len({result.mr for result in results}) > 1:
             merged.notices.append(f"Each process kept its own allocator. {merged.mr} is that of {process.name}.")
         if failing:
             where = who([each.name for each, _ in failing], everyone)
             merged.error += f" ({where}{f'; shown for {process.name}' if len(failing) > 1 else ''})"
-        merged.peak_reserved_bytes, sharers = _on_fullest_card(parts, lambda result: result.peak_reserved_bytes)
-        merged.peak_live_bytes = _on_fullest_card(sharers, lambda result: result.peak_live_bytes)[0]
+        merged.peak_reserved_bytes, sharers = _peak_on_fullest_card(parts, lambda result: result.peak_reserved_bytes)
+        merged.peak_live_bytes = _peak_on_fullest_card(sharers, lambda result: result.peak_live_bytes)[0]
         if len(sharers) > 1:
-            self._judge_sharing(merged, sharers)
+            self._check_shared_card(merged, sharers)
         keys = ("mr", "ok", "error", "failed_event", "peak_reserved_bytes", "peak_live_bytes")
         for each, part in parts:
             figures = part.answer.to_json()
             merged.processes.append({"name": each.name, "trace": str(each.path)} | {key: figures[key] for key in keys})
         return merged
 
-    def _judge_sharing(self, merged: RunResult, sharers: Parts[Result]) -> None:
-        """Each was replayed alone. Together, pools may give way to each other, but live bytes cannot."""
-        card_stays = [part.card_stay for _, part in sharers if part.card_stay]
-        names, room = list_names(p.name for p, _ in sharers), self._settings.device_memory or card_stays[0].total_bytes
+    def _check_shared_card(self, merged: RunResult, sharers: ProcessAnswers[Result]) -> None:
+        """Each process was replayed alone. The run fails if their live bytes together exceed the card.
+
+        If only their reserved bytes do, that is a notice: a pool that finds less room may take less.
+        """
+        card_usages = [part.card_usage for _, part in sharers if part.card_usage]
+        names, room = list_names(p.name for p, _ in sharers), self._settings.device_memory or card_usages[0].total_bytes
         merged.notices.append(f"One card serves {names}, so their peaks are added up.")
         if not room or parse_spec(merged.resolved_mr).base == "managed" or not merged.ok:
             return
-        if (live := Steps.sum([card_stay.live for card_stay in card_stays]).peak) > room:
+        if (live := Steps.sum([card_usage.live for card_usage in card_usages]).peak) > room:
             merged.error = f"{names} have {format_bytes(live)} live at once on one card of {format_bytes(room)}"
         elif merged.peak_reserved_bytes > room:
             merged.notices.append(
@@ -207,36 +220,36 @@ class RunReplayer:
 
     def fit(self, mrs: Sequence[str]) -> tuple[list[Fit], list[str]]:
         """For each allocator, one setting that holds every process; and the notices."""
-        each = [[pair for pair in parts if pair[1].card_stay] for parts in self._each(_fit, mrs)]
+        each = [[pair for pair in parts if pair[1].card_usage] for parts in self._run_each(_fit, mrs)]
         if not all(each):
             raise UserError("there is no block that an allocator could serve, so there is nothing to fit.")
         notices = list(dict.fromkeys(notice for parts in each for _, part in parts for notice in part.notices))
-        if self._is_single:
+        if self._run.is_single:
             return [parts[0][1].answer for parts in each], notices
-        fits = [self._one_fit(mr, parts) for mr, parts in zip(mrs, each, strict=True)]
+        fits = [self._merge_fits(mr, parts) for mr, parts in zip(mrs, each, strict=True)]
         largest = max(each[0], key=lambda pair: pair[1].answer.card_bytes or 0)[0]
         notices.append(f"Each setting holds all {len(each[0]):,} processes. The one that needs most is {largest.name}.")
-        if len(sharers := _on_fullest_card(each[0], lambda found: found.card_bytes or 0)[1]) > 1:
+        if len(sharers := _peak_on_fullest_card(each[0], lambda found: found.card_bytes or 0)[1]) > 1:
             notices.append(f"One card serves {list_names(p.name for p, _ in sharers)}. Its size is for them all.")
-        return fits, notices + self._left_out()
+        return fits, notices + self._problem_notices()
 
-    def _one_fit(self, mr: str, parts: Parts[Fit]) -> Fit:
+    def _merge_fits(self, mr: str, parts: ProcessAnswers[Fit]) -> Fit:
         """A pool can fail at a size larger than one that fits, so the largest answer is tried on every process."""
         alone = [part.answer for _, part in parts]
         size = max(found.pool_bytes or 0 for found in alone)
         steady = max(found.steady_bytes or 0 for found in alone)
         if all(found.ok for found in alone) and any((found.pool_bytes or 0) < size for found in alone):
-            for attempt in range(ROUNDS):
+            for attempt in range(MAX_POOL_TRIALS):
                 size = size if attempt == 0 else max(steady, (size * 17 // 16 // MIB + 1) * MIB)
                 parts = [
-                    pair for pair in self._each(_fit, [str(resized(parse_spec(mr), size))])[0] if pair[1].card_stay
+                    pair for pair in self._run_each(_fit, [str(resized(parse_spec(mr), size))])[0] if pair[1].card_usage
                 ]
                 if all(part.answer.ok for _, part in parts):
                     break
         if failing := [(process, part) for process, part in parts if not part.answer.ok]:
             where = who([process.name for process, _ in failing], [process.name for process, _ in parts])
             return replace(failing[0][1].answer, error=f"{failing[0][1].answer.error} ({where})")
-        card = _on_fullest_card(parts, lambda found: found.card_bytes or 0)[0]
+        card = _peak_on_fullest_card(parts, lambda found: found.card_bytes or 0)[0]
         return replace(
             max((part.answer for _, part in parts), key=lambda found: found.card_bytes or 0),
             pool_bytes=size or None,
@@ -247,8 +260,8 @@ class RunReplayer:
         )
 
 
-def _merged_findings(parts: Parts[Any]) -> tuple[list[Finding], dict[int, bool]]:
-    """With, by place, whether any process's try confirmed the race."""
+def _merged_findings(parts: ProcessAnswers[Any]) -> tuple[list[Finding], dict[int, bool]]:
+    """The merged findings and, by index into them, whether a GPU confirmed the race in any process."""
     seen = [
         ProcessOccurrence(process.name, str(process.path), each) for process, part in parts for each in part.occurrences
     ]
@@ -264,16 +277,19 @@ def _merged_findings(parts: Parts[Any]) -> tuple[list[Finding], dict[int, bool]]
     return findings, {index: verdicts[key] for index, key in enumerate(keys) if key in verdicts}
 
 
-def _on_fullest_card(parts: Parts[T], size_of: Callable[[T], int]) -> tuple[int, Parts[T]]:
-    """The most on one card at once, and who was there. Each holds its size from its first block to its end."""
-    cards: defaultdict[object, list[tuple[Steps, tuple[Process, Part[T]]]]] = defaultdict(list)
+def _peak_on_fullest_card(parts: ProcessAnswers[T], size_of: Callable[[T], int]) -> tuple[int, ProcessAnswers[T]]:
+    """The largest sum of sizes on one card at one time, and the processes in that sum.
+
+    A process counts with its whole size from its first allocation until it ends.
+    """
+    cards: defaultdict[object, list[tuple[Steps, tuple[Process, ProcessAnswer[T]]]]] = defaultdict(list)
     for process, part in parts:
-        if part.card_stay:
-            stay = Steps(part.card_stay.live.times[[0, -1]], np.array([size_of(part.answer), 0], np.int64))
-            cards[part.card_stay.card or process.path].append((stay, (process, part)))
-    most: tuple[int, Parts[T]] = 0, []
-    for stays in cards.values():
-        if (total := Steps.sum([stay for stay, _ in stays])).peak > most[0]:
+        if part.card_usage:
+            span = Steps(part.card_usage.live.times[[0, -1]], np.array([size_of(part.answer), 0], np.int64))
+            cards[part.card_usage.card or process.path].append((span, (process, part)))
+    most: tuple[int, ProcessAnswers[T]] = 0, []
+    for spans in cards.values():
+        if (total := Steps.sum([span for span, _ in spans])).peak > most[0]:
             when = int(total.times[total.bytes.argmax()])
-            most = total.peak, [pair for stay, pair in stays if stay.at(when)]
+            most = total.peak, [pair for span, pair in spans if span.at(when)]
     return most

@@ -3,33 +3,34 @@
 import gc
 import itertools
 import os
-import signal
 import sys
 import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 
 from PySide6.QtCore import QSettings, QTimer, QtMsgType, qInstallMessageHandler
 from PySide6.QtWidgets import QApplication
 
 from allotrace.analysis import Severity
 from allotrace.errors import UserError
+from allotrace.output import Output
+from allotrace.signals import unwinding_on_stop
 from allotrace.viewer.loading.preview import Reading
+from allotrace.viewer.png import render_png
 from allotrace.viewer.session import navigation
-from allotrace.viewer.window import Window, save_png
+from allotrace.viewer.window import Window
 
 
 def start_qt() -> QApplication:
-    heard: list[str] = []
+    messages: list[str] = []
 
     def listen(kind: QtMsgType, _: object, message: str) -> None:
-        heard.append(" ".join(message.split()))
+        messages.append(" ".join(message.split()))
         # Qt aborts as soon as this returns, so no exception could carry the message out.
         if kind == QtMsgType.QtFatalMsg:
             print(
-                f"allotrace: the window cannot be opened: {heard[0].rstrip('.')}. Check the display, and on Debian or "
-                "Ubuntu install libxcb-cursor0. `allotrace view TRACE --screenshot FILE.png` needs no display.",
+                f"allotrace: the window cannot be opened: {messages[0].rstrip('.')}. Check the display, and on Debian "
+                "or Ubuntu install libxcb-cursor0. `allotrace view TRACE --screenshot FILE.png` needs no display.",
                 file=sys.stderr,
                 flush=True,
             )
@@ -62,14 +63,15 @@ def run_until(done: Callable[[], object]) -> None:
 
 def show_window(reading: Reading | None) -> None:
     application = start_qt()
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
     window = Window(QSettings("allotrace", "viewer"))
     refusals: list[str] = []
     window.session.loader.refused.connect(refusals.append)
     if reading:
         window.session.loader.open(reading)
     window.show()
-    application.exec()
+    # Qt would swallow an exception from a handler. Python runs the handler by the collector's next tick at the latest.
+    with unwinding_on_stop(application.exit):
+        application.exec()
     if reading and refusals and not window.session.parts:
         raise UserError(refusals[0])
     if threading.active_count() > 1:
@@ -77,17 +79,23 @@ def show_window(reading: Reading | None) -> None:
         os._exit(0)
 
 
-def take_screenshot(reading: Reading, target: Path) -> None:
-    """The window once all is loaded, on the worst finding if there is one. It reads and writes no settings."""
+def take_screenshot(reading: Reading, output: Output) -> None:
+    """Saves the window once it has loaded, showing the worst finding or else the peak. No settings are used."""
     reading.whole.thread.join()
     trace = reading.whole.result()
     start_qt()
     qInstallMessageHandler(lambda *_: None)  # the offscreen platform remarks on each thing that it does not support
     window = Window()
     session = window.session
+
+    def wait_for_jobs() -> None:
+        stopped = threading.Event()
+        with unwinding_on_stop(stopped.set):
+            run_until(lambda: stopped.is_set() or not session.background.is_running())
+
     window.show()
     session.loader.start(trace, reading.path)
-    run_until(lambda: not session.background.is_running())
+    wait_for_jobs()
     assert session.parts
     if session.parts.stopped:
         raise UserError(session.parts.stopped)
@@ -95,6 +103,6 @@ def take_screenshot(reading: Reading, target: Path) -> None:
         navigation.show_finding(session, findings[0])
     else:
         navigation.show_peak(session)
-    run_until(lambda: not session.background.is_running())
-    save_png(window, target)
+    wait_for_jobs()
+    output.write(render_png(window, sealed=True))
     window.close()

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Final
 
-from PySide6.QtCore import QBuffer, QByteArray, QSettings, Qt, QTimer
+from PySide6.QtCore import QByteArray, QSettings, Qt, QTimer
 from PySide6.QtGui import QCloseEvent, QDragEnterEvent, QDropEvent, QGuiApplication, QShowEvent
 from PySide6.QtWidgets import (
     QApplication,
@@ -18,6 +18,7 @@ from PySide6.QtWidgets import (
 )
 
 from allotrace.errors import UserError
+from allotrace.output import IfExists, Output
 from allotrace.terminal import printable
 from allotrace.trace.schema import NONE
 from allotrace.viewer.loading.preview import Reading
@@ -31,6 +32,7 @@ from allotrace.viewer.panels.summary import Summary
 from allotrace.viewer.panels.toolbars import StatusBar, ToolBar
 from allotrace.viewer.panels.what_if import WhatIf
 from allotrace.viewer.plots.stack import Plots
+from allotrace.viewer.png import render_png
 from allotrace.viewer.session import navigation
 from allotrace.viewer.session.session import Session
 from allotrace.viewer.widgets.theme import DARK, LIGHT, THEMES
@@ -39,15 +41,6 @@ SIZE: Final = (1600, 1000)
 ROOM_FOR_TWO_SIDES: Final = 1550
 RECENT_FILES: Final = 10
 FILE_TYPES: Final = "Traces, RMM logs and PyTorch snapshots (*.arrow *.csv *.pickle *.pkl *.gz);;All files (*)"
-
-
-def save_png(widget: QWidget, path: Path) -> None:
-    buffer = QBuffer()
-    widget.grab().save(buffer, "PNG")
-    try:
-        path.write_bytes(buffer.data().data())
-    except OSError as error:
-        raise UserError(f"cannot write {path}: {error.strerror}") from error
 
 
 class Window(QMainWindow):
@@ -249,7 +242,9 @@ class Window(QMainWindow):
         suggestion = self._folder() / f"{self.session.path.stem if self.session.path else 'allotrace'}.png"
         if name := QFileDialog.getSaveFileName(self, "Export as PNG", str(suggestion), "PNG images (*.png)")[0]:
             try:
-                save_png(widget, Path(name))
+                inputs = [self.session.path] if self.session.path else []
+                # The dialog has asked before replacing a file.
+                Output(Path(name), inputs, IfExists.REPLACE).write(render_png(widget))
             except UserError as error:
                 self.complain("The picture was not saved.", str(error))
 

@@ -6,19 +6,22 @@ A module here that has a function of its own name is a subcommand. It makes its 
 import os
 import pkgutil
 import sys
+import threading
 from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from allotrace import __version__
-from allotrace.errors import UserError
+from allotrace.cli._exit import INTERRUPTED, check_memory_limits, guarded_streams, reporting_failures
+from allotrace.signals import unwinding_on_stop
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name in sorted({module.name for module in pkgutil.iter_modules(__path__)}):
     _module = import_module(f"{__name__}.{_name}")
     if _command := getattr(_module, _name, None):
-        app.command(context_settings=getattr(_module, "CONTEXT", None))(_command)
+        # Inside typer, which would end some failures with status 1.
+        app.command(context_settings=getattr(_module, "CONTEXT", None))(reporting_failures()(_command))
 
 
 def _print_version(asked: bool) -> None:
@@ -34,15 +37,21 @@ def _options(
     ] = False,
 ) -> None:
     """Find GPU memory bugs. Record with `ALLOTRACE=1 python app.py`, then run `allotrace check trace.arrow`."""
+    check_memory_limits()
 
 
 def main() -> None:
     # A user who exported ALLOTRACE=1 does not mean us to record our own children.
     os.environ["ALLOTRACE"] = "0"
+    # We do no linear algebra, and OpenBLAS takes a thread and a large buffer for each core when NumPy is imported.
+    # These two commands run a GPU program, which must not inherit the setting.
+    if not {"record", "demo"} & set(sys.argv[1:3]):
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
-        app(prog_name="allotrace")
-    except UserError as error:
-        from allotrace.terminal import printable
-
-        print(f"allotrace: {printable(str(error))}", file=sys.stderr)
-        sys.exit(2)
+        with unwinding_on_stop(), guarded_streams(), reporting_failures():
+            app(prog_name="allotrace")
+    except KeyboardInterrupt:
+        if threading.active_count() > 1:
+            # Python's shutdown would wait for a thread, or unload a library that it is still in.
+            os._exit(INTERRUPTED)
+        sys.exit(INTERRUPTED)

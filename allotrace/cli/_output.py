@@ -1,46 +1,73 @@
-"""Writing the file that the user named."""
+"""What the commands that write files have in common."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, BinaryIO
+from typing import TYPE_CHECKING, Annotated, Final
 
 import typer
 
 from allotrace.errors import UserError
+from allotrace.output import IfExists, Output, find_same_file
+
+if TYPE_CHECKING:
+    from allotrace.trace.discovery import Run
+    from allotrace.trace.trace import Trace
 
 ForceOption = Annotated[bool, typer.Option("--force", "-f", help="Replace the output if it exists.")]
 
-
-def check_output(output: Path, inputs: Iterable[Path], force: bool) -> None:
-    if output.is_dir():
-        raise UserError(f"{output} is a folder. Name the file to write.")
-    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise UserError(f"{output} is the input. Name another output with -o.")
-    if output.exists() and output.stat().st_size and not force:
-        raise UserError(f"{output} exists. Name another output with -o, or replace it with --force.")
+SEAL_SETTING: Final = "output.seal"
 
 
-@contextmanager
-def writing(output: Path) -> Iterator[BinaryIO]:
-    """The file appears whole or not at all. A pipe or a device, such as /dev/stdout, is written as it is."""
-    is_special = output.exists() and not output.is_file()
-    target = output if is_special else output.resolve()
-    partial = target if is_special else target.with_name(f".allotrace-{os.urandom(4).hex()}.partial")
-    try:
-        with partial.open("wb") as file:
-            yield file
-        if not is_special:
-            partial.replace(target)
-    except OSError as error:
-        raise UserError(f"cannot write {output}: {os.strerror(error.errno) if error.errno else error}") from error
-    finally:
-        if not is_special and partial.exists():
-            partial.unlink()
+def refuse_unless(force: bool) -> IfExists:
+    return IfExists.REPLACE if force else IfExists.REFUSE
 
 
-def say_written(output: Path) -> None:
+def set_aside_unless(force: bool) -> IfExists:
+    return IfExists.REPLACE if force else IfExists.SET_ASIDE
+
+
+def inputs_of(run: "Run", suppressions: Iterable[Path] | None = None) -> list[Path]:
+    """The files that a command reads. Pass `suppressions` if it loads a policy, which pyproject.toml is part of."""
+    from allotrace.trace.loading import is_stdin
+
+    files = [Path("/dev/stdin") if is_stdin(file) else file for file in run.files]
+    if suppressions is None:
+        return files
+    projects = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
+    return [*files, *suppressions, *list(filter(os.path.isfile, projects))[:1]]
+
+
+def check_stdout(inputs: Iterable[Path]) -> None:
+    """`allotrace check trace.arrow >> trace.arrow` would damage the trace."""
+    with suppress(OSError):
+        if stat.S_ISREG((status := os.fstat(1)).st_mode) and (same := find_same_file(status, inputs)):
+            raise UserError(f"standard output goes to the input {same}. Send it to another file.")
+
+
+def write_trace_to(output: Output, trace: "Trace") -> None:
+    from dataclasses import replace
+
+    from allotrace.trace.arrow.writer import dump_trace
+
+    settings = {key: value for key, value in trace.meta.settings.items() if key != SEAL_SETTING}
+    if output.seal and not output.is_stream:
+        settings[SEAL_SETTING] = output.seal.blank
+    with output.open() as file:
+        dump_trace(replace(trace, meta=replace(trace.meta, settings=settings)), file)
+
+
+def say_set_aside(output: Output) -> None:
+    from allotrace.terminal import print_notice
+
+    if output.earlier:
+        print_notice(f"the earlier {output.path} is now {output.earlier}")
+
+
+def say_written(output: Output) -> None:
     from allotrace.terminal import console, printable
 
-    console(stderr=not output.is_file()).print(printable(f"Wrote {output}"))
+    say_set_aside(output)
+    console(stderr=output.is_stream).print(printable(f"Wrote {output.path}"))

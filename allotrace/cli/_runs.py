@@ -1,13 +1,14 @@
 """What the commands that read a whole run have in common."""
 
+import os
 import shlex
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
-from allotrace.errors import TraceError
+from allotrace.cli._output import check_stdout, inputs_of
 
 if TYPE_CHECKING:
     from allotrace.multiprocess.run_summary import RunSummary
@@ -18,7 +19,7 @@ T = TypeVar("T")
 
 JobsOption = Annotated[
     int | None,
-    typer.Option("--jobs", "-j", min=1, metavar="N", help="Processes to work with. Default: one for each core."),
+    typer.Option("--jobs", "-j", min=1, metavar="N", help="Processes to work with. Default: one a core, if they fit."),
 ]
 SchedulerOption = Annotated[
     str | None, typer.Option(metavar="ADDRESS", help="Do the work on the Dask cluster with this scheduler.")
@@ -38,29 +39,29 @@ SuppressionsOption = Annotated[
 AllFramesOption = Annotated[bool, typer.Option("--all-frames", help="Show library frames too.")]
 
 
-def is_single(run: "Run") -> bool:
-    return len(run.processes) == 1 and not run.problems
+def open_run(path: Path, suppressions: Iterable[Path] | None = None) -> "tuple[Run, list[Path]]":
+    """The run that TRACE names, and the files that the command reads, as `inputs_of` gives them."""
+    from allotrace.trace.discovery import find_run
+
+    inputs = inputs_of(run := find_run(path), suppressions)
+    check_stdout(inputs)
+    return run, inputs
 
 
 def work_on(
     run: "Run", work: "Callable[[Trace], T]", jobs: int | None = None, scheduler: str | None = None
 ) -> "tuple[list[tuple[Process, T]], list[str]]":
-    """Each process that could be read, with its result; and why the others could not. Raises if none could."""
+    """`map_run` with a progress bar. A single trace is worked on here, so that a bug keeps its traceback."""
     from allotrace.cli._progress import progress_bar
-    from allotrace.multiprocess.executor import Failed, Task, run_tasks
+    from allotrace.multiprocess.executor import map_run
     from allotrace.trace.loading import load_trace
 
-    if is_single(run) and scheduler is None:
+    if run.is_single and scheduler is None:
         (process,) = run.processes
         with progress_bar(f"Reading {process.path.name}") as progress:
             return [(process, work(load_trace(process.path, progress)))], []
     with progress_bar(f"Reading {len(run.processes):,} traces") as progress:
-        results = run_tasks([Task(process.path, work) for process in run.processes], jobs, scheduler, progress)
-    reasons = [result.reason for result in results if isinstance(result, Failed)]
-    if len(reasons) == len(results):
-        raise TraceError(reasons[0])
-    done = [(p, result) for p, result in zip(run.processes, results, strict=True) if not isinstance(result, Failed)]
-    return done, run.problems + reasons
+        return map_run(run, work, jobs, scheduler, progress)
 
 
 def summarize_run(
@@ -73,7 +74,7 @@ def summarize_run(
     from allotrace.multiprocess.run_summary import RunSummary
 
     done, problems = work_on(run, partial(summarize_trace, summary=summary, findings=findings), jobs, scheduler)
-    return RunSummary([replace(digest, name=process.name) for process, digest in done], problems)
+    return RunSummary([replace(each, name=process.name) for process, each in done], problems)
 
 
 def mention_others(path: Path, command: str) -> None:
@@ -81,7 +82,7 @@ def mention_others(path: Path, command: str) -> None:
     from allotrace.terminal import console, printable
     from allotrace.trace.discovery import list_names, processes_beside
 
-    if not path.is_dir() and len(processes := processes_beside(path)) > 1:
+    if not os.path.isdir(path) and len(processes := processes_beside(path)) > 1:
         own = next(process.name for process in processes if process.path == path)
         others = list_names(process.name for process in processes if process.path != path)
         hint = f"For all {len(processes):,}: allotrace {command} {shlex.quote(str(path.parent))}"

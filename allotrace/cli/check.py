@@ -11,8 +11,8 @@ from allotrace.cli._runs import (
     JobsOption,
     SchedulerOption,
     SuppressionsOption,
-    is_single,
     mention_others,
+    open_run,
     summarize_run,
     work_on,
 )
@@ -35,12 +35,12 @@ def check(
     from allotrace.multiprocess.merge_findings import findings_and_limits, run_findings
     from allotrace.report.text.findings import render_report
     from allotrace.terminal import console, print_json
-    from allotrace.trace.discovery import find_run
 
     if json and sarif:
         raise UserError("give --json or --sarif, not both.")
-    policy, run = load_policy(suppressions or (), fail_on), find_run(path)
-    if is_single(run):
+    policy = load_policy(suppressions or (), fail_on)
+    run, _ = open_run(path, suppressions or ())
+    if run.is_single:
         [(_, (findings, limits))], problems = work_on(run, findings_and_limits, jobs, scheduler)
     else:
         whole = summarize_run(run, jobs, scheduler, findings=True)

@@ -5,8 +5,10 @@ from typing import Annotated
 
 import typer
 
-from allotrace.cli._output import ForceOption, check_output
+from allotrace.cli._output import ForceOption, refuse_unless, say_written, write_trace_to
+from allotrace.cli._runs import open_run
 from allotrace.errors import UserError
+from allotrace.output import Output
 
 
 def convert(
@@ -21,16 +23,15 @@ def convert(
     """Make a trace of an RMM log or a PyTorch snapshot."""
     from allotrace.cli._progress import progress_bar
     from allotrace.terminal import console, printable
-    from allotrace.trace.arrow.writer import write_trace
     from allotrace.trace.loading import load_trace
 
     if target and output:
         raise UserError("name the output once, with or without --output.")
+    _, inputs = open_run(path)
     with progress_bar(f"Reading {path.name}") as progress:
         trace = load_trace(path, progress)
     output = output or target or Path(f"{Path(path.resolve().name.removesuffix('.gz')).stem}.arrow")
-    check_output(output, [path], force)
-    write_trace(trace, output)
+    write_trace_to(file := Output(output, inputs, refuse_unless(force)), trace)
     for notice in trace.meta.notices:
         console(stderr=True).print(f"note: {printable(notice)}")
-    console().print(printable(f"Wrote {output}"))
+    say_written(file)

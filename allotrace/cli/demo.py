@@ -10,6 +10,6 @@ def demo(
     folder: Annotated[Path, typer.Argument(help="Where to put the example and its trace.")] = Path("allotrace-demo"),
 ) -> None:
     """Record, summarize, check and replay a small example. With no GPU, a real recording stands in."""
-    from allotrace.demo.walkthrough import tell
+    from allotrace.demo.walkthrough import run_demo
 
-    raise typer.Exit(tell(folder))
+    raise typer.Exit(run_demo(folder))

@@ -15,6 +15,7 @@ from allotrace.cli._runs import (
     JobsOption,
     SchedulerOption,
     SuppressionsOption,
+    open_run,
     summarize_run,
 )
 from allotrace.errors import UserError
@@ -46,10 +47,10 @@ def diff(
     from allotrace.multiprocess.merge_findings import run_findings
     from allotrace.report.text.diff import render_difference, signed
     from allotrace.terminal import console, print_json
-    from allotrace.trace.discovery import find_run
 
     allowance, policy = _allowance(max_growth), load_policy(suppressions or (), fail_on)
-    old, new = (summarize_run(run, jobs, scheduler, findings=True) for run in [find_run(before), find_run(after)])
+    runs = [open_run(path, suppressions or ())[0] for path in (before, after)]
+    old, new = (summarize_run(run, jobs, scheduler, findings=True) for run in runs)
     found = difference(old, new, *(policy.apply(run_findings(run))[0] for run in (old, new)))
     growth = found.after - found.before
     too_much = allowance is not None and growth > allowance(found.before)

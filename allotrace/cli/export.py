@@ -2,15 +2,19 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, nullcontext
 from enum import StrEnum
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, TypeVar
 
 import typer
 
 from allotrace.cli._options import TraceArgument
-from allotrace.cli._output import ForceOption, check_output, say_written, writing
-from allotrace.errors import TraceError, UserError
+from allotrace.cli._output import ForceOption, refuse_unless, say_written
+from allotrace.cli._runs import open_run
+from allotrace.errors import TraceError, UserError, exhausted_resource
+from allotrace.output import Output
 
 if TYPE_CHECKING:
     from allotrace.analysis import Analysis
@@ -45,8 +49,7 @@ def export(
 ) -> None:
     """Write a trace for Perfetto, as Parquet, or as the CSV log that RMM's replay benchmark reads."""
     from allotrace.cli._progress import progress_bar
-    from allotrace.terminal import console, printable
-    from allotrace.trace.discovery import find_run
+    from allotrace.terminal import print_notice
 
     ending = (kind for kind, suffixes in _SUFFIXES.items() if output and output.name.lower().endswith(suffixes))
     if not (format := format or next(ending, None)):
@@ -54,18 +57,19 @@ def export(
     if table and format != Format.PARQUET:
         raise UserError("--table is for Parquet alone.")
     output = output or Path(f"{path.resolve().stem or 'trace'}{_SUFFIXES[format][0]}")
-    run = find_run(path)
-    check_output(output, [process.path for process in run.processes], force)
+    run, inputs = open_run(path)
+    output_at = partial(Output, inputs=inputs, if_exists=refuse_unless(force))
+    target = output_at(output)
     with progress_bar(f"Writing {output.name}"):
-        written = [output]
+        written = [target]
         if format == Format.PERFETTO:
-            _write_perfetto(run, output)
+            _write_perfetto(run, target)
         elif format == Format.PARQUET:
-            _write_parquet(run, output, table)
+            _write_parquet(run, target, table)
         else:
-            written = _write_logs(run, output, force)
+            written = _write_logs(run, output, output_at)
     for problem in run.problems:
-        console(stderr=True).print(printable(f"allotrace: left out: {problem}"))
+        print_notice(f"left out: {problem}")
     for file in written:
         say_written(file)
     raise typer.Exit(2 if run.problems else 0)
@@ -78,22 +82,23 @@ def _analyse(path: Path) -> "Analysis":
     return Analysis(load_trace(path))
 
 
-def _each(run: "Run", read: Callable[[Path], T]) -> Iterator[tuple["Process", T]]:
+def _read_each(run: "Run", read: Callable[[Path], T]) -> Iterator[tuple["Process", T]]:
     """One process at a time. Those that cannot be read join the run's problems."""
     failures = []
     for process in run.processes:
         try:
             yield process, read(process.path)
         except TraceError as error:
+            if exhausted_resource(error):
+                raise
             failures.append(str(error))
     if len(failures) == len(run.processes):
         raise TraceError(failures[0])
     run.problems += failures
 
 
-def _write_perfetto(run: "Run", output: Path) -> None:
+def _write_perfetto(run: "Run", output: Output) -> None:
     import gzip
-    from contextlib import nullcontext
     from typing import BinaryIO, cast
 
     from allotrace.export.perfetto import write_perfetto
@@ -102,15 +107,15 @@ def _write_perfetto(run: "Run", output: Path) -> None:
     first = min((process.started for process in run.processes if process.started), default=0)
     timelines = (
         timeline_of(analysis, process.name, max(process.started - first, 0))
-        for process, analysis in _each(run, _analyse)
+        for process, analysis in _read_each(run, _analyse)
     )
-    with writing(output) as raw:
-        packed = gzip.GzipFile("", "wb", 3, raw) if output.suffix.lower() == ".gz" else nullcontext(raw)
+    with output.open() as raw:
+        packed = gzip.GzipFile("", "wb", 3, raw) if output.path.suffix.lower() == ".gz" else nullcontext(raw)
         with packed as file:
             write_perfetto(timelines, cast(BinaryIO, file))
 
 
-def _write_parquet(run: "Run", output: Path, table: Table | None) -> None:
+def _write_parquet(run: "Run", output: Output, table: Table | None) -> None:
     from allotrace.api import OpenTrace
     from allotrace.export.parquet import write_parquet
     from allotrace.export.prepare import event_table
@@ -118,23 +123,25 @@ def _write_parquet(run: "Run", output: Path, table: Table | None) -> None:
     def tabulate(path: Path) -> object:
         return OpenTrace(path).blocks if table == Table.BLOCKS else event_table(_analyse(path))
 
-    with writing(output) as file:
-        write_parquet(((process.name, rows) for process, rows in _each(run, tabulate)), file)
+    with output.open() as file:
+        write_parquet(((process.name, rows) for process, rows in _read_each(run, tabulate)), file)
 
 
-def _write_logs(run: "Run", output: Path, force: bool) -> list[Path]:
-    """A log is of one device of one process. Several are told apart as RMM does it: `log.dev1.csv`."""
+def _write_logs(run: "Run", base: Path, output_at: Callable[[Path], Output]) -> list[Output]:
+    """One log for each device of each process, named as RMM names them: `log.dev1.csv`. All appear, or none."""
     from allotrace.export.prepare import write_device_log
 
-    written = []
-    for process, analysis in _each(run, _analyse):
-        devices = analysis.accounts.devices or [0]
-        for device in devices:
-            tags = [re.sub(r"[^\w.]+", "-", process.name).strip("-")] if len(run.processes) > 1 else []
-            tags += [f"dev{device}"] if len(devices) > 1 else []
-            target = output.with_stem(".".join([output.stem, *tags]))
-            check_output(target, [each.path for each in run.processes], force)
-            with writing(target) as file:
-                write_device_log(analysis, device, file)
-            written.append(target)
-    return written
+    outputs: dict[Path, Output] = {}
+    with ExitStack() as pending:
+        for process, analysis in _read_each(run, _analyse):
+            devices = analysis.accounts.devices or [0]
+            for device in devices:
+                tags = [re.sub(r"[^\w.]+", "-", process.name).strip("-")] if len(run.processes) > 1 else []
+                tags += [f"dev{device}"] if len(devices) > 1 else []
+                # Two processes' names may differ only in what a file name leaves out.
+                while (path := base.with_stem(".".join([base.stem, *tags]))) in outputs:
+                    tags.append(str(len(outputs)))
+                outputs[path] = output_at(path)
+                with pending.enter_context(outputs[path].open()) as file:
+                    write_device_log(analysis, device, file)
+    return list(outputs.values())

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from allotrace.cli._options import JsonOption, TraceArgument
-from allotrace.cli._runs import JobsOption, SchedulerOption, mention_others
+from allotrace.cli._runs import JobsOption, SchedulerOption, mention_others, open_run
 from allotrace.errors import UserError
 
 _MR_HELP = "An allocator, as for `replay`; repeat it for several. Default: all that can serve any program."
@@ -29,11 +29,11 @@ def fit(
     from allotrace.replay.multiprocess import RunReplayer, Settings, fit_notices, needs_run_replayer
     from allotrace.replay.report import render_fits
     from allotrace.terminal import console, print_json, printable
-    from allotrace.trace.discovery import find_run
     from allotrace.trace.loading import load_trace
 
     specs = [parse_spec(text) for text in mr or fitting.CANDIDATES]
-    settings, run = Settings(backend, load_policy()), find_run(path)
+    settings = Settings(backend, load_policy())
+    run, _ = open_run(path, ())
     with progress_bar("Fitting") as progress:
         sweep = RunReplayer(run, settings, jobs, scheduler, progress)
         if needs_run_replayer(run, len(specs), settings, jobs, scheduler):

@@ -1,13 +1,16 @@
 """`allotrace replay`."""
 
+import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from allotrace.cli._options import JsonOption, TraceArgument
-from allotrace.cli._runs import AllFramesOption, JobsOption, SchedulerOption, is_single, mention_others
+from allotrace.cli._output import ForceOption, say_set_aside, set_aside_unless, write_trace_to
+from allotrace.cli._runs import AllFramesOption, JobsOption, SchedulerOption, mention_others, open_run
 from allotrace.errors import UserError
+from allotrace.output import Output, Seal
 
 if TYPE_CHECKING:
     from allotrace.replay.multiprocess import Settings
@@ -38,6 +41,7 @@ def replay(
         Path | None,
         typer.Option("--output", "-o", metavar="FILE", help="Save the replay as a trace. Several are numbered."),
     ] = None,
+    force: ForceOption = False,
     json: JsonOption = False,
     all_frames: AllFramesOption = False,
     jobs: JobsOption = None,
@@ -50,15 +54,15 @@ def replay(
     from allotrace.replay.multiprocess import RunReplayer, Settings, needs_run_replayer
     from allotrace.replay.report import render_results
     from allotrace.terminal import console, print_json
-    from allotrace.trace.discovery import find_run
     from allotrace.units import parse_bytes
 
     for text in mr or []:
         parse_spec(text)
     size = None if device_memory is None else parse_bytes(device_memory)
-    outputs = _numbered(output, len(mr or [None]), path)
-    policy, run = load_policy(), find_run(path)
-    if output and (not is_single(run) or scheduler is not None):
+    policy = load_policy()
+    run, inputs = open_run(path, ())
+    outputs = _outputs(output, len(mr or [None]), inputs, force)
+    if output and (not run.is_single or scheduler is not None):
         raise UserError("-o saves the replay of one trace, made here. Name one trace, and leave out --scheduler.")
     settings = Settings(backend, policy, size, oversubscribe, confirm)
     with progress_bar("Replaying") as progress:
@@ -70,18 +74,18 @@ def replay(
     if json:
         print_json({"results": [result.to_json() for result in results]})
     else:
-        console().print(*render_results(results, all_frames), sep="\n\n")
+        is_stdout_taken = any(file and file.is_stdout for file in outputs)
+        console(stderr=is_stdout_taken).print(*render_results(results, all_frames), sep="\n\n")
     mention_others(path, "replay")
     fails = any(not result.ok or any(map(policy.fails, result.findings)) for result in results)
     raise typer.Exit(1 if fails else 2 if sweep.problems else 0)
 
 
 def _replay_here(
-    path: Path, mrs: list[str] | None, outputs: list[Path | None], settings: "Settings", progress: "Progress"
+    path: Path, mrs: list[str] | None, outputs: list[Output | None], settings: "Settings", progress: "Progress"
 ) -> "list[Result]":
     from allotrace.replay.recorded_allocator import recorded_spec
-    from allotrace.terminal import console, printable
-    from allotrace.trace.arrow.writer import write_trace
+    from allotrace.terminal import print_notice
     from allotrace.trace.loading import load_trace
 
     replayer = settings.replayer(load_trace(path))
@@ -92,19 +96,18 @@ def _replay_here(
         )
         results.append(result)
         if target and len(result.trace):
-            write_trace(result.trace, target)
-            console(stderr=True).print(printable(f"allotrace: wrote the replay under {text} to {target}"))
+            write_trace_to(target, result.trace)
+            say_set_aside(target)
+            print_notice(f"wrote the replay under {text} to {target.path}")
         # Only one replay's events need be in memory at a time.
         result.trace = replayer.analysis.trace
     return results
 
 
-def _numbered(output: Path | None, count: int, recording: Path) -> list[Path | None]:
-    if output is None:
+def _outputs(path: Path | None, count: int, inputs: list[Path], force: bool) -> list[Output | None]:
+    """Where each of `count` replays is saved."""
+    if path is None:
         return [None] * count
-    if output.is_dir() or not output.parent.is_dir():
-        raise UserError(f"cannot write {output}: name a file in a folder that exists.")
-    paths = [output] if count == 1 else [output.with_stem(f"{output.stem}-{n}") for n in range(1, count + 1)]
-    if any(path.exists() and recording.exists() and path.samefile(recording) for path in paths):
-        raise UserError(f"{recording} is the trace being replayed. Give -o another name.")
-    return [*paths]
+    is_numbered = count > 1 and not os.path.isdir(path)
+    paths = [path.with_stem(f"{path.stem}-{n}") for n in range(1, count + 1)] if is_numbered else [path]
+    return [Output(each, inputs, set_aside_unless(force), seal=Seal("replay")) for each in paths]

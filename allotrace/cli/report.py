@@ -6,8 +6,9 @@ from typing import Annotated
 import typer
 
 from allotrace.cli._options import TraceArgument
-from allotrace.cli._output import ForceOption, check_output, say_written, writing
-from allotrace.cli._runs import JobsOption, SchedulerOption, SuppressionsOption, mention_others, summarize_run
+from allotrace.cli._output import ForceOption, refuse_unless, say_written
+from allotrace.cli._runs import JobsOption, SchedulerOption, SuppressionsOption, mention_others, open_run, summarize_run
+from allotrace.output import IfExists, Output, Seal
 
 
 def report(
@@ -22,13 +23,14 @@ def report(
     from allotrace.analysis.findings.suppressions import load_policy
     from allotrace.multiprocess.merge_findings import run_findings
     from allotrace.report.html.page import is_page, render_page
-    from allotrace.trace.discovery import find_run
 
-    policy, run = load_policy(suppressions or ()), find_run(path)
-    check_output(output, [process.path for process in run.processes], force or is_page(output))
+    policy, seal = load_policy(suppressions or ()), Seal("report")
+    run, inputs = open_run(path, suppressions or ())
+    # A page of ours whose seal is broken or absent may have been edited.
+    if_exists = IfExists.SET_ASIDE if not force and is_page(output) else refuse_unless(force)
+    file = Output(output, inputs, if_exists, seal=seal)
     whole = summarize_run(run, jobs, scheduler, findings=True)
     page = render_page(whole, *policy.apply(run_findings(whole)))
-    with writing(output) as file:
-        file.write(page.encode())
-    say_written(output)
+    file.write((page if file.is_stream else f"{page.rstrip()}\n<!-- {seal.blank} -->\n").encode())
+    say_written(file)
     mention_others(path, "report")

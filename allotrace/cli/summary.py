@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from allotrace.cli._options import JsonOption, TraceArgument
-from allotrace.cli._runs import JobsOption, SchedulerOption, is_single, mention_others, summarize_run, work_on
+from allotrace.cli._runs import JobsOption, SchedulerOption, mention_others, open_run, summarize_run, work_on
 
 
 def summary(
@@ -21,13 +21,13 @@ def summary(
     from allotrace.report.text.run_summary import render_run
     from allotrace.report.text.summary import summarize
     from allotrace.terminal import console, print_json
-    from allotrace.trace.discovery import find_run
 
-    run, out = find_run(path), console()
+    run, _ = open_run(path)
+    out = console()
     if json:
         whole = summarize_run(run, jobs, scheduler, summary=True)
-        print_json(whole.summaries[0].summary if is_single(run) else whole.to_json())
-    elif is_single(run):
+        print_json(whole.summaries[0].summary if run.is_single else whole.to_json())
+    elif run.is_single:
         width = out.width if out.is_terminal else 100
         work = partial(summarize, top=top, width=width, ascii_only=out.options.ascii_only)
         [(_, text)], _ = work_on(run, work, jobs, scheduler)

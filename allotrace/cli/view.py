@@ -7,7 +7,10 @@ from typing import Annotated
 
 import typer
 
-from allotrace.errors import UserError
+from allotrace.cli._output import ForceOption, say_set_aside, set_aside_unless
+from allotrace.cli._runs import open_run
+from allotrace.errors import UserError, system_reason
+from allotrace.output import Output
 
 
 def view(
@@ -21,6 +24,7 @@ def view(
         Path | None,
         typer.Option(metavar="FILE.png", help="Save a picture of the window and exit. This needs no display."),
     ] = None,
+    force: ForceOption = False,
 ) -> None:
     """Open a trace in the desktop viewer."""
     from importlib.util import find_spec
@@ -43,8 +47,12 @@ def view(
     from allotrace.viewer.loading.preview import Reading
 
     # A killed run's trace may not exist until its journal has been recovered.
-    if path and not os.path.exists(path) and not os.path.exists(recover_for(path)):
-        raise UserError(f"cannot read {path}: No such file or directory")
+    try:
+        if path and not os.path.exists(path):
+            os.stat(recover_for(path))
+    except OSError as error:
+        raise UserError(f"cannot read {path}: {system_reason(error)}") from error
+    inputs = open_run(path, ())[1] if path and screenshot else []
     # A large trace is read while Qt loads.
     reading = Reading(path) if path else None
     os.environ["PYQTGRAPH_QT_LIB"] = "PySide6"
@@ -56,8 +64,10 @@ def view(
             "libdbus-1-3 libxkbcommon0 libxkbcommon-x11-0 libxcb-cursor0 fonts-dejavu-core"
         ) from error
     from allotrace.viewer import app
+    from allotrace.viewer.png import is_own_png
 
     if screenshot and reading:
-        app.take_screenshot(reading, screenshot)
+        app.take_screenshot(reading, output := Output(screenshot, inputs, set_aside_unless(force), is_own=is_own_png))
+        say_set_aside(output)
     else:
         app.show_window(reading)

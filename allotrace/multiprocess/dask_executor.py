@@ -6,31 +6,31 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Final, TypeVar
 
 import distributed
 
-from allotrace.dask.recording import require_allotrace
 from allotrace.errors import UserError
-from allotrace.multiprocess.executor import Failed, Task
+from allotrace.multiprocess.cluster_version import require_allotrace
+from allotrace.multiprocess.tasks import Failed, Task
 
 T = TypeVar("T")
 
 CONNECT_SECONDS: Final = 10
-PATIENCE_SECONDS: Final = 10
+NO_WORKER_SECONDS: Final = 10
 """How long a cluster may have no worker before the rest of the work is done without it."""
 SENT_AT_ONCE_BYTES: Final = 1 << 30
 """The scheduler holds each file that we send until its task is done."""
 
 
-class _NotHere:
+class _FileNotVisible:
     """A worker's answer when it cannot see the file."""
 
 
 def _fingerprint(path: Path) -> tuple[int, str] | None:
-    """Tells our file from another that has the same name on a worker's host."""
+    """The size and a digest of both ends, so that a worker does not take another file of the same name for ours."""
     try:
         with path.open("rb") as file:
             size, head = os.fstat(file.fileno()).st_size, file.read(1 << 16)
@@ -40,8 +40,8 @@ def _fingerprint(path: Path) -> tuple[int, str] | None:
         return None
 
 
-def _run_if_here(task: Task[T], path: Path, fingerprint: tuple[int, str]) -> T | Failed | _NotHere:
-    return task.run(path) if _fingerprint(path) == fingerprint else _NotHere()
+def _run_if_visible(task: Task[T], path: Path, fingerprint: tuple[int, str]) -> T | Failed | _FileNotVisible:
+    return task.run(path) if _fingerprint(path) == fingerprint else _FileNotVisible()
 
 
 def _run_on_copy(task: Task[T], content: bytes) -> T | Failed:
@@ -50,8 +50,8 @@ def _run_on_copy(task: Task[T], content: bytes) -> T | Failed:
         return task.run(copy)
 
 
-def run_on_cluster(tasks: Sequence[Task[T]], address: str) -> Iterator[tuple[int, T | Failed]]:
-    """Yields each task's place and result as it finishes. Stops early if the cluster goes away."""
+def run_on_cluster(tasks: Sequence[Task[T]], address: str) -> Generator[tuple[int, T | Failed], None, None]:
+    """Yields each task's index and result as it finishes. Stops early if the cluster goes away."""
     logging.getLogger("distributed").setLevel(logging.CRITICAL)
     if not address.strip():
         raise UserError("--scheduler needs an address, such as tcp://10.0.0.1:8786.")
@@ -61,16 +61,18 @@ def run_on_cluster(tasks: Sequence[Task[T]], address: str) -> Iterator[tuple[int
         raise UserError(f"cannot reach a Dask scheduler at {address}: {error}") from error
     with client:
         require_allotrace(client)
-        yield from _Sweep(client, tasks).results()
+        yield from _ClusterRun(client, tasks).results()
 
 
-class _Sweep:
+class _ClusterRun:
+    """Submits each task by its path first, and again with the file's content if the worker cannot see that path."""
+
     def __init__(self, client: Any, tasks: Sequence[Task[Any]]) -> None:
         self._client, self._tasks = client, tasks
-        self._running: dict[Any, tuple[int, int]] = {}  # the task's place, and the bytes that were sent with it
+        self._running: dict[Any, tuple[int, int]] = {}  # the task's index, and the bytes that were sent with it
         self._to_send: list[int] = []
         # Dask blames a worker's death on every task that it held. Each gets one more try, with no other beside it.
-        self._suspects: list[int] = []
+        self._to_retry_alone: list[int] = []
         self._tried_alone: set[int] = set()
         self._last_worker_seen = time.monotonic()
 
@@ -80,28 +82,28 @@ class _Sweep:
 
     def results(self) -> Iterator[tuple[int, Any]]:
         for number in range(len(self._tasks)):
-            yield from self._offer(number)
-        while self._running or self._to_send or self._suspects:
+            yield from self._submit_by_path(number)
+        while self._running or self._to_send or self._to_retry_alone:
             if not self._running and not self._to_send:
-                self._tried_alone.add(number := self._suspects.pop())
-                yield from self._offer(number)
+                self._tried_alone.add(number := self._to_retry_alone.pop())
+                yield from self._submit_by_path(number)
             while self._to_send and sum(sent for _, sent in self._running.values()) < SENT_AT_ONCE_BYTES:
-                yield from self._send(self._to_send.pop())
+                yield from self._submit_with_content(self._to_send.pop())
             done = [future for future in self._running if future.status not in ("pending", "lost")]
             for future in done:
-                yield from self._take(future)
+                yield from self._collect(future)
             if not done and not self._has_workers():
                 print("allotrace: the cluster has no worker left. Doing the rest here.", file=sys.stderr)
                 return
             time.sleep(0 if done else 0.1)
 
-    def _offer(self, number: int) -> Iterator[tuple[int, Any]]:
+    def _submit_by_path(self, number: int) -> Iterator[tuple[int, Any]]:
         if fingerprint := _fingerprint(path := self._tasks[number].path):
-            self._submit(number, 0, _run_if_here, path.absolute(), fingerprint)
+            self._submit(number, 0, _run_if_visible, path.absolute(), fingerprint)
         else:
             yield number, self._tasks[number].run()  # which says why it cannot be read
 
-    def _send(self, number: int) -> Iterator[tuple[int, Any]]:
+    def _submit_with_content(self, number: int) -> Iterator[tuple[int, Any]]:
         try:
             content = self._tasks[number].path.read_bytes()
         except OSError:
@@ -109,21 +111,21 @@ class _Sweep:
         else:
             self._submit(number, len(content), _run_on_copy, content)
 
-    def _take(self, future: Any) -> Iterator[tuple[int, Any]]:
+    def _collect(self, future: Any) -> Iterator[tuple[int, Any]]:
         number, sent = self._running.pop(future)
         try:
-            result = future.result(timeout=PATIENCE_SECONDS)
+            result = future.result(timeout=NO_WORKER_SECONDS)
         except TimeoutError:  # its worker died with the result, and it is being worked out again
             self._running[future] = number, sent
             return
         except distributed.KilledWorker:
             if number not in self._tried_alone:
-                self._suspects.append(number)
+                self._to_retry_alone.append(number)
                 return
             result = Failed(f"{self._tasks[number].path} was given up: each worker that took it died.")
         except Exception:  # the scheduler has gone; a task without a result is done here
             return
-        if isinstance(result, _NotHere):
+        if isinstance(result, _FileNotVisible):
             self._to_send.append(number)
         else:
             yield number, result
@@ -135,4 +137,4 @@ class _Sweep:
                     self._last_worker_seen = time.monotonic()
             except (OSError, RuntimeError):
                 return False
-        return time.monotonic() - self._last_worker_seen < PATIENCE_SECONDS
+        return time.monotonic() - self._last_worker_seen < NO_WORKER_SECONDS

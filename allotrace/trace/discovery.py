@@ -1,5 +1,6 @@
 """A run: the traces that one command or job left, one for each process that used CUDA."""
 
+import errno
 import os
 import re
 from collections import Counter, defaultdict
@@ -10,11 +11,14 @@ from itertools import groupby, pairwise
 from pathlib import Path
 from typing import Final
 
-from allotrace.errors import TraceError
+from allotrace.errors import TraceError, exhausted_resource
 from allotrace.trace.arrow.reader import read_meta
 from allotrace.trace.journal.reader import Journal
 from allotrace.trace.journal.recovery import journals_in, recover_for
 from allotrace.trace.metadata import Meta
+
+EXCERPT_SETTING: Final = "shrink.finding"
+"""In the settings of a trace that `shrink` cut from a longer one."""
 
 _RANKS: Final = ("RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK", "SLURM_PROCID")
 _LOG_HEADERS: Final = (b"Thread,Time,Action,Pointer,Size,Stream", b"Time,Action,Pointer,Size,Stream")
@@ -32,24 +36,34 @@ class Process:
 class Run:
     processes: list[Process]
     problems: list[str] = field(default_factory=list)  # why files that look like the run's cannot be read
+    files: list[Path] = field(default_factory=list)  # all its traces and journals, unreadable ones and copies included
+
+    @property
+    def is_single(self) -> bool:
+        return len(self.processes) == 1 and not self.problems
 
 
 def find_run(path: Path) -> Run:
     """The latest run in a folder, or the one process that a file holds. Killed processes are recovered first."""
-    path = recover_for(path)
-    if not path.is_dir():
-        return Run([Process(path, path.name)])
+    latest = recover_for(path)
+    if not os.path.isdir(latest):
+        return Run([Process(latest, latest.name)], files=list(dict.fromkeys([path, latest])))
+    if not os.access(path, os.R_OK | os.X_OK):
+        raise TraceError(f"cannot read {path}: {os.strerror(errno.EACCES)}")
     metas, broken = _read_folder(path)
     if not metas:
         if logs := [Process(file, file.name) for file in _files(path) if _is_rmm_log(file)]:
-            return Run(sorted(logs, key=_natural_order))
+            return Run(sorted(logs, key=_natural_order), files=[log.path for log in logs])
         problem = next(iter(broken.values()), "Record one with `ALLOTRACE=1 python app.py`.")
         raise TraceError(f"{path} holds no trace. {problem}")
-    latest = max(metas, key=lambda file: (metas[file].source == "recording", metas[file].started))
-    processes = _named(_run_of(latest, metas))
+    latest = max(metas, key=lambda file: (_is_recording(metas[file]), metas[file].started))
+    processes = _name_processes(_run_of(latest, metas))
     stems = {_stem(process.path) for process in processes}
     ours = [file for file in broken if _stem(file) in stems and ".earlier-" not in file.name]
-    return Run(processes, [broken[file] for file in ours])
+    identities = {_identity(metas[process.path]) for process in processes}
+    copies = [file for file, meta in metas.items() if _is_recording(meta) and _identity(meta) in identities]
+    files = dict.fromkeys([*(process.path for process in processes), *copies, *ours])
+    return Run(processes, [broken[file] for file in ours], list(files))
 
 
 def processes_beside(path: Path) -> list[Process]:
@@ -57,7 +71,7 @@ def processes_beside(path: Path) -> list[Process]:
     if path.suffix not in (".arrow", ".journal"):
         return []
     metas = _read_folder(path.parent, _stem(path))[0]
-    return _named(_run_of(path, metas)) if path in metas else []
+    return _name_processes(_run_of(path, metas)) if path in metas else []
 
 
 def rank_of(meta: Meta) -> str | None:
@@ -84,6 +98,15 @@ def list_names(names: Iterable[str], most: int = 6) -> str:
     return ", ".join(text for text, _ in parts[:most]) + (f" and {rest:,} more" if rest else "")
 
 
+def _is_recording(meta: Meta) -> bool:
+    """A whole process's trace. A replay or an excerpt of it carries the same run and pid, and must not stand for it."""
+    return meta.source == "recording" and EXCERPT_SETTING not in meta.settings
+
+
+def _identity(meta: Meta) -> tuple[str, int, int]:
+    return meta.host, meta.pid, meta.started
+
+
 def _files(folder: Path) -> list[Path]:
     try:
         return sorted(file for name in os.listdir(folder) if os.path.isfile(file := folder / name))
@@ -102,7 +125,10 @@ def _stem(file: Path) -> str:
 
 
 def _read_folder(folder: Path, journal_stem: str | None = None) -> tuple[dict[Path, Meta], dict[Path, str]]:
-    """A journal stands for a process that is still running, or whose folder cannot be written."""
+    """The metadata of each trace, and the reason for each that cannot be read.
+
+    Journals are included: one remains while its process runs, or when the folder cannot be written.
+    """
     metas, broken = {}, {}
     traces = [folder / name for name in sorted(os.listdir(folder))] if os.access(folder, os.R_OK) else []
     journals = [file.path for file in journals_in(folder) if journal_stem in (None, _stem(file.path))]
@@ -111,6 +137,8 @@ def _read_folder(folder: Path, journal_stem: str | None = None) -> tuple[dict[Pa
             if os.path.isfile(file):
                 metas[file] = read_meta(file) if file.suffix == ".arrow" else Journal(file).head.meta
         except TraceError as error:
+            if exhausted_resource(error):
+                raise
             broken[file] = str(error)
         except OSError as error:
             broken[file] = f"cannot read {file}: {error.strerror}"
@@ -118,20 +146,24 @@ def _read_folder(folder: Path, journal_stem: str | None = None) -> tuple[dict[Pa
 
 
 def _run_of(anchor: Path, metas: Mapping[Path, Meta]) -> dict[Path, Meta]:
+    """One trace for each process of the run that `anchor` belongs to."""
     own = metas[anchor]
-    if not own.run or own.source != "recording":
+    if not own.run or not _is_recording(own):
         return {anchor: own}
     # A copy of a trace is not another process.
-    unique = {(own.host, own.pid, own.started): anchor}
+    unique = {_identity(own): anchor}
     for file, meta in metas.items():
-        if (meta.run, meta.source) == (own.run, own.source):
-            unique.setdefault((meta.host, meta.pid, meta.started), file)
-    launches = _launched_with(own.launch, [metas[file] for file in unique.values()])
+        if meta.run == own.run and _is_recording(meta):
+            unique.setdefault(_identity(meta), file)
+    launches = _launches_of_job(own.launch, [metas[file] for file in unique.values()])
     return {file: metas[file] for file in unique.values() if metas[file].launch in launches}
 
 
-def _launched_with(launch: str, metas: list[Meta]) -> list[str]:
-    """Some launchers give a job the same id each time. A rank that turns up again shows that it was started anew."""
+def _launches_of_job(launch: str, metas: list[Meta]) -> list[str]:
+    """The launches that belong to the same job as `launch`.
+
+    Some launchers give every job the same id. A rank that appears a second time shows that a new job began.
+    """
     began: dict[str, int] = {}
     ranks: defaultdict[str, set[str | None]] = defaultdict(set)
     for meta in sorted(metas, key=lambda meta: meta.started):
@@ -154,7 +186,7 @@ def _launched_with(launch: str, metas: list[Meta]) -> list[str]:
         left = left[size:]
 
 
-def _named(metas: Mapping[Path, Meta]) -> list[Process]:
+def _name_processes(metas: Mapping[Path, Meta]) -> list[Process]:
     several_hosts = len({meta.host for meta in metas.values()}) > 1
 
     def candidates(file: Path, meta: Meta) -> list[str]:

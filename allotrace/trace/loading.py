@@ -6,7 +6,7 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from allotrace.errors import TraceError
+from allotrace.errors import TraceError, exhausted_resource, system_reason
 from allotrace.trace.arrow import reader
 from allotrace.trace.arrow.reader import Progress, read_trace
 from allotrace.trace.discovery import find_run
@@ -28,8 +28,13 @@ def load_trace(path: str | os.PathLike[str], progress: Progress | None = None) -
     path = paths[0]
     try:
         return _load_piped(path, progress) if _is_piped(path) else _load(path, progress)
-    except OSError as error:
-        raise TraceError(f"cannot read {path}: {error.strerror}") from error
+    except Exception as error:
+        # A reader may have taken the lack of memory for damage to the file.
+        if exhausted := exhausted_resource(error):
+            raise TraceError(f"ran out of {exhausted} while reading {path}.") from error
+        if isinstance(error, OSError):
+            raise TraceError(f"cannot read {path}: {system_reason(error)}") from error
+        raise
 
 
 def _load(path: Path, progress: Progress | None) -> Trace:
@@ -42,16 +47,20 @@ def _load(path: Path, progress: Progress | None) -> Trace:
     return read_trace(path, progress) if head.startswith(reader.MAGIC) else import_foreign(path, progress)
 
 
+def is_stdin(path: Path) -> bool:
+    return path == STDIN and not os.path.exists(path)
+
+
 def _is_piped(path: Path) -> bool:
-    return path.is_fifo() or path.is_socket() or (path == STDIN and not path.exists())
+    return is_stdin(path) or path.is_fifo() or path.is_socket()
 
 
 def _load_piped(path: Path, progress: Progress | None) -> Trace:
     """A pipe can be read only once, and from its start, so it is copied to a file."""
-    is_stdin = path in (STDIN, Path("/dev/stdin"))
+    from_stdin = path in (STDIN, Path("/dev/stdin"))
     with tempfile.NamedTemporaryFile(prefix="allotrace-") as copy:
         limit = min(MAX_PIPED_BYTES, shutil.disk_usage(copy.name).free // 2)
-        with open(0 if is_stdin else path, "rb", closefd=not is_stdin) as pipe:
+        with open(0 if from_stdin else path, "rb", closefd=not from_stdin) as pipe:
             while data := pipe.read(MIB):
                 if copy.tell() + copy.write(data) > limit:
                     raise TraceError(f"{path} goes on for over {limit:,} bytes. Save it to a file, and name that.")

@@ -1,5 +1,7 @@
 """Cuts a trace down to the few events that still show a finding."""
 
+import hashlib
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -12,30 +14,36 @@ from allotrace.errors import UserError
 from allotrace.replay.plan import looked_up
 from allotrace.replay.recorded_allocator import recorded_room, recorded_spec
 from allotrace.replay.replayer import Replayer
-from allotrace.replay.selection import of_blocks
+from allotrace.replay.shrink.slices import candidate_slices
 from allotrace.replay.spec import MAX_BYTES, Spec
+from allotrace.trace.arrow.reader import Progress
+from allotrace.trace.discovery import EXCERPT_SETTING
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE, Op
 from allotrace.trace.trace import Trace
 from allotrace.units import MIB
 
 SECONDS: Final = 60.0
-"""After this long the search settles for what it has."""
+"""The search stops early enough for its result to be written by then."""
 
-_GRAPH_LAUNCHES: Final = 64  # enough for any cut that is worth keeping
+_ALWAYS_TRIED_EVENTS: Final = 1000  # a slice this small takes no time, however long the trace took to read
+_FINISHING_TRIALS: Final = 4  # building the result analyses what is left about this often
+_WRITING_SECONDS_PER_EVENT: Final = 1e-4
 
-_OF_LIFETIMES: Final = ("leak", "out-of-memory")
-"""Findings that dropping a block's free could fake."""
+_MAX_GRAPH_LAUNCHES: Final = 64  # whose captures are kept; a cut with more is too large to be of use
+
+_KINDS_THAT_KEEP_FREES: Final = ("leak", "out-of-memory")
+"""Dropping a block's free could create one of these, so a block that is kept keeps its free."""
 
 
 @dataclass(frozen=True)
 class Setting:
-    """How findings are drawn from a trace: as it is, or by a replay on the model."""
+    """Where findings come from: the trace as it is, or with a `spec`, its replay on the model."""
 
     spec: Spec | None = None
     device_memory: int | None = None
 
-    def judge(self, analysis: Analysis) -> tuple[Trace, list[Finding]]:
+    def evaluate(self, analysis: Analysis) -> tuple[Trace, list[Finding]]:
         if self.spec is None:
             return analysis.trace, analysis.findings
         result = Replayer(analysis, "model", device_memory=self.device_memory, oversubscribe=True).run(self.spec)
@@ -52,29 +60,39 @@ class Shrunk:
     is_minimal: bool  # False when time ran out
 
 
-def shrink(analysis: Analysis, setting: Setting, choose: Callable[[list[Finding]], Finding]) -> Shrunk:
-    findings = setting.judge(analysis)[1]
+def shrink(
+    analysis: Analysis,
+    setting: Setting,
+    choose: Callable[[list[Finding]], Finding],
+    progress: Progress | None = None,
+    started: float | None = None,
+) -> Shrunk:
+    """`started` is when the time began to run, by `time.monotonic`. By default, now."""
+    started = time.monotonic() if started is None else started
+    findings = setting.evaluate(analysis)[1]
     finding = choose(findings)
     if finding.kind == "out-of-memory" and setting.spec is None:
         # A failure stays in a trace whatever is cut from it. Only a replay shows that it would still happen.
-        for squeezed in _squeezed(analysis, finding):
-            again = squeezed.judge(analysis)[1]
+        for smaller in _overflowing_settings(analysis, finding):
+            again = smaller.evaluate(analysis)[1]
             if same := [f for f in again if _identity(analysis, f) == _identity(analysis, finding)]:
-                setting, finding, findings = squeezed, same[0], [*findings, *again]
+                setting, finding, findings = smaller, same[0], [*findings, *again]
                 break
-    cutter = _Cutter(analysis, setting, finding, findings)
-    rows, is_minimal = cutter.minimise()
-    small = cutter.cut(rows)
-    shown = cutter.shown_by(rows)
-    assert shown
-    trace = setting.judge(Analysis(small))[0]
+    minimizer = _Minimizer(analysis, setting, finding, findings, started, progress)
+    rows, is_minimal = minimizer.minimize()
+    small = minimizer.cut(rows)
+    shown = minimizer.finding_in(rows)
+    if shown is None:
+        raise UserError("the finding does not survive any cut of this trace.")
+    trace = setting.evaluate(Analysis(small))[0]
     trace.events.origin[:] = rows[trace.events.origin] if setting.spec else rows
     own = [f for f in Analysis(trace).findings if f.kind == finding.kind]
     small_finding = next((f for f in own if trace.events.origin[f.ops[0].event] == shown.ops[0].event), own[0])
+    trace.meta = replace(trace.meta, settings={**trace.meta.settings, EXCERPT_SETTING: finding.kind})
     return Shrunk(finding, rows, trace, small_finding, setting, is_minimal)
 
 
-def _squeezed(analysis: Analysis, finding: Finding) -> list[Setting]:
+def _overflowing_settings(analysis: Analysis, finding: Finding) -> list[Setting]:
     """The recorded allocator on cards that the failed request overflows. The smallest need the fewest events."""
     row, accounts = finding.ops[0].event, analysis.accounts
     device, request = max(int(analysis.events.device[row]), 0), int(analysis.events.size[row])
@@ -87,6 +105,7 @@ def _squeezed(analysis: Analysis, finding: Finding) -> list[Setting]:
 
 
 def _identity(analysis: Analysis, finding: Finding) -> object:
+    """Equal for a finding in the whole trace and the same finding in a cut of it."""
     if finding.kind == "leak":
         return finding.kind, analysis.sites.key(int(analysis.events.stack[finding.ops[0].event]))
     # Whether a failure is fatal depends on what follows it, which is the first thing to go.
@@ -95,14 +114,25 @@ def _identity(analysis: Analysis, finding: Finding) -> object:
     return finding.kind, finding.cause, [op.event for op in finding.ops[:2]]
 
 
-class _Cutter:
-    def __init__(self, analysis: Analysis, setting: Setting, finding: Finding, findings: list[Finding]) -> None:
+class _Minimizer:
+    def __init__(
+        self,
+        analysis: Analysis,
+        setting: Setting,
+        finding: Finding,
+        findings: list[Finding],
+        started: float,
+        progress: Progress | None,
+    ) -> None:
         self._analysis, self._setting, self._finding = analysis, setting, finding
         self._allowed = {f.kind for f in findings if f.severity != Severity.NOTE} | {finding.kind}
-        self._deadline = time.monotonic() + SECONDS
+        self._started, self._progress = started, progress or (lambda _: None)
+        self._trials: dict[bytes, Finding | None] = {}
+        self._largest_trial = 1, 0.0  # its events and seconds
+        self._pointer_rows = np.ascontiguousarray(analysis.trace.pointers["row"])
         events = analysis.events
         self._graph_rows = events.where(Op.CAPTURE_BEGIN, Op.CAPTURE_END, Op.GRAPH_INSTANTIATE)
-        self._makers = [
+        self._creators = [
             (column, dict(zip(column[made].tolist(), made.tolist(), strict=True)))
             for column, made in (
                 (events.stream, events.where(Op.STREAM_CREATE)),
@@ -110,38 +140,49 @@ class _Cutter:
             )
         ]
 
-    def minimise(self) -> tuple[Rows, bool]:
-        """Delta debugging, from the smallest guess that shows the finding."""
-        rows = next((guess for guess in self._guesses() if self.shown_by(self._completed(guess))), None)
-        if rows is None:
-            raise UserError("the finding does not survive any cut of this trace.")
+    def minimize(self) -> tuple[Rows, bool]:
+        """Delta debugging, from the smallest slice that shows the finding. Returns whether it ended in time."""
+        rows = self._first_slice()
         chunk = max(len(rows) // 2, 1)
         while True:
             before, start = len(rows), 0
             while start < len(rows):
-                if time.monotonic() > self._deadline:
-                    return self._completed(rows), False
+                if not self._has_time_for(len(rows)):
+                    return self._with_creators(rows), False
+                self._report(len(rows))
                 fewer = np.delete(rows, slice(start, start + chunk))
-                if len(fewer) and self.shown_by(self._completed(fewer)):
+                if len(fewer) and self.finding_in(self._with_creators(fewer)):
                     rows = fewer
                 else:
                     start += chunk
             if chunk == 1 and len(rows) == before:
-                return self._completed(rows), True
+                return self._with_creators(rows), True
             chunk = max(min(chunk, len(rows)) // 2, 1)
 
-    def _guesses(self) -> list[Rows]:
-        analysis, finding = self._analysis, self._finding
-        blocks, events = analysis.blocks, analysis.events
-        named = np.unique([op.event for op in finding.ops])
-        concerned = np.zeros(len(blocks), bool)
-        concerned[list(finding.blocks)] = True
-        near = of_blocks(concerned, blocks.target) | of_blocks(concerned, blocks.source)
-        near[analysis.trace.pointers["row"][of_blocks(concerned, blocks.pointee)]] = True
-        near[named] = True
-        return [named, np.flatnonzero(near), np.arange(named[-1] + 1), np.arange(len(events))]
+    def _first_slice(self) -> Rows:
+        is_late = False
+        for rows in candidate_slices(self._analysis, self._finding):
+            self._report(len(self._analysis.events))
+            if len(rows) > _ALWAYS_TRIED_EVENTS and not self._has_time_for(len(rows)):
+                is_late = True
+            elif self.finding_in(self._with_creators(rows)):
+                return rows
+        if is_late:
+            raise UserError(f"no cut that shows the finding was found in {SECONDS:.0f} seconds. Record a shorter run.")
+        raise UserError("the finding does not survive any cut of this trace.")
 
-    def _completed(self, rows: Rows) -> Rows:
+    def _has_time_for(self, count: int) -> bool:
+        """For one more trial of this many events, and then to make the result of them."""
+        events, seconds = self._largest_trial
+        needed = (1 + _FINISHING_TRIALS) * seconds * count / events + count * _WRITING_SECONDS_PER_EVENT
+        return time.monotonic() + needed < self._started + SECONDS
+
+    def _report(self, left: int) -> None:
+        """The share of the time that is spent or, if more, of the halvings that would leave one event."""
+        halved = 1 - math.log(left) / math.log(len(self._analysis.events) + 1)
+        self._progress(min(max(halved, (time.monotonic() - self._started) / SECONDS), 0.99))
+
+    def _with_creators(self, rows: Rows) -> Rows:
         """With the events that made the blocks, streams and events that these use."""
         blocks = self._analysis.blocks
         used: Rows = np.concatenate([blocks.target[rows], blocks.source[rows], self._finding.blocks[:1]]).astype(
@@ -150,16 +191,16 @@ class _Cutter:
         parts = [rows]
         while len(used := np.unique(used[used != NONE])):
             parts += [blocks.alloc[used]]
-            if self._finding.kind in _OF_LIFETIMES:
+            if self._finding.kind in _KINDS_THAT_KEEP_FREES:
                 parts += [blocks.free[used], blocks.reclaim[used]]
             used = blocks.parent[used]
-        rows = np.concatenate([*parts, self._captures_behind(rows)])
+        rows = np.concatenate([*parts, self._capture_events(rows)])
         last = self._finding.ops[0].event if self._finding.kind == "out-of-memory" else len(blocks.target)
         rows = rows[(rows != NONE) & (rows <= last)]
-        rows = np.concatenate([rows, *(looked_up(makers, column[rows], NONE) for column, makers in self._makers)])
+        rows = np.concatenate([rows, *(looked_up(creators, column[rows], NONE) for column, creators in self._creators)])
         return np.unique(rows[rows != NONE])
 
-    def _captures_behind(self, rows: Rows) -> Rows:
+    def _capture_events(self, rows: Rows) -> Rows:
         """For each graph launch among the rows: its instantiation, and both ends of the capture before that."""
         events = self._analysis.events
         found: list[int] = []
@@ -169,28 +210,42 @@ class _Cutter:
             found.append(int(candidates[column[candidates] == value].max(initial=NONE)))
             return found[-1]
 
-        for launch in rows[events.op[rows] == Op.GRAPH_LAUNCH][:_GRAPH_LAUNCHES].tolist():
+        for launch in rows[events.op[rows] == Op.GRAPH_LAUNCH][:_MAX_GRAPH_LAUNCHES].tolist():
             made = latest(Op.GRAPH_INSTANTIATE, launch, events.graph, events.graph[launch])
             end = latest(Op.CAPTURE_END, made, events.graph, events.value[made])
             latest(Op.CAPTURE_BEGIN, end, events.stream, events.stream[end])
         return np.array(found, np.intp)
 
     def cut(self, rows: Rows) -> Trace:
+        """These events, without their pointers into blocks that are left out. The cost is by the rows kept."""
         trace, blocks = self._analysis.trace, self._analysis.blocks
-        small = trace.take(rows)
-        pointee = blocks.pointee[np.isin(trace.pointers["row"], rows)]
-        small.pointers = small.pointers[(pointee == NONE) | of_blocks(np.isin(blocks.alloc, rows), pointee)]
-        return small
+        keys = rows.astype(self._pointer_rows.dtype)
+        starts = np.searchsorted(self._pointer_rows, keys)
+        counts = np.searchsorted(self._pointer_rows, keys, "right") - starts
+        pointers = np.arange(counts.sum()) + np.repeat(starts - (np.cumsum(counts) - counts), counts)
+        pointee = blocks.pointee[pointers]
+        is_kept = pointee == NONE
+        is_kept[~is_kept] = np.isin(blocks.alloc[pointee[~is_kept]], rows)
+        return replace(trace, pointers=trace.pointers[pointers[is_kept]]).take(rows)
 
-    def shown_by(self, rows: Rows) -> Finding | None:
-        """The finding, if these rows draw it and no kind of alarm that the whole trace does not."""
-        findings = self._setting.judge(Analysis(self.cut(rows)))[1]
+    def finding_in(self, rows: Rows) -> Finding | None:
+        """The finding, if these rows show it and raise no kind of alarm that the whole trace does not."""
+        # Cuts often come to the same rows once the creators are put back.
+        if (key := hashlib.sha256(rows.tobytes()).digest()) not in self._trials:
+            began = time.monotonic()
+            self._trials[key] = self._run_trial(rows)
+            if len(rows) >= self._largest_trial[0]:
+                self._largest_trial = len(rows), time.monotonic() - began
+        return self._trials[key]
+
+    def _run_trial(self, rows: Rows) -> Finding | None:
+        findings = self._setting.evaluate(Analysis(self.cut(rows)))[1]
         if any(f.severity != Severity.NOTE and f.kind not in self._allowed for f in findings):
             return None
         wanted = self._finding
         for found in findings:
             found = replace(found, ops=tuple(replace(op, event=int(rows[op.event])) for op in found.ops))
-            is_as_grave = found.severity.is_at_least(wanted.severity)
-            if is_as_grave and _identity(self._analysis, found) == _identity(self._analysis, wanted):
+            is_as_severe = found.severity.is_at_least(wanted.severity)
+            if is_as_severe and _identity(self._analysis, found) == _identity(self._analysis, wanted):
                 return found
         return None

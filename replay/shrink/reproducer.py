@@ -1,11 +1,12 @@
 """Writes a small trace as a Python program that makes the same calls.
 
-The trace may be a stranger's. Its numbers become sizes and offsets into the program's own buffers, and its text
+The trace is untrusted. Its numbers become sizes and offsets into the program's own buffers, and its text
 appears only in comments, cut down to printable ASCII.
 """
 
 import re
 import textwrap
+from collections import Counter
 from typing import Final
 
 import numpy as np
@@ -20,6 +21,7 @@ from allotrace.replay.setup_code import construction, number
 from allotrace.replay.shrink.minimize import Shrunk
 from allotrace.replay.spec import Spec
 from allotrace.trace.schema import NONE, Flag, Memory, Op
+from allotrace.trace.trace import span_of
 from allotrace.units import MIB
 
 _MAX_HOST_BYTES: Final = 1024 * MIB
@@ -56,6 +58,8 @@ class _Program:
         self._trace, self._events, self._blocks = shrunk.trace, shrunk.trace.events, self._analysis.blocks
         self._finding = finding = shrunk.small_finding
         self._names: dict[tuple[str, int], str] = {}
+        self._name_counts = Counter[str]()
+        self._has_several_devices = len(np.unique(self._events.device.clip(0))) > 1
         self._pools: dict[int, Spec] = {}
         self._body: list[str] = []
         self._kernels: set[str] = set()
@@ -68,15 +72,15 @@ class _Program:
     def text(self) -> str:
         for row in range(len(self._trace)):
             if not self._events.within[row]:
-                self._step(row)
+                self._add_event(row)
             elif self._events.op[row] == Op.ALLOC and any(op.event == row for op in self._finding.ops):
-                self._spec(int(self._events.within[row]))  # an idle pool is part of the story
+                self._spec(int(self._events.within[row]))  # a pool that is never used may still be the cause
         finding = self._shrunk.finding
-        story = f"{finding.kind}: {finding.message}"
+        headline = f"{finding.kind}: {finding.message}"
         head = [
             '"""A reproducer, cut from a longer run by `allotrace shrink`. It needs an NVIDIA GPU."""',
             "",
-            *(_comment(line) for line in textwrap.wrap(story, 110, max_lines=8)),
+            *(_comment(line) for line in textwrap.wrap(headline, 110, max_lines=8)),
             "import ctypes",
             "",
             "from cuda.bindings import driver as cu, runtime as rt",
@@ -117,8 +121,10 @@ class _Program:
         return lines + ["seen = call(rt.cudaMallocHost, 1)"] * bool(self._race)
 
     def _name(self, kind: str, key: int) -> str:
-        count = sum(other == kind for other, _ in self._names)
-        return self._names.setdefault((kind, int(key)), f"{kind}{count + 1}")
+        if (kind, int(key)) not in self._names:
+            self._name_counts[kind] += 1
+            self._names[kind, int(key)] = f"{kind}{self._name_counts[kind]}"
+        return self._names[kind, int(key)]
 
     def _handle(self, kind: str, key: int, make: str) -> str:
         """A stream's or event's variable. One that is older than the trace is made here."""
@@ -150,9 +156,9 @@ class _Program:
         self._host_bytes = max(self._host_bytes, min(size, _MAX_HOST_BYTES), 1)
         return "host"
 
-    def _step(self, row: int) -> None:
+    def _add_event(self, row: int) -> None:
         events = self._events
-        if (device := max(int(events.device[row]), 0)) != self._device and len(np.unique(events.device.clip(0))) > 1:
+        if (device := max(int(events.device[row]), 0)) != self._device and self._has_several_devices:
             self._body.append(f"call(rt.cudaSetDevice, {device})")
             self._device = device
         if events.op[row] == Op.STREAM_CREATE:
@@ -172,10 +178,10 @@ class _Program:
             notes += [describe(frame)] if frame else []
             self._body.append(statement + ("  " + _comment(", ".join(notes)[:120]) if notes else ""))
         if self._race and row in self._race:
-            self._witness(row, stream)
+            self._add_race_probe(row, stream)
 
-    def _witness(self, row: int, stream: str) -> None:
-        """The early side looks at the block's first byte, and the late side writes it."""
+    def _add_race_probe(self, row: int, stream: str) -> None:
+        """Makes the race visible: the earlier operation reads the block's first byte, and the later one writes it."""
         assert self._race
         block = self._finding.blocks[0]
         start = self._address(block, self._blocks.address[block])
@@ -202,7 +208,7 @@ class _Program:
             return self._access(row, op, size, stream)
         if op == Op.LAUNCH:
             self._kernels.add("touch")
-            chosen = np.flatnonzero(self._trace.pointers["row"] == row)[: kernels.TOUCHED]
+            chosen = range(len(self._trace.pointers))[span_of(self._trace.pointers, row, row + 1)][: kernels.TOUCHED]
             arguments = [self._address(self._blocks.pointee[i], self._trace.pointers["address"][i]) for i in chosen]
             return f"""launch("touch", {", ".join([stream, *arguments])})"""
         if op in (Op.EVENT_DESTROY, Op.EVENT_SYNC, Op.EVENT_QUERY):
@@ -277,15 +283,15 @@ class _Program:
         if pool not in self._pools:
             is_new = pool >= len(self._recorded.trace.meta.pools)
             spec = recorded_spec(self._analysis if is_new else self._recorded, pool)
-            self._pools[pool] = spec if self._finding.kind == "out-of-memory" else self._modest(spec)
+            self._pools[pool] = spec if self._finding.kind == "out-of-memory" else self._scaled_down(spec)
         return self._pools[pool]
 
-    def _modest(self, spec: Spec) -> Spec:
-        """With no more memory than these few blocks need."""
+    def _scaled_down(self, spec: Spec) -> Spec:
+        """The same allocator, with no more memory than the remaining blocks need."""
         enough = (2 * int(self._blocks.size[~self._blocks.is_slab].sum()) // MIB + 16) * MIB
         key = {"pool": "initial", "arena": "size"}.get(spec.name)
         size = {key: min(enough, spec.options.get(key, spec.options.get("max", enough)))} if key else {}
-        return Spec(spec.name, {**spec.options, **size}, spec.upstream and self._modest(spec.upstream))
+        return Spec(spec.name, {**spec.options, **size}, spec.upstream and self._scaled_down(spec.upstream))
 
     def _allocation(self, row: int, name: str, stream: str) -> str:
         events = self._events

@@ -7,7 +7,8 @@ import socket
 import pytest
 from workers import at, count_or_die, save, worker
 
-from allotrace.multiprocess.executor import Failed, Task, run_tasks
+from allotrace.multiprocess.executor import run_tasks
+from allotrace.multiprocess.tasks import Failed, Task
 
 
 @pytest.fixture
@@ -72,7 +73,7 @@ def test_a_lost_worker_loses_no_other_trace(run, cluster):
 
 def test_a_cluster_with_no_worker_leaves_the_work_to_us(run, monkeypatch, capsys):
     distributed = pytest.importorskip("distributed")
-    monkeypatch.setattr("allotrace.multiprocess.dask_executor.PATIENCE_SECONDS", 0.2)
+    monkeypatch.setattr("allotrace.multiprocess.dask_executor.NO_WORKER_SECONDS", 0.2)
     with distributed.LocalCluster(n_workers=0, host="127.0.0.1", dashboard_address="127.0.0.1:0") as empty:
         assert run_tasks([Task(run / "trace.100.arrow", len)], scheduler=empty.scheduler_address) == [4]
     assert "no worker left" in capsys.readouterr().err

@@ -70,11 +70,11 @@ def test_shrink_never_overwrites_unasked(allotrace, tmp_path):
         (["replay", "bug.arrow", "--backend", "gpu"], "cannot replay on a GPU"),
         (["replay", "bug.arrow", "--confirm"], "cannot confirm races"),
         (["replay", "bug.arrow", "--device-memory", "0"], "above 0"),
-        (["replay", "bug.arrow", "-o", "bug.arrow"], "the trace being replayed"),
+        (["replay", "bug.arrow", "-o", "bug.arrow"], "is the input"),
         (["replay", "bug.arrow", "-o", "nowhere/out.arrow"], "folder that exists"),
         (["shrink", "clean.arrow"], "give --mr"),
         (["shrink", "bug.arrow", "--mr", "pool", "--finding", "9"], "1 (free-race)"),
-        (["shrink", "bug.arrow", "-o", "bug.arrow"], "the trace being shrunk"),
+        (["shrink", "bug.arrow", "-o", "bug.arrow"], "is the input"),
     ],
 )
 def test_wrong_usage_gets_one_line(allotrace, arguments, cause):

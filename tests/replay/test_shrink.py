@@ -3,7 +3,7 @@ import subprocess
 import sys
 
 import pytest
-from programs import RMM_LOG, PlainRmm, pipeline, recorded_stream_use, safe_until_pooled
+from programs import RMM_LOG, PlainRmm, early_async_free, pipeline, recorded_stream_use, safe_until_pooled
 from story import HOST, Story
 
 from allotrace.analysis import Analysis
@@ -62,16 +62,6 @@ def prefetched_device_memory():
     block = story.malloc()
     fields = {"address": block.address, "size": block.size, "memory": Memory.DEVICE, "result": Result.INVALID_VALUE}
     story.add(Op.PREFETCH, "cudaMemPrefetchAsync", stream=story.default, **fields)
-    return story
-
-
-def early_async_free():
-    story = Story()
-    owner, reader = story.stream(), story.stream()
-    block = story.malloc(MIB, stream=owner)
-    story.follow(reader, owner)
-    story.launch(reader, block)
-    story.free(block, owner)
     return story
 
 

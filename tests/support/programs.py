@@ -125,3 +125,13 @@ def random_requests(seed, streams=1, count=600, largest=32 * MIB, live=60):
         size = int(64 * (largest / 64) ** chance.random())
         blocks.append(story.take(resource + index * largest, size, chance.choice(lanes)))
     return story.trace()
+
+
+def early_async_free():
+    story = Story()
+    owner, reader = story.stream(), story.stream()
+    block = story.malloc(MIB, stream=owner)
+    story.follow(reader, owner)
+    story.launch(reader, block)
+    story.free(block, owner)
+    return story

@@ -41,3 +41,14 @@ def count_or_die(trace):
     if trace.meta.worker == "1":
         os.kill(os.getpid(), signal.SIGKILL)
     return len(trace) // int(trace.meta.worker != "2")
+
+
+def run_out_of_memory(trace):
+    return bytearray(1 << 60)
+
+
+def press_ctrl_c(trace, **_):
+    """The first worker signals the whole process group, as a terminal does. No worker ever finishes."""
+    if trace.meta.worker == "0":
+        os.killpg(0, signal.SIGINT)
+    signal.pause()
