@@ -11,6 +11,7 @@ from allotrace.analysis.describe import kernel_name
 from allotrace.analysis.memory.accounting import HOST
 from allotrace.export.perfetto import Counter, Instant, Span, Timeline
 from allotrace.export.rmm_log import write_rmm_log
+from allotrace.trace.arrow.schema import COUNT_COLUMN
 from allotrace.trace.arrow.writer import to_table
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 
@@ -39,7 +40,7 @@ def timeline_of(analysis: Analysis, name: str, offset: int) -> Timeline:
 
 def event_table(analysis: Analysis) -> pa.Table:
     """The trace's columns, with each row's number and call site in place of its frames."""
-    table = to_table(analysis.trace).drop_columns(["frames"])
+    table = to_table(analysis.trace).drop_columns(["frames", COUNT_COLUMN])
     table = table.add_column(0, "event", pa.array(np.arange(len(table), dtype=np.int32)))
     frames, site = analysis.trace.stacks.frames, analysis.sites.site[analysis.events.stack]
     sites = pa.array(site, mask=site == NONE)

@@ -176,7 +176,7 @@ def test_piped_input(allotrace, name, path):
     assert json.loads(done.stdout) == json.loads(allotrace("summary", "--json", path).stdout)
 
 
-@pytest.mark.parametrize(("data", "cause"), [(b"", "- is empty."), (b"ARROW1\0\0", "- is cut short or corrupt")])
+@pytest.mark.parametrize(("data", "cause"), [(b"", "- is empty."), (b"ARROW1\0\0", "- is cut short after 8 bytes")])
 def test_bad_piped_input(data, cause):
     done = subprocess.run([sys.executable, "-m", "allotrace", "check", "-"], input=data, capture_output=True)
     assert (done.returncode, done.stderr.count(b"\n")) == (2, 1) and cause in done.stderr.decode()
@@ -188,3 +188,13 @@ def test_a_failed_upload_of_pointers_reaches_nothing():
     story.copy(table, HOST, pointers=[(block.address, 0, 0, 8, block.memory, 0)], result=1)
     story.launch(story.default, table)
     assert len(Analysis(story.trace()).uploads.row) == 0
+
+
+@pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
+def test_damaged_bytes_of_a_trace_with_no_index_and_no_metadata(tmp_path, new):
+    table = to_table(random_trace(1)).replace_schema_metadata()
+    table = table.set_column(3, "name", table["name"].cast(pa.string()).cast(pa.string_view()))
+    with new(path := tmp_path / "t.arrow", table.schema) as file:
+        file.write_table(table, 100)
+    data = path.read_bytes()[:-8]
+    assert 0 < try_each(lambda seed: path.write_bytes(damaged(data, seed)), path) < len(SEEDS)

@@ -124,7 +124,7 @@ def test_bad_metadata_is_refused(trace, tmp_path, meta):
 
 
 def test_foreign_cut_empty_and_missing_files_name_the_cause(path, tmp_path):
-    (tmp_path / "cut").write_bytes(path.read_bytes()[:-40])
+    (tmp_path / "cut").write_bytes(path.read_bytes()[:4000])
     (tmp_path / "empty").touch()
     rewrite(pa.table({"a": [1]}), tmp_path / "foreign")
     causes = {"cut": "cut short", "empty": "is empty", "foreign": "did not write it", "missing": "No such file"}

@@ -80,9 +80,11 @@ def rewritten(tmp_path, change):
 
 def test_absent_columns_take_their_defaults(tmp_path):
     whole = load_trace(RACE)
-    trace = rewritten(tmp_path, lambda table: table.drop_columns(["origin", "block", "shape", "graph"]))
+    trace = rewritten(tmp_path, lambda table: table.drop_columns(["origin", "block"]))
     assert all(np.array_equal(getattr(trace.events, name), getattr(whole.events, name)) for name in COLUMNS)
     assert [f.message for f in Analysis(trace).findings] == [f.message for f in Analysis(whole).findings]
+    trace = rewritten(tmp_path, lambda table: table.drop_columns(["shape", "graph"]))
+    assert (set(trace.events.graph.tolist()), len(trace.shapes)) == ({NONE}, 0)
 
 
 def test_a_file_with_no_operations_is_no_trace(tmp_path):

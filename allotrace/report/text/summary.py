@@ -68,7 +68,9 @@ def _totals(summary: MemorySummary) -> Iterator[Text]:
     span = f", {duration(int(trace.events.time[-1]))}" if _is_timed(summary) else ""
     yield heading(f"{trace.path.name}: {what}" if trace.path else what)
     yield Text(f"  {counts(totals)}{span}")
-    if not totals.complete:
+    if meta.is_altered:
+        yield Text("  Another program changed this trace. The notes below say how.", "yellow")
+    elif not totals.complete:
         yield Text("  Incomplete: the run was killed or events were lost, so the end is not the program's.", "yellow")
     if not live.peak:
         yield Text("  No device memory was live.")

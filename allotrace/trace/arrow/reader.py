@@ -1,7 +1,9 @@
 """Reads an Arrow trace. Files come from strangers, so everything that is later used as an index is checked here."""
 
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,11 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from allotrace.errors import TraceError
+from allotrace.trace.arrow import messages
+from allotrace.trace.arrow.alterations import Evidence, account_for_alterations
+from allotrace.trace.arrow.arrow_file import Batches, open_arrow
 from allotrace.trace.arrow.schema import (
+    COUNT_COLUMN,
     FRAME,
     META_KEY,
     REQUIRED,
@@ -22,7 +28,6 @@ from allotrace.trace.arrow.schema import (
     table_columns,
     words_of,
 )
-from allotrace.trace.arrow.size_limit import check_unpacked_size
 from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.events import COLUMNS, DEFAULTS, Events
 from allotrace.trace.metadata import Meta
@@ -31,7 +36,7 @@ from allotrace.trace.side_tables import TEXT, Table, defaults
 from allotrace.trace.stacks import Frame, Stacks
 from allotrace.trace.trace import Trace
 
-MAGIC = b"ARROW1"
+MAGIC = messages.MAGIC
 MAX_EVENTS = (1 << 31) - 2
 MAX_DEVICES = 1024
 
@@ -40,44 +45,63 @@ Progress = Callable[[float], None]
 
 
 def read_trace(path: Path, progress: Progress | None = None) -> Trace:
-    try:
-        with pa.OSFile(bytes(path)) as file:
-            # Arrow's own pool would keep some of the unpacked batches for each core.
-            reader = pa.ipc.open_file(file, memory_pool=pa.system_memory_pool())
-            _meta(reader.schema, path)  # a foreign or newer file is told so, however large it is
-            check_unpacked_size(path)
-            return _read(reader, path, progress)
-    except MemoryError:
-        raise TraceError(f"{path} does not fit in this machine's memory, or is corrupt.") from None
-    except (pa.ArrowException, OSError, ValueError, OverflowError, RecursionError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise TraceError(f"{path} is cut short or corrupt: {cause}") from error
+    """Also reads what is left of a trace that was cut short, or changed by another program. Its notices say so."""
+    with _naming_the_cause(path), open_arrow(path) as file:
+        meta, is_retyped = _meta(file.schema, path), _is_retyped(file.schema)
+        batches = file.batches([field for field in file_schema() if field.name in file.schema.names], is_retyped)
+        trace, stack_rows, event_count = _decode(batches, meta or Meta(), path, progress)
+        account_for_alterations(trace, Evidence(file, meta is not None, is_retyped, stack_rows, event_count))
+        check_ranges(trace)
+    for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
+        pool.release_unused()
+    return trace
 
 
 def read_meta(path: Path) -> Meta:
-    """The metadata alone, without reading any event."""
+    """The metadata alone, without reading any event. Unlike `read_trace`, this refuses a file that is cut short."""
+    with _naming_the_cause(path), open_arrow(path) as file:
+        meta = _meta(file.schema, path)
+        if meta is None or not file.has_index:
+            problem = "has lost its metadata" if meta is None else "is a stream" if file.is_stream else "is cut short"
+            raise TraceError(f"{path} {problem}. Open it by its own name to read the events that it holds.")
+        return meta
+
+
+@contextmanager
+def _naming_the_cause(path: Path) -> Iterator[None]:
     try:
-        with pa.OSFile(bytes(path)) as file:
-            return _meta(pa.ipc.open_file(file).schema, path)
-    except (pa.ArrowException, OSError, ValueError, RecursionError) as error:
-        raise TraceError(f"{path} is cut short or corrupt: {' '.join(str(error).split())[:200]}") from error
+        yield
+    except MemoryError:
+        raise TraceError(f"{path} does not fit in this machine's memory, or is corrupt.") from None
+    except (pa.ArrowException, OSError, ValueError, OverflowError, RecursionError) as error:
+        if isinstance(error, OSError) and error.errno:
+            raise TraceError(f"cannot read {path}: {os.strerror(error.errno)}") from error
+        cause = " ".join(str(error).split())[:200]
+        raise TraceError(f"{path} is corrupt, or another program changed it: {cause}") from error
 
 
-def _meta(schema: pa.Schema, path: Path) -> Meta:
+def _meta(schema: pa.Schema, path: Path) -> Meta | None:
+    """None if the file has a trace's columns but has lost its metadata."""
     metadata = schema.metadata or {}
-    if VERSION_KEY not in metadata or META_KEY not in metadata:
-        raise TraceError(f"{path} is an Arrow file, but allotrace did not write it.")
-    if (version := int(metadata[VERSION_KEY])) > FORMAT_VERSION:
+    has_meta = VERSION_KEY in metadata and META_KEY in metadata
+    if not has_meta and not set(REQUIRED) <= set(schema.names):
+        raise TraceError(
+            f"{path} is an Arrow file, but allotrace did not write it: it has neither a trace's metadata nor both of "
+            f"the columns {' and '.join(REQUIRED)}."
+        )
+    if has_meta and (version := int(metadata[VERSION_KEY])) > FORMAT_VERSION:
         raise TraceError(
             f"{path} is format {version}; this allotrace reads up to {FORMAT_VERSION}. Upgrade allotrace to open it."
         )
-    for field in file_schema():
-        count = schema.names.count(field.name)
-        if count > 1 or (count and not _can_read(schema.field(field.name).type, field.type)):
-            raise ValueError(f"its column {field.name!r} is repeated or has the wrong type")
-        if not count and field.name in REQUIRED:
-            raise ValueError(f"its column {field.name!r} is missing")
-    return Meta.from_json(metadata[META_KEY])
+    for name in file_schema().names:
+        if (count := schema.names.count(name)) > 1 or (not count and name in REQUIRED):
+            raise ValueError(f"its column {name!r} is {'repeated' if count else 'missing'}")
+    return Meta.from_json(metadata[META_KEY]) if has_meta else None
+
+
+def _is_retyped(schema: pa.Schema) -> bool:
+    present = (field for field in file_schema() if field.name in schema.names)
+    return not all(_can_read(schema.field(field.name).type, field.type) for field in present)
 
 
 def _can_read(found: pa.DataType, wanted: pa.DataType) -> bool:
@@ -92,7 +116,19 @@ def _can_read(found: pa.DataType, wanted: pa.DataType) -> bool:
 
 
 def _read(reader: pa.RecordBatchFileReader, path: Path, progress: Progress | None) -> Trace:
-    meta, present = _meta(reader.schema, path), set(reader.schema.names)
+    """Some batches of a file that is as allotrace wrote it, for a preview. Raises ValueError for any other."""
+    if (meta := _meta(reader.schema, path)) is None or _is_retyped(reader.schema):
+        raise ValueError("another program saved it")
+    trace = _decode(reader, meta, path, progress)[0]
+    check_ranges(trace)
+    return trace
+
+
+def _decode(
+    reader: Batches, meta: Meta, path: Path, progress: Progress | None
+) -> tuple[Trace, NDArray[Any], int | None]:
+    """The trace, the rows that spell a stack out, and the number of events that the file says it has."""
+    present, stack_rows, event_count = set(reader.schema.names), [np.zeros(0, np.int64)], None
     columns = {name: np.zeros(0, dtype) for name, dtype in COLUMNS.items() if name in present}
     tables = {name: _TableReader(dtype) for name, dtype in table_columns().items() if name in present}
     texts, frames = {"": 0}, []
@@ -118,6 +154,9 @@ def _read(reader: pa.RecordBatchFileReader, path: Path, progress: Progress | Non
         if "frames" in present and batch["frames"].null_count < len(batch):
             batch["frames"].validate(full=True)
             frames.append(batch["frames"].drop_null())
+            stack_rows.append(count + np.flatnonzero(batch["frames"].is_valid()))
+        if COUNT_COLUMN in present and batch[COUNT_COLUMN].null_count < len(batch):
+            event_count = batch[COUNT_COLUMN].drop_null()[-1].as_py()
         count += len(batch)
         if progress:
             progress((index + 1) / reader.num_record_batches)
@@ -131,15 +170,10 @@ def _read(reader: pa.RecordBatchFileReader, path: Path, progress: Progress | Non
     found = {name: table.finish() for name, table in tables.items()}
     pointers, shapes = found.pop("pointers", np.zeros(0, POINTER)), found.pop("shape", np.zeros(0, SHAPE))
     trace = Trace(meta, events, pointers, shapes, names, labels, _stacks(frames), path, found, list(texts))
-    check_ranges(trace)
-    for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
-        pool.release_unused()
-    return trace
+    return trace, np.concatenate(stack_rows), event_count
 
 
-def _batches(
-    reader: pa.RecordBatchFileReader, visit: Callable[[pa.RecordBatch, int], None]
-) -> Iterator[pa.RecordBatch]:
+def _batches(reader: Batches, visit: Callable[[pa.RecordBatch, int], None]) -> Iterator[pa.RecordBatch]:
     """While the caller copies one batch, the next is unpacked and given to `visit` with its first row."""
 
     def unpack(index: int, first_row: int) -> pa.RecordBatch:
@@ -243,4 +277,4 @@ def check_ranges(trace: Trace) -> None:
     _check_range("stack", events.stack, NONE, len(trace.stacks))
     _check_range("device", events.device, NONE, MAX_DEVICES)
     if (events.time[1:] < events.time[:-1]).any():
-        raise ValueError("its times run backwards")
+        raise ValueError("its events are not in the order of time. If they were sorted, use the original")

@@ -16,6 +16,19 @@ META_KEY: Final = b"allotrace.meta"
 REQUIRED: Final = ("time", "op")
 """Any other column, and any field of a side table, may be absent from a file, and then takes its default."""
 
+FORMAT_1_COLUMNS: Final = (
+    *("time", "duration", "op", "name", "label", "thread", "device", "stream", "cuda_event", "graph", "result"),
+    *("flags", "pool", "within", "block", "address", "size", "memory", "source", "source_memory", "value", "stack"),
+    *("origin", "pointers", "shape", "frames"),
+)
+"""Every release has written these, so a file that lacks one has had it removed."""
+
+COUNT_COLUMN: Final = "event_count"
+"""Null but for the last event, where it is the number of events. It shows whether a file was filtered.
+
+It is not in the metadata, which is written before the events are counted, and which other programs drop.
+"""
+
 TEXT: Final = pa.dictionary(pa.int32(), pa.string())
 WORD: Final = pa.dictionary(pa.int8(), pa.string())
 FRAME: Final = pa.struct([("file", TEXT), ("line", pa.int32()), ("function", TEXT), ("module", TEXT)])
@@ -48,4 +61,4 @@ def file_schema() -> pa.Schema:
     types |= {"name": TEXT, "label": TEXT, "pointers": None, "shape": None, "frames": pa.list_(FRAME)}
     for name, dtype in table_columns().items():
         types[name] = pa.list_(pa.struct({key: arrow_type(field) for key, field in record_fields(dtype).items()}))
-    return pa.schema(types)
+    return pa.schema(types | {COUNT_COLUMN: pa.int64()})

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from allotrace.errors import UserError
 from allotrace.trace.arrow.schema import (
+    COUNT_COLUMN,
     FRAME,
     META_KEY,
     VERSION_KEY,
@@ -63,14 +64,14 @@ def _write(head: Trace, pieces: Iterable[Trace], file: BinaryIO) -> None:
     encoder = _Encoder(head)
     options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 3))
     with pa.ipc.new_file(file, encoder.schema, options=options) as writer:
-        for piece in pieces:
-            writer.write_batch(encoder.batch(piece))
+        for batch in encoder.batches(pieces):
+            writer.write_batch(batch)
 
 
 def to_table(trace: Trace) -> pa.Table:
     """The table that the trace's file holds."""
     encoder = _Encoder(trace)
-    return pa.Table.from_batches(map(encoder.batch, _pieces(trace)), encoder.schema)
+    return pa.Table.from_batches(encoder.batches(_pieces(trace)), encoder.schema)
 
 
 def _pieces(trace: Trace) -> Iterator[Trace]:
@@ -96,7 +97,14 @@ class _Encoder:
         self._blocks = BlockNumbering()
         self._stacks = _StackEncoder(head.stacks)
 
-    def batch(self, piece: Trace) -> pa.RecordBatch:
+    def batches(self, pieces: Iterable[Trace]) -> Iterator[pa.RecordBatch]:
+        filled, count = filter(len, pieces), 0
+        following = next(filled, None)
+        while (piece := following) is not None:
+            following, count = next(filled, None), count + len(piece)
+            yield self._batch(piece, count if following is None else None)
+
+    def _batch(self, piece: Trace, event_count: int | None) -> pa.RecordBatch:
         events = piece.events[:]
         self._blocks.fill(events)
         events.stack, frames = self._stacks.encode(events.stack)
@@ -105,6 +113,7 @@ class _Encoder:
             for name in COLUMNS
         }
         arrays |= {name: self._lists(name, piece.table(name), len(events)) for name in table_columns()}
+        arrays[COUNT_COLUMN] = pa.concat_arrays([pa.nulls(len(events) - 1, "int64"), pa.array([event_count], "int64")])
         return pa.RecordBatch.from_pydict(arrays | {"frames": frames}, schema=self.schema)
 
     def _lists(self, column: str, table: NDArray[np.void], count: int) -> pa.Array:

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Final, NamedTuple, NoReturn
 
 from allotrace.errors import TraceError
-from allotrace.trace.arrow.reader import MAGIC, Progress
-from allotrace.trace.importers.gzipped_trace import import_gzipped_trace
+from allotrace.trace.arrow.messages import MAGIC, STREAM_MAGIC
+from allotrace.trace.arrow.reader import Progress
+from allotrace.trace.importers.arrow_copy import import_arrow
 from allotrace.trace.importers.input_stream import GZIP_MAGIC, InputStream
 from allotrace.trace.importers.rmm_log import import_rmm_log
 from allotrace.trace.importers.torch_snapshot import PICKLE_MAGICS, import_torch_snapshot
@@ -30,7 +31,7 @@ def _refuse(what: str, advice: str) -> Callable[[InputStream], NoReturn]:
 _ZIP_ADVICE: Final = "Save a log as CSV, and write a snapshot with torch.cuda.memory._dump_snapshot"
 
 FORMATS: Final = (
-    Format(MAGIC, import_gzipped_trace),
+    Format((MAGIC, STREAM_MAGIC), import_arrow),
     Format(PICKLE_MAGICS, import_torch_snapshot),
     Format(b"PK\x03\x04", _refuse("a zip archive, such as a workbook or what torch.save writes", _ZIP_ADVICE)),
     Format(b"\xd0\xcf\x11\xe0", _refuse("an Excel workbook", "Save the log as CSV")),

@@ -1,4 +1,4 @@
-"""A trace that was gzipped."""
+"""A trace that was gzipped, or saved in Arrow's stream format."""
 
 import shutil
 import tempfile
@@ -10,8 +10,8 @@ from allotrace.trace.importers.input_stream import InputStream
 from allotrace.trace.trace import Trace
 
 
-def import_gzipped_trace(source: InputStream) -> Trace:
-    # Arrow's index is at the end of the file, so the reader needs a file that it can seek in.
+def import_arrow(source: InputStream) -> Trace:
+    # The reader checks the size of every batch before it reads any, so it needs a file that it can seek in.
     with tempfile.NamedTemporaryFile(suffix=".arrow") as unpacked:
         shutil.copyfileobj(source.stream, unpacked)
         unpacked.flush()
