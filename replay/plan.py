@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.access.kernel_signatures import Trust
-from allotrace.analysis.memory.failed_allocations import FailureOutcome, Failures
+from allotrace.analysis.memory.failed_allocations import FailureOutcome
+from allotrace.analysis.memory.step_curve import Curve
 from allotrace.replay.requests import REQUEST, Kind
 from allotrace.replay.selection import Selection, of_blocks
 from allotrace.replay.spec import MAX_BYTES
@@ -57,7 +57,7 @@ class Plan:
         self.analysis = analysis
         self.pool = len(analysis.trace.meta.pools)
         self._selection = Selection(analysis)
-        self._failures = Failures(analysis)
+        self._failures = analysis.failures
         self._names = {name: index for index, name in reversed(list(enumerate(analysis.trace.names)))}
         self._lay_out()
         self._hand_over_blocks()
@@ -88,9 +88,10 @@ class Plan:
     def peak_demand(self, device: int, kind: Kind = Kind.ALLOCATE, among: Mask | bool = True) -> int:
         """The most bytes that one device's requests of this kind hold at once."""
         _, table = self.on(device)
-        counts = np.append((table["kind"] == kind) & among, False)
-        signs = counts[:-1].astype(np.int64) - counts[table["partner"]]
-        return int(np.cumsum(signs * table["size"].astype(np.int64)).max(initial=0))
+        starts = np.flatnonzero((table["kind"] == kind) & among)
+        ends = np.full(len(table) + 1, NONE)  # the last entry takes the requests that undo none
+        ends[table["partner"]] = np.arange(len(table))
+        return Curve.of(starts, ends[starts], table["size"][starts].astype(np.int64)).peak
 
     def was_overcome(self, row: int) -> bool:
         """Whether the recorded program got over the failure at this row, by asking again or making do with less."""
@@ -106,7 +107,7 @@ class Plan:
 
     @cached_property
     def _lasting_failures(self) -> set[int]:
-        return {failure.row for failure in self._failures.unrecovered()}
+        return {failure.row for failure in self._failures.unrecovered}
 
     def _lay_out(self) -> None:
         """Choose the rows, and add those that stand for what the old allocator did unasked."""
@@ -295,9 +296,9 @@ class Plan:
         pointee = blocks.pointee[is_kept]
         # Whether a word may be the end of the block before it depends on the layout, so the recording's verdict stays.
         arguments, verdicts = self.analysis.arguments, np.zeros(len(is_kept), np.uint8)
-        is_doubted = arguments.trust == Trust.DOUBTFUL
-        verdicts[arguments.index] = np.where(is_doubted, PointerFlag.NOISY_SLOT, PointerFlag.NOT_AN_END)
+        verdicts[arguments.index] = np.where(arguments.is_use, PointerFlag.NOT_AN_END, PointerFlag.NOISY_SLOT)
         pointers["flags"] |= verdicts[is_kept]
+        self.pointer_is_use: Mask = arguments.pointer_is_use[is_kept]
         self.pointee = anchors(pointee, pointers["address"])
         # The slab is gone, and what this pointed at was never a block.
         orphans: Mask = of_blocks(self._selection.old_slabs, pointee)

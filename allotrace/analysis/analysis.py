@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.analysis.access.accesses import ACCESS, find_accesses
+from allotrace.analysis.access.accesses import ACCESS, find_accesses, with_observed
 from allotrace.analysis.access.copy_ranges import CopyRanges
 from allotrace.analysis.access.first_writes import FirstWrites
 from allotrace.analysis.access.happens_before import Order
@@ -15,17 +15,17 @@ from allotrace.analysis.access.indirect_pointers import IndirectPointers
 from allotrace.analysis.access.kernel_arguments import Arguments, factorize
 from allotrace.analysis.access.observed_writes import ObservedWrites
 from allotrace.analysis.describe import describe_block, describe_event
-from allotrace.analysis.findings.finding import Finding, Operation, Severity
+from allotrace.analysis.findings.finding import Finding, Operation, Severity, fold_repeats
+from allotrace.analysis.memory.accounting import Accounts
+from allotrace.analysis.memory.failed_allocations import Failures
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.call_sites import Sites
 from allotrace.analysis.model.opaque_blocks import OpaqueBlocks
 from allotrace.analysis.model.streams import Streams
+from allotrace.analysis.rules import all_rules
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE, STICKY_RESULTS
 from allotrace.trace.trace import Trace
-
-if TYPE_CHECKING:
-    from allotrace.analysis.memory.accounting import Accounts
 
 
 class Analysis:
@@ -69,7 +69,7 @@ class Analysis:
 
     @cached_property
     def first_writes(self) -> FirstWrites:
-        return FirstWrites(self)
+        return FirstWrites(self.trace, self.blocks, self.ranges, self.arguments, self.uploads)
 
     @property
     def touches(self) -> FirstWrites:
@@ -79,7 +79,11 @@ class Analysis:
     @cached_property
     def accesses(self) -> NDArray[np.void]:
         """Empty when the trace cannot prove order, so that no race is ever claimed from it."""
-        return find_accesses(self) if self.trace.meta.ordered else np.zeros(0, ACCESS)
+        if not self.trace.meta.ordered:
+            return np.zeros(0, ACCESS)
+        known = self.events, self.blocks, self.ownership.is_opaque
+        accesses = find_accesses(*known, self.ranges, self.arguments, self.uploads, self.first_writes)
+        return with_observed(accesses, *known, self.observations) if self.trace.meta.deep else accesses
 
     @cached_property
     def order(self) -> Order:
@@ -92,17 +96,22 @@ class Analysis:
         return int(min(failed[np.isin(self.events.result[failed], STICKY_RESULTS)], default=len(self.events)))
 
     @cached_property
-    def accounts(self) -> "Accounts":
-        from allotrace.analysis.memory.accounting import Accounts
+    def accounts(self) -> Accounts:
+        return Accounts(self.trace, self.blocks, self.sites)
 
-        return Accounts(self)
+    @cached_property
+    def failures(self) -> Failures:
+        return Failures(self.trace, self.sites, self.accounts)
 
     @cached_property
     def findings(self) -> list[Finding]:
         """Most severe first, with repeats folded."""
-        from allotrace.analysis.rules import run_rules
+        return fold_repeats((finding for rule in all_rules() for finding in rule(self)), self.identity)
 
-        return run_rules(self)
+    def identity(self, finding: Finding) -> object:
+        """Equal for repeats of one bug. That is its first two operations; later ones are context, which differs."""
+        sites = tuple(self.sites.key(int(self.events.stack[op.event])) for op in finding.ops[:2])
+        return finding.kind, finding.cause, sites
 
     @cached_property
     def losses(self) -> list[str]:

@@ -4,6 +4,7 @@ import re
 from typing import Final
 
 from allotrace.analysis.model.blocks import Blocks
+from allotrace.analysis.model.call_sites import without_signature
 from allotrace.trace.schema import PENDING, Memory, Op
 from allotrace.trace.trace import Trace
 from allotrace.units import format_bytes
@@ -67,13 +68,7 @@ def memory_name(memory: int) -> str:
 
 def kernel_name(label: str) -> str:
     """A kernel's name without its return type, template arguments and parameters."""
-    text, depth = "", 0
-    for piece in re.split(r"([<>(){}])", label.replace("(anonymous namespace)::", "")):
-        depth += piece in ("<", "(", "{")
-        text += piece if depth == 0 else ""
-        depth -= depth > 0 and piece in (">", ")", "}")
-    name = text.removeprefix("void ").strip() or "a kernel"
-    return name if len(name) <= 80 else name[:79] + "…"
+    return without_signature(label) or "a kernel"
 
 
 def call_name(trace: Trace, row: int) -> str:

@@ -13,7 +13,7 @@ from allotrace.export.perfetto import Counter, Instant, Span, Timeline
 from allotrace.export.rmm_log import write_rmm_log
 from allotrace.trace.arrow.schema import COUNT_COLUMN
 from allotrace.trace.arrow.writer import to_table
-from allotrace.trace.schema import NONE, Flag, Memory, Op
+from allotrace.trace.schema import NONE, Flag
 
 _PER_THREAD_HANDLE = 2
 
@@ -53,12 +53,9 @@ def event_table(analysis: Analysis) -> pa.Table:
 
 def write_device_log(analysis: Analysis, device: int, file: BinaryIO) -> None:
     """The program's own blocks on one device, as a logging adaptor above every pool would have seen them."""
-    events, blocks, accounts = analysis.events, analysis.blocks, analysis.accounts
+    blocks, accounts = analysis.blocks, analysis.accounts
     ours = np.flatnonzero(accounts.is_programs & (accounts.place == device))
-    failed = events.where(Op.ALLOC)
-    failed = failed[(events.result[failed] > 0) & (events.within[failed] == 0)]
-    on_host = np.isin(events.memory[failed], (Memory.PINNED, Memory.REGISTERED))
-    failed = failed[~on_host & (np.maximum(events.device[failed], 0) == device)]
+    failed = analysis.failures.seen_on(device)
     handles = {
         number: _PER_THREAD_HANDLE if Flag.PER_THREAD in stream.flags else stream.handle
         for number, stream in analysis.streams.items()

@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding
 from allotrace.analysis.memory.accounting import HOST
-from allotrace.analysis.memory.failed_allocations import Failures
 from allotrace.analysis.memory.oom_diagnosis import Cause, CauseWeights, OomDiagnosis
 from allotrace.analysis.memory.step_curve import Curve
 from allotrace.analysis.memory.summary import Chart, MemorySummary, Totals
@@ -168,7 +167,7 @@ def occurrences_of(analysis: Analysis, findings: list[Finding]) -> list[Occurren
     events, meta, marks = analysis.events, analysis.trace.meta, analysis.accounts.marks
     oom_rows = {finding.ops[0].event for finding in findings if finding.kind == "out-of-memory" and finding.ops}
     contentions = {}
-    for failure in Failures(analysis).unrecovered() if oom_rows else ():
+    for failure in analysis.failures.unrecovered if oom_rows else ():
         if failure.row in oom_rows and (diagnosis := OomDiagnosis(analysis, failure)).device != HOST:
             uuid = meta.device(diagnosis.device).uuid
             if uuid and Cause.OTHER_PROCESS in diagnosis.waste and not (diagnosis.exceeds_card or diagnosis.is_managed):

@@ -56,7 +56,6 @@ STEP: Final = record(
 )
 TOUCH: Final = record("Touch", block=INDEX, offset="u8")
 
-_TRUSTED_PARAMETER_BYTES: Final = 64  # larger ones carry stale pointers
 
 _ACTIONS: Final = {
     Op.STREAM_SYNC: Action.SYNC_STREAM,
@@ -153,7 +152,7 @@ class Script:
 
     def _list_touches(self, steps: NDArray[np.void], launches: Rows) -> None:
         pointers = self._plan.trace.pointers
-        trusted = np.flatnonzero(pointers["parameter_size"] <= _TRUSTED_PARAMETER_BYTES)
+        trusted = np.flatnonzero(self._plan.pointer_is_use)
         rows = pointers["row"][trusted]
         block, offset, _ = self._inside(self._plan.pointee, trusted, rows)
         live = block != NONE

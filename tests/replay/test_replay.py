@@ -9,7 +9,6 @@ from programs import RMM_LOG, SPECS, PlainRmm, alarms, pipeline, recorded_stream
 from story import HOST, Story
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.memory.accounting import Accounts
 from allotrace.replay import Replayer, parse_spec, replay
 from allotrace.replay.gpu import missing_library
 from allotrace.trace.arrow.writer import write_trace
@@ -294,7 +293,7 @@ def test_each_device_has_its_own_allocator():
         stream = story.stream()
         story.launch(stream, story.allocate(700 * MIB, stream))
     result = model(story, "pool,initial=0")
-    accounts = Accounts(Analysis(result.trace))
+    accounts = Analysis(result.trace).accounts
     assert [accounts.reserved(device).peak for device in (0, 1)] == [600 * MIB, 700 * MIB]
     assert (result.ok, result.peak_reserved_bytes) == (True, 700 * MIB)
 
@@ -313,7 +312,7 @@ def test_a_replay_is_a_trace_that_points_back(mr, tmp_path):
     assert analysis.blocks.is_live(analysis.blocks.pointee, saved.pointers["row"]).all()
     assert (analysis.blocks.pool[analysis.blocks.pointee] == len(recorded.meta.pools)).all()
     if "async" not in mr:
-        assert Accounts(analysis).reserved().peak == result.peak_reserved_bytes
+        assert analysis.accounts.reserved().peak == result.peak_reserved_bytes
     assert replay(saved, mr, "model").peak_reserved_bytes == result.peak_reserved_bytes
 
 

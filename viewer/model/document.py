@@ -50,7 +50,8 @@ class Parts:
 
     def account(self) -> dict[str, object]:
         accounts = self.analysis.accounts
-        len(accounts.marks)  # worked out here, not at the first paint
+        # These are worked out here, and not at the first paint or click.
+        len(accounts.marks), len(self.analysis.arguments.pointer_is_use), len(self.analysis.uploads.row)
         holdings = ScopeMemory(self.analysis, accounts, Scope(accounts.fullest))
         return {"accounts": accounts, "scopes": scopes_of(self.analysis, accounts), "holdings": holdings}
 

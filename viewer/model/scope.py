@@ -7,14 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.describe import kernel_name
-from allotrace.analysis.memory.accounting import HOST, NO_STACK, OLDER, Accounts
-from allotrace.analysis.memory.site_totals import OLDER_SITE, sites_of
+from allotrace.analysis.memory.accounting import HOST, Accounts
 from allotrace.analysis.memory.step_curve import Curve
-from allotrace.analysis.model.call_sites import describe
+from allotrace.analysis.model.call_sites import OLDER_SITE
 from allotrace.trace.events import Rows
-from allotrace.trace.schema import NONE, Memory, Op
-from allotrace.trace.stacks import Frame
+from allotrace.trace.schema import NONE
 from allotrace.viewer.model.address_space import AddressSpace
 from allotrace.viewer.model.max_pyramid import MaxPyramid
 
@@ -22,7 +19,6 @@ NAMED_SITES: Final = 6
 """More colours than this could not be told apart."""
 OTHER_SITES: Final = NAMED_SITES
 SLAB: Final = NAMED_SITES + 1
-_EMPTY_NAMESPACES: Final = ("detail", "details", "generated", "impl")
 
 
 @dataclass(frozen=True)
@@ -47,18 +43,6 @@ def scopes_of(analysis: Analysis, accounts: Accounts) -> dict[Scope, str]:
     return names
 
 
-def frame_name(frame: Frame) -> str:
-    """A C++ function goes without its template arguments, its parameters and its outer namespaces."""
-    if "::" in frame.function:
-        names = [name for name in kernel_name(frame.function).split("::")[-2:] if name not in _EMPTY_NAMESPACES]
-        frame = frame._replace(function="::".join(names))
-    return describe(frame).removesuffix(" in <module>")
-
-
-def site_name(analysis: Analysis, site: int) -> str:
-    return frame_name(analysis.trace.stacks.frames[site]) if site >= 0 else OLDER if site == OLDER_SITE else NO_STACK
-
-
 @dataclass(frozen=True)
 class Band:
     """One call site's share of the live bytes."""
@@ -72,7 +56,7 @@ class Band:
 class ScopeMemory:
     def __init__(self, analysis: Analysis, accounts: Accounts, scope: Scope) -> None:
         self.scope = scope
-        blocks, events = analysis.blocks, analysis.events
+        blocks = analysis.blocks
         self._alloc = blocks.alloc
         self.live = MaxPyramid(accounts.live(scope.device, scope.pool))
         self.peak, self.peak_row = self.live.curve.peak, self.live.curve.peak_row
@@ -103,23 +87,18 @@ class ScopeMemory:
         """For each block of the trace, its band, OTHER_SITES or SLAB."""
         self.bands: list[Band] = []
         self.band_of_site: dict[int, int] = {}
-        sites = sites_of(analysis, self.blocks)
+        sites = accounts.sites_of(self.blocks)
         for band, site in enumerate(self._chief_sites(analysis, sites)):
             members = self.blocks[sites == site]
             self.colour[members] = self.band_of_site[site] = band
             largest = int(members[blocks.size[members].argmax()])
             frame = analysis.trace.stacks.frames[site] if site >= 0 else None
-            name = site_name(analysis, site)
+            name = analysis.sites.name(site)
             brief = name.partition(" in " if frame.line else " (")[0].rpartition("::")[2] if frame else name
             self.bands.append(Band(name, brief, accounts.curve_of(members), largest))
 
-        failed = np.flatnonzero(events.result > 0)
-        failed = failed[events.op[failed] == Op.ALLOC]
-        on_host = np.isin(events.memory[failed], [Memory.PINNED, Memory.REGISTERED])
-        failed = failed[np.where(on_host, HOST, np.maximum(events.device[failed], 0)) == scope.device]
-        # A pool's own failed request is its business: it frees its cache and tries again.
-        failed = failed[events.within[failed] == 0]
-        self.failures: Rows = failed if scope.pool is None else failed[events.pool[failed] == scope.pool]
+        failed = analysis.failures.seen_on(scope.device)
+        self.failures: Rows = failed if scope.pool is None else failed[analysis.events.pool[failed] == scope.pool]
 
     def allocated_in(self, start: int, stop: int) -> Rows:
         """The program's blocks that the rows from `start` up to `stop` allocated."""
@@ -134,7 +113,7 @@ class ScopeMemory:
         size, alloc, free = table.size[self.blocks], table.alloc[self.blocks], table.free[self.blocks]
         slots = sites - OLDER_SITE
         free[free == NONE] = len(analysis.events)
-        at_peak = np.bincount(slots, size * ((alloc <= peak) & (free > peak)))
+        at_peak = np.bincount(slots, size * table.is_held_after(peak, self.blocks))
         area = np.bincount(slots, size.astype(np.float64) * (free - alloc))
         share = at_peak / max(at_peak.sum(), 1) + area / max(area.sum(), 1)
         chief = np.argsort(-share, kind="stable")[: min(NAMED_SITES, np.count_nonzero(share))]

@@ -10,7 +10,7 @@ from PySide6.QtGui import QResizeEvent
 
 from allotrace.analysis import Finding
 from allotrace.analysis.describe import describe_event
-from allotrace.analysis.model.call_sites import is_cuda_itself, is_users, library_of
+from allotrace.analysis.model.call_sites import frame_name, is_cuda_itself, is_users, library_of
 from allotrace.terminal import plural
 from allotrace.trace.schema import NONE, Op
 from allotrace.trace.stacks import Frame
@@ -18,7 +18,6 @@ from allotrace.viewer.model.axis import format_duration, has_times
 from allotrace.viewer.model.block_history import BlockHistory, blocks_of
 from allotrace.viewer.model.document import Parts
 from allotrace.viewer.model.lanes import on_memory
-from allotrace.viewer.model.scope import frame_name
 from allotrace.viewer.model.source_lookup import find_source
 from allotrace.viewer.session import navigation
 from allotrace.viewer.session.session import Selection, Session

@@ -9,6 +9,7 @@ from PySide6.QtWidgets import QHBoxLayout, QLabel, QLineEdit, QVBoxLayout, QWidg
 
 from allotrace.analysis import Analysis
 from allotrace.analysis.describe import describe_event, kernel_name
+from allotrace.analysis.model.call_sites import frame_name
 from allotrace.terminal import plural
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE, Op
@@ -16,7 +17,6 @@ from allotrace.units import format_bytes
 from allotrace.viewer.loading.jobs import Job
 from allotrace.viewer.model.axis import format_duration, has_times
 from allotrace.viewer.model.lanes import kinds_of, on_memory
-from allotrace.viewer.model.scope import frame_name, site_name
 from allotrace.viewer.model.search import search
 from allotrace.viewer.session import navigation
 from allotrace.viewer.session.session import Session
@@ -53,7 +53,7 @@ def _columns(session: Session, analysis: Analysis) -> list[Column]:
             swatch=lambda row: session.theme.kind(kinds_of(events, slice(row, row + 1))[0]),
         ),
         Column("Stream", 11, stream_text, lambda rows: events.stream[rows]),
-        Column("Call site", 26, lambda row: site_name(analysis, int(analysis.sites.site[events.stack[row]])), site_key),
+        Column("Call site", 26, lambda row: analysis.sites.name(int(analysis.sites.site[events.stack[row]])), site_key),
         Column(
             "Address",
             14,

@@ -5,12 +5,11 @@ from PySide6.QtGui import QColor, QMouseEvent, QPainter, QPaintEvent, QResizeEve
 from PySide6.QtWidgets import QCheckBox, QFrame, QHBoxLayout, QLabel, QScrollArea, QVBoxLayout, QWidget
 
 from allotrace.analysis.memory.call_tree import CallNode, call_tree
-from allotrace.analysis.model.call_sites import is_users
+from allotrace.analysis.model.call_sites import frame_name, is_users
 from allotrace.terminal import plural
 from allotrace.trace.schema import NONE
 from allotrace.trace.stacks import Frame
 from allotrace.units import format_bytes
-from allotrace.viewer.model.scope import frame_name
 from allotrace.viewer.plots.memory import why_no_blocks
 from allotrace.viewer.session.session import Session
 from allotrace.viewer.widgets.drawing import draw_notice, draw_preview, draw_text

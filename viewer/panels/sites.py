@@ -9,7 +9,7 @@ from PySide6.QtCore import Qt
 from allotrace.analysis.memory.site_totals import SiteTotals
 from allotrace.units import format_bytes
 from allotrace.viewer.model.document import Parts
-from allotrace.viewer.model.scope import OTHER_SITES, ScopeMemory, site_name
+from allotrace.viewer.model.scope import OTHER_SITES, ScopeMemory
 from allotrace.viewer.plots.memory import why_no_blocks
 from allotrace.viewer.session import navigation
 from allotrace.viewer.session.session import Session
@@ -66,7 +66,7 @@ class Sites(Table):
             )
 
     def _columns(self, parts: Parts, holdings: ScopeMemory, totals: SiteTotals) -> list[Column]:
-        names = [site_name(parts.analysis, site) for site in totals.site.tolist()]
+        names = [parts.analysis.sites.name(site) for site in totals.site.tolist()]
         frames = parts.analysis.trace.stacks.frames
         files = [frames[site].file if site >= 0 else "" for site in totals.site.tolist()]
 

@@ -14,7 +14,7 @@ from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer.model.axis import format_duration, has_times
 from allotrace.viewer.model.document import Parts
-from allotrace.viewer.model.scope import OTHER_SITES, ScopeMemory, site_name
+from allotrace.viewer.model.scope import OTHER_SITES, ScopeMemory
 from allotrace.viewer.session import navigation
 from allotrace.viewer.session.session import Session
 from allotrace.viewer.widgets.rich_text import Document, sentence
@@ -117,7 +117,7 @@ class Summary(Document):
                 self.line(gap=4).add("■ ", theme.bands[holdings.band_of_site.get(site, OTHER_SITES)])
                 self.add(format_bytes(held), bold=True).dim(f" {held / live:.0%}, {plural(totals.count[k], 'block')}")
                 show = partial(navigation.show_block, session, int(totals.largest[k]))
-                self.line(15).add(site_name(parts.analysis, site)[:120], link=show)
+                self.line(15).add(parts.analysis.sites.name(site)[:120], link=show)
 
     def _take_totals(self, totals: SiteTotals) -> None:
         self._totals = totals

@@ -65,7 +65,7 @@ def paint_blocks(
         blocks, positions = holdings.space.blocks[some], holdings.space.position[some]
         sizes, free, reclaim = table.size[blocks], table.free[blocks], table.reclaim[blocks]
         keys = _packed(holdings.colour[blocks], sheet.boxes(table.alloc[blocks], free, positions, sizes))
-        pieces.append(_distinct(keys[(free == NONE) | (free >= first_row)]))
+        pieces.append(_distinct(keys[table.is_live(blocks, first_row)]))
         if len(held := np.flatnonzero(free != reclaim)):
             boxes = sheet.boxes(free[held], reclaim[held], positions[held], sizes[held])
             pieces.append(_distinct(_packed(np.full(len(held), _WAITING), boxes)))

@@ -12,7 +12,7 @@ from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer.loading.jobs import Job
 from allotrace.viewer.model.document import Parts
-from allotrace.viewer.model.scope import SLAB, ScopeMemory, site_name
+from allotrace.viewer.model.scope import SLAB, ScopeMemory
 from allotrace.viewer.plots.address_image import Sheet, paint_blocks, render_blocks
 from allotrace.viewer.plots.base import Pane
 from allotrace.viewer.plots.legend import Entry
@@ -179,7 +179,7 @@ class AddressPane(Pane):
         for k in np.flatnonzero((right - left > 60) & (bottom - top >= line) & ~table.is_slab[blocks]).tolist():
             site = int(parts.analysis.sites.site[parts.analysis.events.stack[table.alloc[blocks[k]]]])
             text = format_bytes(int(table.size[blocks[k]])) + (
-                f", {site_name(parts.analysis, site)}" if site >= 0 else ""
+                f", {parts.analysis.sites.name(site)}" if site >= 0 else ""
             )
             ink = ink_on(self.session.theme.bands[parts.holdings.colour[blocks[k]]])
             draw_text(painter, ink, QRectF(left[k] + 5, top[k], right[k] - left[k] - 8, bottom[k] - top[k]), text)

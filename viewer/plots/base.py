@@ -12,7 +12,6 @@ from allotrace.analysis.describe import describe_event
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE
 from allotrace.viewer.model.document import Parts
-from allotrace.viewer.model.scope import site_name
 from allotrace.viewer.plots.legend import Entry
 from allotrace.viewer.session.session import Session
 from allotrace.viewer.widgets.drawing import Pixels, draw_notice, draw_preview, draw_tag, draw_upright, pen
@@ -155,7 +154,7 @@ class Pane(QGraphicsView):
             describe_event(analysis.trace, row),
             f"event {row:,}, {analysis.streams.name(analysis.events.stream[row])}",
         ]
-        return [*lines, site_name(analysis, site)] if site >= 0 else lines
+        return [*lines, analysis.sites.name(site)] if site >= 0 else lines
 
     # Painting.
 

@@ -1,20 +1,23 @@
 """Every use of a live block that is solid enough to prove a race with."""
 
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.analysis.access.copy_ranges import CopyRanges
+from allotrace.analysis.access.first_writes import FirstWrites
+from allotrace.analysis.access.indirect_pointers import IndirectPointers
+from allotrace.analysis.access.kernel_arguments import Arguments
 from allotrace.analysis.access.kernel_signatures import Direction, Trust
+from allotrace.analysis.access.observed_writes import ObservedWrites
+from allotrace.analysis.model.blocks import Blocks
 from allotrace.native.bridge import return_freed_memory
 from allotrace.native.layout import BLOCK_ID, INDEX, ROW, record
 from allotrace.trace.chunks import pieces
-from allotrace.trace.events import Mask, Rows
+from allotrace.trace.events import Events, Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Memory, Op
-
-if TYPE_CHECKING:
-    from allotrace.analysis.analysis import Analysis
 
 
 class Reach(IntEnum):
@@ -43,13 +46,20 @@ ACCESS: Final = record(
 )
 
 
-def find_accesses(analysis: "Analysis") -> NDArray[np.void]:
+def find_accesses(
+    events: Events,
+    blocks: Blocks,
+    is_opaque: Mask,
+    ranges: CopyRanges,
+    arguments: Arguments,
+    uploads: IndirectPointers,
+    first_writes: FirstWrites,
+) -> NDArray[np.void]:
     """An ACCESS table, sorted by row."""
-    blocks, ranges, arguments, uploads = analysis.blocks, analysis.ranges, analysis.arguments, analysis.uploads
-    is_seen = ~analysis.ownership.is_opaque
-    eager = ranges.is_source & analysis.events.has(Flag.EAGER_SOURCE, ranges.row)
+    is_seen = ~is_opaque
+    eager = ranges.is_source & events.has(Flag.EAGER_SOURCE, ranges.row)
     sides = np.flatnonzero(ranges.is_access & ranges.is_live & is_seen[ranges.block] & ~eager)
-    words = (arguments.trust != Trust.DOUBTFUL) & arguments.is_live & is_seen[arguments.block]
+    words = arguments.is_use & arguments.is_live & is_seen[arguments.block]
     reached = np.flatnonzero(uploads.is_live & is_seen[uploads.block])
 
     touched_end = np.zeros(len(blocks), np.int64)
@@ -89,19 +99,21 @@ def find_accesses(analysis: "Analysis") -> NDArray[np.void]:
         at, at_words = at_words[: len(some)], at_words[len(some) :]
         row, block = arguments.row[some].astype(np.intp), arguments.block[some].astype(np.intp)  # the fastest indices
         offset, direction, trust = arguments.offset[some], arguments.direction[some], arguments.trust[some]
-        is_first = _is_first_touch(analysis, block, row)
+        # The first thing to touch fresh device memory must write it.
+        is_first = first_writes.is_untouched(block, row) & (blocks.memory[block] == Memory.DEVICE)
         writes = (direction == np.uint8(Direction.WRITE)) | (direction == np.uint8(Direction.UNKNOWN)) & is_first
-        reach = _reach_of_arguments(analysis, some, block, row, is_sliced[block])
+        reach = _reach_of_arguments(events, blocks, arguments, some, block, row, is_sliced[block])
         fill(at, block, offset, offset + 1, row=row, stride=NONE, reach=reach, writes=writes, trust=trust)
 
     row, block = uploads.row[reached], uploads.block[reached]
     fill(at_reached, block, 0, 1, row=row, stride=NONE, reach=Reach.UNKNOWN, writes=False, trust=Trust.LIKELY)
-    return _with_observed(analysis, table) if analysis.trace.meta.deep else table
+    return table
 
 
-def _with_observed(analysis: "Analysis", table: NDArray[np.void]) -> NDArray[np.void]:
+def with_observed(
+    table: NDArray[np.void], events: Events, blocks: Blocks, is_opaque: Mask, seen: ObservedWrites
+) -> NDArray[np.void]:
     """Adds what a deep recording saw: the host's own accesses, and the bytes that kernels changed."""
-    events, blocks, seen = analysis.events, analysis.blocks, analysis.observations
     host = events.where(Op.HOST_READ, Op.HOST_WRITE)
     host = host[blocks.target[host] != NONE]
     dense = events.size[seen.wrote] > 0
@@ -112,7 +124,7 @@ def _with_observed(analysis: "Analysis", table: NDArray[np.void]) -> NDArray[np.
     more["start"], more["end"] = events.address[notes], events.address[notes] + events.size[notes]
     more["stride"], more["trust"], more["writes"] = NONE, Trust.SURE, events.op[notes] != Op.HOST_READ
     more["reach"] = np.where(events.size[notes] == blocks.size[more["block"]] & ~3, Reach.WHOLE_RANGE, Reach.RANGE)
-    more = more[blocks.is_live(more["block"], more["row"]) & ~analysis.ownership.is_opaque[more["block"]]]
+    more = more[blocks.is_live(more["block"], more["row"]) & ~is_opaque[more["block"]]]
 
     # A launch that changed only scattered words wrote through its pointer, if it has just one into that block.
     keys = table["row"].astype(np.int64) << 32 | table["block"]
@@ -123,17 +135,11 @@ def _with_observed(analysis: "Analysis", table: NDArray[np.void]) -> NDArray[np.
     return table[np.argsort(table["row"], kind="stable")]
 
 
-def _is_first_touch(analysis: "Analysis", block: Rows, row: Rows) -> Mask:
-    """The first thing to touch fresh device memory must write it."""
-    return np.asarray(analysis.first_writes.is_untouched(block, row) & (analysis.blocks.memory[block] == Memory.DEVICE))
-
-
 def _reach_of_arguments(
-    analysis: "Analysis", words: Rows, block: Rows, row: Rows, is_sliced: Mask
+    events: Events, blocks: Blocks, arguments: Arguments, words: Rows, block: Rows, row: Rows, is_sliced: Mask
 ) -> NDArray[np.uint8]:
-    arguments, events = analysis.arguments, analysis.events
     reach = np.where(is_sliced, np.uint8(Reach.SLICED_BASE), np.uint8(Reach.BASE))
-    size, count = analysis.blocks.size[block], events.value[row]
+    size, count = blocks.size[block], events.value[row]
     # Eight bytes an element is left out: half a block of floats looks the same.
     covers = np.flatnonzero(((size == count) | (size == 2 * count) | (size == 4 * count)) & ~is_sliced)
     covers = covers[

@@ -1,26 +1,28 @@
-"""When something may first have written each block. Every doubt counts as a touch."""
-
-from typing import TYPE_CHECKING
+"""The earliest possible write to each block."""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.analysis.access.copy_ranges import CopyRanges
+from allotrace.analysis.access.indirect_pointers import IndirectPointers
+from allotrace.analysis.access.kernel_arguments import Arguments
+from allotrace.analysis.model.blocks import Blocks
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Memory, Op
-
-if TYPE_CHECKING:
-    from allotrace.analysis.analysis import Analysis
+from allotrace.trace.trace import Trace
 
 
 class FirstWrites:
-    def __init__(self, analysis: "Analysis") -> None:
-        blocks, events, ranges, arguments = analysis.blocks, analysis.events, analysis.ranges, analysis.arguments
+    def __init__(
+        self, trace: Trace, blocks: Blocks, ranges: CopyRanges, arguments: Arguments, uploads: IndirectPointers
+    ) -> None:
+        events = trace.events
         self._alloc = blocks.alloc
 
         self.first_escape: NDArray[np.int32] = np.full(len(blocks), len(events), np.int32)
         """The first row at which the block's address went to a kernel, an upload or another process."""
         np.minimum.at(self.first_escape, arguments.block, arguments.row)
-        np.minimum.at(self.first_escape, analysis.uploads.carried_block, analysis.uploads.carried_row)
+        np.minimum.at(self.first_escape, uploads.carried_block, uploads.carried_row)
         shares = events.where(Op.SHARE, Op.WRITE_VALUE)
         shares = shares[blocks.target[shares] != NONE]
         np.minimum.at(self.first_escape, blocks.target[shares], shares.astype(np.int32))
@@ -32,7 +34,7 @@ class FirstWrites:
         self.first_touch: NDArray[np.int32] = self.first_escape.copy()
         written = ranges.is_access & ~ranges.is_source
         np.minimum.at(self.first_touch, ranges.block[written], ranges.row[written])
-        self._blind = _blind_rows(analysis)
+        self._blind = _blind_rows(trace, blocks, arguments)
 
     def has_blind_work(self, blocks: Rows, rows: Rows) -> Mask:
         """Whether, between each block's allocation and its row, there was work whose pointers we could not all see."""
@@ -45,13 +47,14 @@ class FirstWrites:
         return untouched
 
 
-def _blind_rows(analysis: "Analysis") -> Rows:
-    trace, events, arguments = analysis.trace, analysis.events, analysis.arguments
+def _blind_rows(trace: Trace, blocks: Blocks, arguments: Arguments) -> Rows:
+    """The work that may write memory to which we saw no pointer."""
+    events = trace.events
     is_blind = events.has(Flag.TRUNCATED)
     is_blind[events.where(Op.GRAPH_LAUNCH, Op.HOST_FUNCTION)] = True
     if any(is_nccl := [label.startswith("nccl") for label in trace.labels]):
         is_blind |= np.array(is_nccl)[events.label]
     # The host can put pointers in memory that it shares with the device, and we would not see them.
-    is_shared = (analysis.blocks.memory != Memory.DEVICE)[arguments.block]
+    is_shared = (blocks.memory != Memory.DEVICE)[arguments.block]
     is_blind[arguments.row[is_shared & arguments.is_live & ~arguments.is_exact]] = True
     return np.flatnonzero(is_blind)

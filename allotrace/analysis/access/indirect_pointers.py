@@ -5,7 +5,7 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.access.copy_ranges import CopyRanges
 from allotrace.analysis.access.kernel_arguments import Arguments
-from allotrace.analysis.access.kernel_signatures import Direction, Trust
+from allotrace.analysis.access.kernel_signatures import Direction
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.trace.events import Mask
 from allotrace.trace.schema import NONE, Op
@@ -42,7 +42,7 @@ class IndirectPointers:
             if len(held)
             else np.zeros(0, np.int64)
         )
-        given = np.flatnonzero(np.isin(arguments.block, holder) & (arguments.trust != Trust.DOUBTFUL))
+        given = np.flatnonzero(np.isin(arguments.block, holder) & arguments.is_use)
         given = given[arguments.is_live[given] & ~arguments.is_exact[given]]
         last_write = writes[np.searchsorted(writes, _keys(arguments.block[given], arguments.row[given])) - 1]
         order = np.argsort(tables := _keys(holder, upload), kind="stable")

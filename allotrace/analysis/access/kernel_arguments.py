@@ -1,5 +1,6 @@
 """How far each pointer among a launch's arguments can be trusted, and whether the kernel writes through it."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -88,6 +89,18 @@ class Arguments:
         """Each one's place in the trace's pointers."""
         return np.flatnonzero(self._is_kept)
 
+    @property
+    def is_use(self) -> Mask:
+        """Whether the launch uses the block. The other words may be stale, padding, or the end of another range."""
+        return np.asarray(self.trust != np.uint8(Trust.DOUBTFUL))
+
+    @cached_property
+    def pointer_is_use(self) -> Mask:
+        """`is_use` for each of the trace's pointers."""
+        is_use = np.zeros(len(self._is_kept), bool)
+        is_use[self._is_kept] = self.is_use
+        return is_use
+
     def __len__(self) -> int:
         return len(self.row)
 
@@ -98,7 +111,7 @@ class Arguments:
         no end; nor is a slot an end if, in some other launch, it could not have been one.
         """
         events = trace.events
-        is_open = (self.trust != Trust.DOUBTFUL) & ~self.is_exact
+        is_open = self.is_use & ~self.is_exact
         is_open &= pointers["flags"] & np.uint8(PointerFlag.NOT_AN_END) == 0
         could_be = np.zeros(len(self), bool)
         for part in pieces(len(self), overlap=_FARTHEST_END):

@@ -1,6 +1,7 @@
 """What a rule reports."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, Final
 
@@ -79,3 +80,14 @@ class Finding:
             **({"details": list(self.details)} if self.details else {}),
             "ops": [op.to_json() for op in self.ops],
         }
+
+
+def fold_repeats(findings: Iterable[Finding], identity: Callable[[Finding], object]) -> list[Finding]:
+    """One finding for each identity, with the count of them all. The most severe come first."""
+    folded: dict[object, Finding] = {}
+    for finding in findings:
+        if earlier := folded.get(key := identity(finding)):
+            worse = earlier if earlier.severity.is_at_least(finding.severity) else finding
+            finding = replace(worse, count=earlier.count + finding.count)
+        folded[key] = finding
+    return sorted(folded.values(), key=lambda f: (list(Severity).index(f.severity), [op.event for op in f.ops]))

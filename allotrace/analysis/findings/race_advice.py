@@ -1,9 +1,8 @@
 """Fixes for missing order, in the terms of the library that the user writes in."""
 
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
-if TYPE_CHECKING:
-    from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.analysis import Analysis
 
 _WAITS: Final = {
     "torch": "`{waiter}.wait_stream({other})`",
@@ -14,7 +13,7 @@ _WAITS: Final = {
 _SYNCS: Final = {"cuda": "`cudaStreamSynchronize(stream)`"}
 
 
-def dialect(analysis: "Analysis", *rows: int) -> str:
+def dialect(analysis: Analysis, *rows: int) -> str:
     """The library whose stream objects the user has at hand where these events were made."""
     libraries = [analysis.sites.library(int(analysis.events.stack[row])).removesuffix("_cuda") for row in rows]
     # Calls into a compiled module leave no frame of its own, so the pool and the imports have to tell.

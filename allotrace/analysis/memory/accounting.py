@@ -7,30 +7,25 @@ slabs, and blocks outside any pool. Every byte counts once, however pools nest.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Final
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.analysis.describe import kernel_name
 from allotrace.analysis.memory.step_curve import Curve
-from allotrace.analysis.model.call_sites import describe
+from allotrace.analysis.model.blocks import Blocks
+from allotrace.analysis.model.call_sites import OLDER_SITE, Sites
 from allotrace.analysis.model.marks import Marks
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag
+from allotrace.trace.trace import Trace
 from allotrace.units import format_bytes
-
-if TYPE_CHECKING:
-    from allotrace.analysis.analysis import Analysis
 
 HOST: Final = -1
 """In place of a device: the host's page-locked memory."""
 
-NO_STACK: Final = "(no stack)"
-OLDER: Final = "(older than the trace)"
 NO_MARK: Final = "(outside any range)"
 NO_LIBRARY: Final = "(direct CUDA calls)"
-_OLDER: Final = -2
 
 
 @dataclass(frozen=True)
@@ -46,32 +41,31 @@ class Group:
 class Accounts:
     """Where a method takes a device, None means the fullest one."""
 
-    def __init__(self, analysis: "Analysis") -> None:
-        self._analysis = analysis
-        self._blocks = blocks = analysis.blocks
+    def __init__(self, trace: Trace, blocks: Blocks, sites: Sites) -> None:
+        self._trace, self._events, self._blocks, self._sites = trace, trace.events, blocks, sites
         self._curves: dict[tuple[str, int, int | None], Curve] = {}
         self._pools: dict[int, list[int]] = {}
 
         self.place: NDArray[np.int16] = np.where(blocks.on_device, np.maximum(blocks.device, 0), np.int16(HOST))
         """For each block, its device or HOST."""
-        self._ours = ~analysis.events.has(Flag.EXTERNAL, blocks.alloc)
+        self._ours = ~self._events.has(Flag.EXTERNAL, blocks.alloc)
         self.is_programs: Mask = self._ours & ~blocks.is_slab
         """The blocks that count as live: no slabs, and nothing mapped from another process."""
 
     @cached_property
     def is_new(self) -> Mask:
         """The program's blocks, less those that are older than the trace."""
-        return self.is_programs & ~self._analysis.events.has(Flag.IMPLICIT, self._blocks.alloc)
+        return self.is_programs & ~self._events.has(Flag.IMPLICIT, self._blocks.alloc)
 
     @cached_property
     def marks(self) -> Marks:
-        return Marks(self._analysis.trace)
+        return Marks(self._trace)
 
     @cached_property
     def owner(self) -> NDArray[np.int16]:
         """For each slab, the pool that cuts it up; 0 for other blocks."""
         blocks = self._blocks
-        owner: NDArray[np.int16] = self._analysis.events.within[blocks.alloc]
+        owner: NDArray[np.int16] = self._events.within[blocks.alloc]
         inside = np.flatnonzero(blocks.parent != NONE)
         owner[blocks.parent[inside]] = blocks.pool[inside]
         return owner
@@ -126,29 +120,26 @@ class Accounts:
 
     def held_at(self, row: int, device: int | None = None) -> Mask:
         """The blocks, slabs included, that had been allocated and not freed just after this row."""
-        free = self._blocks.free
-        return np.asarray(self._on(device) & (self._blocks.alloc <= row) & ((free == NONE) | (free > row)))
+        return np.asarray(self._on(device) & self._blocks.is_held_after(row))
 
     def live_at(self, row: int, device: int | None = None, pool: int | None = None) -> Rows:
         """The blocks that make up `live(device, pool).at(row)`."""
         return np.flatnonzero(self.held_at(row, device) & self._live(pool))
 
+    def sites_of(self, blocks: Rows) -> NDArray[np.int32]:
+        """Where each block was allocated, as `Sites.name` takes it."""
+        rows = self._blocks.alloc[blocks]
+        sites: NDArray[np.int32] = self._sites.site[self._events.stack[rows]]
+        unknown = np.flatnonzero(sites == NONE)
+        sites[unknown[self._events.has(Flag.IMPLICIT, rows[unknown])]] = OLDER_SITE
+        return sites
+
     def by_site(self, blocks: Rows) -> list[Group]:
         """Largest first, as are the other groupings."""
-        analysis = self._analysis
-        rows = self._blocks.alloc[blocks]
-        sites = analysis.sites.site[analysis.events.stack[rows]]
-        sites[(sites == NONE) & analysis.events.has(Flag.IMPLICIT, rows)] = _OLDER
-        return [self._named(self.site_name(site), some) for site, some in self._group(blocks, sites)]
+        return [self._named(self.site_name(site), some) for site, some in self._group(blocks, self.sites_of(blocks))]
 
     def site_name(self, site: int) -> str:
-        """`site` is a value of `Sites.site`."""
-        if site < 0:
-            return OLDER if site == _OLDER else NO_STACK
-        frame = self._analysis.trace.stacks.frames[site]
-        if frame.module and frame.function:  # a C++ signature can run to hundreds of characters
-            frame = frame._replace(function=kernel_name(frame.function.removeprefix("torch::autograd::generated::")))
-        return describe(frame)
+        return self._sites.name(site)
 
     def by_size(self, blocks: Rows) -> list[Group]:
         groups = self._group(blocks, self._blocks.size[blocks])
@@ -156,14 +147,13 @@ class Accounts:
 
     def by_library(self, blocks: Rows) -> list[Group]:
         """By the library that the user's code called; failing that, by the one whose pool served the block."""
-        analysis = self._analysis
-        stacks = analysis.events.stack[self._blocks.alloc[blocks]].astype(np.int64)
+        stacks = self._events.stack[self._blocks.alloc[blocks]].astype(np.int64)
         pairs, which = np.unique(stacks << 16 | self._blocks.pool[blocks], return_inverse=True)
         names: dict[str, int] = {}
         codes = []
         for pair in pairs.tolist():
             pool = pair & 0xFFFF
-            name = analysis.sites.library(pair >> 16) or (analysis.trace.meta.pools[pool].library if pool else "")
+            name = self._sites.library(pair >> 16) or (self._trace.meta.pools[pool].library if pool else "")
             codes.append(names.setdefault(name or NO_LIBRARY, len(names)))
         texts = list(names)
         return [self._named(texts[code], some) for code, some in self._group(blocks, np.array(codes, np.int32)[which])]
@@ -171,7 +161,7 @@ class Accounts:
     def by_mark(self, blocks: Rows) -> list[Group]:
         """By the name of the innermost range that was open when each block was allocated."""
         labels = np.append(self.marks.label, NONE)[self.marks.around(self._blocks.alloc[blocks])]
-        texts = self._analysis.trace.labels
+        texts = self._trace.labels
         return [self._named(NO_MARK if key == NONE else texts[key], some) for key, some in self._group(blocks, labels)]
 
     def _on(self, device: int | None) -> Mask:

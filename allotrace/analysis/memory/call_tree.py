@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from allotrace.analysis.analysis import Analysis
-from allotrace.analysis.model.call_sites import describe, is_cuda_itself, is_users, library_of
+from allotrace.analysis.model.call_sites import frame_name, is_cuda_itself, is_users, library_of
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE
 from allotrace.trace.stacks import Frame, Stack
@@ -37,7 +37,7 @@ def call_tree(analysis: Analysis, blocks: Rows, fold_libraries: bool = True) -> 
         path = [root]
         for step in _steps(analysis.trace.stacks[stacks[group]], analysis.sites.frame(stacks[group]), fold_libraries):
             if step not in path[-1].children:
-                path[-1].children[step] = CallNode(step) if isinstance(step, str) else CallNode(describe(step), step)
+                path[-1].children[step] = CallNode(step) if isinstance(step, str) else CallNode(frame_name(step), step)
             path.append(path[-1].children[step])
         for node in path:
             node.largest = node.largest if node.count else int(blocks[first[group]])

@@ -6,16 +6,16 @@ Allocators fail and try again all the time: they flush a cache, spill, or ask fo
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import numpy as np
+from numpy.typing import NDArray
 
-from allotrace.analysis.model.call_sites import users_frames
+from allotrace.analysis.memory.accounting import HOST, Accounts
+from allotrace.analysis.model.call_sites import Sites, users_frames
 from allotrace.trace.events import Mask, Rows
-from allotrace.trace.schema import NONE, Flag, Op, Result
-
-if TYPE_CHECKING:
-    from allotrace.analysis.analysis import Analysis
+from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
+from allotrace.trace.trace import Trace
 
 NEARBY: Final = 16
 """How many of its thread's next requests may be the fallback for one that failed."""
@@ -35,23 +35,37 @@ class Failure:
     attempts: tuple[int, ...]  # the failed rows that led up to it, earliest first
 
 
-def failed_allocations(analysis: "Analysis") -> int:
-    """How many requests the program saw fail, for any reason. A pool's attempts on its behalf do not count."""
-    events = analysis.events
-    rows = np.flatnonzero((events.result > 0) & (events.op == Op.ALLOC))
-    inner = events.within[rows] != 0
-    unanswered = sum(bool(events.within[f.row]) for f in Failures(analysis).unrecovered()) if inner.any() else 0
-    return int(np.count_nonzero(~inner)) + unanswered
-
-
 class Failures:
-    def __init__(self, analysis: "Analysis") -> None:
-        self._analysis = analysis
-        self._events = analysis.events
+    def __init__(self, trace: Trace, sites: Sites, accounts: Accounts) -> None:
+        self._trace, self._events, self._sites, self._accounts = trace, trace.events, sites, accounts
         self._requests: dict[int, Rows] = {}
         self._lines: dict[int, int] = {}
         self._line_ids: dict[object, int] = {}
 
+    @cached_property
+    def seen(self) -> Rows:
+        """The requests that the program saw fail, for any reason.
+
+        A pool's own attempts do not count, since it frees its cache and tries again, unless no event gives its answer.
+        """
+        events = self._events
+        rows = np.flatnonzero((events.result > 0) & (events.op == Op.ALLOC))
+        is_inner = events.within[rows] != 0
+        unanswered = [each.row for each in self.unrecovered if events.within[each.row]] if is_inner.any() else []
+        return np.union1d(rows[~is_inner], np.array(unanswered, np.intp))
+
+    def seen_on(self, device: int) -> Rows:
+        return np.compress(self.device_of(self.seen) == device, self.seen)
+
+    def device_of(self, rows: Rows) -> NDArray[np.int16]:
+        """Whose memory each request was for: a device's, or the HOST's."""
+        events = self._events
+        pools = np.where(events.pool[rows] != 0, events.pool[rows], events.within[rows])
+        on_host = np.array([pool.kind == "pinned" for pool in self._trace.meta.pools])[pools]
+        on_host |= np.isin(events.memory[rows], (Memory.PINNED, Memory.REGISTERED))
+        return np.where(on_host, np.int16(HOST), np.maximum(events.device[rows], 0))
+
+    @cached_property
     def unrecovered(self) -> list[Failure]:
         """Every failure for want of memory that no allocator made good, in order."""
         events = self._events
@@ -109,7 +123,7 @@ class Failures:
         if not events.pool[row]:
             return not events.pool[retry] and not self._launched_between(row, retry)
         # RMM's pool halves what it asks of its upstream, which is where a log may have been taken.
-        halved = self._analysis.trace.meta.source == "rmm-log" and wanted // 2 - 256 <= asked < wanted
+        halved = self._trace.meta.source == "rmm-log" and wanted // 2 - 256 <= asked < wanted
         return halved or (asked == wanted and not events.result[retry])
 
     def _launched_between(self, row: int, later: int) -> bool:
@@ -122,7 +136,7 @@ class Failures:
     def _line(self, stack: int) -> int:
         """Equal for stacks that reach the same line of the user's program by the same way."""
         if stack not in self._lines:
-            frames = users_frames(self._analysis.trace.stacks[stack]) or self._analysis.sites.key(stack)
+            frames = users_frames(self._trace.stacks[stack]) or self._sites.key(stack)
             self._lines[stack] = self._line_ids.setdefault(frames, len(self._line_ids))
         return self._lines[stack]
 
@@ -136,8 +150,8 @@ class Failures:
 
     def _task_end(self, row: int) -> int:
         """A Dask worker goes on to other tasks when one fails, and what those get is no recovery."""
-        if self._analysis.trace.meta.worker:
-            marks = self._analysis.accounts.marks
+        if self._trace.meta.worker:
+            marks = self._accounts.marks
             if (task := int(marks.task_around(np.array([row]))[0])) != NONE:
                 return int(marks.end[task])
         return len(self._events)

@@ -1,16 +1,14 @@
 """How a pool's slabs were occupied at one moment: the gaps, and the blocks that keep them apart."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.analysis.analysis import Analysis
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import Flag
-
-if TYPE_CHECKING:
-    from allotrace.analysis.analysis import Analysis
 
 
 @dataclass(frozen=True)
@@ -24,7 +22,7 @@ class Occupancy:
         return int(self.gaps.max(initial=0))
 
     @classmethod
-    def of(cls, analysis: "Analysis", slabs: Rows, tenants: Rows, alignment: int) -> Self:
+    def of(cls, analysis: Analysis, slabs: Rows, tenants: Rows, alignment: int) -> Self:
         """`tenants` are the blocks that the pool cannot reuse; each takes its size rounded up to `alignment`."""
         blocks = analysis.blocks
         if not len(slabs):
@@ -47,7 +45,7 @@ class Occupancy:
         return cls(gaps[gaps > 0], tenants[is_pin], shares[is_pin])
 
 
-def _spans(analysis: "Analysis", slabs: Rows) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _spans(analysis: Analysis, slabs: Rows) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """The slabs' ranges in order. Mappings that touch are one range, since a block can span them."""
     blocks = analysis.blocks
     slabs = slabs[np.argsort(blocks.address[slabs])]

@@ -7,19 +7,17 @@ is that nothing comes back to its blocks, nothing evicts them, and it stops only
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.memory.transfers import Usage
 from allotrace.analysis.model.call_sites import is_users, library_of, users_frames
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE, Flag, Op, Result
 from allotrace.units import KIB, MIB
-
-if TYPE_CHECKING:
-    from allotrace.analysis.analysis import Analysis
 
 LEAST_BLOCKS: Final = 8
 SURE_BLOCKS: Final = 20
@@ -49,7 +47,7 @@ class LeakCandidate:
 
 
 class LeakFinder:
-    def __init__(self, analysis: "Analysis") -> None:
+    def __init__(self, analysis: Analysis) -> None:
         self._analysis, self._accounts = analysis, analysis.accounts
         self._events, self._blocks = analysis.events, analysis.blocks
         self._usage = Usage(analysis)

@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from enum import StrEnum
 from functools import cached_property
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import numpy as np
 
+from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.memory.accounting import HOST
 from allotrace.analysis.memory.failed_allocations import Failure
 from allotrace.analysis.memory.fragmentation import Occupancy
@@ -14,9 +15,6 @@ from allotrace.trace.events import Mask, Rows
 from allotrace.trace.metadata import Pool
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.units import GIB, MIB
-
-if TYPE_CHECKING:
-    from allotrace.analysis.analysis import Analysis
 
 CONTEXT_BYTES: Final = GIB
 """What a process's own context and modules may take, which no event shows."""
@@ -57,7 +55,7 @@ class CauseWeights:
 class OomDiagnosis:
     """All figures are bytes, at the moment of the failure."""
 
-    def __init__(self, analysis: "Analysis", failure: Failure) -> None:
+    def __init__(self, analysis: Analysis, failure: Failure) -> None:
         self._analysis = analysis
         self._accounts = accounts = analysis.accounts
         events, blocks, meta = analysis.events, analysis.blocks, analysis.trace.meta
@@ -66,11 +64,8 @@ class OomDiagnosis:
         self.request = int(events.size[row]) if events.op[row] in (Op.ALLOC, Op.VIRTUAL) else 0
         self.requesting_pool = int(events.pool[row] or events.within[row])
         """The pool that the program asked; 0 for CUDA."""
-        on_host = (
-            events.memory[row] in (Memory.PINNED, Memory.REGISTERED)
-            or meta.pools[self.requesting_pool].kind == "pinned"
-        )
-        self.device = HOST if on_host else max(int(events.device[row]), 0)
+        self.device = int(analysis.failures.device_of(rows[-1:])[0])
+        on_host = self.device == HOST
         self.is_managed = bool((events.memory[rows] == Memory.MANAGED).any())
 
         self.total = 0 if on_host else meta.device(self.device).total_bytes

@@ -1,16 +1,14 @@
 """The page faults and migrations of managed memory that a deep recording holds, by block and by call site."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.analysis.analysis import Analysis
 from allotrace.trace.schema import NONE, Op
 from allotrace.units import format_bytes
-
-if TYPE_CHECKING:
-    from allotrace.analysis.analysis import Analysis
 
 NO_BLOCK = "(no known block)"
 
@@ -29,7 +27,7 @@ class Paging:
     by_block: list[Moved]
 
     @classmethod
-    def of(cls, analysis: "Analysis", most: int) -> Self | None:
+    def of(cls, analysis: Analysis, most: int) -> Self | None:
         """None when the trace has no such event. Each list has up to `most` entries."""
         events, blocks, accounts = analysis.events, analysis.blocks, analysis.accounts
         if not len(rows := events.where(Op.PAGE_FAULT, Op.MIGRATION)):

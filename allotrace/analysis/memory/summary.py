@@ -3,19 +3,16 @@
 from collections import Counter
 from dataclasses import asdict, dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.memory.accounting import HOST, Group
-from allotrace.analysis.memory.failed_allocations import failed_allocations
 from allotrace.analysis.memory.paging import Paging
 from allotrace.analysis.memory.transfers import Traffic, Usage
 from allotrace.trace.schema import Flag
-
-if TYPE_CHECKING:
-    from allotrace.analysis.analysis import Analysis
 
 JSON_GROUPS: Final = 20
 IMPORTED: Final = ("rmm-log", "torch-snapshot")
@@ -56,7 +53,7 @@ class Chart(NamedTuple):
 
 
 class MemorySummary:
-    def __init__(self, analysis: "Analysis") -> None:
+    def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis
         self.accounts = analysis.accounts
         self._usage = Usage(analysis)
@@ -69,7 +66,7 @@ class MemorySummary:
         return Totals(
             len(events) - int(added),
             int(np.count_nonzero(accounts.is_new)),
-            failed_allocations(self.analysis),
+            len(self.analysis.failures.seen),
             accounts.live().peak,
             max((accounts.live(device).final for device in accounts.devices), default=0),
             meta.complete,

@@ -2,19 +2,14 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.analysis.analysis import Analysis
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Memory, Op
-
-if TYPE_CHECKING:
-    from allotrace.analysis.analysis import Analysis
-
-TRUSTED_PARAMETER: Final = 64
-"""Larger kernel parameters are structs, whose unused slots may hold stale pointers."""
 
 _DIRECTIONS: Final = ("host to host", "host to device", "device to host", "device to device", "between devices")
 _HOST_MEMORY: Final = (Memory.PINNED, Memory.REGISTERED, Memory.PAGEABLE, Memory.UNMAPPED)
@@ -28,7 +23,7 @@ class Traffic(NamedTuple):
 
 
 class Usage:
-    def __init__(self, analysis: "Analysis") -> None:
+    def __init__(self, analysis: Analysis) -> None:
         self._analysis = analysis
         self._events = analysis.events
 
@@ -97,16 +92,14 @@ class Usage:
 
     def unprefetched(self) -> Rows:
         """Managed blocks that a kernel used before anything had prefetched them, or their slab, to a device."""
-        blocks, pointers = self._analysis.blocks, self._analysis.trace.pointers
+        blocks = self._analysis.blocks
         managed = np.append((blocks.memory == Memory.MANAGED) & ~blocks.is_slab, False)
         if not managed.any():
             return np.zeros(0, np.intp)
-        uses = np.flatnonzero(managed[blocks.pointee] & (pointers["parameter_size"] <= TRUSTED_PARAMETER))
-        rows, used = pointers["row"][uses], blocks.pointee[uses]
-        real = (self._events.op[rows] == Op.LAUNCH) & blocks.is_live(used, rows)
-        used, first = np.unique(used[real], return_index=True)
-        first_use = rows[real][first]
-
+        arguments = self._analysis.arguments
+        uses = np.flatnonzero(managed[arguments.block] & arguments.is_use & arguments.is_live)
+        used, first = np.unique(arguments.block[uses], return_index=True)
+        first_use = arguments.row[uses[first]]
         first_prefetch = np.full(len(blocks), len(self._events), np.int64)
         for prefetches, named in self._reach(self._prefetches):
             np.minimum.at(first_prefetch, named, prefetches)

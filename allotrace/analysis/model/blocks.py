@@ -86,7 +86,11 @@ class Blocks:
         """Device and managed memory, as against the host's page-locked memory."""
         return np.asarray((self.memory != Memory.PINNED) & (self.memory != Memory.REGISTERED))
 
-    def is_live(self, blocks: Rows | int, rows: Rows | int) -> Mask:
+    def is_held_after(self, row: int, blocks: Rows | slice = slice(None)) -> Mask:
+        """Whether each block had been allocated, and not yet freed, just after this row."""
+        return np.asarray((self.alloc[blocks] <= row) & self.is_live(blocks, row + 1))
+
+    def is_live(self, blocks: Rows | slice | int, rows: Rows | int) -> Mask:
         """Whether each block, which must not be NONE, was still the program's when its row began."""
         free = self.free[blocks]
         return np.asarray((free == NONE) | (free >= rows))

@@ -3,11 +3,17 @@
 import re
 from functools import cached_property, lru_cache
 from pathlib import PurePosixPath
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.trace.stacks import Frame, Stack, Stacks
+
+OLDER_SITE: Final = -2
+"""In place of a site: the block was there when the trace began, and came with no stack."""
+NO_STACK: Final = "(no stack)"
+OLDER: Final = "(older than the trace)"
 
 _PACKAGE = re.compile(r"/(?:site|dist)-packages/([^/.]+)")
 _NOT_THE_USERS = re.compile(
@@ -57,6 +63,25 @@ def describe(frame: Frame) -> str:
     return f"{frame.function} ({name})" if frame.function else name
 
 
+def without_signature(function: str) -> str:
+    """A C++ function's name without its return type, template arguments and parameters."""
+    text, depth = "", 0
+    for piece in re.split(r"([<>(){}])", function.replace("(anonymous namespace)::", "")):
+        depth += piece in ("<", "(", "{")
+        text += piece if depth == 0 else ""
+        depth -= depth > 0 and piece in (">", ")", "}")
+    name = text.removeprefix("void ").strip()
+    return name if len(name) <= 80 else name[:79] + "…"
+
+
+def frame_name(frame: Frame) -> str:
+    """What every report and view calls a frame. A C++ signature can run to hundreds of characters, so it is cut."""
+    if frame.module and frame.function:
+        name = without_signature(frame.function.removeprefix("torch::autograd::generated::")).removeprefix("details::")
+        frame = frame._replace(function=name or frame.function[:80])
+    return describe(frame)
+
+
 class Sites:
     """Where in the user's program each stack was taken. Arrays are indexed by the `stack` column, NONE included."""
 
@@ -88,6 +113,10 @@ class Sites:
     def frame(self, stack: int) -> Frame | None:
         site = int(self.site[stack])
         return self._stacks.frames[site] if site >= 0 else None
+
+    def name(self, site: int) -> str:
+        """`site` is a value of `self.site`, or OLDER_SITE."""
+        return frame_name(self._stacks.frames[site]) if site >= 0 else OLDER if site == OLDER_SITE else NO_STACK
 
     def library(self, stack: int) -> str:
         """The library that the user's code called into; empty when the user's code made the call itself."""

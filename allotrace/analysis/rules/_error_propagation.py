@@ -1,19 +1,17 @@
 """Follows a failed runtime call to whoever collects its error."""
 
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import numpy as np
 
+from allotrace.analysis.analysis import Analysis
 from allotrace.trace.schema import NONE, Flag, Op
-
-if TYPE_CHECKING:
-    from allotrace.analysis.analysis import Analysis
 
 WORK: Final = (Op.LAUNCH, Op.COPY, Op.MEMSET, Op.GRAPH_LAUNCH)
 HORIZON: Final = 1 << 20  # events searched after a failure
 
 
-def later_rows(analysis: "Analysis", row: int) -> np.ndarray:
+def later_rows(analysis: Analysis, row: int) -> np.ndarray:
     """The thread's next events, up to and including the one that collects or replaces this row's error."""
     events = analysis.events
     rows = np.flatnonzero(events.thread[row + 1 : row + HORIZON] == events.thread[row]) + row + 1
@@ -22,7 +20,7 @@ def later_rows(analysis: "Analysis", row: int) -> np.ndarray:
     return rows[: ends[0] + 1] if len(ends) else rows
 
 
-def collector(analysis: "Analysis", row: int) -> int:
+def collector(analysis: Analysis, row: int) -> int:
     """The cudaGetLastError that returned this row's error, or NONE."""
     events, rows = analysis.events, later_rows(analysis, row)
     if events.has(Flag.RUNTIME, row) and len(rows) and events.op[rows[-1]] == Op.LAST_ERROR:
@@ -30,7 +28,7 @@ def collector(analysis: "Analysis", row: int) -> int:
     return NONE
 
 
-def blamed(analysis: "Analysis", row: int) -> int:
+def blamed(analysis: Analysis, row: int) -> int:
     """The last successful work between the failure and the collection of its error, or NONE."""
     if collector(analysis, row) == NONE:
         return NONE

@@ -2,18 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import numpy as np
 
+from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.memory.leaks import LeakCandidate, LeakFinder
 from allotrace.trace.events import Mask
 from allotrace.trace.schema import NONE
 from allotrace.units import KIB, format_bytes
-
-if TYPE_CHECKING:
-    from allotrace.analysis.analysis import Analysis
 
 LISTED: Final = 3
 WORTH_A_NOTE: Final = 64 * KIB
@@ -27,7 +25,7 @@ _FIXES: Final = {
 _FIX: Final = "Free the block when its step ends, or allocate it once, before the loop."
 
 
-def find(analysis: "Analysis") -> Iterator[Finding]:
+def find(analysis: Analysis) -> Iterator[Finding]:
     growth = LeakFinder(analysis)
     candidates = [_unless_results(analysis, candidate) for candidate in growth.candidates()]
     candidates = [candidate for candidate in candidates if not candidate.doubt or candidate.bytes >= WORTH_A_NOTE]
@@ -50,7 +48,7 @@ def find(analysis: "Analysis") -> Iterator[Finding]:
             yield _left_at_exit(analysis, left)
 
 
-def _unless_results(analysis: "Analysis", candidate: LeakCandidate) -> LeakCandidate:
+def _unless_results(analysis: Analysis, candidate: LeakCandidate) -> LeakCandidate:
     if candidate.doubt or not analysis.trace.meta.worker:
         return candidate
     tasks = np.unique(analysis.accounts.marks.task_around(analysis.blocks.alloc[candidate.blocks]))
@@ -61,7 +59,7 @@ def _unless_results(analysis: "Analysis", candidate: LeakCandidate) -> LeakCandi
     )
 
 
-def _growing(analysis: "Analysis", growth: LeakFinder, candidate: LeakCandidate) -> Finding:
+def _growing(analysis: Analysis, growth: LeakFinder, candidate: LeakCandidate) -> Finding:
     blocks, events = analysis.blocks, analysis.events
     first, last, count = int(candidate.blocks[0]), int(candidate.blocks[-1]), len(candidate.blocks)
     where = "of one size" if events.stack[blocks.alloc[last]] == NONE else "from one call site"
@@ -81,7 +79,7 @@ def _growing(analysis: "Analysis", growth: LeakFinder, candidate: LeakCandidate)
     )
 
 
-def _with_others(analysis: "Analysis", finding: Finding, others: list[LeakCandidate]) -> Finding:
+def _with_others(analysis: Analysis, finding: Finding, others: list[LeakCandidate]) -> Finding:
     ops = [
         analysis.operation(
             f"also grew, to {format_bytes(candidate.bytes)}", analysis.blocks.alloc[candidate.blocks[-1]]
@@ -97,7 +95,7 @@ def _with_others(analysis: "Analysis", finding: Finding, others: list[LeakCandid
     return replace(finding, ops=(*finding.ops, *ops), details=(*finding.details, *more))
 
 
-def _left_at_exit(analysis: "Analysis", left: Mask) -> Finding:
+def _left_at_exit(analysis: Analysis, left: Mask) -> Finding:
     blocks = np.flatnonzero(left)
     groups = analysis.accounts.by_site(blocks)
     size = format_bytes(sum(group.bytes for group in groups))

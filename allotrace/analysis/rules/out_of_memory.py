@@ -3,21 +3,20 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 import numpy as np
 
+from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import call_name
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.findings.oom_advice import pool_name, remedy
-from allotrace.analysis.memory.accounting import HOST, NO_MARK, NO_STACK, OLDER, Accounts, Group
-from allotrace.analysis.memory.failed_allocations import Failure, FailureOutcome, Failures
+from allotrace.analysis.memory.accounting import HOST, NO_MARK, Accounts, Group
+from allotrace.analysis.memory.failed_allocations import Failure, FailureOutcome
 from allotrace.analysis.memory.oom_diagnosis import Cause, OomDiagnosis
+from allotrace.analysis.model.call_sites import NO_STACK, OLDER
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
-
-if TYPE_CHECKING:
-    from allotrace.analysis.analysis import Analysis
 
 MAX_EXPLAINED: Final = 32
 """Explaining a failure takes a pass over every block. Beyond this many, the earliest are only counted."""
@@ -34,10 +33,10 @@ _SEQUELS: Final = {
 }
 
 
-def find(analysis: "Analysis") -> Iterator[Finding]:
-    failures, events = Failures(analysis), analysis.events
+def find(analysis: Analysis) -> Iterator[Finding]:
+    failures, events = analysis.failures, analysis.events
     repeats: defaultdict[tuple[int, ...], list[Failure]] = defaultdict(list)
-    for failure in failures.unrecovered():
+    for failure in failures.unrecovered:
         stack = int(events.stack[failure.row])
         size = int(events.size[failure.row]) if stack == NONE else 0
         repeats[stack, size, int(events.device[failure.row])].append(failure)
@@ -47,7 +46,7 @@ def find(analysis: "Analysis") -> Iterator[Finding]:
         yield _finding(analysis, OomDiagnosis(analysis, group[-1]), failures.outcome(group[-1].row), len(group))
 
 
-def _finding(analysis: "Analysis", diagnosis: OomDiagnosis, outcome: FailureOutcome, count: int) -> Finding:
+def _finding(analysis: Analysis, diagnosis: OomDiagnosis, outcome: FailureOutcome, count: int) -> Finding:
     blocks, accounts = analysis.blocks, analysis.accounts
     details = [_state(diagnosis), *_pool_states(diagnosis)]
     suspects: list[tuple[str, int]] = []
@@ -174,7 +173,7 @@ def _pool_states(diagnosis: OomDiagnosis) -> Iterator[str]:
         yield text
 
 
-def _caveats(analysis: "Analysis", diagnosis: OomDiagnosis) -> Iterator[str]:
+def _caveats(analysis: Analysis, diagnosis: OomDiagnosis) -> Iterator[str]:
     meta = analysis.trace.meta
     if meta.source == "rmm-log":
         yield "A log shows neither the pool's slabs nor the exception, so the cause is judged from live bytes alone."

@@ -74,7 +74,7 @@ def _copies(analysis: Analysis) -> Iterator[Finding]:
 
 def _launches(analysis: Analysis) -> Iterator[Finding]:
     arguments, blocks = analysis.arguments, analysis.blocks
-    dead = np.flatnonzero(~arguments.is_live & (arguments.trust != Trust.DOUBTFUL))
+    dead = np.flatnonzero(~arguments.is_live & arguments.is_use)
     block, pointers = arguments.block[dead], analysis.trace.pointers[arguments.index[dead] if len(dead) else dead]
     is_start = arguments.offset[dead] == 0
     is_suspect = _is_checked(analysis, block) & _is_gone(analysis, block, pointers["memory"])

@@ -5,14 +5,14 @@ import pytest
 from story import Story
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.memory.accounting import HOST, NO_LIBRARY, NO_MARK, Accounts
+from allotrace.analysis.memory.accounting import HOST, NO_LIBRARY, NO_MARK
 from allotrace.analysis.memory.step_curve import Curve
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.trace.stacks import Frame
 
 
 def accounts_of(story):
-    return Accounts(Analysis(story.trace()))
+    return Analysis(story.trace()).accounts
 
 
 def totals(groups):

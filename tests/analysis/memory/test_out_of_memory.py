@@ -4,7 +4,6 @@ import pytest
 from story import Pointer, Story
 
 from allotrace.analysis import Analysis, Severity
-from allotrace.analysis.memory.failed_allocations import failed_allocations
 from allotrace.trace.schema import Flag, Memory, Op
 from allotrace.trace.stacks import Frame
 from allotrace.units import GIB, MIB
@@ -182,7 +181,7 @@ def test_a_pool_that_flushes_and_retries_is_no_finding():
         story.free(replace(torch, pool=0))
         slab = story.malloc(12 * GIB)
     story.take(replace(slab, pool=torch.pool), 12 * GIB)
-    assert (oom_rows(story), failed_allocations(Analysis(story.trace()))) == ([], 0)
+    assert (oom_rows(story), len(Analysis(story.trace()).failures.seen)) == ([], 0)
 
 
 @pytest.mark.parametrize("succeeds", [True, False])
@@ -207,7 +206,7 @@ def test_spilling_and_asking_again_is_no_finding():
 def test_a_pool_that_cannot_be_built():
     story = Story()
     story.add(Op.ALLOC, "cudaMalloc", size=20 * GIB, result=2, within=story.builder.pool("rmm", "pool"))
-    assert (diagnosis(story).cause, failed_allocations(Analysis(story.trace()))) == ("capacity", 1)
+    assert (diagnosis(story).cause, len(Analysis(story.trace()).failures.seen)) == ("capacity", 1)
 
 
 @pytest.mark.parametrize(("then", "severity"), [(4 * GIB, Severity.NOTE), (512, Severity.WARNING)])
@@ -222,7 +221,7 @@ def test_a_caught_failure(then, severity):
 def test_another_exception_is_not_out_of_memory():
     story = Story()
     story.add(Op.ALLOC, size=GIB, result=999, pool=story.pool().pool)
-    assert (oom_rows(story), failed_allocations(Analysis(story.trace()))) == ([], 1)
+    assert (oom_rows(story), len(Analysis(story.trace()).failures.seen)) == ([], 1)
 
 
 def test_every_repeat_is_counted_however_many_differ():
