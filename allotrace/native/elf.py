@@ -1,4 +1,7 @@
-"""Reads the symbols of a 64-bit little-endian ELF file. PyTorch's hold 200,000, so they are taken as one array."""
+"""Reads the symbol table of a 64-bit little-endian ELF file."""
+
+# No library does this job. PyTorch's adaptor looks a symbol up by name inside the traced program, which must import
+# nothing more; `symbolic` has no such lookup; and pyelftools takes seconds over a table as large as PyTorch's.
 
 import mmap
 import struct
@@ -19,7 +22,8 @@ _SECTION = np.dtype(
 _SYMBOL = np.dtype(
     [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("section", "<u2"), ("value", "<u8"), ("size", "<u8")]
 )
-_SYMTAB, _DYNSYM, _FUNCTION = 2, 11, 2
+_SEGMENT = struct.Struct("<I12xQ32x")  # its type and its address
+_SYMTAB, _DYNSYM, _FUNCTION, _LOAD = 2, 11, 2, 1
 
 
 class Elf:
@@ -30,7 +34,7 @@ class Elf:
             self._bytes = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         if self._bytes[:6] != b"\x7fELF\x02\x01" or len(self._bytes) < 64:
             raise ValueError(f"{path} is not a 64-bit ELF file")
-        offset, count, names = struct.unpack_from("<Q12xHH", self._bytes, 40)
+        self._segments, offset, self._segment_count, count, names = struct.unpack_from("<QQ8xH2xHH", self._bytes, 32)
         if offset > len(self._bytes) or names >= count:
             raise ValueError(f"{path} has no section table")
         self._sections = np.frombuffer(self._bytes, _SECTION, count, offset)
@@ -51,8 +55,15 @@ class Elf:
             self._string(self._section_names + name) == b".debug_line" for name in self._sections["name"].tolist()
         )
 
+    @cached_property
+    def load_address(self) -> int:
+        """Where the file's first segment is linked to lie: 0, but for a program that is not position-independent."""
+        table = self._bytes[self._segments : self._segments + self._segment_count * _SEGMENT.size]
+        segments = _SEGMENT.iter_unpack(table[: len(table) - len(table) % _SEGMENT.size])
+        return next((int(address) for kind, address in segments if kind == _LOAD), 0)
+
     def address_of(self, prefix: bytes) -> int | None:
-        """Of the symbol that begins with `prefix`, from the module's base. Parts such as `.cold` do not count."""
+        """The offset from the module's base of the symbol that begins with `prefix`, but not its `.cold` part."""
         for name, value in zip(self._symbols["name"].tolist(), self._symbols["value"].tolist(), strict=True):
             if value and (symbol := self._string(self._strings + name)).startswith(prefix) and b"." not in symbol:
                 return int(value)

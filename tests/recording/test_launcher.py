@@ -23,12 +23,42 @@ def program(program):
     return program
 
 
-@pytest.fixture(scope="module")
-def client(fake_driver):
-    binary = fake_driver.with_name("client")
-    flags = ["-std=c++17", "-g", "-pthread", f"-I{fake_cuda.headers()}", f"-Wl,-rpath,{fake_driver.parent}"]
+def build_client(fake_driver, binary, *more_flags):
+    flags = [
+        "-std=c++17",
+        "-g",
+        "-pthread",
+        *more_flags,
+        f"-I{fake_cuda.headers()}",
+        f"-Wl,-rpath,{fake_driver.parent}",
+    ]
     subprocess.run([os.environ.get("CXX", "c++"), *flags, CLIENT, fake_driver, "-o", binary], check=True)
     return binary
+
+
+@pytest.fixture(scope="module")
+def client(fake_driver, tmp_path_factory):
+    return build_client(fake_driver, tmp_path_factory.mktemp("client") / "client")
+
+
+def test_inlined_frames_of_an_optimised_program_need_no_other_tool(program, fake_driver, tmp_path_factory):
+    flags = ["-O2", "-no-pie", "-gz", "-fno-optimize-sibling-calls"]
+    binary = build_client(fake_driver, tmp_path_factory.mktemp("client") / "client", *flags)
+    program.env["PATH"] = "/nonexistent"
+    program.execute(*RECORD, "--", binary, "1", "1")
+    trace = program.trace()
+    ours = [frame for frame in trace.stack(trace.events.where(Op.ALLOC)[0]) if frame.file == str(CLIENT)]
+    assert [frame.function.partition("(")[0] for frame in ours] == ["allocate_and_free", "odd", "work"]
+    assert "// the caller" in CLIENT.read_text().splitlines()[ours[-1].line - 1]
+
+
+def test_lines_that_cannot_be_read_are_said_to_be_missing(program, client):
+    (program.folder / "symbolic.py").write_text("raise ImportError('it is broken')")
+    program.env["PYTHONPATH"] = str(program.folder)
+    program.execute(*RECORD, "--", client, "1", "1")
+    trace = program.trace()
+    assert f"the frames in {client} have no source lines: it is broken" in trace.meta.notices
+    assert (str(client), 0, "work(unsigned long, int)", str(client)) in trace.stack(trace.events.where(Op.ALLOC)[0])
 
 
 def test_a_cpp_program_has_its_files_and_lines(program, client):

@@ -32,7 +32,7 @@ CHUNK_BYTES, PIECE_BYTES = CHUNK_SLOTS * SLOT_BYTES, PIECE_SLOTS * SLOT_BYTES
 MAX_FRAMES = 512
 
 _EVENT = LAYOUTS[SlotType.EVENT]
-# The last three are where older journals have our own frames.
+# Frames in these files are the recorder's, and are left out. The last three are their paths in earlier releases.
 _OWN_SOURCE = (
     "/allotrace/hooks/",
     "/allotrace/recording/",
@@ -198,7 +198,7 @@ class Journal:
             )
         names = [words[key] for key in self._ids["name"].tolist()]
         labels = [demangle(words[key]) for key in self._ids["label"].tolist()]
-        stacks = Stacks.of(_stacks(np.concatenate(frames), words, self._ids["stack"][1:].tolist()))
+        stacks = Stacks.of(_stacks(np.concatenate(frames), words, self._ids["stack"][1:].tolist(), meta.notices))
         self._side = SideRecords(np.concatenate(side), words, self._latest)
         return Trace(meta, Events.of(0), names=names, labels=labels, stacks=stacks, texts=self._side.texts)
 
@@ -263,7 +263,7 @@ def _check(trace: Trace) -> None:
         raise ValueError("it holds an unknown operation or kind of memory")
 
 
-def _stacks(records: NDArray[Any], words: dict[int, str], wanted: list[int]) -> Iterator[Stack]:
+def _stacks(records: NDArray[Any], words: dict[int, str], wanted: list[int], notices: list[str]) -> Iterator[Stack]:
     nodes = records[["id", "parent", "is_native", "file", "function", "line"]].tolist()
     needed = set(wanted)
     for key, parent, *_ in reversed(nodes):  # a frame comes after its parent
@@ -273,12 +273,12 @@ def _stacks(records: NDArray[Any], words: dict[int, str], wanted: list[int]) -> 
     offsets = defaultdict(set)
     for _, _, is_native, file, _, offset in nodes:
         if is_native:
-            offsets[file].add(offset)
-    resolved = {file: symbolize.resolve(words[file], some) for file, some in offsets.items()}
+            offsets[words[file]].add(offset)
+    resolved = symbolize.resolve(offsets, notices)
 
     stacks: dict[int, Stack] = {}
     for key, parent, is_native, file, function, line in nodes:
-        own = resolved[file][line] if is_native else [Frame(words[file], line & 0x7FFF_FFFF, words[function])]
+        own = resolved[words[file]][line] if is_native else [Frame(words[file], line & 0x7FFF_FFFF, words[function])]
         if not is_native and any(part in words[file] for part in _OWN_SOURCE):
             own = []
         stacks[key] = (*own, *stacks.get(parent, ()))[:MAX_FRAMES]
