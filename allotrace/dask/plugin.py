@@ -14,7 +14,7 @@ from distributed import WorkerPlugin
 
 from allotrace.errors import TraceError
 from allotrace.hooks import native
-from allotrace.hooks.adaptors.dask_worker import follow
+from allotrace.hooks.adaptors.dask_worker import mark_tasks
 from allotrace.recording.session import Recording
 from allotrace.trace.arrow.writer import write_trace
 from allotrace.trace.journal.recovery import journals_in, recover
@@ -22,7 +22,7 @@ from allotrace.trace.loading import load_trace
 
 
 @dataclass
-class _Shared:
+class _ProcessRecording:
     """A process has one recording, however many workers run in it."""
 
     recording: Recording
@@ -30,7 +30,7 @@ class _Shared:
     workers: set[str] = field(default_factory=set)
 
 
-_recordings: dict[str, _Shared] = {}
+_recordings: dict[str, _ProcessRecording] = {}
 _stopping = threading.Lock()
 
 
@@ -51,20 +51,20 @@ class RecorderPlugin(WorkerPlugin):  # type: ignore[misc]
         self.name = topic_of(run)
 
     def setup(self, worker: Any) -> None:
-        news = {"name": str(worker.name), "folder": str(folder_of(self.run, self.parent))}
+        report = {"name": str(worker.name), "folder": str(folder_of(self.run, self.parent))}
         try:
             if self.run not in _recordings:
                 _recordings[self.run] = self._start()
-                follow(worker)
+                mark_tasks(worker)
             else:
-                follow(worker, rename=False)
+                mark_tasks(worker, rename=False)
             _recordings[self.run].workers.add(worker.id)
-            news["file"] = _recordings[self.run].recording.path.name
+            report["file"] = _recordings[self.run].recording.path.name
         except Exception as error:  # Dask would take a late joiner down with its plugin
-            news["error"] = str(error)
-        worker.log_event(self.name, news | {"host": socket.gethostname()})
+            report["error"] = str(error)
+        worker.log_event(self.name, report | {"host": socket.gethostname()})
 
-    def _start(self) -> _Shared:
+    def _start(self) -> _ProcessRecording:
         folder = folder_of(self.run, self.parent)
         folder.mkdir(0o700, parents=True, exist_ok=True)
         if folder.stat().st_uid != os.getuid():
@@ -73,7 +73,7 @@ class RecorderPlugin(WorkerPlugin):  # type: ignore[misc]
         recording = Recording(folder / f"{os.urandom(8).hex()}.arrow", pools_only=self.pools_only).start()
         if not is_nested:
             native.note("run", self.run, lasting=False)
-        return _Shared(recording, is_nested)
+        return _ProcessRecording(recording, is_nested)
 
     async def teardown(self, worker: Any) -> None:
         if shared := _recordings.get(self.run):

@@ -2,8 +2,6 @@
 
 import asyncio
 import os
-import shlex
-import sys
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,14 +9,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Final, Self
 
-from allotrace.dask import plugin
+from allotrace.dask.plugin import RecorderPlugin, discard, list_traces, read_chunk, topic_of
 from allotrace.errors import TraceError, UserError
-from allotrace.terminal import plural, printable
+from allotrace.hooks.messages import current_folder, say, shell_path
+from allotrace.multiprocess.dask_version import require_allotrace as require_allotrace
+from allotrace.terminal import plural
 from allotrace.trace.arrow.reader import read_meta
 
 CHUNK_BYTES: Final = 8 << 20
 
-Ask = Callable[..., Any]
+RunInProcess = Callable[..., Any]
 """Calls a function, with the arguments that follow it, in one process of the cluster."""
 
 
@@ -65,7 +65,7 @@ class ClusterRecording:
             raise UserError(f"cannot record to {self.folder}: the folder is not writable.")
         require_allotrace(self._client)
         self._run, self.traces, self.problems = os.urandom(8).hex(), [], []
-        self._client.register_plugin(plugin.RecorderPlugin(self._run, self._parent, self._pools_only))
+        self._client.register_plugin(RecorderPlugin(self._run, self._parent, self._pools_only))
         return self
 
     def stop(self) -> list[Path]:
@@ -75,14 +75,14 @@ class ClusterRecording:
         try:
             # A worker that dies now must not keep us from the others' traces.
             with suppress(Exception):
-                self._client.unregister_worker_plugin(plugin.topic_of(self._run))
+                self._client.unregister_worker_plugin(topic_of(self._run))
             self._gather()
         finally:
             self._run = ""
-        shown = shlex.quote(os.path.relpath(self.folder))
+        shown = shell_path(self.folder, _shell_folder())
         wrote = f"wrote {plural(len(self.traces), 'trace')} to {shown}. Next: allotrace check {shown}"
         for message in [*self.problems, wrote if self.traces else "no worker's trace holds a CUDA call."]:
-            print(f"allotrace: {printable(message)}", file=sys.stderr)
+            say(message)
         return self.traces
 
     def _gather(self) -> None:
@@ -91,39 +91,39 @@ class ClusterRecording:
         hosts, reached, failures = set(), [], {}
         # On a shared host, one process must not hand over a trace that another is still finishing.
         with suppress(Exception):
-            self._client.run(plugin.list_traces, self._run, self._parent, on_error="ignore")
-        for ask in self._processes():
+            self._client.run(list_traces, self._run, self._parent, on_error="ignore")
+        for run_there in self._processes():
             name = ""
             try:
-                host, sizes, journals = ask(plugin.list_traces, self._run, self._parent)
+                host, sizes, journals = run_there(list_traces, self._run, self._parent)
                 unfinished.update(journals)
                 for name in sorted(sizes.keys() - fetched):
-                    self._fetch(ask, name, sizes[name])
+                    self._fetch(run_there, name, sizes[name])
                     fetched.add(name)
                 hosts.add(host)
-                reached.append(ask)
+                reached.append(run_there)
             except Exception as error:  # another process on that host may do better
                 failures[name] = str(error)
-        for ask in reached:
+        for run_there in reached:
             with suppress(Exception):
-                ask(plugin.discard, self._run, self._parent, sorted(fetched))
+                run_there(discard, self._run, self._parent, sorted(fetched))
         self.traces.sort()
         try:
-            workers = [news for _, news in self._client.get_events(plugin.topic_of(self._run))]
+            workers = [report for _, report in self._client.get_events(topic_of(self._run))]
         except Exception as error:
             workers = []
             self.problems.append(f"the scheduler does not answer ({error}), so traces may be missing.")
-        for news in workers:
-            if "error" in news:
-                self.problems.append(f"worker {news['name']} was not recorded: {news['error']}")
-            elif (name := news["file"]) not in fetched and (
-                name in unfinished or name in failures or news["host"] not in hosts
+        for report in workers:
+            if "error" in report:
+                self.problems.append(f"worker {report['name']} was not recorded: {report['error']}")
+            elif (name := report["file"]) not in fetched and (
+                name in unfinished or name in failures or report["host"] not in hosts
             ):
                 why = f" ({failures[name]})" if name in failures else ""
-                where = f"Look in {news['folder']} on {news['host']}."
-                self.problems.append(f"the trace of worker {news['name']} could not be fetched{why}. {where}")
+                where = f"Look in {report['folder']} on {report['host']}."
+                self.problems.append(f"the trace of worker {report['name']} could not be fetched{why}. {where}")
 
-    def _processes(self) -> Iterator[Ask]:
+    def _processes(self) -> Iterator[RunInProcess]:
         """Every process that may see a trace: the workers, which see those of dead ones on their host, and this one."""
 
         def there(address: str, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -142,12 +142,13 @@ class ClusterRecording:
         yield from (partial(there, address) for address in addresses)
         yield here
 
-    def _fetch(self, ask: Ask, name: str, size: int) -> None:
+    def _fetch(self, run_there: RunInProcess, name: str, size: int) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)  # the program may have removed it since `start`
         partial_path = self.folder / f".{os.urandom(8).hex()}.partial"
         try:
             with partial_path.open("wb") as file:
                 for offset in range(0, size, CHUNK_BYTES):
-                    file.write(ask(plugin.read_chunk, self._run, self._parent, name, offset, CHUNK_BYTES))
+                    file.write(run_there(read_chunk, self._run, self._parent, name, offset, CHUNK_BYTES))
             if partial_path.stat().st_size != size:
                 raise TraceError("it changed while it was read")
             # A worker that made no CUDA call leaves an empty trace, which is no part of the run.
@@ -166,17 +167,9 @@ def _free_name(folder: Path, stem: str) -> Path:
     return path
 
 
-def require_allotrace(client: Any) -> None:
-    """Results and functions travel by pickle, so every worker needs the release that we are."""
-    from allotrace import __version__
-
-    def version() -> str:
-        try:
-            return __import__("allotrace").__version__  # type: ignore[no-any-return]
-        except ImportError:
-            return ""
-
-    for address, found in client.run(version, on_error="ignore").items():
-        if found != __version__:
-            has = f"allotrace {found}" if found else "no allotrace"
-            raise UserError(f"the worker at {address} has {has}. Install allotrace {__version__} on every worker.")
+def _shell_folder() -> str:
+    """The current folder, unless the program has left the one that its shell is in."""
+    with suppress(OSError):
+        if os.path.samefile(os.environ.get("PWD", ""), "."):
+            return current_folder()
+    return ""

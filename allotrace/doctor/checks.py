@@ -17,6 +17,7 @@ from typing import Any, Final
 from allotrace.analysis.describe import result_name
 from allotrace.doctor import probes
 from allotrace.errors import TraceError
+from allotrace.hooks.adaptors.registry import ADAPTORS, adaptor_for
 from allotrace.hooks.environment import INJECTION, other_injected_tool
 from allotrace.native import library_path
 from allotrace.trace.loading import load_trace
@@ -25,7 +26,7 @@ from allotrace.trace.schema import Op
 TIMEOUT_SECONDS: Final = 120
 OLDEST_CUDA: Final = 13000
 REINSTALL: Final = "pip install --force-reinstall allotrace"
-_LIBRARIES: Final = {"rmm": "RMM", "cupy": "CuPy", "torch": "PyTorch"}
+_LIBRARIES: Final = {name: adaptor_for(name).TITLE for name in ADAPTORS if hasattr(adaptor_for(name), "allocate")}
 _EXTRAS: Final = (
     ("GPU replay", "cu13", ("cuda.bindings", "rmm"), "replay runs on the allocators' models"),
     ("viewer", "viewer", ("PySide6", "PySide6.QtWidgets", "pyqtgraph"), "`view` needs it"),
@@ -35,7 +36,7 @@ _EXTRAS: Final = (
 
 class State(StrEnum):
     OK = "ok"
-    ABSENT = "absent"  # and only some users want it
+    ABSENT = "absent"  # an optional part is not installed
     WARNING = "warning"  # recording works, and sees less
     PROBLEM = "problem"  # recording does not work
 
@@ -58,7 +59,7 @@ def run_checks() -> list[Check]:
     return checks + [future.result() for future in later]
 
 
-def _ask(*arguments: str, record_to: Path | None = None) -> dict[str, Any]:
+def _run_probe(*arguments: str, record_to: Path | None = None) -> dict[str, Any]:
     env = {key: value for key, value in os.environ.items() if key not in ("ALLOTRACE_RUN", INJECTION)}
     env |= {"ALLOTRACE": "1", "ALLOTRACE_OUT": str(record_to)} if record_to else {"ALLOTRACE": "0"}
     command = [sys.executable, "-P", probes.__file__, *arguments]
@@ -88,7 +89,7 @@ def _installation() -> Check:
 
 def _hook() -> Check:
     with tempfile.TemporaryDirectory(prefix="allotrace-") as folder:
-        answer = _ask("hook", record_to=Path(folder, "trace.arrow"))
+        answer = _run_probe("hook", record_to=Path(folder, "trace.arrow"))
     if answer.get("ran") and not answer["notices"]:
         return Check("start-up hook", State.OK, "ALLOTRACE=1 starts the recorder in this Python")
     why = answer.get("error") or " ".join(answer["notices"]) or f"{sysconfig.get_path('platlib')} has no allotrace.pth"
@@ -97,7 +98,7 @@ def _hook() -> Check:
 
 
 def _driver() -> Check:
-    answer = _ask("driver")
+    answer = _run_probe("driver")
     if "error" in answer:
         cure = "Install NVIDIA's driver, release 580 or later. Start a container with `--gpus all`."
         return Check("driver", State.PROBLEM, f"none can be used: {answer['error']}", cure)
@@ -115,7 +116,7 @@ def _driver() -> Check:
 
 
 def _cupti() -> Check:
-    if "error" in (answer := _ask("cupti")):
+    if "error" in (answer := _run_probe("cupti")):
         cure = "pip install 'nvidia-cuda-cupti>=13,<14', or set ALLOTRACE_CUPTI to the path of libcupti.so.13."
         return Check("CUPTI", State.PROBLEM, f"without it, only pools are recorded: {answer['error']}", cure)
     return Check("CUPTI", State.OK, answer["path"])
@@ -135,7 +136,7 @@ def _recording(library: str, on_device: bool) -> Check:
     if library in _LIBRARIES and not find_spec(library):
         return Check(name, State.ABSENT, f"{_LIBRARIES[library]} is not installed")
     with tempfile.TemporaryDirectory(prefix="allotrace-") as folder:
-        answer = _ask("allocate", library, "1" * on_device, record_to=Path(folder, "trace.arrow"))
+        answer = _run_probe("allocate", library, "1" if on_device else "", record_to=Path(folder, "trace.arrow"))
         seen = on_device and _holds_the_block(Path(folder), library)
     if "error" in answer:
         return Check(name, bad, f"{library} itself fails: {answer['error']}", "Mend that, and run doctor again.")
@@ -165,7 +166,7 @@ def _holds_the_block(folder: Path, library: str) -> bool:
 
 
 def _extra(name: str, extra: str, modules: tuple[str, ...], without: str) -> Check:
-    if "error" not in (answer := _ask("load", *modules)):
+    if "error" not in (answer := _run_probe("load", *modules)):
         return Check(name, State.OK, f"{modules[0]} {answer['version']}".strip())
     cure = f"pip install 'allotrace[{extra}]'"
     if "shared object" in answer["error"]:

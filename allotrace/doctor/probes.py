@@ -1,4 +1,4 @@
-"""What `allotrace doctor` tries out. Each runs alone, so that a crash or a hang is news too."""
+"""What `allotrace doctor` tries out. Each runs in its own process, so that a crash or a hang can be reported."""
 
 import ctypes
 import json
@@ -46,10 +46,10 @@ def allocate(library: str, on_device: str) -> dict[str, Any]:
     module = import_module(library)
     if library == "torch" and not module.version.cuda:
         return {"version": str(module.__version__), "cpu_only": True}
-    if on_device and library == "torch":
-        module.empty(PROBE_BYTES, dtype=module.uint8, device="cuda")
-    elif on_device:
-        module.empty(PROBE_BYTES, "uint8") if library == "cupy" else module.DeviceBuffer(size=PROBE_BYTES)
+    if on_device:
+        from allotrace.hooks.adaptors.registry import adaptor_for
+
+        adaptor_for(library).allocate(module, PROBE_BYTES)
     return {"version": str(module.__version__)}
 
 

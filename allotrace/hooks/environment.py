@@ -12,8 +12,8 @@ from allotrace.native import library_path
 MODES = ("1", "deep", "pools")
 INJECTION = "CUDA_INJECTION64_PATH"
 SMALLEST_CAP = 2 << 20
-NOBODY = 2**31 - 1
-"""The leader of a job, in which no rank may take the target for itself. No process has this pid."""
+NO_LEADER = 2**31 - 1
+"""A pid that no process has. It is the leader of a job with several ranks, so that none of them writes the target."""
 
 # For each launcher: the variable that counts its ranks, and those that tell one of its jobs from another.
 _LAUNCHERS = (
@@ -25,7 +25,7 @@ _LAUNCHERS = (
 
 
 class Run:
-    """`leader` is the process that writes `target` itself; or, negated, the `allotrace record` that started it."""
+    """`leader` is the pid whose trace is `target`; or, negated, that of the `allotrace record` that is its parent."""
 
     def __init__(self, name: str, leader: int, target: str) -> None:
         self.name, self.leader, self.target = name, leader, target
@@ -51,7 +51,7 @@ class Run:
 
     def _joining(self, job: str) -> "Run":
         if job:
-            self.name, self.leader = f"{job}-{self.name}", -NOBODY if self.has_launcher else NOBODY
+            self.name, self.leader = f"{job}-{self.name}", -NO_LEADER if self.has_launcher else NO_LEADER
         return self
 
     @property

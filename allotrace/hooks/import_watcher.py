@@ -24,11 +24,11 @@ class ImportWatcher:
             return None
         for finder in sys.meta_path:
             if finder is not self and hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                self._follow(spec)
+                self._wrap_loader(spec)
                 return spec
         return None
 
-    def _follow(self, spec: ModuleSpec) -> None:
+    def _wrap_loader(self, spec: ModuleSpec) -> None:
         loader = spec.loader
         if loader is None or isinstance(loader, type) or not hasattr(loader, "__dict__"):
             return
@@ -45,3 +45,6 @@ class ImportWatcher:
             return None
 
         vars(loader)["exec_module"] = exec_module
+
+
+watcher = ImportWatcher()

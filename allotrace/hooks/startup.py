@@ -5,6 +5,8 @@ import os
 import sys
 import time
 
+from allotrace.hooks.messages import current_folder, say, shell_path
+
 _OFF = ("", "0", "off", "no", "false")
 _started = False
 
@@ -19,18 +21,12 @@ def start() -> None:
     try:
         _start(mode)
     except Exception as error:
-        _say(f"cannot start: {str(error).rstrip('.')}. The program goes on, unrecorded.")
-
-
-def _say(message: str) -> None:
-    try:  # noqa: SIM105
-        os.write(2, f"allotrace: {message}\n".encode(errors="replace"))
-    except OSError:
-        pass
+        say(f"cannot start: {str(error).rstrip('.')}. The program goes on, unrecorded.")
 
 
 def _start(mode: str) -> None:
-    from allotrace.hooks import adaptors, native
+    from allotrace.hooks import native
+    from allotrace.hooks.adaptors import registry
     from allotrace.hooks.environment import MODES, Run, other_injected_tool
 
     if mode not in MODES:
@@ -48,15 +44,17 @@ def _start(mode: str) -> None:
     os.environ.update(environment)
     if other_tool and mode != "pools":
         native.notice(f"{other_tool} is attached to CUDA. Recording the pools alone, so races cannot be checked.")
-    adaptors.attach()
+    registry.attach_all()
 
     began = time.time()
+    # The program may change folder, and the user's shell does not. A child cannot tell where that shell is.
+    shell_folder = current_folder() if run.started_here() else ""
 
     def finish() -> None:
-        adaptors.note_versions()
+        registry.note_versions()
         journal = native.stop(at_exit=True)
         if not run.has_launcher and (journal or (run.started_here() and _others_wrote(run.target, began))):
-            _write_trace(run.name, run.target, "" if run.started_here() else journal)
+            _write_trace(run.name, run.target, "" if run.started_here() else journal, shell_folder)
 
     # The first to be registered is the last to run.
     atexit.register(finish)
@@ -79,12 +77,14 @@ def _others_wrote(target: str, began: float) -> bool:
         return False
 
 
-def _write_trace(run: str, target: str, only: str) -> None:
+def _write_trace(run: str, target: str, only_journal: str, shell_folder: str) -> None:
     """In another process: this one need not have room for pyarrow, and may hold a different version of it."""
-    command = [sys.executable, "-P", "-m", "allotrace.recording.finalize", run, target, only]
+    command = [sys.executable, "-P", "-m", "allotrace.recording.finalize", run, target, only_journal, shell_folder]
+    environment = {**os.environ, "ALLOTRACE": "0", "OPENBLAS_NUM_THREADS": "1"}
     try:
-        os.waitpid(os.posix_spawn(sys.executable, command, {**os.environ, "ALLOTRACE": "0"}), 0)
+        os.waitpid(os.posix_spawn(sys.executable, command, environment), 0)
     except ChildProcessError:
         pass  # the program ignores SIGCHLD, so the child is reaped for us
     except (OSError, KeyboardInterrupt) as error:
-        _say(f"the trace was not written ({str(error) or 'interrupted'}). `allotrace check {target}` will recover it.")
+        shown = shell_path(target, shell_folder)
+        say(f"the trace was not written ({str(error) or 'interrupted'}). `allotrace check {shown}` will recover it.")

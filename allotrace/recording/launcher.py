@@ -10,6 +10,7 @@ from pathlib import Path
 
 from allotrace.errors import UserError
 from allotrace.hooks.environment import Run, other_injected_tool
+from allotrace.hooks.messages import current_folder, say
 from allotrace.recording.finalize import finish_run
 from allotrace.trace.journal.recovery import check_output, journals_in
 
@@ -21,15 +22,16 @@ def record_command(command: list[str], output: Path, mode: str) -> int:
     if tool := other_injected_tool():
         raise UserError(f"{tool} is already attached through CUDA_INJECTION64_PATH. Run one tool at a time.")
     run = Run.new(-os.getpid(), str(target))
+    shell_folder = current_folder()
     with _passing_signals() as children:
         try:
             children.append(subprocess.Popen(command, env={**os.environ, **run.environment(mode)}, close_fds=False))
         except OSError as error:
             raise UserError(f"cannot run {command[0]}: {error.strerror}") from error
         status = children[0].wait()
-    traces = finish_run(run.name, Path(run.target), promote_only_process=True)
+    traces = finish_run(run.name, Path(run.target), shell_folder, promote_only_process=True)
     if not traces and not any(file.target == Path(run.target) for file in journals_in(target.parent)):
-        print(f"allotrace: no trace was written; {command[0]} made no CUDA call that we could record.", file=sys.stderr)
+        say(f"no trace was written; {command[0]} made no CUDA call that we could record.")
     return status if status >= 0 else 128 - status
 
 

@@ -12,7 +12,7 @@ from allotrace.hooks.adaptors.rmm import is_hooked_natively, logging_callbacks
 from allotrace.recording.session import Recording
 
 _IS_NATIVE = is_hooked_natively()
-# Where the native hooks see every resource, ours need only pass requests on, which a limit that is never met does.
+# The native hooks see every resource, so ours only forwards requests: it is a limiting adaptor with no real limit.
 _Base: Any = rmm.mr.LimitingResourceAdaptor if _IS_NATIVE else rmm.mr.CallbackMemoryResource
 
 

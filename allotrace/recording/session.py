@@ -1,7 +1,6 @@
 """Recording one part of a program: `with allotrace.record(path):`."""
 
 import os
-import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -9,7 +8,9 @@ from typing import Self
 import numpy as np
 
 from allotrace.errors import UserError
-from allotrace.hooks import adaptors, native
+from allotrace.hooks import native
+from allotrace.hooks.adaptors import registry
+from allotrace.hooks.messages import say
 from allotrace.trace.builder import TraceBuilder
 from allotrace.trace.journal.recovery import JournalFile, check_output, install_trace, read_journal, recover_stopped
 from allotrace.trace.journal.tail import current_chunk, skip_to
@@ -55,7 +56,7 @@ class Recording:
             native.note("run", os.urandom(8).hex(), lasting=False)
             if self._deep:
                 native.recorder().allotrace_go_deep()
-            adaptors.attach()
+            registry.attach_all()
         else:
             self._mark, self._offset = os.urandom(7), 0
             if journal := native.journal_path():
@@ -68,7 +69,7 @@ class Recording:
         pid, self._pid = self._pid, None
         if pid != os.getpid():
             return
-        adaptors.note_versions()
+        registry.note_versions()
         if self._is_nested:
             self._write_mark(begins=False)
         has_failed = bool(native.recorder().allotrace_has_failed())
@@ -81,7 +82,7 @@ class Recording:
                 install_trace(_empty(has_failed), self.path)
         except (OSError, UserError) as error:
             # A full disk must not stop the program, nor hide the exception that ended the block.
-            print(f"allotrace: {self.path} was not written: {error}", file=sys.stderr)
+            say(f"{self.path} was not written: {error}")
 
     def _write_mark(self, begins: bool) -> None:
         native.recorder().allotrace_mark(native.encode(self.path.name), int.from_bytes(self._mark), begins)

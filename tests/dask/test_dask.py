@@ -42,7 +42,11 @@ def job(program, tmp_path_factory):
     def run(body, options="n_workers=2, threads_per_worker=1", mode="0"):
         source = JOB.format(options=options, body=textwrap.indent(textwrap.dedent(body), " " * 8))
         done = program.run(
-            source, ALLOTRACE=mode, TMPDIR=str(run.temporary), DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT="5s"
+            source,
+            PWD=str(program.folder),
+            ALLOTRACE=mode,
+            TMPDIR=str(run.temporary),
+            DASK_DISTRIBUTED__COMM__TIMEOUTS__CONNECT="5s",
         )
         assert done.returncode == 0, done.stderr
         return done
@@ -86,6 +90,18 @@ def test_one_report_names_the_task_and_the_line_and_late_joiners_are_in_it(job, 
     assert "during task join" in text and "in all 3 processes" in text
     ours = [(f["line"], f["function"]) for f in finding["ops"][0]["stack"] if f["file"] == str(tmp_path / "app.py")]
     assert ours == [(13, "join.<locals>.<lambda>"), (13, "join")]
+
+
+def test_the_exit_line_holds_after_a_change_of_folder(job, tmp_path):
+    body = """
+        with allotrace.dask.record(client, "traces"):
+            client.submit(load, 1).result()
+            os.chdir("traces")
+    """
+    assert (
+        f"Next: allotrace check {tmp_path}/traces\n"
+        in job(body, "n_workers=1, processes=False, protocol='tcp://'").stderr
+    )
 
 
 def test_a_killed_workers_trace_is_gathered_though_the_block_raises(job, tmp_path):

@@ -7,13 +7,19 @@ from types import GetSetDescriptorType, MethodDescriptorType, ModuleType
 from typing import Any
 
 from allotrace.hooks import native
-from allotrace.hooks.adaptors import UnknownVersionError, or_notice
+from allotrace.hooks.adaptors.compatibility import UnknownVersionError, notice_on_failure
+
+TITLE = "CuPy"
+
+
+def allocate(cupy: ModuleType, size: int) -> object:
+    return cupy.empty(size, "uint8")
 
 
 def attach(cupy: ModuleType) -> None:
-    with or_notice("the device pool", cupy):
+    with notice_on_failure("the device pool", cupy):
         _attach_device(cupy)
-    with or_notice("the pinned pool", cupy):
+    with notice_on_failure("the pinned pool", cupy):
         _attach_pinned(cupy)
 
 
@@ -37,18 +43,20 @@ def _exported(module: str, name: str, signature: bytes | None = None) -> int | N
 
 
 def _attach_device(cupy: ModuleType) -> None:
-    """A hook belongs to one thread, so native/recorder/adaptors/cupy.cpp has ours added to each that uses the pool."""
+    """CuPy's hooks are per thread, so native/recorder/adaptors/cupy.cpp adds ours to each thread that uses the pool."""
     recorder, memory = native.recorder(), cupy.cuda.memory
-    inside = _exported("cupy.cuda.memory", "alloc")
+    alloc_function = _exported("cupy.cuda.memory", "alloc")
     has_hooks = _exported("cupy.cuda.memory_hook", "_has_memory_hooks", b"int (int __pyx_skip_dispatch)")
     get_hooks = _exported("cupy.cuda.memory_hook", "get_memory_hooks", b"PyObject *(int __pyx_skip_dispatch)")
     hook = device_hook(cupy.cuda)
-    if not (has_hooks and get_hooks and recorder.allotrace_watch_cupy(inside, has_hooks, get_hooks, hook.name, hook)):
+    if not (
+        has_hooks and get_hooks and recorder.allotrace_watch_cupy(alloc_function, has_hooks, get_hooks, hook.name, hook)
+    ):
         raise UnknownVersionError("its memory hooks have changed")
     get_stream = _exported("cupy_backends.cuda.stream", "get_current_stream_ptr", b"intptr_t (void)")
     malloc, address = memory.MemoryPool.malloc, getattr(memory.PooledMemory, "ptr", None)
     if get_stream and isinstance(malloc, MethodDescriptorType) and isinstance(address, GetSetDescriptorType):
-        recorder.allotrace_add_cupy_shortcuts(inside, malloc, memory.PooledMemory, address, get_stream)
+        recorder.allotrace_add_cupy_shortcuts(alloc_function, malloc, memory.PooledMemory, address, get_stream)
 
 
 def _attach_pinned(cupy: ModuleType) -> None:
@@ -56,16 +64,16 @@ def _attach_pinned(cupy: ModuleType) -> None:
     recorder = native.recorder()
     pool = recorder.allotrace_pool(b"cupy", b"pinned", 0)
     block_type = cupy.cuda.pinned_memory.PooledPinnedMemory
-    take, give_back, no_stream = block_type.__init__, block_type.free, native.NO_STREAM
+    original_init, original_free, no_stream = block_type.__init__, block_type.free, native.NO_STREAM
 
     def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        take(self, *args, **kwargs)
+        original_init(self, *args, **kwargs)
         recorder.allotrace_pool_alloc(pool, self.ptr, self.size, no_stream, 0)
 
     def free(self: Any) -> None:
         if self.ptr:
             recorder.allotrace_pool_free(pool, self.ptr, self.size, no_stream, False)
-        give_back(self)
+        original_free(self)
 
     block_type.__init__ = __init__
     block_type.free = block_type.__del__ = free

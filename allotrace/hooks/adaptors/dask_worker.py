@@ -11,7 +11,7 @@ from allotrace.hooks.marks import mark
 
 
 class _MarkingThreads(dict[int, object]):
-    """A worker's table of what each thread runs. A task's own thread enters it there and takes it out.
+    """Replaces a worker's table of running tasks, which each task's own thread updates as it begins and ends.
 
     A plugin is told of tasks too, but on the event loop, where a mark would belong to the wrong thread.
     """
@@ -40,8 +40,8 @@ class _MarkingThreads(dict[int, object]):
             opened.__exit__(None, None, None)
 
 
-def _in_file(code: CodeType, file: str) -> CodeType:
-    inner = tuple(_in_file(each, file) if isinstance(each, CodeType) else each for each in code.co_consts)
+def _with_file_name(code: CodeType, file: str) -> CodeType:
+    inner = tuple(_with_file_name(each, file) if isinstance(each, CodeType) else each for each in code.co_consts)
     return code.replace(co_filename=file, co_consts=inner)
 
 
@@ -55,12 +55,12 @@ def _restore_file_names() -> None:
     @functools.wraps(make)
     def make_function(code: CodeType, names: dict[str, Any], *rest: Any) -> Any:
         is_nameless = code.co_filename == "<dynamic-code>" and isinstance(names.get("__file__"), str)
-        return make(_in_file(code, names["__file__"]) if is_nameless else code, names, *rest)
+        return make(_with_file_name(code, names["__file__"]) if is_nameless else code, names, *rest)
 
     vars(cloudpickle)["_make_function"] = make_function
 
 
-def follow(worker: Any, rename: bool = True) -> None:
+def mark_tasks(worker: Any, rename: bool = True) -> None:
     """The marks stay for the life of the worker, and do nothing while no recording is on."""
     _restore_file_names()
     if rename:
@@ -77,8 +77,8 @@ def attach(distributed: ModuleType) -> None:
 
         # By now the worker has its name, and it has no task yet.
         @functools.wraps(register)
-        async def follow_and_register(worker: Any, *args: Any, **kwargs: Any) -> Any:
-            follow(worker)
+        async def mark_and_register(worker: Any, *args: Any, **kwargs: Any) -> Any:
+            mark_tasks(worker)
             return await register(worker, *args, **kwargs)
 
-        distributed.Worker._register_with_scheduler = follow_and_register
+        distributed.Worker._register_with_scheduler = mark_and_register

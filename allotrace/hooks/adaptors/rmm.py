@@ -7,7 +7,9 @@ from types import ModuleType
 from typing import Any
 
 from allotrace.hooks import native
-from allotrace.hooks.adaptors import watcher
+from allotrace.hooks.import_watcher import watcher
+
+TITLE = "RMM"
 
 _KINDS = {
     "CudaMemoryResource": "cuda",
@@ -22,13 +24,17 @@ _KINDS = {
 }
 
 
+def allocate(rmm: ModuleType, size: int) -> object:
+    return rmm.DeviceBuffer(size=size)
+
+
 def is_hooked_natively() -> bool:
     return bool(native.blocking_recorder().allotrace_watch_rmm())
 
 
 def attach(rmm: ModuleType) -> None:
     if is_hooked_natively():
-        # cuDF and its kin have tables of their own, which appear as they are imported.
+        # Libraries such as cuDF have their own copies of RMM's function tables, so each import may bring more to hook.
         watcher.on_any_import = native.recorder().allotrace_watch_rmm
         return
     _wrap_current_resources(rmm)
@@ -50,7 +56,7 @@ def logging_callbacks(upstream: Any) -> tuple[Callable[..., int], Callable[..., 
         # Older releases pass no stream. Guessing one could invent a race.
         return int(stream[0].__cuda_stream__()[1]) if stream else native.NO_STREAM
 
-    def allocate(size: int, *stream: Any) -> int:
+    def logged_allocate(size: int, *stream: Any) -> int:
         outer = recorder.allotrace_pool_at_work(pool)
         address, result = 0, native.OTHER_FAILURE
         try:
@@ -64,7 +70,7 @@ def logging_callbacks(upstream: Any) -> tuple[Callable[..., int], Callable[..., 
             if outer != pool:
                 recorder.allotrace_pool_alloc(pool, address, size, handle(stream), result)
 
-    def deallocate(address: int, size: int, *stream: Any) -> None:
+    def logged_deallocate(address: int, size: int, *stream: Any) -> None:
         outer = recorder.allotrace_pool_at_work(0)
         if outer != pool:
             recorder.allotrace_pool_free(pool, address, size, handle(stream), True)
@@ -76,7 +82,7 @@ def logging_callbacks(upstream: Any) -> tuple[Callable[..., int], Callable[..., 
             if outer != pool:
                 recorder.allotrace_pool_freed()
 
-    return allocate, deallocate
+    return logged_allocate, logged_deallocate
 
 
 def _wrap_current_resources(rmm: ModuleType) -> None:

@@ -5,8 +5,10 @@ import os
 from types import ModuleType
 
 from allotrace.hooks import native
-from allotrace.hooks.adaptors import UnknownVersionError, or_notice, release
+from allotrace.hooks.adaptors.compatibility import UnknownVersionError, notice_on_failure, release
 from allotrace.native.elf import Elf
+
+TITLE = "PyTorch"
 
 # The releases whose TraceEntry and DataPtr are laid out as the hooks expect.
 OLDEST, NEWEST = (2, 9), (2, 14)
@@ -17,16 +19,20 @@ _HOST_ALLOCATOR = "_ZN2at16getHostAllocatorEN3c1010DeviceTypeE"
 _DEVICE_TYPE_CUDA = 1
 
 
+def allocate(torch: ModuleType, size: int) -> object:
+    return torch.empty(size, dtype=torch.uint8, device="cuda")
+
+
 def attach(torch: ModuleType) -> None:
     if not torch.version.cuda:
         return
     if not OLDEST <= release(torch) <= NEWEST:
         raise UnknownVersionError("the adaptor knows {}.{} to {}.{}".format(*OLDEST, *NEWEST))
-    with or_notice("the pinned allocator", torch):
+    with notice_on_failure("the pinned allocator", torch):
         _attach_pinned()
 
     def attach_device() -> None:
-        with or_notice("the device allocator", torch):
+        with notice_on_failure("the device allocator", torch):
             _attach_device(torch)
 
     # A tracker is kept for each device, and there are none until PyTorch starts CUDA.

@@ -1,7 +1,6 @@
 #include "journal.hpp"
 
 #include <fcntl.h>
-#include <signal.h>
 #include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -14,20 +13,6 @@
 #include <cstdio>
 
 namespace allotrace {
-
-void say(const std::string& message) {
-  // With stderr a closed pipe, the write must not kill a program that would never have written there.
-  sigset_t pipe, before;
-  sigemptyset(&pipe);
-  sigaddset(&pipe, SIGPIPE);
-  pthread_sigmask(SIG_BLOCK, &pipe, &before);
-  const std::string line = "allotrace: " + message + "\n";
-  if (write(STDERR_FILENO, line.data(), line.size()) < 0 && errno == EPIPE) {
-    const timespec now{};
-    sigtimedwait(&pipe, nullptr, &now);
-  }
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
-}
 
 Chunk::Chunk(Slot* slots) : slots(slots), owner_(getpid()) {}
 

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "recorder/os/messages.hpp"
 #include "records.hpp"
 #include "size_cap.hpp"
 
@@ -95,8 +96,5 @@ class Journal {
   ino_t inode_ = 0;
   bool failed_ = false;
 };
-
-// One line on stderr.
-void say(const std::string& message);
 
 }  // namespace allotrace
