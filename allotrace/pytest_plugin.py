@@ -63,6 +63,7 @@ class Checker:
 
     def _check(self, item: pytest.Item) -> str:
         from allotrace.analysis import Analysis
+        from allotrace.output import IfExists, Output
         from allotrace.report.text.findings import render_report
         from allotrace.trace.loading import load_trace
 
@@ -77,8 +78,12 @@ class Checker:
             return ""
         name = re.sub(r"[^\w.-]+", "_", item.name)[:100] + "-" + hashlib.sha256(item.nodeid.encode()).hexdigest()[:8]
         self._kept.mkdir(parents=True, exist_ok=True)
-        kept = shutil.move(path, self._kept / f"{name}.arrow")
-        return f"{render_report(failing, suppressed=suppressed).plain}\nThe trace is {kept}"
+        kept = Output(self._kept / f"{name}.arrow", [path], IfExists.SET_ASIDE)
+        with path.open("rb") as source, kept.open() as target:
+            shutil.copyfileobj(source, target)
+        path.unlink()
+        earlier = f"\nThat of an earlier failure is now {kept.earlier}" if kept.earlier else ""
+        return f"{render_report(failing, suppressed=suppressed).plain}\nThe trace is {kept.path}{earlier}"
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._suppressed:

@@ -1,5 +1,6 @@
 """No command loses a file, whatever it is told to write."""
 
+import fcntl
 import gzip
 import os
 import shutil
@@ -11,6 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pytest
+from paths import TESTS
 from programs import early_async_free
 from workers import at, save, worker
 
@@ -90,6 +92,15 @@ def test_every_file_of_a_run_is_an_input(write, tmp_path, name):
 def test_suppressions_are_inputs(write, tmp_path, writer, name, more):
     (tmp_path / name).write_text("# none yet")
     assert_refused(write(writer, name, "--force", *more), "is the input")
+
+
+def test_the_journal_of_a_running_program_is_an_input(write, tmp_path):
+    packed = next((TESTS / "data" / "journals").glob("killed.*.gz"))
+    (tmp_path / "run").mkdir()
+    (journal := tmp_path / "run" / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
+    with journal.open("rb") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)  # as the recorder does
+        assert_refused(write("replay", journal, "--force", source="run"), "is the input")
 
 
 def test_stdout_may_not_be_appended_to_an_input(trace, tmp_path):
@@ -198,6 +209,15 @@ def test_the_demo_says_where_an_earlier_trace_went(trace, tmp_path, capsys):
     _unpack_recording(tmp_path)
     assert "trace.earlier-1.arrow" in capsys.readouterr().err
     assert (tmp_path / "trace.earlier-1.arrow").read_bytes() == before
+
+
+def test_pytest_keeps_the_trace_of_an_earlier_failure(program):
+    program.write('\ndef test_overrun(): cu.call("cuMemsetD8_v2", cu.malloc(64), 0, 128)')
+    program.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    command = [sys.executable, "-m", "pytest", "-p", "allotrace.pytest_plugin", "app.py"]
+    reports = [program.execute(*command, "--allotrace", "--allotrace-dir", "kept").stdout for _ in range(2)]
+    assert ["earlier failure" in report for report in reports] == [False, True]
+    assert len(list((program.folder / "kept").iterdir())) == 2
 
 
 def test_a_file_that_appears_during_the_work_is_kept(tmp_path):
