@@ -16,10 +16,13 @@ FEW_RECORDS: Final = 500_000
 
 
 class Workload(Enum):
-    """A kind of work, and its peak bytes for each event and each kernel-argument pointer, rounded up by a quarter."""
+    """A kind of work, and its peak resident bytes for each event and each kernel-argument pointer.
 
-    ANALYSIS = 240  # summary, check, diff and report
-    REPLAY = 600  # replay and fit, which hold the recording, the replay and an analysis of each
+    These are for the costliest kind of trace, one of allocations and frees alone. A training run takes 140 and 360.
+    """
+
+    ANALYSIS = 200  # summary, check, diff and report
+    REPLAY = 700  # replay and fit, which hold the recording, the replay and an analysis of each
 
 
 def peak_bytes(records: int, workload: Workload) -> int:

@@ -12,7 +12,7 @@ from allotrace.trace.arrow import reader
 from allotrace.trace.arrow.size_limit import check_unpacked_size
 
 FILE_BYTES_PER_RECORD: Final = 24
-"""For a journal, a log or a snapshot. None spends fewer bytes than this on what takes a record's memory."""
+"""For a journal, a log or a snapshot. It is about half a line of an RMM log, so the estimate errs on the high side."""
 GZIP_RATIO: Final = 15
 _GZIP_MAGIC: Final = b"\x1f\x8b"
 
