@@ -41,6 +41,7 @@ def shrink(
     jobs: JobsOption = None,
 ) -> None:
     """Cut a trace to the few events that show a finding, and write them as a Python program."""
+    started = time.monotonic()
     from allotrace.analysis import Analysis
     from allotrace.analysis.findings.suppressions import load_policy
     from allotrace.cli._progress import progress_bar
@@ -52,7 +53,6 @@ def shrink(
     from allotrace.trace.loading import load_trace
     from allotrace.units import parse_bytes
 
-    started = time.monotonic()
     if device_memory and not mr:
         raise UserError("--device-memory needs --mr.")
     setting = minimize.Setting(parse_spec(mr) if mr else None, parse_bytes(device_memory) if device_memory else None)

@@ -29,6 +29,7 @@ SECONDS: Final = 60.0
 _ALWAYS_TRIED_EVENTS: Final = 1000  # a slice this small takes no time, however long the trace took to read
 _FINISHING_TRIALS: Final = 4  # building the result analyses what is left about this often
 _WRITING_SECONDS_PER_EVENT: Final = 1e-4
+_SPARE_SECONDS: Final = 2.0  # for the interpreter to start and end
 
 _MAX_GRAPH_LAUNCHES: Final = 64  # whose captures are kept; a cut with more is too large to be of use
 
@@ -175,7 +176,7 @@ class _Minimizer:
         """For one more trial of this many events, and then to make the result of them."""
         events, seconds = self._largest_trial
         needed = (1 + _FINISHING_TRIALS) * seconds * count / events + count * _WRITING_SECONDS_PER_EVENT
-        return time.monotonic() + needed < self._started + SECONDS
+        return time.monotonic() + needed + _SPARE_SECONDS < self._started + SECONDS
 
     def _report(self, left: int) -> None:
         """The share of the time that is spent or, if more, of the halvings that would leave one event."""

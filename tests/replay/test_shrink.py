@@ -1,13 +1,19 @@
 import ast
+import runpy
 import subprocess
 import sys
+from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
+from paths import TESTS
 from programs import RMM_LOG, PlainRmm, early_async_free, pipeline, recorded_stream_use, safe_until_pooled
 from story import HOST, Story
 
 from allotrace.analysis import Analysis
 from allotrace.replay import parse_spec
+from allotrace.replay.shrink import minimize
 from allotrace.replay.shrink.minimize import Setting, shrink
 from allotrace.replay.shrink.reproducer import write_reproducer
 from allotrace.trace.loading import load_trace
@@ -164,3 +170,54 @@ def test_a_leak_keeps_enough_steps_to_be_one():
     assert [finding.kind for finding in Analysis(shrunk.trace).findings][:1] == ["leak"]
     assert shrunk.small_finding.severity == shrunk.finding.severity
     assert len(shrunk.rows) < len(story.trace()) / 2
+
+
+@pytest.fixture
+def trials(monkeypatch):
+    """The length of each trace that is checked. Shrinking's clock advances by a millisecond for each event."""
+    lengths, evaluate = [], Setting.evaluate
+
+    def counted(self, analysis):
+        lengths.append(len(analysis.trace))
+        return evaluate(self, analysis)
+
+    monkeypatch.setattr(Setting, "evaluate", counted)
+    monkeypatch.setattr(minimize, "time", SimpleNamespace(monotonic=lambda: sum(lengths[1:]) / 1000))
+    return lengths
+
+
+@pytest.mark.parametrize(("wait", "kind"), [(-1, "free-race"), (-2, "alloc-race")])
+def test_a_race_in_the_last_step_costs_little_however_long_the_run(trials, wait, kind):
+    trace = runpy.run_path(TESTS.parent / "benchmarks" / "synthetic.py")["training_trace"](200_000)
+    shrunk, _ = shrunk_and_code(trace.take(np.delete(np.arange(len(trace)), trace.events.where(Op.STREAM_WAIT)[wait])))
+    assert (shrunk.finding.kind, shrunk.is_minimal) == (kind, True)
+    assert len(shrunk.rows) < 50 and sum(trials[1:]) < 5000
+
+
+def test_the_deadline_is_kept_and_progress_is_reported(trials):
+    """Every block is needed to fill the card, so no cut succeeds."""
+    story, fractions = Story(), []
+    for _ in range(1000):
+        story.malloc(2 * MIB)
+    setting = Setting(parse_spec("cuda"), 1999 * MIB)
+    shrunk = shrink(Analysis(story.trace()), setting, lambda findings: findings[0], fractions.append)
+    assert (shrunk.small_finding.kind, shrunk.is_minimal) == ("out-of-memory", False)
+    assert minimize.SECONDS / 2 < minimize.time.monotonic() < minimize.SECONDS
+    assert fractions[0] < 0.1 and fractions[-1] > 0.5
+
+
+def test_writing_the_reproducer_is_linear():
+    def calls_to_write(steps):
+        story, calls = race_in_a_long_run(), []
+        for _ in range(steps):
+            story.launch(story.default, story.malloc())
+        analysis = Analysis(story.trace())
+        whole = replace(shrink(analysis, Setting(), lambda findings: findings[0]), trace=analysis.trace)
+        sys.setprofile(lambda frame, *_: calls.append(frame.f_code.co_filename))
+        try:
+            write_reproducer(replace(whole, small_finding=whole.finding), analysis)
+        finally:
+            sys.setprofile(None)
+        return len(calls)
+
+    assert calls_to_write(1600) < 4.5 * calls_to_write(400)
