@@ -13,7 +13,7 @@ from typing import Any, Final, TypeVar
 import distributed
 
 from allotrace.errors import UserError
-from allotrace.multiprocess.cluster_version import require_allotrace
+from allotrace.multiprocess.dask_version import require_allotrace
 from allotrace.multiprocess.tasks import Failed, Task
 
 T = TypeVar("T")

@@ -44,17 +44,17 @@ def assert_one_line(done, words):
     assert words in done.stderr
 
 
-def rules_that(body):
+def check_that(body):
     return f"""
 import os, resource, signal, numpy, psutil, pyarrow, threading
-import allotrace.analysis.rules
+from allotrace.analysis import Analysis
 
 def limit():
     resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + (20 << 20),) * 2)
 
-def run_rules(analysis):
+def findings(analysis):
     {body}
-allotrace.analysis.rules.run_rules = run_rules
+Analysis.findings = property(findings)
 """
 
 
@@ -67,7 +67,7 @@ allotrace.analysis.rules.run_rules = run_rules
     ],
 )
 def test_running_out_of_memory(run, body):
-    done = run("check", "clean.arrow", setup=rules_that(body))
+    done = run("check", "clean.arrow", setup=check_that(body))
     assert_one_line(done, "ran out of memory")
     assert "ulimit -d" in done.stderr
 
@@ -178,7 +178,7 @@ def test_a_working_folder_that_was_deleted(run, tmp_path):
 
 @pytest.mark.parametrize("error", ["ZeroDivisionError", "EOFError"])
 def test_our_own_bug_keeps_its_traceback(run, error):
-    done = run("check", "clean.arrow", setup=rules_that(f"raise {error}"))
+    done = run("check", "clean.arrow", setup=check_that(f"raise {error}"))
     assert done.returncode == 70
     assert "Traceback" in done.stderr and error in done.stderr
 
@@ -204,7 +204,7 @@ def test_ctrl_c_in_a_native_pass_of_fit(run):
 
 
 def test_ctrl_c_in_the_viewer(run, qapp):
-    setup = rules_that("os.kill(os.getpid(), signal.SIGINT); threading.Event().wait()")
+    setup = check_that("os.kill(os.getpid(), signal.SIGINT); threading.Event().wait()")
     for more in ([], ["--screenshot", "out.png"]):
         done = run("view", "clean.arrow", *more, setup=setup, preexec_fn=as_in_a_terminal, timeout=60)
         assert (done.returncode, "Traceback" in done.stderr) == (130, False), done.stderr
