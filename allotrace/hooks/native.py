@@ -17,6 +17,7 @@ _SIGNATURES: dict[str, list[type]] = {
     "notice": [c_char_p],
     "add_record": [c_char_p, c_char_p, c_int, c_void_p],
     "mark": [c_char_p, c_int64, c_int],
+    "restore_journal": [c_int, c_char_p],
     "pool": [c_char_p, c_char_p, c_uint64],
     "pool_alloc": [c_int, c_uint64, c_uint64, c_int64, c_int],
     "pool_free": [c_int, c_uint64, c_uint64, c_int64, c_int],
@@ -74,13 +75,19 @@ def start(target: str, *, is_main: bool, late: bool, with_cupti: bool) -> bool:
 
 
 def stop(*, at_exit: bool) -> str:
-    """The journal's path; empty if the program made no CUDA call."""
+    """The journal's path; empty if the program made no CUDA call, or the journal is lost."""
     path = ctypes.create_string_buffer(_PATH_MAX)
     blocking_recorder().allotrace_stop(at_exit, path, _PATH_MAX)
     return os.fsdecode(path.value)
 
 
+def restore_journal(descriptor: int, path: os.PathLike[str]) -> int:
+    """Put an open journal back at its path. Returns an errno, or 0."""
+    return int(blocking_recorder().allotrace_restore_journal(descriptor, os.fsencode(path)))
+
+
 def journal_path() -> str:
+    """A path by which this process can read its live journal; empty if there is none yet."""
     path = ctypes.create_string_buffer(_PATH_MAX)
     recorder().allotrace_journal_path(path, _PATH_MAX)
     return os.fsdecode(path.value)

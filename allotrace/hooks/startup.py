@@ -36,12 +36,12 @@ def _start(mode: str) -> None:
         run.target = os.path.join(run.target, "trace.arrow")
     if os.path.exists(run.target) and not os.path.isfile(run.target):
         raise ValueError(f"{run.target} is not a regular file")
-    other_tool, environment = other_injected_tool(), run.environment(mode)
+    other_tool = other_injected_tool()
+    os.environ.update(run.environment(mode))  # the recorder reads its size cap there as it starts
     native.note("run", run.name)
     native.start(run.target, is_main=run.is_main_process(), late=False, with_cupti=mode != "pools")
     if mode == "deep" and not other_tool:
         native.recorder().allotrace_go_deep()
-    os.environ.update(environment)
     if other_tool and mode != "pools":
         native.notice(f"{other_tool} is attached to CUDA. Recording the pools alone, so races cannot be checked.")
     registry.attach_all()

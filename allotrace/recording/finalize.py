@@ -27,7 +27,10 @@ def _recover(file: JournalFile, shell_folder: str, as_main: bool = False, has_st
 
 def _traces_of(run: str, target: Path) -> dict[Path, Meta]:
     found = {}
-    for name in sorted(os.listdir(target.parent)) if os.access(target.parent, os.R_OK) else [target.name]:
+    names = [target.name]
+    with suppress(OSError):
+        names = sorted(os.listdir(target.parent))
+    for name in names:
         is_alike = name.startswith(f"{target.stem}.") and name.endswith(target.suffix)
         if (name == target.name or is_alike) and os.path.isfile(target.parent / name):
             with suppress(TraceError):

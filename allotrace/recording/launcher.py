@@ -12,6 +12,7 @@ from allotrace.errors import UserError
 from allotrace.hooks.environment import Run, other_injected_tool
 from allotrace.hooks.messages import current_folder, say
 from allotrace.recording.finalize import finish_run
+from allotrace.recording.journal_keeper import JournalKeeper
 from allotrace.trace.journal.recovery import check_output, journals_in
 
 
@@ -23,20 +24,22 @@ def record_command(command: list[str], output: Path, mode: str) -> int:
         raise UserError(f"{tool} is already attached through CUDA_INJECTION64_PATH. Run one tool at a time.")
     run = Run.new(-os.getpid(), str(target))
     shell_folder = current_folder()
-    with _passing_signals() as children:
+    with _forwarding_signals() as children, JournalKeeper(run) as keeper:
+        environment = {**os.environ, **run.environment(mode), **keeper.environment()}
         try:
-            children.append(subprocess.Popen(command, env={**os.environ, **run.environment(mode)}, close_fds=False))
+            children.append(subprocess.Popen(command, env=environment, close_fds=False))
         except OSError as error:
             raise UserError(f"cannot run {command[0]}: {error.strerror}") from error
         status = children[0].wait()
     traces = finish_run(run.name, Path(run.target), shell_folder, promote_only_process=True)
     if not traces and not any(file.target == Path(run.target) for file in journals_in(target.parent)):
-        say(f"no trace was written; {command[0]} made no CUDA call that we could record.")
+        why = "used CUDA, but its journal is lost" if keeper.saw_cuda else "made no CUDA call that we could record"
+        say(f"no trace was written; {command[0]} {why}.")
     return status if status >= 0 else 128 - status
 
 
 @contextmanager
-def _passing_signals() -> Iterator[list[subprocess.Popen[bytes]]]:
+def _forwarding_signals() -> Iterator[list[subprocess.Popen[bytes]]]:
     """We outlive the child to write its trace. A terminal sends Ctrl-C to both of us, so that is not passed on."""
     children: list[subprocess.Popen[bytes]] = []
 

@@ -76,10 +76,12 @@ class Recording:
         try:
             if self._is_nested:
                 install_trace(self._part_of_outer(has_failed), self.path)
-            elif file := JournalFile.named(Path(native.stop(at_exit=False))):
+                return
+            had_journal = bool(native.journal_path())
+            if file := JournalFile.named(Path(native.stop(at_exit=False))):
                 recover_stopped(file)
             else:
-                install_trace(_empty(has_failed), self.path)
+                install_trace(_empty(has_failed or had_journal), self.path)
         except (OSError, UserError) as error:
             # A full disk must not stop the program, nor hide the exception that ended the block.
             say(f"{self.path} was not written: {error}")

@@ -104,6 +104,18 @@ def test_the_exit_line_holds_after_a_change_of_folder(job, tmp_path):
     )
 
 
+def test_folders_that_the_job_removes_are_made_again(job, tmp_path):
+    body = """
+        import shutil
+        with allotrace.dask.record(client, "out/traces", worker_folder="out/workers"):
+            client.submit(load, 100).result()
+            shutil.rmtree("out")
+    """
+    job(body, "n_workers=1")
+    (path,) = traces(tmp_path / "out/traces").values()
+    assert sizes_by_task(path) == {"task load": 100}
+
+
 def test_a_killed_workers_trace_is_gathered_though_the_block_raises(job, tmp_path):
     job("""
         try:

@@ -116,6 +116,16 @@ def test_the_only_cuda_process_of_a_script_writes_the_named_trace(program, clien
     assert [sizes(program.trace(name)) for name in program.files()] == [[1, 2], [9]]
 
 
+def test_a_cpp_program_whose_folder_is_cleared_again_and_again(program, client):
+    """Its threads complete their calls while the journal is being copied back."""
+    (program.folder / "out").mkdir()
+    script = f"rmdir out; {client} 4 20000 & while kill -0 $! 2>&-; do rm -rf out; mkdir -p out; sleep 0.02; done"
+    done = program.execute(*RECORD, "-o", "out/trace.arrow", "--", "bash", "-c", script)
+    assert "wrote out/trace.arrow" in done.stderr
+    trace = program.trace("out/trace.arrow")
+    assert sorted(sizes(trace)) == sorted([*range(1, 20_001)] * 4) and not trace.events.result.any()
+
+
 def test_a_program_without_cuda(program):
     done = program.execute(*RECORD, "--", "sh", "-c", "exit 4")
     assert (done.returncode, program.files()) == (4, []) and "no trace was written" in done.stderr

@@ -12,7 +12,7 @@ from program import sizes
 
 from allotrace.analysis import Analysis
 from allotrace.trace.journal.reader import Journal
-from allotrace.trace.schema import NONE, Flag, Op
+from allotrace.trace.schema import NONE, Flag, Op, PointerFlag
 
 CAP = {"ALLOTRACE_MAX_SIZE": "2MiB"}
 CHURN = "for size in range(1000, 41_000): cu.call('cuMemFree_v2', cu.malloc(size, at=1 << 40))"
@@ -82,6 +82,77 @@ def test_the_kept_state_takes_no_more_room_as_the_run_goes_on(program):
     done = program.run(ROLLING.format(stop=80_000) + report, **CAP)
     assert int(done.stdout) < 3 << 20
     assert_rolls(program.trace())
+
+
+DISK = "max(os.stat(name).st_blocks * 512 for name in os.listdir() if name.endswith('.journal'))"
+RESIDENT = "int(open('/proc/self/statm').read().split()[1]) * os.sysconf('SC_PAGESIZE')"
+# What grows, and how many turns of it far exceed the cap.
+GROWTH = {
+    "marks": ("with allotrace.mark(f'step {turn} ' + 'of many ' * (turn % 30)): pass", 30_000),
+    "stacks": ("exec(compile('cu.call(\"cuCtxSynchronize\")', f'generated{turn}.py', 'exec'))", 30_000),
+    "kernels": ("cu.Kernel(f'kernel{turn}' * 20, 8)(stream, block); cu.call('cuModuleUnload', 1)", 15_000),
+    "notes": ("native.note('version.torch', '2'), native.notice('hello'), cu.call('cuCtxSynchronize')", 30_000),
+    "pools": ("native.recorder().allotrace_pool(b'rmm', b'pool', turn), cu.call('cuCtxSynchronize')", 30_000),
+}
+
+
+@pytest.mark.parametrize("kind", GROWTH)
+def test_the_cap_holds_whatever_grows(program, kind):
+    step, turns = GROWTH[kind]
+    source = f"""
+        import allotrace
+        from allotrace.hooks import native
+        stream, block, most = cu.stream(), cu.malloc(111), 0
+        with allotrace.mark("a long name " * 20):
+            for turn in range({turns}):
+                {step}
+                if turn % 1000 == 0: most = max(most, {DISK})
+            cu.malloc(222)
+        print(most)
+    """
+    assert int(program.run(source, **CAP).stdout) <= 2 << 20
+    trace = program.trace()
+    events, rows = trace.events, np.flatnonzero(~trace.events.has(Flag.IMPLICIT))
+    assert [(trace.name(row), trace.stack(row)[-1].line) for row in events.where(Op.ALLOC)] == [
+        ("cuMemAlloc", 4),
+        ("cuMemAlloc", 9),
+    ]
+    assert len(rows) > 1000 and all(trace.stack(row)[-1].file.endswith("app.py") for row in rows)
+    assert events.label[events.where(Op.MARK_BEGIN)[0]] == events.label[-1] and trace.label(-1) == "a long name " * 20
+    labels = [trace.label(row) for row in events.where(Op.MARK_END, Op.LAUNCH)[:-1]][::-1]
+    expected = {"marks": lambda n: f"step {n} " + "of many " * (n % 30), "kernels": lambda n: f"kernel{n}" * 20}
+    assert labels == [expected[kind](turns - 1 - back) for back in range(len(labels))]
+    assert bool(labels) == (kind in expected)
+
+
+def test_what_was_learned_of_a_kernel_outlives_its_first_name(program):
+    source = """
+        import allotrace
+        stream, block, reduce = cu.stream(), cu.malloc(111), cu.Kernel("reduce", 8, 128)
+        reduce(stream, block, [block] * 16), reduce(stream, block, [7] + [block] * 15)
+        for turn in range(20_000):
+            with allotrace.mark(f"step {turn}"): pass
+        reduce(stream, block, [block] * 16)
+    """
+    pointers = program.record(source, **CAP).pointers
+    assert pointers[pointers["flags"] & PointerFlag.NOISY_SLOT != 0][["parameter", "offset"]].tolist() == [(1, 0)]
+
+
+@pytest.mark.skipif("LD_PRELOAD" in os.environ, reason="a sanitizer holds on to freed memory")
+@pytest.mark.parametrize(("first", "cap"), [("cu.stream()", CAP), ("cu.stream()", {}), ("", {})], ids=str)
+def test_the_recorders_memory_does_not_grow_with_names(program, first, cap):
+    source = f"""
+        import allotrace
+        {first}
+        def resident_after(turns):
+            for turn in turns:
+                with allotrace.mark(f"{{turn:01000}}"): pass
+            return {RESIDENT}
+        before = resident_after(range(12_000))
+        print(resident_after(range(12_000, 24_000)) - before, flush=True)
+        os._exit(0)
+    """
+    assert int(program.run(source, **cap).stdout) < 3 << 20  # the names take 12 MB
 
 
 def test_a_bug_after_the_cut_is_found_and_dropped_work_is_not_missed(program):

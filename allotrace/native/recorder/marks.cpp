@@ -11,6 +11,7 @@ namespace allotrace {
 
 ALLOTRACE_EXPORT void allotrace_mark(const char* label, int64_t id, int begins) {
   hook([&](Thread& thread) {
+    if (!Recorder::get().takes_marks(Lock(Recorder::get().mutex()))) return;
     Event event;
     stamp(event, thread, begins ? Op::MarkBegin : Op::MarkEnd);
     event.stack = capture_stack(thread, Native::IfNoPython);

@@ -9,6 +9,7 @@
 #include <cstdlib>
 #include <fstream>
 #include <iterator>
+#include <utility>
 
 namespace allotrace {
 namespace {
@@ -81,29 +82,32 @@ bool Recorder::start(const std::string& target, bool is_main, bool late) {
   return true;
 }
 
-void Recorder::begin(bool is_main, const Lock&) {
+void Recorder::begin(bool is_main, const Lock& lock) {
   const int64_t started = clock_ns(CLOCK_REALTIME);
   char suffix[64];
   std::snprintf(suffix, sizeof suffix, ".%s%d-%llx.journal", is_main ? "" : "child-", getpid(),
                 static_cast<unsigned long long>(started));
-  journal_ = std::make_unique<Journal>(target_ + suffix, started);
+  const bool had_folder = !is_main || std::getenv("ALLOTRACE_KEEPER");  // the run began in another process
+  journal_ = std::make_unique<Journal>(target_ + suffix, started, had_folder);
   origin_time_ = clock_ns(CLOCK_MONOTONIC);
   last_time_ = 0;
-  texts_.clear();
-  next_text_ = 1;
-  for (const auto& [key, value] : lasting_) write_note(key, value);
-  if (late_) write_note("late", "1");
+  noted_.clear();
+  next_id_ = 1;
+  generation_slots_ = SizeCap::generation_slots(journal_->cap_bytes());
+  begin_generation();
+  for (const auto& [key, value] : lasting_) write_note(key, value, lock);
+  if (late_) write_note("late", "1", lock);
 }
 
-void Recorder::describe_process() {
+void Recorder::describe_process(const Lock& lock) {
   std::ifstream command("/proc/self/cmdline");
-  write_note("command", std::string(std::istreambuf_iterator<char>(command), {}));
+  write_note("command", std::string(std::istreambuf_iterator<char>(command), {}), lock);
   char host[256] = {};
   gethostname(host, sizeof host - 1);
-  write_note("host", host);
-  write_note("pid", std::to_string(getpid()));
+  write_note("host", host, lock);
+  write_note("pid", std::to_string(getpid()), lock);
   for (const char* name : kSettings) {
-    if (const char* value = std::getenv(name)) write_note(std::string("setting.") + name, value);
+    if (const char* value = std::getenv(name)) write_note(std::string("setting.") + name, value, lock);
   }
 }
 
@@ -113,10 +117,10 @@ std::string Recorder::stop() {
   ++epoch_;
   std::string path;
   if (journal_ && journal_->is_open()) {
-    write_note("ended", std::to_string(clock_ns(CLOCK_REALTIME)));
+    write_note("ended", std::to_string(clock_ns(CLOCK_REALTIME)), lock);
     if (in_good_order) journal_->seal();
+    if (journal_->restore_at_end()) path = journal_->path();
     journal_->unlock();
-    path = journal_->path();
   }
   journal_.reset();
   return path;
@@ -124,7 +128,7 @@ std::string Recorder::stop() {
 
 std::string Recorder::journal_path() {
   const Lock lock(mutex_);
-  return journal_ && journal_->is_open() ? journal_->path() : "";
+  return journal_ && journal_->is_open() ? journal_->readable_path() : "";
 }
 
 bool Recorder::has_failed() {
@@ -134,9 +138,25 @@ bool Recorder::has_failed() {
 
 ALLOTRACE_EXPORT int allotrace_has_failed() { return Recorder::get().has_failed(); }
 
-void Recorder::write_text(int32_t id, bool is_note, std::string_view text) {
+void Recorder::begin_generation() {
+  ++generation_;
+  texts_.clear();
+  generation_end_ = (next_id_ / generation_slots_ + 1) * generation_slots_;
+}
+
+// Ids count slots, so that the size cap can tell a definition's generation from its id.
+int32_t Recorder::new_id(size_t slots, const Lock&) {
+  if (next_id_ >= generation_end_) begin_generation();
+  if (next_id_ > INT32_MAX && journal_) journal_->fail(EOVERFLOW);
+  return std::exchange(next_id_, next_id_ + slots);
+}
+
+bool Recorder::takes_marks(const Lock&) const { return journal_ && journal_->waiting() <= kMaxWaitingSlots; }
+
+int32_t Recorder::write_text(bool is_note, std::string_view text, const Lock& lock) {
   text = text.substr(0, kMaxText);
   const size_t count = std::max<size_t>(1, (text.size() + TextSlot::kCapacity - 1) / TextSlot::kCapacity);
+  const int32_t id = new_id(count, lock);
   const Place place = journal_ ? journal_->take(count) : Place{};
   for (size_t i = 0; place.slot && i < count; ++i) {
     TextSlot piece;
@@ -145,16 +165,20 @@ void Recorder::write_text(int32_t id, bool is_note, std::string_view text) {
     piece.length = text.copy(piece.text, TextSlot::kCapacity, i * TextSlot::kCapacity);
     Journal::put(place.slot + i, piece);
   }
+  return id;
 }
 
-void Recorder::write_note(std::string_view key, std::string_view value) {
-  write_text(next_text_++, true, std::string(key).append(1, '\0').append(value));
+void Recorder::write_note(std::string_view key, std::string_view value, const Lock& lock) {
+  write_text(true, std::string(key).append(1, '\0').append(value), lock);
 }
 
 void Recorder::note(std::string_view key, std::string_view value, bool lasting) {
   const Lock lock(mutex_);
-  if (lasting) lasting_.emplace_back(key, value);
-  write_note(key, value);
+  const std::pair<std::string, std::string> note(key, value);
+  if (lasting && std::find(lasting_.begin(), lasting_.end(), note) == lasting_.end()) lasting_.push_back(note);
+  // Notices add up. Any other note replaces the last one of its key.
+  const auto [last, is_new] = noted_.try_emplace(key == "notice" ? note.first + note.second : note.first);
+  if (std::exchange(last->second, note.second) != note.second || is_new) write_note(key, value, lock);
 }
 
 void Recorder::notice(const std::string& message) {
@@ -171,29 +195,33 @@ void Recorder::notice(const std::string& message) {
 int16_t Recorder::pool(const std::string& library, const std::string& kind, uint64_t instance) {
   const Lock lock(mutex_);
   const std::string name = library + " " + kind;
-  // Ids are 16 bits wide. A program that makes pools without end gets one id for all the later ones of a kind.
-  const std::string key = name + " " + std::to_string(pools_.size() < 30000 ? instance : 0);
+  // Ids are 16 bits wide, and a size cap keeps every pool's note. A program that makes pools without end gets one id
+  // for all the later ones of a kind.
+  const size_t most = std::min<size_t>(30000, generation_slots_ / 4);
+  const std::string key = name + " " + std::to_string(pools_.size() < most ? instance : 0);
   const auto [entry, is_new] = pools_.try_emplace(key, pools_.size() + 1);
   if (is_new) {
     lasting_.emplace_back("pool", name);
-    write_note("pool", name);
+    write_note("pool", name, lock);
   }
   return entry->second;
 }
 
-int32_t Recorder::id_of(std::string_view text, const Lock&) {
+int32_t Recorder::id_of(std::string_view text, const Lock& lock) {
   if (text.empty()) return 0;
-  const auto [entry, is_new] = texts_.try_emplace(std::string(text), next_text_);
-  if (is_new) write_text(next_text_++, false, text);
-  return entry->second;
+  std::string key(text.substr(0, kMaxText));
+  if (const auto found = texts_.find(key); found != texts_.end()) return found->second;
+  const int32_t id = write_text(false, key, lock);
+  texts_.emplace(std::move(key), id);
+  return id;
 }
 
 int32_t Recorder::id_of(Name& name) {
   const uint64_t cached = name.cached.load(std::memory_order_relaxed);
-  if (cached >> 32 == epoch()) return static_cast<int32_t>(cached);
+  if (cached >> 32 == generation()) return static_cast<int32_t>(cached);
   const Lock lock(mutex_);
   const int32_t id = id_of(name.text, lock);
-  name.cached.store(uint64_t{epoch()} << 32 | id, std::memory_order_relaxed);
+  name.cached.store(uint64_t{generation()} << 32 | uint32_t(id), std::memory_order_relaxed);
   return id;
 }
 
@@ -202,7 +230,7 @@ void Recorder::add_record(std::string_view table, std::string_view record, const
   const Lock lock(mutex_);
   const bool fits =
       record.size() <= SideRecordSlot::kCapacity && sizeof(Row) + texts.size() * sizeof(TextId) <= record.size();
-  if (!fits || !on_ || !journal_ || journal_->waiting() > kMaxWaitingSlots) return;
+  if (!fits || !on_ || !takes_marks(lock)) return;
   SideRecordSlot slot;
   slot.length = record.copy(reinterpret_cast<char*>(slot.record), record.size());
   for (const std::string_view text : texts) {
@@ -226,16 +254,12 @@ void Recorder::write(Event& event, Epoch epoch) {
   if (epoch == this->epoch()) write(event, lock);
 }
 
-void Recorder::write(Event& event, const Lock&) {
+void Recorder::write(Event& event, const Lock& lock) {
   if (!journal_) return;
-  if (!journal_->is_open() && !journal_->has_failed()) {
-    // Marks alone make no file.
-    if (event.op != Op::MarkBegin && event.op != Op::MarkEnd) {
-      describe_process();
-      journal_->open();
-    } else if (journal_->waiting() > kMaxWaitingSlots) {
-      return;
-    }
+  // Marks alone make no file.
+  if (!journal_->is_open() && !journal_->has_failed() && event.op != Op::MarkBegin && event.op != Op::MarkEnd) {
+    describe_process(lock);
+    journal_->open();
   }
   const size_t pointer_slots = (event.pointers.size() + PointersSlot::kCapacity - 1) / PointersSlot::kCapacity;
   const size_t count = 1 + pointer_slots + event.shape.has_value();
@@ -266,6 +290,7 @@ void Recorder::write(Event& event, const Lock&) {
   if (!stays && old.chunk) reinterpret_cast<EventSlot*>(old.slot)->duration = -event.time;
   Journal::put<EventSlot>(slot, event);
   if (!stays) journal_->erase(old);
+  journal_->stay_in_place(event.time);
 }
 
 void Recorder::finish(Event& event, int result, Epoch epoch) {

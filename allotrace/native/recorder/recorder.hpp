@@ -19,6 +19,10 @@ namespace allotrace {
 // Counts the recordings of this process. Ids mean nothing outside the one that gave them out.
 using Epoch = uint32_t;
 
+// Counts the times that the ids of texts and frames were forgotten; see journal/definitions.hpp. A cached id is valid
+// only until this changes.
+using Generation = uint32_t;
+
 struct Event : EventSlot {
   std::vector<PointerWord> pointers;
   std::optional<Shape> shape;
@@ -26,7 +30,7 @@ struct Event : EventSlot {
   Place place;
 };
 
-// A fixed text, with its id in the current recording.
+// A fixed text, with its generation and id.
 struct Name {
   Name(const char* text = "") : text(text) {}
   const char* text;
@@ -52,6 +56,8 @@ class Recorder {
   bool is_on() const { return on_.load(std::memory_order_relaxed); }
   bool is_late() const { return late_.load(std::memory_order_relaxed); }
   Epoch epoch() const { return epoch_.load(std::memory_order_relaxed); }
+  Generation generation() const { return generation_.load(std::memory_order_relaxed); }
+  // For reading the journal from this process.
   std::string journal_path();
   // Whether this recording has stopped taking events before its time.
   bool has_failed();
@@ -80,6 +86,10 @@ class Recorder {
 
   // These are for callers that hold the lock.
   int32_t id_of(std::string_view text, const Lock&);
+  // For a definition that takes this many slots. It may end the generation.
+  int32_t new_id(size_t slots, const Lock&);
+  // Marks alone make no file, so only so many of them wait in memory for the first CUDA call.
+  bool takes_marks(const Lock&) const;
   void write(Event& event, const Lock&);
   template <class Record>
   void write_record(const Record& record, const Lock&) {
@@ -92,9 +102,10 @@ class Recorder {
  private:
   Recorder();
   void begin(bool is_main, const Lock& lock);
-  void write_text(int32_t id, bool is_note, std::string_view text);
-  void write_note(std::string_view key, std::string_view value);
-  void describe_process();
+  void begin_generation();
+  int32_t write_text(bool is_note, std::string_view text, const Lock& lock);
+  void write_note(std::string_view key, std::string_view value, const Lock& lock);
+  void describe_process(const Lock& lock);
   void after_fork();
   int64_t now() const;
 
@@ -105,7 +116,9 @@ class Recorder {
   std::string target_;
   std::unique_ptr<Journal> journal_;
   std::unordered_map<std::string, int32_t> texts_;
-  int32_t next_text_ = 1;
+  std::atomic<Generation> generation_{0};
+  int64_t next_id_ = 1, generation_end_ = 0, generation_slots_ = SizeCap::generation_slots(0);
+  std::unordered_map<std::string, std::string> noted_;  // in this recording, to write no note twice
   std::vector<std::pair<std::string, std::string>> lasting_;
   std::unordered_map<std::string, int16_t> pools_;
 };

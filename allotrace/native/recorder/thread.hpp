@@ -17,6 +17,7 @@ struct OpenCall {
   std::vector<Event> events;  // kept between calls, so that their storage is reused
   size_t count = 0;
   int32_t stack = kNone;
+  Generation stack_generation = 0;
   bool has_stack = false, has_native_frames = false;
   int16_t within = 0;
   bool failure_recorded = false;  // of a runtime call: by the driver call that it made

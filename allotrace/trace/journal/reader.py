@@ -3,10 +3,10 @@
 import os
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,6 +26,8 @@ from allotrace.trace.schema import NONE, POINTER, SHAPE, Memory, Op, PointerFlag
 from allotrace.trace.stacks import Frame, Stack, Stacks
 from allotrace.trace.trace import Trace
 from allotrace.units import format_bytes
+
+T = TypeVar("T")
 
 PIECE_SLOTS = 24 * CHUNK_SLOTS
 CHUNK_BYTES, PIECE_BYTES = CHUNK_SLOTS * SLOT_BYTES, PIECE_SLOTS * SLOT_BYTES
@@ -71,7 +73,7 @@ class Piece:
             (notes if text["is_note"] else texts)[int(text["id"])] += text["text"][: text["length"]].tobytes()
 
     def drop_moved(self, latest: int) -> None:
-        """The recorder moves an event by copying it. Until it is erased, the old one lasts minus the new time."""
+        """A kill can leave both copies of an event that was being moved. The old one has a negative duration."""
         rows, duration = np.flatnonzero(self.types == SlotType.EVENT), self.slots.view(_EVENT)["duration"]
         self.types[rows[(duration[rows] < 0) & (duration[rows] >= -latest)]] = SlotType.EMPTY
 
@@ -144,11 +146,14 @@ class Journal:
         if not 0 < length <= self._start < self._length:
             raise ValueError("its cut lies outside it")
         kept = Piece(os.pread(self._file, length, 0))
-        later = Piece(os.pread(self._file, CHUNK_BYTES, self._start)).records(SlotType.EVENT)
+        first_chunk = Piece(os.pread(self._file, CHUNK_BYTES, self._start))
+        later, later_texts = first_chunk.records(SlotType.EVENT), first_chunk.records(SlotType.TEXT)
+        is_copy = np.isin(kept.slots.view(LAYOUTS[SlotType.TEXT])["id"], later_texts["id"])
+        others = kept.slots[(kept.types != SlotType.EVENT) & ~((kept.types == SlotType.TEXT) & is_copy)]
         rows, events = np.flatnonzero(kept.types == SlotType.EVENT), kept.records(SlotType.EVENT)
         order = np.argsort(events["time"])
         order = order[~np.isin(events["time"][order], later["time"])]
-        self._kept = Piece(kept.slots[kept.types != SlotType.EVENT].tobytes() + kept.slots[rows[order]].tobytes())
+        self._kept = Piece(others.tobytes() + kept.slots[rows[order]].tobytes())
         self._cut = Cut(events[order])
 
     def _read_head(self) -> Trace:
@@ -176,8 +181,6 @@ class Journal:
             slots += len(piece.types)
         # A live writer goes on, and its later events may refer to texts that we have not read.
         self._length = self._start + end * SLOT_BYTES
-        slot = np.concatenate(noisy)
-        self._noisy = _slot_keys(slot["label"], slot)
         self._ids = {
             column: np.union1d(np.concatenate(parts), [NONE if column == "stack" else 0])
             for column, parts in used.items()
@@ -196,11 +199,17 @@ class Journal:
                 f"the size cap of {format_bytes(int(header['cap']))} dropped the first {header['before_cut']:,} "
                 "events, but for the blocks, streams and ranges that they left. Findings and peaks cover the rest."
             )
-        names = [words[key] for key in self._ids["name"].tolist()]
-        labels = [demangle(words[key]) for key in self._ids["label"].tolist()]
-        stacks = Stacks.of(_stacks(np.concatenate(frames), words, self._ids["stack"][1:].tolist(), meta.notices))
+        # The recorder defines a text or stack again in each generation of ids. In the trace, each is there once.
+        names, name_indexes = _unique(words[key] for key in self._ids["name"].tolist())
+        symbols, label_indexes = _unique(words[key] for key in self._ids["label"].tolist())
+        wanted = self._ids["stack"][1:].tolist()
+        unique_stacks, stack_indexes = _unique(_stacks(np.concatenate(frames), words, wanted, meta.notices))
+        self._indexes = {"name": name_indexes, "label": label_indexes, "stack": np.append(NONE, stack_indexes)}
+        labels, stacks = [demangle(symbol) for symbol in symbols], Stacks.of(unique_stacks)
+        slot = np.concatenate(noisy)
+        self._noisy = _slot_keys(np.array([symbols.get(words[key], NONE) for key in slot["label"].tolist()]), slot)
         self._side = SideRecords(np.concatenate(side), words, self._latest)
-        return Trace(meta, Events.of(0), names=names, labels=labels, stacks=stacks, texts=self._side.texts)
+        return Trace(meta, Events.of(0), names=list(names), labels=labels, stacks=stacks, texts=self._side.texts)
 
     def pieces(self) -> Iterator[Trace]:
         now, merged_until, recorded_until = 0, -1, -1
@@ -219,10 +228,10 @@ class Journal:
             if not len(slots):
                 continue
             events = Events.of(len(slots), **{name: slots[name] for name in COLUMNS if name in (_EVENT.names or ())})
-            pointers = self._pointers(piece, events, moved)
             for column, ids in self._ids.items():
                 index = np.minimum(np.searchsorted(ids, slots[column]), len(ids) - 1)
-                getattr(events, column)[:] = np.where(ids[index] == slots[column], index, 0) - (column == "stack")
+                getattr(events, column)[:] = self._indexes[column][np.where(ids[index] == slots[column], index, 0)]
+            pointers = self._pointers(piece, events, moved)
             events.time = np.maximum.accumulate(np.maximum(events.time, now))
             now = int(events.time[-1])
             records, rows = piece.attached(SlotType.SHAPE)
@@ -245,6 +254,12 @@ class Journal:
         return pointers
 
 
+def _unique(values: Iterable[T]) -> tuple[dict[T, int], NDArray[np.int32]]:
+    """The distinct values, numbered in order, and the number of each value."""
+    numbers: dict[T, int] = {}
+    return numbers, np.array([numbers.setdefault(value, len(numbers)) for value in values], np.int32)
+
+
 def _slot_keys(labels: NDArray[Any], words: NDArray[Any]) -> NDArray[Any]:
     return np.asarray(labels.astype(np.int64) << 32 | words["parameter"].astype(np.int64) << 16 | words["offset"])
 
@@ -264,9 +279,9 @@ def _check(trace: Trace) -> None:
 
 
 def _stacks(records: NDArray[Any], words: dict[int, str], wanted: list[int], notices: list[str]) -> Iterator[Stack]:
-    nodes = records[["id", "parent", "is_native", "file", "function", "line"]].tolist()
+    nodes = sorted(records[["id", "parent", "is_native", "file", "function", "line"]].tolist())
     needed = set(wanted)
-    for key, parent, *_ in reversed(nodes):  # a frame comes after its parent
+    for key, parent, *_ in reversed(nodes):  # a frame's id is greater than its parent's
         if key in needed:
             needed.add(parent)
     nodes = [node for node in nodes if node[0] in needed]

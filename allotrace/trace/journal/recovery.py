@@ -122,6 +122,7 @@ def install_trace(trace: Trace, path: Path) -> None:
     trace.meta.started = trace.meta.started or time.time_ns()
     partial = path.with_name(f"{path.name}.{os.getpid()}.partial")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)  # the program may have removed it while it was recorded
         write_trace(trace, partial)
         with naming_in(path.parent):
             while not link_new(partial, path):

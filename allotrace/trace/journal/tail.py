@@ -10,7 +10,8 @@ from allotrace.trace.journal.records import LAYOUTS, SlotType
 from allotrace.trace.schema import Op
 
 _LASTING = (SlotType.TEXT, SlotType.FRAME, SlotType.NOISY_SLOT)
-_latest: dict[Path, Skipped] = {}
+_latest: dict[int, Skipped] = {}
+"""By the time when the journal was started, since its path changes if the program removes it."""
 
 
 def current_chunk(path: Path) -> int:
@@ -21,7 +22,8 @@ def current_chunk(path: Path) -> int:
 
 def skip_to(path: Path, offset: int) -> Skipped:
     """What later events need from before `offset`. Successive calls read each chunk once."""
-    known = _latest.get(path)
+    started = int(np.fromfile(path, LAYOUTS[SlotType.HEADER], 1)["started"][0])
+    known = _latest.get(started)
     start, slots = known if known and known.length <= offset else (0, b"")
     parts = [slots]
     with path.open("rb") as file:
@@ -33,5 +35,5 @@ def skip_to(path: Path, offset: int) -> Skipped:
                 wanted |= piece.types == kind
             parts.append(piece.slots[wanted].tobytes())
     _latest.clear()
-    _latest[path] = skipped = Skipped(offset, b"".join(parts))
+    _latest[started] = skipped = Skipped(offset, b"".join(parts))
     return skipped

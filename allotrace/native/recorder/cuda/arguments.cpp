@@ -18,8 +18,10 @@ struct Kernel {
   };
   enum History : uint8_t { HeldPointer = 1, HeldNoise = 2, Reported = 4 };
 
+  std::string name;
   int32_t label = 0;
-  bool has_layout = false, is_vendors = false;
+  Generation generation = 0;  // of the label
+  bool has_layout = false, is_vendor_kernel = false;
   std::vector<Parameter> parameters;
   std::vector<uint8_t> history;  // of each 8-byte slot
 };
@@ -32,7 +34,7 @@ constexpr size_t kUploadBytes = 4096;
 
 struct Kernels : std::unordered_map<CUfunction, Kernel> {};
 
-Kernel describe(CUfunction function, const char* symbol, std::string& name) {
+Kernel describe(CUfunction function, const char* symbol) {
   // A launch takes a CUfunction or a CUkernel, and only the driver can tell which.
   const auto as_kernel = reinterpret_cast<CUkernel>(function);
   Kernel kernel;
@@ -47,7 +49,7 @@ Kernel describe(CUfunction function, const char* symbol, std::string& name) {
     kernel.history.resize(std::max(kernel.history.size(), (offset + size) / 8));
   }
   if (!symbol) is_kernel ? driver().cuKernelGetName(&symbol, as_kernel) : driver().cuFuncGetName(&symbol, function);
-  name = symbol ? symbol : "";
+  kernel.name = symbol ? symbol : "";
   return kernel;
 }
 
@@ -96,6 +98,22 @@ Buffer buffer_in(void** extra) {
   return buffer;
 }
 
+void write_noisy_slot(const Kernel& kernel, size_t index, size_t at, const Lock& lock) {
+  Recorder::get().write_record(NoisySlotSlot{SlotType::NoisySlot, kernel.label, int32_t(index), int32_t(at)}, lock);
+}
+
+// A size cap drops an old label along with its noisy slots, so those are written again for the new one.
+void renew_label(Kernel& kernel, const Lock& lock) {
+  kernel.label = Recorder::get().id_of(kernel.name, lock);
+  kernel.generation = Recorder::get().generation();
+  for (size_t index = 0; index < kernel.parameters.size(); ++index) {
+    const auto [offset, size] = kernel.parameters[index];
+    for (size_t at = 0; offset % 8 == 0 && at + 8 <= size; at += 8) {
+      if (kernel.history[(offset + at) / 8] & Kernel::Reported) write_noisy_slot(kernel, index, at, lock);
+    }
+  }
+}
+
 // Words that the map does not hold are left Unknown, for `resolve` to ask about once the lock is released.
 void scan_parameter(Event& launch, Kernel& kernel, size_t index, const char* bytes, size_t size, const Lock& lock) {
   MemoryMap& map = state<MemoryMap>(lock);
@@ -116,7 +134,7 @@ void scan_parameter(Event& launch, Kernel& kernel, size_t index, const char* byt
     history |= is_candidate ? Kernel::HeldPointer : Kernel::HeldNoise;
     if (history == (Kernel::HeldPointer | Kernel::HeldNoise)) {
       history |= Kernel::Reported;
-      Recorder::get().write_record(NoisySlotSlot{SlotType::NoisySlot, kernel.label, int32_t(index), int32_t(at)}, lock);
+      write_noisy_slot(kernel, index, at, lock);
     }
     if (!is_candidate) continue;
     const uint8_t flags = (region ? region->unseen : map.has_seen(word)) ? pointer_flag::Unseen : 0;
@@ -148,9 +166,10 @@ bool scan_known(Event& launch, CUfunction function, void** parameters, void** ex
   const auto found = kernels.find(function);
   if (found == kernels.end()) return false;
   Kernel& kernel = found->second;
+  if (kernel.generation != Recorder::get().generation()) renew_label(kernel, lock);
   launch.label = kernel.label;
   if (!kernel.has_layout) launch.flags |= flag::Truncated;
-  if (kernel.is_vendors) launch.flags |= flag::Vendor;
+  if (kernel.is_vendor_kernel) launch.flags |= flag::Vendor;
   const Buffer buffer = parameters ? Buffer{} : buffer_in(extra);
   for (size_t i = 0; i < kernel.parameters.size(); ++i) {
     const auto [offset, size] = kernel.parameters[i];
@@ -170,11 +189,9 @@ void scan_launch(Thread& thread, Event& launch, CUfunction function, const char*
   if (!function) return;
   Recorder& recorder = Recorder::get();
   if (!scan_known(launch, function, parameters, extra, Lock(recorder.mutex()))) {
-    std::string name;
-    Kernel kernel = describe(function, symbol, name);
-    kernel.is_vendors = is_called_by_vendor(thread);
+    Kernel kernel = describe(function, symbol);
+    kernel.is_vendor_kernel = is_called_by_vendor(thread);
     const Lock lock(recorder.mutex());
-    kernel.label = recorder.id_of(name, lock);
     state<Kernels>(lock).try_emplace(function, std::move(kernel));
     scan_known(launch, function, parameters, extra, lock);
   }

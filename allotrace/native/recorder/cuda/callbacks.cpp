@@ -26,12 +26,14 @@ void attribute(Thread& thread, OpenCall& call, bool failed) {
   OpenCall& owner = around ? *around : call;
   const Op op = call.events[0].op;
   const bool wants_native = failed || op == Op::Alloc || (op == Op::Copy && deep::is_enabled());
-  if (!owner.has_stack || (wants_native && !owner.has_native_frames)) {
+  const Generation generation = Recorder::get().generation();
+  if (!owner.has_stack || owner.stack_generation != generation || (wants_native && !owner.has_native_frames)) {
     const bool ask_who = !thread.within && may_be_allocators(op) && has_allocator_code();
     const NativePath* native = ask_who ? &native_path(thread) : nullptr;
     owner.within = native ? allocator_in(*native) : allocator_at_work(thread);
     owner.stack = capture_stack(thread, wants_native ? Native::Always : Native::IfNoPython, native);
     owner.has_stack = true;
+    owner.stack_generation = generation;
     owner.has_native_frames = wants_native;
   }
   const int32_t name = Recorder::get().id_of(owner.api->name);

@@ -11,60 +11,79 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
+#include <functional>
+#include <utility>
 
 namespace allotrace {
+namespace {
 
-Chunk::Chunk(Slot* slots) : slots(slots), owner_(getpid()) {}
+int lock_new(int file) {
+  if (file < 0) return file;
+  // Stay clear of 0 to 2: a program started with stdout closed would print into the journal.
+  if (int high = fcntl(file, F_DUPFD_CLOEXEC, 100); high >= 0) {
+    close(file);
+    file = high;
+  }
+  // The lock tells a reader that the writer is alive. Not every file system has locks.
+  flock(file, LOCK_EX);
+  return file;
+}
+
+}  // namespace
+
+Chunk::Chunk(Slot* slots, off_t offset) : slots(slots), offset(offset), owner_(getpid()) {}
 
 Chunk::~Chunk() {
   // A forked child does not inherit the mapping, and may have put something else there.
   if (getpid() == owner_) munmap(slots, kBytes);
 }
 
-void Chunk::detach() { mmap(slots, kBytes, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0); }
+void Chunk::detach() {
+  is_detached_ = true;
+  mmap(slots, kBytes, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+}
 
-Journal::Journal(std::string path, int64_t started) : path_(std::move(path)), started_(started) {}
+Journal::Journal(std::string path, int64_t started, bool had_folder)
+    : path_(std::move(path)), started_(started), had_folder_(had_folder) {
+  if (struct stat folder; !stat(folder_of(path_).c_str(), &folder)) had_folder_ = true, folder_mode_ = folder.st_mode;
+}
 
 Journal::~Journal() {
   // A program that closes every descriptor may since have been given this number for a file of its own.
-  if (lock_ >= 0 && is_ours(lock_)) close(lock_);
+  if (file_ >= 0 && is_ours(file_)) close(file_);
 }
 
-bool Journal::is_ours(int file) const {
-  struct stat status;
-  return fstat(file, &status) == 0 && status.st_dev == device_ && status.st_ino == inode_;
+int Journal::create_draft(const std::string& path) {
+  return lock_new(::open(draft_of(path).c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
 }
 
 void Journal::open() {
   if (is_open() || failed_) return;
-  // It gets its name once it is locked and has a header, so that no reader takes it for a dead or corrupt one.
-  const std::string draft = path_ + ".new";
-  int file = ::open(draft.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (file < 0) return fail(errno);
-  // Stay clear of 0 to 2: a program started with stdout closed would print into the journal.
-  if (int high = fcntl(file, F_DUPFD_CLOEXEC, 100); high >= 0) {
-    close(file);
-    file = high;
+  const std::string draft = draft_of(path_);
+  folder_ = FileId::of(folder_of(path_));
+  int file = create_draft(path_);
+  if (file < 0 && errno == ENOENT && had_folder_) file = lock_new(create_nameless(path_));
+  if (file < 0) {
+    fail(errno);
+    return tell_launcher();
   }
-  struct stat status{};
-  fstat(file, &status);
-  lock_ = file, device_ = status.st_dev, inode_ = status.st_ino;
-  // The lock tells a reader that the writer is alive. Not every file system has locks.
-  flock(file, LOCK_EX);
+  file_ = file, id_ = FileId::of(file);
   if (grow(file)) {
     HeaderSlot header;
     header.started = started_;
     put(&current_->slots[used_++], header);
     first_ = current_;
-    cap_ = SizeCap::from_environment(file, *reinterpret_cast<HeaderSlot*>(first_->slots));
+    cap_ = SizeCap::create(cap_bytes_, file, *reinterpret_cast<HeaderSlot*>(first_->slots));
     if (cap_) length_ = SizeCap::kFirstChunk * Chunk::kBytes, grow(file);
-    if (!failed_ && rename(draft.c_str(), path_.c_str())) fail(errno);
+    // Without a name, it is treated like one that the program has removed.
+    if (!failed_ && rename(draft.c_str(), path_.c_str()) && errno != ENOENT) fail(errno);
   }
   if (failed_) {
     unlink(draft.c_str());
-    return;
+    return tell_launcher();
   }
   header_ = reinterpret_cast<HeaderSlot*>(first_->slots);
+  tell_launcher();
   for (const Slot& slot : waiting_) {
     if (Place place = take(1); place.slot) put(place.slot, slot);
   }
@@ -92,7 +111,10 @@ bool Journal::grow(int file) {
 #ifdef MADV_POPULATE_WRITE
   madvise(mapping, Chunk::kBytes, MADV_POPULATE_WRITE);  // one call is far cheaper than a fault for each page
 #endif
-  current_ = std::make_shared<Chunk>(static_cast<Slot*>(mapping));
+  current_ = std::make_shared<Chunk>(static_cast<Slot*>(mapping), length_);
+  mapped_.erase(std::remove_if(mapped_.begin(), mapped_.end(), std::mem_fn(&std::weak_ptr<Chunk>::expired)),
+                mapped_.end());
+  mapped_.push_back(current_);
   length_ += Chunk::kBytes;
   used_ = 0;
   if (const int cause = cap_ ? cap_->make_room(file, current_) : 0) fail(cause);
@@ -100,7 +122,7 @@ bool Journal::grow(int file) {
 }
 
 bool Journal::grow() {
-  if (is_ours(lock_)) return grow(lock_);
+  if (is_ours(file_)) return grow(file_);
   const int file = ::open(path_.c_str(), O_RDWR | O_CLOEXEC);
   if (file < 0 || !is_ours(file)) fail(file < 0 ? errno : ESTALE);
   const bool grown = !failed_ && grow(file);
@@ -109,7 +131,7 @@ bool Journal::grow() {
 }
 
 void Journal::fail(int error) {
-  failed_ = true;
+  if (std::exchange(failed_, true)) return;
   if (header_) header_->error = error;
   say("cannot write " + path_ + ": " + std::strerror(error) + ". The program goes on, " +
       (header_ ? "and its trace ends here." : "unrecorded."));
@@ -157,7 +179,7 @@ void Journal::seal() {
 
 void Journal::unlock() {
   // Closing is not enough: a thread that is still in CUDA keeps its chunk mapped, and a mapping holds the lock.
-  if (is_ours(lock_)) flock(lock_, LOCK_UN);
+  if (is_ours(file_)) flock(file_, LOCK_UN);
 }
 
 }  // namespace allotrace

@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "recorder/os/files.hpp"
 #include "recorder/os/messages.hpp"
 #include "records.hpp"
 #include "size_cap.hpp"
@@ -22,17 +23,21 @@ class Chunk {
   static constexpr size_t kSlots = kChunkSlots;
   static constexpr size_t kBytes = kSlots * kSlotBytes;
 
-  explicit Chunk(Slot* slots);
+  Chunk(Slot* slots, off_t offset);
   Chunk(const Chunk&) = delete;
   ~Chunk();
 
   // From now on, a call that is still open writes to memory that nobody reads.
   void detach();
+  // Maps the file `to`, a copy of `from`, at the same address.
+  void move(int from, int to);
 
   Slot* const slots;
+  const off_t offset;
 
  private:
   const pid_t owner_;
+  bool is_detached_ = false;
 };
 
 // Where a record was put. `chunk` is null when it was not put in the file; with a `count`, it was counted as lost.
@@ -45,15 +50,30 @@ struct Place {
 class Journal {
  public:
   // Nothing is created until `open`; slots taken before then wait in memory.
-  Journal(std::string path, int64_t started);
+  // `had_folder`: the path's folder is known to have existed, so if it is missing, the program removed it.
+  Journal(std::string path, int64_t started, bool had_folder);
   Journal(const Journal&) = delete;
   ~Journal();
 
   void open();
   bool is_open() const { return header_ != nullptr; }
   bool has_failed() const { return failed_; }
+  uint64_t cap_bytes() const { return cap_bytes_; }
   size_t waiting() const { return waiting_.size(); }
   const std::string& path() const { return path_; }
+
+  // Call it with each event's time. Now and then it checks that the file is still at its path, and puts it back.
+  void stay_in_place(int64_t now) {
+    if (now >= next_check_ && is_open()) check_path(now);
+  }
+  // Puts the file back now, and makes its folder if need be. Says why if it cannot.
+  bool restore_at_end();
+  // A path by which this process can read the file, even while it is not in place.
+  std::string readable_path() const;
+
+  // A journal gets its name once it is locked and has a header, so that no reader takes it for a dead or corrupt one.
+  static std::string draft_of(const std::string& path) { return path + ".new"; }
+  static int create_draft(const std::string& path);
 
   // Room for `count` adjacent slots, valid until the next call. `slot` is null once the journal has failed.
   Place take(size_t count);
@@ -64,6 +84,7 @@ class Journal {
   // Empties the slots, and takes them back if nothing follows them.
   void erase(Place& place);
 
+  void fail(int error);
   void count_lost();
   void seal();
   // Lets a reader convert the journal. A forked child must not call this: the lock is its parent's too.
@@ -80,20 +101,27 @@ class Journal {
  private:
   bool grow(int file);
   bool grow();
-  void fail(int error);
-  bool is_ours(int file) const;
+  bool is_ours(int file) const { return FileId::of(file) == id_; }
+  bool is_in_place() const { return FileId::of(path_) == id_; }
+  void check_path(int64_t now);
+  int restore();
+  void tell_launcher() const;
 
   const std::string path_;
   const int64_t started_;
   std::vector<Slot> waiting_;
   std::shared_ptr<Chunk> first_, current_;
+  std::vector<std::weak_ptr<Chunk>> mapped_;
   HeaderSlot* header_ = nullptr;
+  const uint64_t cap_bytes_ = SizeCap::in_environment();
   std::unique_ptr<SizeCap> cap_;
   size_t used_ = 0;
   off_t length_ = 0;
-  int lock_ = -1;
-  dev_t device_ = 0;
-  ino_t inode_ = 0;
+  int file_ = -1;
+  FileId id_, folder_;
+  mode_t folder_mode_ = 0777;
+  bool had_folder_;
+  int64_t next_check_ = 0, last_check_cost_ = 0;
   bool failed_ = false;
 };
 

@@ -14,10 +14,17 @@ namespace allotrace {
 namespace {
 
 constexpr size_t kFewestChunks = 2;
+constexpr size_t kHeaderBytes = 64 << 10;  // the largest page. It is written through a mapping, so it is never a hole
+constexpr size_t kLargestGeneration = 1 << 17;
 
-int punch(int file, off_t chunk) {
+int read_chunk(int file, uint32_t chunk, std::vector<Slot>& slots) {
+  const ssize_t length = pread(file, slots.data(), Chunk::kBytes, off_t{chunk} * Chunk::kBytes);
+  return length == Chunk::kBytes ? 0 : length < 0 ? errno : EIO;
+}
+
+int punch(int file, off_t start, off_t length) {
   const int mode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
-  while (fallocate(file, mode, chunk * Chunk::kBytes, Chunk::kBytes)) {
+  while (fallocate(file, mode, start, length)) {
     if (errno != EINTR) return errno;
   }
   return 0;
@@ -38,11 +45,22 @@ bool set_lock(int file, short type) {
 
 }  // namespace
 
-std::unique_ptr<SizeCap> SizeCap::from_environment(int file, HeaderSlot& header) {
+uint64_t SizeCap::in_environment() {
   const char* text = std::getenv("ALLOTRACE_MAX_BYTES");  // hooks/environment.py makes it of ALLOTRACE_MAX_SIZE
   const uint64_t bytes = text ? std::strtoull(text, nullptr, 10) : 0;
+  return bytes ? std::max<uint64_t>(bytes, 2 << 20) : 0;
+}
+
+// Two generations may be kept at once, and a third's worth is left for the rest. All must fit beside the fewest chunks,
+// and in half of the cap.
+int32_t SizeCap::generation_slots(uint64_t cap) {
+  const uint64_t room = std::min(cap / 2, cap - kFewestChunks * Chunk::kBytes);
+  return cap ? std::min(room / 3 / kSlotBytes, kLargestGeneration) : kLargestGeneration;
+}
+
+std::unique_ptr<SizeCap> SizeCap::create(uint64_t bytes, int file, HeaderSlot& header) {
   if (!bytes) return nullptr;
-  if (const int error = punch(file, 1)) {
+  if (const int error = punch(file, kHeaderBytes, Chunk::kBytes)) {
     say(std::string("the size cap needs a file system that can punch holes (") + std::strerror(error) +
         "). Recording with no cap.");
     return nullptr;
@@ -51,47 +69,57 @@ std::unique_ptr<SizeCap> SizeCap::from_environment(int file, HeaderSlot& header)
 }
 
 SizeCap::SizeCap(uint64_t bytes, HeaderSlot& header)
-    : max_chunks_(std::max<size_t>(kFewestChunks, bytes / Chunk::kBytes)), header_(header), oldest_(Chunk::kSlots) {
+    : generation_slots_(generation_slots(bytes)), header_(header), oldest_(Chunk::kSlots) {
   header_.cut = {1, kFirstChunk};
   header_.cap = bytes;
 }
 
+// The kept slots count against the cap, but leave the latest events half of it.
+bool SizeCap::is_over() const {
+  const uint64_t cap = header_.cap, kept = std::min(header_.cut.kept * kSlotBytes + kHeaderBytes, cap / 2);
+  return chunks_.size() > kFewestChunks && chunks_.size() * Chunk::kBytes + kept > cap;
+}
+
 int SizeCap::make_room(int file, const std::shared_ptr<Chunk>& newest) {
   chunks_.push_back(newest);
-  if (chunks_.size() <= max_chunks_ || !set_lock(file, F_WRLCK)) return 0;
+  if (!is_over() || !set_lock(file, F_WRLCK)) return 0;
   int error = 0;
   // After a reader has held us up we catch up by degrees, so that no call of the program's waits long.
-  for (int i = 0; i < 4 && !error && chunks_.size() > max_chunks_; ++i) error = drop_oldest(file);
+  for (int i = 0; i < 4 && !error && is_over(); ++i) error = drop_oldest(file);
   set_lock(file, F_UNLCK);
   return error;
 }
 
-// A kill may come at any step. Before the cut moves, the copies are ignored or are recognised by their times.
+// A kill may come at any step. Before the cut moves, the copies are ignored or are recognised by their times and ids.
 int SizeCap::drop_oldest(int file) {
   if (const auto in_use = chunks_.front().lock()) in_use->detach();
   chunks_.pop_front();
   alignas(8) Cut cut = header_.cut;
-  const ssize_t length = pread(file, oldest_.data(), Chunk::kBytes, off_t{cut.chunk} * Chunk::kBytes);
-  if (length != Chunk::kBytes) return length < 0 ? errno : EIO;
+  if (const int error = read_chunk(file, cut.chunk, oldest_)) return error;
 
   int64_t events = 0;
   for (uint32_t i = 0; i < Chunk::kSlots; ++i) {
-    const SlotType type = oldest_[i].type;
-    if (type == SlotType::Event) {
-      EventSlot event;
-      std::memcpy(static_cast<void*>(&event), &oldest_[i], sizeof event);
-      follow(event, i);
+    if (oldest_[i].type == SlotType::Event) {
+      track(oldest_[i].as<EventSlot>(), i);
       ++events;
-    } else if (type == SlotType::Text || type == SlotType::Frame || type == SlotType::NoisySlot) {
-      if (const int error = store(file, cut.kept++, oldest_[i])) return error;
+    } else {
+      definitions_.declare(oldest_[i]);
     }
+  }
+  if (const int error = remove_old_definitions(file, cut.chunk + 1)) return error;
+  for (const Slot& slot : oldest_) {
+    int error = 0;
+    if (slot.type == SlotType::Text && slot.as<TextSlot>().is_note) {
+      error = store(file, cut.kept++, slot);  // at the end, since their order matters
+    } else if (std::vector<uint32_t>* kept = definitions_.kept_slots(slot)) {
+      error = store(file, kept->emplace_back(take_slot(cut)), slot);
+    }
+    if (error) return error;
   }
   for (const Key& key : std::exchange(new_keys_, {})) {
     const auto entry = open_.find(key);
     if (entry == open_.end() || entry->second.slot) continue;
-    if (spare_.empty()) spare_.push_back(cut.kept++);
-    entry->second.slot = spare_.back();
-    spare_.pop_back();
+    entry->second.slot = take_slot(cut);
     if (const int error = store(file, entry->second.slot, oldest_[entry->second.source])) return error;
   }
 
@@ -100,17 +128,33 @@ int SizeCap::drop_oldest(int file) {
   __atomic_store(&header_.cut, &cut, __ATOMIC_RELEASE);
   for (const uint32_t slot : std::exchange(ended_, {})) {
     if (const int error = store(file, slot, Slot{})) return error;
-    spare_.push_back(slot);
+    spare_.insert(slot);
   }
-  return punch(file, dropped);
+  return punch(file, off_t{dropped} * Chunk::kBytes, Chunk::kBytes);
 }
 
-void SizeCap::follow(const EventSlot& event, uint32_t index) {
+// The lowest, so that the pieces of a text stay in order.
+uint32_t SizeCap::take_slot(Cut& cut) { return spare_.empty() ? cut.kept++ : spare_.extract(spare_.begin()).value(); }
+
+int SizeCap::remove_old_definitions(int file, uint32_t next_chunk) {
+  const int32_t first_current = definitions_.highest_id() / generation_slots_ * generation_slots_;
+  if (std::exchange(first_current_id_, first_current) == first_current) return 0;
+  // A thread may have taken an id just before its generation ended, and written it just after.
+  std::vector<Slot> next(Chunk::kSlots);
+  if (const int error = read_chunk(file, next_chunk, next)) return error;
+  std::vector<int32_t> used;
+  for (const Slot& slot : next) Definitions::add_references(slot, used);
+  for (const auto& [key, begun] : open_) used.insert(used.end(), begun.references.begin(), begun.references.end());
+  definitions_.remove_unused(first_current, std::move(used), ended_);
+  return 0;
+}
+
+void SizeCap::track(const EventSlot& event, uint32_t index) {
   const auto begin = [&](uint64_t what, int16_t pool = 0) {
     if (event.result) return;
     const Key key{event.op, what, pool};
     end(key);
-    open_[key] = {0, index, event.device, event.size};
+    open_[key] = {0, index, event.device, event.size, {event.name, event.label, event.stack}};
     new_keys_.push_back(key);
   };
   if (event.op == Op::CaptureEnd) return end({Op::CaptureBegin, event.stream, 0});  // a failure ends it too

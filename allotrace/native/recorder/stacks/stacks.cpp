@@ -2,6 +2,8 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include <utility>
+
 #include "frames.hpp"
 #include "recorder/os/modules.hpp"
 
@@ -10,13 +12,20 @@ namespace {
 
 // From the hash of a stack, or of its outer part, to the id of its innermost frame.
 struct Stacks {
+  Generation generation = 0;
   std::unordered_map<uint64_t, int32_t> ids;
-  int32_t next = 0;
 };
+
+std::unordered_map<uint64_t, int32_t>& current_ids(const Lock& lock) {
+  Stacks& stacks = state<Stacks>(lock);
+  const Generation generation = Recorder::get().generation();
+  if (std::exchange(stacks.generation, generation) != generation) stacks.ids.clear();
+  return stacks.ids;
+}
 
 std::optional<int32_t> known(uint64_t hash) {
   const Lock lock(Recorder::get().mutex());
-  const auto& ids = state<Stacks>(lock).ids;
+  const auto& ids = current_ids(lock);
   const auto found = ids.find(hash);
   return found == ids.end() ? std::nullopt : std::optional(found->second);
 }
@@ -45,21 +54,24 @@ Described describe(const PythonFrame& frame) {
   return {std::move(source.file), std::move(source.function), source.line};
 }
 
-int32_t add(uint64_t hash, int32_t parent, const Described& frame, Epoch epoch) {
+int32_t add(uint64_t hash, int32_t parent, const Described& frame, Epoch epoch, Generation generation) {
   Recorder& recorder = Recorder::get();
   const Lock lock(recorder.mutex());
   if (epoch != recorder.epoch()) return kNone;
-  Stacks& stacks = state<Stacks>(lock);
-  const auto [entry, is_new] = stacks.ids.try_emplace(hash, frame.is_wanted ? stacks.next : parent);
-  if (is_new && frame.is_wanted) {
+  if (const auto found = current_ids(lock).find(hash); found != current_ids(lock).end()) return found->second;
+  int32_t id = parent;
+  if (frame.is_wanted) {
     const int32_t file = recorder.id_of(frame.file, lock), function = recorder.id_of(frame.function, lock);
-    recorder.write_record(
-        FrameSlot{SlotType::Frame, frame.is_native, stacks.next++, parent, file, function, frame.line}, lock);
+    id = recorder.new_id(1, lock);
+    recorder.write_record(FrameSlot{SlotType::Frame, frame.is_native, id, parent, file, function, frame.line}, lock);
   }
-  return entry->second;
+  // If the generation has ended meanwhile, `parent` must not be handed out again.
+  if (generation == recorder.generation()) current_ids(lock).emplace(hash, id);
+  return id;
 }
 
-int32_t intern(const PythonFrame* python, size_t python_count, const NativePath* native, Epoch epoch) {
+int32_t intern(const PythonFrame* python, size_t python_count, const NativePath* native, Epoch epoch,
+               Generation generation) {
   // Outermost first, so that stacks share the frames they have in common.
   const size_t count = python_count + (native ? native->count : 0);
   uint64_t hashes[kMaxPythonFrames + kMaxNativeFrames], hash = 0;
@@ -73,7 +85,7 @@ int32_t intern(const PythonFrame* python, size_t python_count, const NativePath*
   for (size_t i = have; i < count; ++i) {
     const Described frame =
         i < python_count ? describe(python[python_count - 1 - i]) : describe((*native)[count - 1 - i]);
-    stack = add(hashes[i], stack, frame, epoch);
+    stack = add(hashes[i], stack, frame, epoch, generation);
   }
   return stack;
 }
@@ -86,10 +98,11 @@ int32_t capture_stack(Thread& thread, Native wanted, const NativePath* native) {
   const bool with_native = wanted == Native::Always || (wanted == Native::IfNoPython && !python_count);
   native = !with_native ? nullptr : native ? native : &native_path(thread);
 
-  uint64_t hash = mix(1, native ? native->hash : 0);
+  const Generation generation = Recorder::get().generation();
+  uint64_t hash = mix(mix(0, generation), native ? native->hash : 0);
   for (size_t i = 0; i < python_count; ++i) hash = mix(hash, python[i].identity);
   auto& recent = thread.recent_stacks[hash % thread.recent_stacks.size()];
-  if (recent.first != hash) recent = {hash, intern(python, python_count, native, thread.epoch)};
+  if (recent.first != hash) recent = {hash, intern(python, python_count, native, thread.epoch, generation)};
   return recent.second;
 }
 
