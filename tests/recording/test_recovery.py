@@ -116,6 +116,6 @@ def test_a_file_system_without_hard_links_or_locks(program, journal, monkeypatch
         raise OSError(95, "Operation not supported")
 
     monkeypatch.setattr(recovery.os, "link", refuse)
-    monkeypatch.setattr(recovery.fcntl, "flock", refuse)
+    monkeypatch.setattr("fcntl.flock", refuse)
     (program.folder / "trace.arrow").write_text("earlier")
     assert len(program.trace()) == 100 and program.files() == ["trace.arrow", "trace.earlier-1.arrow"]
