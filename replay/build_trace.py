@@ -119,7 +119,7 @@ class _Assembly:
         requests = self._plan.requests
         happened = np.ones(len(self._plan.trace), bool)
         happened[requests["row"][requests["kind"] == Kind.TRIM]] = False
-        if self._spec.pool.library == "rmm":
+        if self._spec.library.frees_by_address:
             happened[self._plan.untimely_stream_ends()] = False
         for index in np.flatnonzero(requests["may_fail"]).tolist():
             request = requests[index]
@@ -144,7 +144,7 @@ class _Assembly:
         for request, free_bytes in self._free_at_failure.items():
             if (row := row_of[requests["row"][request]]) != NONE:
                 events.result[row], events.address[row], events.value[row] = Result.OUT_OF_MEMORY, 0, free_bytes
-        if self._spec.pool.library != "rmm":
+        if self._spec.library.is_cache:
             # These give a block back to the stream that allocated it, whichever stream the program names.
             rows = row_of[requests["row"][requests["kind"] == Kind.RELEASE]]
             events.stream[rows[rows != NONE]] = NONE

@@ -8,13 +8,14 @@ from typing import Any, Final
 import numpy as np
 
 from allotrace.analysis import Finding
+from allotrace.replay.allocators import MAX_BYTES
 from allotrace.replay.failure import end_of_replay
 from allotrace.replay.models.backend import simulate
 from allotrace.replay.plan import Plan
 from allotrace.replay.replayer import Replayer
 from allotrace.replay.requests import Kind, Outcome
 from allotrace.replay.setup_code import adoption
-from allotrace.replay.spec import MAX_BYTES, Spec
+from allotrace.replay.spec import Spec
 from allotrace.units import MIB, TIB
 
 CANDIDATES: Final = ("cuda", "async", "pool", "arena", "binning:pool", "cupy", "torch", "torch,expandable=true")
@@ -147,7 +148,5 @@ def resized(spec: Spec, size: int) -> Spec:
     upstream = spec.upstream and resized(spec.upstream, size)
     if upstream != spec.upstream:
         return replace(spec, upstream=upstream)
-    if spec.name == "pool" and not spec.options:
-        # One slab, since a pool cannot join ranges from two.
-        return spec.having(initial=size, max=size)
-    return spec.having(size=size) if spec.name == "arena" and not spec.options else spec
+    exactly = spec.allocator.exactly
+    return spec.having(**exactly(size)) if exactly and not spec.options else spec

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from allotrace.analysis import Analysis
 from allotrace.analysis.memory.failed_allocations import FailureOutcome
 from allotrace.analysis.memory.step_curve import Curve
+from allotrace.replay.allocators import MAX_BYTES
 from allotrace.replay.requests import REQUEST, Kind
 from allotrace.replay.selection import Selection, of_blocks
-from allotrace.replay.spec import MAX_BYTES
 from allotrace.trace.events import DEFAULTS, Events, Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Memory, Op, PointerFlag
 
@@ -168,7 +168,7 @@ class Plan:
         With an allocator that needs the stream, the block would have kept it alive.
         """
         blocks, moved = self.analysis.blocks, self._moved
-        names_no_stream = np.isin(self._selection.library, ("torch", "cupy"))[blocks.pool[moved]]
+        names_no_stream = self._selection.is_cache[blocks.pool[moved]]
         implied = moved[names_no_stream | ~blocks.freed_by_call[moved]]
         destroyed = {s.id: s.destroyed for s in self.analysis.streams.values() if s.destroyed != NONE}
         late = blocks.reclaim[implied] > looked_up(destroyed, blocks.stream[implied], len(self.analysis.events))
@@ -208,12 +208,12 @@ class Plan:
         # A pool's block that the program gave to cudaFree is a mistake under any allocator.
         is_mistake = (events.pool[frees] == 0) & (blocks.pool[block[frees]] != 0) & ~np.isin(frees, lost)
         frees, own = frees[~is_mistake], own[~is_mistake]
-        is_rmms = (selection.library == "rmm")[events.pool[frees]]
-        is_ordered = (is_rmms | events.has(Flag.ASYNC, frees)) & (events.stream[frees] != NONE)
+        by_address = selection.frees_by_address[events.pool[frees]]
+        is_ordered = (by_address | events.has(Flag.ASYNC, frees)) & (events.stream[frees] != NONE)
         was_cuda_free = (events.pool[frees] == 0) & ~np.isin(frees, lost)
         implied = np.where(was_cuda_free, self._default_for(own), events.stream[own])
         events.stream[frees] = np.where(is_ordered, events.stream[frees], implied)
-        events.size[frees] = np.where(is_rmms, events.size[frees], events.size[own])
+        events.size[frees] = np.where(by_address, events.size[frees], events.size[own])
         events.device[frees] = events.device[own]
         events.name[np.concatenate([frees[events.pool[frees] == 0], unused])] = self.name("deallocate")
 
@@ -226,7 +226,7 @@ class Plan:
         release = self.row_of[blocks.reclaim]
         release[self._lost] = self._added[_Place.LOST_FREE]
         # CuPy and PyTorch answer an empty request themselves. Only RMM hands it to the resource.
-        is_asked = (blocks.size > 0) | (selection.library == "rmm")[blocks.pool]
+        is_asked = (blocks.size > 0) | selection.frees_by_address[blocks.pool]
         moved, held = np.flatnonzero(selection.moves & is_asked), np.flatnonzero(selection.held)
         failed, elsewhere = self.row_of[selection.failed_requests], self.row_of[selection.failed_elsewhere]
         trims = self.row_of[selection.trims]

@@ -3,9 +3,11 @@
 import numpy as np
 
 from allotrace.analysis import Analysis
-from allotrace.replay.spec import ALIGNMENT, MAX_BYTES, Spec, parse_spec
+from allotrace.replay.allocators import ALIGNMENT, MAX_BYTES
+from allotrace.replay.libraries import BINDINGS
+from allotrace.replay.libraries.base import RecordedPool
+from allotrace.replay.spec import Spec, parse_spec
 from allotrace.trace.schema import Memory, Op, Result
-from allotrace.units import MIB, TIB
 
 
 def recorded_spec(analysis: Analysis, pool: int | None = None) -> Spec:
@@ -27,28 +29,10 @@ def recorded_spec(analysis: Analysis, pool: int | None = None) -> Spec:
     settings = analysis.trace.meta.settings
     if pool == len(pools) - 1 and "replay.mr" in settings:
         return parse_spec(settings["replay.mr"])
-    if library == "torch":
-        is_expandable = "expandable_segments:True" in "".join(settings.values()).replace(" ", "")
-        return Spec("torch", {"expandable": 1} if is_expandable else {}, Spec("cuda"))
-    if library == "cupy":
-        return Spec("cupy", {}, base)
-    spec = _rmm_spec(kind, base, first, int(blocks.size[mine].max(initial=0))) if library != "cuda" else base
+    shown = RecordedPool(kind, base, first, int(blocks.size[mine].max(initial=0)), settings)
+    spec = BINDINGS.get(library, BINDINGS["rmm"]).recorded(shown)
     prefetches = (analysis.events.within[analysis.events.where(Op.PREFETCH)] == pool).any()
-    return Spec("prefetch", {}, spec) if pool and prefetches else spec
-
-
-def _rmm_spec(kind: str, base: Spec, first: int | None, largest: int) -> Spec:
-    if kind in ("cuda", "system"):
-        return base
-    if kind in ("managed", "async"):
-        return Spec(kind)
-    if kind == "arena":
-        return Spec("arena", {"size": min(max(first, MIB), TIB)} if first else {}, base)
-    if kind == "fixed":
-        return Spec("fixed", {"size": min(max(largest, MIB), TIB // 128)}, base)
-    if kind == "binning":
-        return Spec("binning", {}, base)
-    return Spec("pool", {"initial": first} if first else {}, base)
+    return Spec("prefetch", {}, spec) if pool and prefetches and not spec.allocator.upstreams else spec
 
 
 def recorded_room(analysis: Analysis, device: int) -> int | None:

@@ -1,27 +1,15 @@
 """Decides which blocks would come from the new allocator, and which events would go away with the old one."""
 
 from functools import cached_property
-from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
+from allotrace.analysis.model.libraries import pools_where
 from allotrace.trace.events import Mask, Rows
+from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
-
-_EVENT_OPS: Final = (Op.EVENT_CREATE, Op.EVENT_RECORD, Op.EVENT_QUERY, Op.EVENT_SYNC, Op.EVENT_DESTROY)
-_DEEP_OPS: Final = (
-    Op.WROTE,
-    Op.UNWRITTEN,
-    Op.REACHED,
-    Op.HOST_READ,
-    Op.HOST_WRITE,
-    Op.HOST_FREE,
-    Op.PAGE_FAULT,
-    Op.MIGRATION,
-)
-"""What a deep recording saw happen to the memory itself, which holds for that run's addresses only."""
 
 
 def of_blocks(mask: Mask, blocks: Rows) -> Mask:
@@ -35,7 +23,9 @@ class Selection:
         self._events = events = analysis.events
         self._blocks = blocks = analysis.blocks
         pools = analysis.trace.meta.pools
-        self.library: NDArray[np.str_] = np.array([pool.library for pool in pools])
+        self.is_cache = pools_where(analysis.trace.meta, lambda library: library.is_cache)
+        self.frees_by_address = pools_where(analysis.trace.meta, lambda library: library.frees_by_address)
+        """These two are by pool."""
 
         attempts = events.where(Op.ALLOC)
         failed = attempts[(events.result[attempts] == Result.OUT_OF_MEMORY) & (events.within[attempts] == 0)]
@@ -108,9 +98,10 @@ class Selection:
         inner = np.flatnonzero(~kept)
         ops = events.op[inner]
         # PyTorch's events carry out record_stream, which is the program's wish and binds any allocator.
-        is_recorded_use = (self.library == "torch")[events.within[inner]] & np.isin(ops, _EVENT_OPS)
+        follows = pools_where(self._analysis.trace.meta, lambda library: library.follows_other_streams)
+        is_recorded_use = follows[events.within[inner]] & np.isin(ops, ops_with(Trait.ON_EVENT))
         kept[inner] = is_recorded_use | (ops == Op.STREAM_CREATE)
-        kept[events.where(*_DEEP_OPS)] = False
+        kept[events.where(*ops_with(Trait.OBSERVED))] = False
         lifetimes = events.where(Op.ALLOC, Op.FREE, Op.RECLAIM)
         lifetimes = lifetimes[target[lifetimes] != NONE]
         kept[lifetimes] = ~self.old_slabs[target[lifetimes]]
@@ -120,7 +111,7 @@ class Selection:
     def trims(self) -> Rows:
         """Where the program emptied CuPy's or PyTorch's cache: slabs went back with no request pressing for room."""
         events = self._events
-        is_cache = self.replaced & np.isin(self.library, ("torch", "cupy"))
+        is_cache = self.replaced & self.is_cache
         rows = events.where(Op.ALLOC, Op.FREE)
         # CuPy has no hook for giving a slab back, so only the slab tells whose call that is.
         slab_of_cache = of_blocks(is_cache[self._analysis.accounts.owner], self._blocks.target[rows])

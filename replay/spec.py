@@ -5,32 +5,15 @@ from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from typing import Final
 
+from allotrace.analysis.model.libraries import Library, library_of_pool
 from allotrace.errors import UserError
+from allotrace.replay.allocators import ALIGNMENT, ALLOCATORS, MAX_BYTES, Allocator
 from allotrace.trace.metadata import Pool
 from allotrace.units import GIB, KIB, MIB, TIB, parse_bytes
 
-OPTIONS: Final[dict[str, tuple[str, ...]]] = {
-    "cuda": (),
-    "managed": (),
-    "async": ("initial",),
-    "pool": ("initial", "max"),
-    "arena": ("size",),
-    "binning": ("min", "max"),
-    "fixed": ("size", "blocks"),
-    "prefetch": (),
-    "cupy": ("max",),
-    "torch": ("max", "max_split", "expandable"),
-}
-"""Each allocator's options. replay/models/simulate.cpp takes both the names and the options in this order."""
-
-BASES: Final = ("cuda", "managed", "async")
-ALIGNMENT: Final = 256
-MAX_BYTES: Final = 64 * TIB
 MAX_DEPTH: Final = 8
 
-_DEFAULTS: Final = {"binning": {"min": 256, "max": MIB}, "fixed": {"size": MIB, "blocks": 128}}
 _SWITCH: Final = {"true": 1, "1": 1, "yes": 1, "false": 0, "0": 0, "no": 0}
-_SMALL_START: Final = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -45,7 +28,7 @@ class Spec:
         yield from self.upstream or ()
 
     def __str__(self) -> str:
-        options = (f",{key}={_spell(key, self.options[key])}" for key in OPTIONS[self.name] if key in self.options)
+        options = (f",{key}={_spell(key, self.options[key])}" for key in self.allocator.options if key in self.options)
         is_implied = self.upstream is None or (self.upstream.name == "cuda" and self.name != "prefetch")
         return self.name + "".join(options) + ("" if is_implied else f":{self.upstream}")
 
@@ -57,21 +40,26 @@ class Spec:
     def pool(self) -> Pool:
         """How a trace names this allocator."""
         name = next(level.name for level in self if level.name != "prefetch")
-        return Pool(name, "device") if name in ("cupy", "torch") else Pool("rmm", name)
+        library = ALLOCATORS[name].library
+        return Pool(library, "device" if library == name else name)
+
+    @property
+    def allocator(self) -> Allocator:
+        return ALLOCATORS[self.name]
+
+    @property
+    def library(self) -> Library:
+        return library_of_pool(self.pool)
 
     def having(self, **options: int) -> "Spec":
         return replace(self, options={**self.options, **options})
 
     def sized(self, free_bytes: int | None, peak_live_bytes: int) -> "Spec":
         """With every default spelled out, for a card with that much free; None is a card of unknown size."""
-        options = {**_DEFAULTS.get(self.name, {}), **self.options}
         # RMM starts with half the card. In managed memory that much can stall it, and it is seldom meant.
         half = None if free_bytes is None or self.base == "managed" else _aligned_down(free_bytes // 2)
-        if self.name == "pool":
-            start = half if half is not None else _SMALL_START
-            options.setdefault("initial", min(start, options.get("max", start)))
-        elif self.name == "arena":
-            options.setdefault("size", max(half or 2 * peak_live_bytes // MIB * MIB + _SMALL_START, MIB))
+        sized = self.allocator.sized_defaults(self.options, half, peak_live_bytes)
+        options = {**self.allocator.defaults, **sized, **self.options}
         return Spec(self.name, options, self.upstream and self.upstream.sized(free_bytes, peak_live_bytes))
 
 
@@ -81,7 +69,7 @@ def parse_spec(text: str) -> Spec:
         levels = [_level(part) for part in text.split(":")]
         if len(levels) > MAX_DEPTH:
             raise UserError(f"a chain has at most {MAX_DEPTH} allocators.")
-        spec = levels.pop() if levels[-1].name in BASES else Spec("cuda")
+        spec = levels.pop() if levels[-1].allocator.is_base else Spec("cuda")
         for level in reversed(levels):
             _check_stacking(level, spec)
             spec = replace(level, upstream=spec)
@@ -93,21 +81,23 @@ def parse_spec(text: str) -> Spec:
 def _level(text: str) -> Spec:
     name, *pairs = (word.strip() for word in text.split(","))
     name = name.lower()
-    if name not in OPTIONS:
-        guess = "".join(f" Did you mean {close}?" for close in get_close_matches(name, OPTIONS, 1))
-        raise UserError(f"there is no allocator named {name!r}.{guess} The names are {', '.join(OPTIONS)}.")
+    if name not in ALLOCATORS:
+        guess = "".join(f" Did you mean {close}?" for close in get_close_matches(name, ALLOCATORS, 1))
+        raise UserError(f"there is no allocator named {name!r}.{guess} The names are {', '.join(ALLOCATORS)}.")
+    allocator = ALLOCATORS[name]
     options: dict[str, int] = {}
     for pair in pairs:
         key, equals, value = (word.strip() for word in pair.partition("="))
         key = key.lower()
-        if key not in OPTIONS[name]:
-            raise UserError(f"{name} has no option {key!r}. It takes {', '.join(OPTIONS[name]) or 'none'}.")
+        if key not in allocator.options:
+            raise UserError(f"{name} has no option {key!r}. It takes {', '.join(allocator.options) or 'none'}.")
         if not equals or key in options:
             raise UserError(f"give {key} one value, as in {key}={_spell(key, 128 if key == 'blocks' else GIB)}.")
         options[key] = _value(key, value)
-    if name in ("pool", "async"):
+    if allocator.aligns_sizes:
         options = {key: _aligned_down(value) for key, value in options.items()}
-    _check_options(name, {**_DEFAULTS.get(name, {}), **options})
+    if problem := allocator.problem({**allocator.defaults, **options}):
+        raise UserError(problem)
     return Spec(name, options)
 
 
@@ -126,30 +116,12 @@ def _value(key: str, text: str) -> int:
     return size
 
 
-def _check_options(name: str, options: dict[str, int]) -> None:
-    if name == "pool" and options.get("initial", 0) > options.get("max", MAX_BYTES):
-        raise UserError("the pool's initial size is above its max.")
-    if name == "arena" and not MIB <= options.get("size", MIB) <= TIB:
-        raise UserError("an arena's size is between 1MiB and 1TiB.")
-    if name == "fixed" and options["size"] * options["blocks"] > MAX_BYTES:
-        raise UserError(f"size times blocks is above {exact_bytes(MAX_BYTES)}.")
-    if name == "binning":
-        smallest, largest = options["min"], options["max"]
-        if smallest.bit_count() != 1 or largest.bit_count() != 1 or not ALIGNMENT <= smallest <= largest <= GIB:
-            raise UserError("binning's min and max are powers of two from 256 to 1GiB, and min is not above max.")
-    if "max_split" in options and (options["max_split"] <= 20 * MIB or options["max_split"] % MIB):
-        raise UserError("max_split is a whole number of MiB above 20MiB.")
-    if "max_split" in options and options.get("expandable"):
-        raise UserError("choose either max_split or expandable.")
-
-
 def _check_stacking(level: Spec, upstream: Spec) -> None:
-    if level.name in BASES:
+    if level.allocator.is_base:
         raise UserError(f"{level.name} takes its memory from CUDA, so it ends the chain: write pool:{level.name}.")
-    if upstream.name in ("cupy", "torch"):
+    if upstream.allocator.upstreams:
         raise UserError(f"{upstream.name} cannot be the upstream of another allocator.")
-    allowed = {"cupy": ("cuda", "managed"), "torch": ("cuda",)}.get(level.name)
-    if allowed and upstream.name not in allowed:
+    if (allowed := level.allocator.upstreams) and upstream.name not in allowed:
         raise UserError(f"{level.name} runs only over {' or '.join(allowed)}.")
 
 

@@ -20,6 +20,7 @@ from allotrace.analysis.memory.accounting import Accounts
 from allotrace.analysis.memory.failed_allocations import Failures
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.call_sites import Sites
+from allotrace.analysis.model.libraries import CUDA, library_named
 from allotrace.analysis.model.opaque_blocks import OpaqueBlocks
 from allotrace.analysis.model.streams import Streams
 from allotrace.analysis.rules import all_rules
@@ -136,9 +137,9 @@ class Analysis:
     def library_of(self, block: int | np.integer) -> str:
         """In whose terms to give a fix: torch, cupy, rmm or cuda."""
         library = self.trace.meta.pools[int(self.blocks.pool[block])].library
-        if library == "cuda" and self.sites.library(int(self.events.stack[self.blocks.alloc[block]])) == "torch":
-            return "torch"
-        return library
+        caller = self.sites.library(int(self.events.stack[self.blocks.alloc[block]]))
+        # With its async backend, PyTorch has no pool of its own, and still follows the streams that it is told of.
+        return caller if library_named(library) is CUDA and library_named(caller).follows_other_streams else library
 
     def finding(
         self,

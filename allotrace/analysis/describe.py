@@ -5,6 +5,8 @@ from typing import Final
 
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.call_sites import without_signature
+from allotrace.analysis.model.libraries import CUDA, library_of_pool
+from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import PENDING, Memory, Op
 from allotrace.trace.trace import Trace
 from allotrace.units import format_bytes
@@ -55,7 +57,7 @@ _RESULTS: Final = {
 }
 
 _SIDES: Final = {Memory.REGISTERED: "registered", Memory.PAGEABLE: "host", Memory.UNMAPPED: "unmapped"}
-_SIZED: Final = (Op.ALLOC, Op.FREE, Op.PREFETCH, Op.ADVISE, Op.COPY, Op.MEMSET)
+_SIZED: Final = ops_with(Trait.SIZED)
 
 
 def result_name(result: int) -> str:
@@ -103,9 +105,9 @@ def describe_block(trace: Trace, blocks: Blocks, block: int) -> str:
     """`a 256 KiB block of the rmm pool`, or `a 4 KiB pinned block`."""
     size, pool = format_bytes(int(blocks.size[block])), trace.meta.pools[int(blocks.pool[block])]
     article = "an" if re.match(r"8|1[18](?!\d)", size) else "a"
-    if pool.library == "cuda":
+    if library_of_pool(pool) is CUDA:
         memory = int(blocks.memory[block])
         return f"{article} {size} {memory_name(memory) + ' ' if memory else ''}block"
-    owner = {"rmm": f"RMM's {pool.kind} resource", "torch": "PyTorch's allocator", "cupy": "CuPy's pool"}
-    pinned = "pinned " if not blocks.on_device[block] else ""
-    return f"{article} {size} {pinned}block from {owner.get(pool.library, pool)}"
+    library, pinned = library_of_pool(pool), "" if blocks.on_device[block] else "pinned "
+    owner = f"{library.title}'s {library.pool_noun or f'{pool.kind} resource'}" if library.title else pool
+    return f"{article} {size} {pinned}block from {owner}"

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.replay.gpu.allocators import Allocator
 from allotrace.replay.gpu.driver import Device
 from allotrace.replay.gpu.loop import Loop
 from allotrace.replay.gpu.steps import Action
+from allotrace.replay.libraries.base import RealAllocator
 from allotrace.trace.schema import NONE
 
 
@@ -32,7 +32,7 @@ class Executor:
     def __init__(
         self,
         device: Device,
-        allocator: Allocator,
+        allocator: RealAllocator,
         steps: NDArray[np.void],
         touches: NDArray[np.void],
         addresses: NDArray[np.uint64],

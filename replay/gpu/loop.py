@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from allotrace.native.bridge import check_status, engine, view_of
 from allotrace.native.layout import Field, aligned_record
-from allotrace.replay.gpu.allocators import Allocator
 from allotrace.replay.gpu.driver import Device, check_result
 from allotrace.replay.gpu.steps import Action
+from allotrace.replay.libraries.base import RealAllocator
 from allotrace.units import MIB
 
 SCRATCH_BYTES: Final = 16 * MIB
@@ -70,7 +70,7 @@ class Loop:
     def __init__(
         self,
         device: Device,
-        allocator: Allocator,
+        allocator: RealAllocator,
         tables: tuple[NDArray[np.void], NDArray[np.void], NDArray[np.uint64], NDArray[np.int64]],
         stamp: Callable[[int], object] | None,
     ) -> None:

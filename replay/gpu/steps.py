@@ -91,15 +91,15 @@ class Script:
 
         work = np.concatenate([self._request_steps(), self._call_steps()])
         allocates = work["action"] == Action.ALLOCATE
-        if spec.name == "cupy":
-            # CuPy knows a stream by its handle, and the driver would recycle those differently this time.
+        if spec.library.knows_streams_by_handle:
+            # The driver would recycle the handles differently this time.
             work["stream"][allocates] = self.requests["handle"][work["block"][allocates]]
-        if spec.pool.library != "rmm":
+        if spec.library.is_cache:
             work["stream"][work["action"] == Action.RELEASE] = NONE  # their frees name no stream
         work["stream"][np.isin(work["stream"], list(plan.default_streams.values()))] = NONE
         steps = np.concatenate([self._stream_steps(work, Action.CREATE_STREAM), work])
         ends = self._stream_steps(work, Action.DESTROY_STREAM)
-        if spec.pool.library != "rmm":
+        if spec.library.is_cache:
             # These remember a stream for ever, and PyTorch may sync any that it has seen.
             ends = ends[~np.isin(ends["stream"], work["stream"][allocates])]
         steps = np.concatenate([steps, ends])

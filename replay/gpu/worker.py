@@ -9,14 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from allotrace.replay.gpu.allocators import make_allocator, reason_for
 from allotrace.replay.gpu.driver import CudaError, Device
 from allotrace.replay.gpu.executor import Executor
 from allotrace.replay.gpu.race_probe import Race, RaceProbe
 from allotrace.replay.gpu.steps import Action
+from allotrace.replay.libraries import binding_of
+from allotrace.replay.libraries.base import RealAllocator
 from allotrace.replay.requests import Reason
-from allotrace.replay.spec import parse_spec
+from allotrace.replay.spec import Spec, parse_spec
 from allotrace.trace.schema import NONE
+
+
+def make_allocator(spec: Spec, limit: int | None) -> RealAllocator:
+    return binding_of(spec).create(spec, limit)
 
 
 def execute_job(folder: Path, device: Device, stamp: Callable[[int], object] | None = None) -> dict[str, Any]:
@@ -41,7 +46,7 @@ def execute_job(folder: Path, device: Device, stamp: Callable[[int], object] | N
         allocator = make_allocator(spec, limit)
         device.sync()
     except MemoryError as error:
-        failures.append((NONE, reason_for(error, spec, limit), free_bytes(0)))
+        failures.append((NONE, binding_of(spec).reason_for(error, spec, limit), free_bytes(0)))
         return answer
     finally:
         mark(NONE)
@@ -62,7 +67,9 @@ def execute_job(folder: Path, device: Device, stamp: Callable[[int], object] | N
             step = executor.step(place[0])
             if step.action not in (Action.ALLOCATE, Action.HOLD):
                 raise
-            reason = reason_for(error, spec, limit) if step.action == Action.ALLOCATE else Reason.CARD_FULL
+            reason = (
+                binding_of(spec).reason_for(error, spec, limit) if step.action == Action.ALLOCATE else Reason.CARD_FULL
+            )
             failures.append((step.block, reason, free_bytes(allocator.limited_bytes() + executor.held_bytes)))
             if not step.option:
                 break

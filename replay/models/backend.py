@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 from allotrace.native.bridge import run_pass, view_of
 from allotrace.native.layout import STREAM_ID, Field, aligned_record
 from allotrace.replay.requests import CALL, FAILURE, Outcome
-from allotrace.replay.spec import OPTIONS, Spec
+from allotrace.replay.spec import Spec
 
 UNSET: Final = (1 << 64) - 1
 LEVEL: Final = aligned_record("Level", name=Field("u1", "char", length=16), options=Field("u8", length=6))
@@ -36,7 +36,7 @@ def simulate(
     levels = np.zeros(len(list(spec)), LEVEL)
     for level, link in zip(levels[::-1], spec, strict=True):
         level["name"][: len(link.name)] = list(link.name.encode())
-        for index, key in enumerate(OPTIONS[link.name]):
+        for index, key in enumerate(link.allocator.options):
             level["options"][index] = link.options.get(key, UNSET if key.startswith("max") else 0)
     setting = np.array([(UNSET if capacity is None else capacity, default_stream, with_calls)], SETTING)
     inputs = [view_of(setting), view_of(levels), view_of(requests)]

@@ -11,11 +11,12 @@ import numpy as np
 
 from allotrace.analysis import Analysis, Finding, Severity
 from allotrace.errors import UserError
+from allotrace.replay.allocators import MAX_BYTES
 from allotrace.replay.plan import looked_up
 from allotrace.replay.recorded_allocator import recorded_room, recorded_spec
 from allotrace.replay.replayer import Replayer
 from allotrace.replay.shrink.slices import candidate_slices
-from allotrace.replay.spec import MAX_BYTES, Spec
+from allotrace.replay.spec import Spec
 from allotrace.trace.arrow.reader import Progress
 from allotrace.trace.discovery import EXCERPT_SETTING
 from allotrace.trace.events import Rows

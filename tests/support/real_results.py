@@ -23,16 +23,16 @@ from programs import RMM_LOG, TESTS, random_requests
 
 from allotrace.analysis import Analysis
 from allotrace.replay import gpu, parse_spec
-from allotrace.replay.gpu.allocators import make_allocator
 from allotrace.replay.gpu.driver import Device
 from allotrace.replay.gpu.executor import Executor
 from allotrace.replay.gpu.steps import TOUCH, Action, Script
+from allotrace.replay.gpu.worker import make_allocator
+from allotrace.replay.libraries.torch import torch_setting
 from allotrace.replay.models.backend import simulate
 from allotrace.replay.plan import Plan
 from allotrace.replay.recorded_allocator import recorded_spec
 from allotrace.replay.requests import REQUEST, Kind
 from allotrace.replay.selection import Selection
-from allotrace.replay.setup_code import torch_setting
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Op
 from allotrace.units import GIB, MIB

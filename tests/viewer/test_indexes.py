@@ -9,12 +9,13 @@ from allotrace.analysis.memory.call_tree import call_tree
 from allotrace.analysis.memory.site_totals import SiteTotals
 from allotrace.analysis.memory.step_curve import Curve
 from allotrace.errors import UserError
+from allotrace.trace.ops import Family
 from allotrace.trace.schema import NONE, Op, Result
 from allotrace.trace.stacks import Frame
 from allotrace.viewer.model.address_space import AddressSpace
 from allotrace.viewer.model.block_history import blocks_of, history_of
 from allotrace.viewer.model.event_waits import Waits
-from allotrace.viewer.model.lanes import Kind, Lane, Lanes
+from allotrace.viewer.model.lanes import Lane, Lanes
 from allotrace.viewer.model.max_pyramid import MaxPyramid
 from allotrace.viewer.model.search import search
 
@@ -42,7 +43,7 @@ def test_a_lane_tells_which_intervals_are_busy(count):
         np.int32
     )
     edges = np.linspace(0, 1_000_000, 300).astype(np.int32)
-    latest = Lane("", {Kind.LAUNCH: rows}).latest(Kind.LAUNCH, edges)
+    latest = Lane("", {Family.LAUNCH: rows}).latest(Family.LAUNCH, edges)
     for found, start, stop in zip(latest, edges[:-1], edges[1:], strict=True):
         before = rows[rows < stop]
         assert found in before[before >= start] or found == (before[-1] if len(before) else NONE)
@@ -64,7 +65,7 @@ def test_lanes_hold_every_event_and_hide_idle_streams(training_trace):
     lanes = Lanes(Analysis(story.trace()))
     assert [lane.name for lane in lanes] == ["stream 1", "thread 1", f"thread {2**31 - 1}"]
     assert lanes.idle_streams == 2
-    assert (list(lanes[0].rows[Kind.FAILED]), list(lanes[0].rows[Kind.SYNC])) == ([failed], [asked])
+    assert (list(lanes[0].rows[Family.FAILED]), list(lanes[0].rows[Family.SYNC])) == ([failed], [asked])
 
 
 def test_a_wait_pairs_with_the_last_record_before_it():

@@ -87,7 +87,7 @@ def test_a_spike_of_one_event_is_drawn_at_every_zoom_and_a_click_finds_it(viewer
 
 
 def test_lanes_show_calls_and_waits_and_a_click_selects(viewer):
-    from allotrace.viewer.model.lanes import Kind
+    from allotrace.trace.ops import Family
 
     story = Story()
     a, b = story.stream(), story.stream()
@@ -101,7 +101,7 @@ def test_lanes_show_calls_and_waits_and_a_click_selects(viewer):
     assert any("host's calls" in entry.text for entry in viewer.plots.titled["Streams and threads"].legend.entries)
     assert list(viewer.parts.waits.wait[lanes.arrows]) == [wait]
     point = viewer.in_lane(launch)
-    assert viewer.painted(lanes, viewer.session.theme.kind(Kind.LAUNCH))[point.y(), point.x() - lanes.gutter]
+    assert viewer.painted(lanes, viewer.session.theme.kind(Family.LAUNCH))[point.y(), point.x() - lanes.gutter]
 
     before = lanes.grab().toImage()
     viewer.move(lanes, point)

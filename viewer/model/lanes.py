@@ -1,7 +1,6 @@
 """Sorts events by stream and by thread, so that any stretch of any one can be found at once."""
 
 from dataclasses import dataclass
-from enum import IntEnum
 from typing import Final
 
 import numpy as np
@@ -9,45 +8,22 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
 from allotrace.trace.events import Events, Mask, Rows
+from allotrace.trace.ops import OPS, Family, Trait, ops_with
 from allotrace.trace.schema import NONE, Flag, Op, Result
 
 _CHUNK: Final = 1 << 17
-_PAGING: Final = (Op.PAGE_FAULT, Op.MIGRATION)
+_PAGING: Final = ops_with(Trait.LATE)
 _NO_THREAD: Final = -1  # owns the paging events, which the driver makes by itself
 
 
-class Kind(IntEnum):
-    """The operations, in as few families as can be told apart by colour."""
-
-    ALLOCATE = 0
-    FREE = 1
-    LAUNCH = 2
-    COPY = 3
-    PREFETCH = 4
-    SYNC = 5
-    OTHER = 6
-    FAILED = 7
-
-
-_OPS: Final = {
-    Kind.ALLOCATE: [Op.ALLOC],
-    Kind.FREE: [Op.FREE, Op.RECLAIM, Op.HOST_FREE],
-    Kind.LAUNCH: [Op.LAUNCH, Op.GRAPH_LAUNCH, Op.HOST_FUNCTION],
-    Kind.COPY: [Op.COPY, Op.MEMSET, Op.WRITE_VALUE, Op.MIGRATION, Op.HOST_READ, Op.HOST_WRITE],
-    Kind.PREFETCH: [Op.PREFETCH, Op.ADVISE, Op.PAGE_FAULT],
-    Kind.SYNC: [op for op in Op if op.name.endswith(("_SYNC", "_QUERY", "_WAIT", "_RECORD")) or op == Op.WAIT_VALUE],
-}
-_KIND_OF_OP: Final = np.full(256, Kind.OTHER, np.uint8)
-for _kind, _ops in _OPS.items():
-    _KIND_OF_OP[_ops] = _kind
-_ON_MEMORY: Final = np.isin(_KIND_OF_OP, [Kind.ALLOCATE, Kind.FREE, Kind.COPY, Kind.PREFETCH])
-_ON_MEMORY[[Op.VIRTUAL, Op.SHARE, Op.WAIT_VALUE]] = True
+_FAMILIES: Final = np.array([OPS[op][0] for op in Op], np.uint8)
+_ON_MEMORY: Final = np.isin(list(Op), ops_with(Trait.ADDRESS))
 
 
 def kinds_of(events: Events, rows: Rows | slice) -> NDArray[np.uint8]:
-    kinds = np.take(_KIND_OF_OP, events.op[rows])
+    kinds = np.take(_FAMILIES, events.op[rows])
     result = events.result[rows]
-    kinds[(result > 0) & (result != Result.NOT_READY)] = Kind.FAILED
+    kinds[(result > 0) & (result != Result.NOT_READY)] = Family.FAILED
     return kinds
 
 
@@ -59,9 +35,9 @@ def on_memory(events: Events, rows: Rows | int) -> Mask:
 @dataclass(frozen=True)
 class Lane:
     name: str
-    rows: dict[Kind, Rows]  # rising; only the kinds that occur
+    rows: dict[Family, Rows]  # rising; only the kinds that occur
 
-    def latest(self, kind: Kind, edges: Rows) -> Rows:
+    def latest(self, kind: Family, edges: Rows) -> Rows:
         """For the rows from each edge up to the next: one of this kind; failing that, the last before them, or NONE."""
         rows = self.rows[kind]
         start, stop = rows.searchsorted(edges[[0, -1]]).tolist()
@@ -90,7 +66,7 @@ class Lanes(list[Lane]):
         self._events = events = analysis.events
         streams = _split(events, events.stream)
         streams.pop(NONE, None)
-        busy = [number for number, rows in streams.items() if rows.keys() != {Kind.OTHER}]
+        busy = [number for number, rows in streams.items() if rows.keys() != {Family.OTHER}]
         busy.sort(key=lambda number: (Flag.LEGACY not in analysis.streams[number].flags, number))
         self._threads = events.thread
         if analysis.trace.meta.deep:
@@ -114,22 +90,22 @@ def _last_before(rows: Rows, edges: Rows) -> NDArray[np.int32]:
     return np.where(places > 0, rows[places - 1], NONE).astype(np.int32, copy=False)
 
 
-def _split(events: Events, owners: NDArray[np.int32]) -> dict[int, dict[Kind, Rows]]:
+def _split(events: Events, owners: NDArray[np.int32]) -> dict[int, dict[Family, Rows]]:
     """The rows of each owner and kind. Chunks that fit in the cache sort several times faster than the whole."""
     pieces: dict[int, list[Rows]] = {}
     for start in range(0, len(events), _CHUNK):
         chunk = slice(start, start + _CHUNK)
         lowest, highest = int(owners[chunk].min()), int(owners[chunk].max())
-        key_type = np.min_scalar_type((highest - lowest + 1) * len(Kind))
-        keys = (owners[chunk].astype(np.int64) - lowest).astype(key_type) * len(Kind) + kinds_of(events, chunk)
+        key_type = np.min_scalar_type((highest - lowest + 1) * len(Family))
+        keys = (owners[chunk].astype(np.int64) - lowest).astype(key_type) * len(Family) + kinds_of(events, chunk)
         order = np.argsort(keys, kind="stable")
         keys = np.take(keys, order)
         cuts = np.flatnonzero(keys[1:] != keys[:-1]) + 1
         rows = order.astype(np.int32) + np.int32(start)
         for key, piece in zip(keys[np.append(0, cuts)].tolist(), np.split(rows, cuts), strict=True):
-            pieces.setdefault(key + lowest * len(Kind), []).append(piece)
-    found: dict[int, dict[Kind, Rows]] = {}
+            pieces.setdefault(key + lowest * len(Family), []).append(piece)
+    found: dict[int, dict[Family, Rows]] = {}
     for key in sorted(pieces):
-        owner, kind = divmod(key, len(Kind))
-        found.setdefault(owner, {})[Kind(kind)] = np.concatenate(pieces.pop(key))
+        owner, kind = divmod(key, len(Family))
+        found.setdefault(owner, {})[Family(kind)] = np.concatenate(pieces.pop(key))
     return found

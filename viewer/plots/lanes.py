@@ -11,10 +11,11 @@ from PySide6.QtWidgets import QScrollBar
 from allotrace.analysis.describe import call_name, kernel_name
 from allotrace.terminal import plural, printable
 from allotrace.trace.events import Rows
+from allotrace.trace.ops import Family
 from allotrace.trace.schema import NONE, Op
 from allotrace.trace.trace import Trace
 from allotrace.viewer.model.document import Parts
-from allotrace.viewer.model.lanes import Kind, Lane, kinds_of
+from allotrace.viewer.model.lanes import Lane, kinds_of
 from allotrace.viewer.plots.base import MARGIN, Pane
 from allotrace.viewer.plots.legend import Entry
 from allotrace.viewer.session.session import Session
@@ -185,8 +186,8 @@ class LanesPane(Pane):
         # A pool's own CUDA calls lie inside the call that caused them, and are drawn over it at half height.
         apart = lane * 2 * width
         nested = left + apart < np.append(-np.inf, np.maximum.accumulate(right + apart - 3)[:-1])
-        for layer in sorted(set((layers := nested * len(Kind) + kinds).tolist())):
-            some, (inner, kind) = layers == layer, divmod(layer, len(Kind))
+        for layer in sorted(set((layers := nested * len(Family) + kinds).tolist())):
+            some, (inner, kind) = layers == layer, divmod(layer, len(Family))
             bottom = top[some] + self._box_height
             fill_boxes(
                 painter, theme.kind(kind), left[some], top[some] + inner * self._box_height // 2, right[some], bottom
@@ -275,7 +276,9 @@ class LanesPane(Pane):
         if (rows := self.shown[number]) is None:
             lane, edge = parts.lanes[number], parts.axis.rows(self.place_at(point.x()))
             share = (point.y() - self.middle_of(number)) / (self._pitch - 4) + 0.5
-            kind: Kind = parts.lanes.kinds[min(max(int(share * len(parts.lanes.kinds)), 0), len(parts.lanes.kinds) - 1)]
+            kind: Family = parts.lanes.kinds[
+                min(max(int(share * len(parts.lanes.kinds)), 0), len(parts.lanes.kinds) - 1)
+            ]
             stripes = [lane.rows[kind]] if kind in lane.rows else lane.rows.values()
             rows = np.concatenate([some[max(int(some.searchsorted(edge)) - 1, 0) :][:2] for some in stripes])
         if not len(rows):

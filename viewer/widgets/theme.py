@@ -6,7 +6,7 @@ from typing import Final
 from PySide6.QtGui import QColor, QPalette
 
 from allotrace.analysis import Severity
-from allotrace.viewer.model.lanes import Kind
+from allotrace.trace.ops import Family
 
 BLUE, ORANGE, GREEN, PINK, SKY, YELLOW = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#f0e442"
 
@@ -38,15 +38,15 @@ class Theme:
 
     def kind(self, kind: int) -> str:
         return {
-            Kind.ALLOCATE: GREEN,
-            Kind.FREE: ORANGE,
-            Kind.LAUNCH: BLUE,
-            Kind.COPY: SKY,
-            Kind.PREFETCH: YELLOW,
-            Kind.SYNC: PINK,
-            Kind.OTHER: self.other,
-            Kind.FAILED: self.error,
-        }[Kind(kind)]
+            Family.ALLOCATE: GREEN,
+            Family.FREE: ORANGE,
+            Family.LAUNCH: BLUE,
+            Family.COPY: SKY,
+            Family.PREFETCH: YELLOW,
+            Family.SYNC: PINK,
+            Family.OTHER: self.other,
+            Family.FAILED: self.error,
+        }[Family(kind)]
 
     def severity(self, severity: Severity) -> str:
         return {Severity.ERROR: self.error, Severity.WARNING: self.warning, Severity.NOTE: self.link}[severity]

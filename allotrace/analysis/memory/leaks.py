@@ -16,6 +16,7 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.memory.transfers import Usage
 from allotrace.analysis.model.call_sites import is_users, library_of, users_frames
 from allotrace.trace.events import Rows
+from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import NONE, Flag, Op, Result
 from allotrace.units import KIB, MIB
 
@@ -58,7 +59,7 @@ class LeakFinder:
     def _work(self) -> Rows:
         """The rows in which the program did something but tidy up. Spans are measured in these, as time misleads."""
         events = self._events
-        rows = events.where(Op.ALLOC, Op.LAUNCH, Op.GRAPH_LAUNCH, Op.COPY, Op.MEMSET).astype(np.int32)
+        rows = events.where(Op.ALLOC, *ops_with(Trait.WORK)).astype(np.int32)
         done = (events.within[rows] == 0) & (events.result[rows] <= 0) & ~events.has(Flag.IMPLICIT, rows)
         return np.compress(done, rows)
 

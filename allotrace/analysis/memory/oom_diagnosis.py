@@ -11,8 +11,10 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.memory.accounting import HOST
 from allotrace.analysis.memory.failed_allocations import Failure
 from allotrace.analysis.memory.fragmentation import Occupancy
+from allotrace.analysis.model.libraries import library_of_pool
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.metadata import Pool
+from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.units import GIB, MIB
 
@@ -25,7 +27,6 @@ UNSIZED_REQUEST: Final = 256 * MIB
 LEAST_SHARE: Final = 20
 """Waste below one part in this many of what the program needed is not the cause: curing it would only put it off."""
 
-_SYNCS: Final = (Op.STREAM_SYNC, Op.STREAM_QUERY, Op.EVENT_SYNC, Op.EVENT_QUERY, Op.DEVICE_SYNC)
 _UNWATCHED_LIBRARIES: Final = ("jax", "jaxlib", "jax_plugins", "tensorflow")
 
 
@@ -113,7 +114,7 @@ class OomDiagnosis:
         return {pool: int(self.occupancy(pool).gaps.sum()) for pool in owners if pool}
 
     def occupancy(self, pool: int) -> Occupancy:
-        alignment = 256 if self.pool(pool).library == "rmm" else 512
+        alignment = library_of_pool(self.pool(pool)).alignment
         return Occupancy.of(self._analysis, self.slabs(pool), self._tenants(pool), alignment)
 
     @cached_property
@@ -189,7 +190,7 @@ class OomDiagnosis:
         events, blocks = self._analysis.events, self._analysis.blocks
         freed = np.flatnonzero(self._stream_ordered & ~self._held & (blocks.free != NONE))
         freed = freed[events.has(Flag.ASYNC, blocks.free[freed])]
-        syncs = events.where(*_SYNCS)
+        syncs = events.where(*ops_with(Trait.HOST_WAIT))
         syncs = syncs[(syncs < self.row) & (events.result[syncs] == 0)]
         # An event's sync has no stream, and is taken to cover them all.
         latest = dict(zip(events.stream[syncs].tolist(), syncs.tolist(), strict=True))
@@ -232,7 +233,7 @@ class OomDiagnosis:
         slabs = self.slabs(self.limiting_pool)
         if self.limit:
             return max(self.limit - self._bytes(slabs), 0)
-        if self.pool(self.limiting_pool).library != "rmm" and len(slabs):
+        if not library_of_pool(self.pool(self.limiting_pool)).grows_by_halves and len(slabs):
             return self.request // 2  # it was somewhere between nothing and the request
         # A capped RMM pool grows by half its headroom, unless the request itself is larger.
         blocks = self._analysis.blocks

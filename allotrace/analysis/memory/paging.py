@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import NONE, Op
 from allotrace.units import format_bytes
 
@@ -30,7 +31,7 @@ class Paging:
     def of(cls, analysis: Analysis, most: int) -> Self | None:
         """None when the trace has no such event. Each list has up to `most` entries."""
         events, blocks, accounts = analysis.events, analysis.blocks, analysis.accounts
-        if not len(rows := events.where(Op.PAGE_FAULT, Op.MIGRATION)):
+        if not len(rows := events.where(*ops_with(Trait.LATE))):
             return None
         is_fault, values, sizes = events.op[rows] == Op.PAGE_FAULT, events.value[rows], events.size[rows].astype(float)
         figures = [is_fault * values, (~is_fault & (values >= 0)) * sizes, (~is_fault & (values < 0)) * sizes]

@@ -5,9 +5,9 @@ from typing import Final
 import numpy as np
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import NONE, Flag, Op
 
-WORK: Final = (Op.LAUNCH, Op.COPY, Op.MEMSET, Op.GRAPH_LAUNCH)
 HORIZON: Final = 1 << 20  # events searched after a failure
 
 
@@ -36,5 +36,5 @@ def blamed(analysis: Analysis, row: int) -> int:
     # A later failure overwrites the slot, and then it is that call's own error that is collected.
     if (events.result[rows] == events.result[row]).any():
         return NONE
-    work = rows[np.isin(events.op[rows], WORK) & (events.result[rows] == 0)]
+    work = rows[np.isin(events.op[rows], ops_with(Trait.WORK)) & (events.result[rows] == 0)]
     return int(work[-1]) if len(work) else NONE

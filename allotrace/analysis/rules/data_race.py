@@ -46,7 +46,7 @@ def _findings(analysis: Analysis, pairs: NDArray[np.void], is_ordered_in_practic
             message += "; only a copy that blocks in practice, though CUDA does not promise it, keeps them apart"
         library = race_advice.dialect(analysis, after, before, int(analysis.blocks.alloc[pair["block"]]))
         is_host = events.stream[after] == NONE
-        wait = race_advice.sync(library) if is_host else race_advice.wait(library, "later", "earlier")
+        wait = library.sync_code if is_host else race_advice.wait(library, "later", "earlier")
         ops = [(_role(later), after), (f"earlier {_role(earlier)}", before)]
         ops += [("captured", access["row"]) for access in (later, earlier)]
         yield analysis.finding(

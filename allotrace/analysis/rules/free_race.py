@@ -11,6 +11,7 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings import race_advice
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.model.call_sites import users_frames
+from allotrace.analysis.model.libraries import CUDA, library_named, library_of_pool
 from allotrace.trace.schema import NONE, Flag
 
 KIND = "free-race"
@@ -38,14 +39,14 @@ def _early_frees(analysis: Analysis, pairs: NDArray[np.void], tenants: NDArray[n
     for index, count in analysis.repeats(pairs["first_row"], blocks.free[pairs["block"]], by=by):
         pair = pairs[index]
         block, use, free = int(pair["block"]), int(pair["first_row"]), int(blocks.free[pair["block"]])
-        pool = analysis.trace.meta.pools[blocks.pool[block]]
+        library = library_of_pool(analysis.trace.meta.pools[blocks.pool[block]])
         details = []
         severity = Severity.ERROR if uses["trust"][index] == Trust.SURE else Severity.WARNING
-        if not is_reused[index] and (pool.library != "cuda" or events.has(Flag.VIRTUAL, free)):
+        if not is_reused[index] and (library is not CUDA or events.has(Flag.VIRTUAL, free)):
             severity = Severity.WARNING
             details = ["Nothing touched those bytes in time in this run; another order of allocations would."]
-        # These two pools reuse a block only when its own stream next allocates, so waiting before then is enough.
-        if not is_reused[index] and pool.library in ("torch", "cupy") and not pair["exposed"]:
+        # A cache reuses a block only when its own stream next allocates, so waiting before then is enough.
+        if not is_reused[index] and library.is_cache and not pair["exposed"]:
             if not any(users_frames(analysis.trace.stack(row)) for row in (use, free)):
                 continue  # a library's own business
             severity, details = Severity.NOTE, ["Its stream allocated nothing before the use was over, so it was safe."]
@@ -64,22 +65,15 @@ def _early_frees(analysis: Analysis, pairs: NDArray[np.void], tenants: NDArray[n
 
 
 def _fix(analysis: Analysis, block: int, use: int, free: int) -> str:
-    events, library = analysis.events, analysis.library_of(block)
+    events, library = analysis.events, library_named(analysis.library_of(block))
     dialect = race_advice.dialect(analysis, use, free)
     user = analysis.streams.name(events.stream[use])
-    if library == "torch":
-        keep = f"or keep it until {race_advice.wait('torch', 'owner', 'side')}"
-        return f"call `x.record_stream(side)` before the tensor is dropped, where `side` is {user}; {keep}"
-    stream = events.stream[free] if events.stream[free] != NONE or library == "cuda" else analysis.blocks.stream[block]
-    if stream == NONE:
-        return f"this free does not wait for the device: call {race_advice.sync(dialect)} on {user} first"
+    stream = events.stream[free] if events.stream[free] != NONE or library is CUDA else analysis.blocks.stream[block]
+    if stream == NONE and not library.follows_other_streams:
+        return f"this free does not wait for the device: call {dialect.sync_code} on {user} first"
     code = race_advice.wait(dialect, "owner", "user")
     wait = f"before the free, make {analysis.streams.name(stream)} wait for {user}: {code}"
-    return wait + (
-        "; or allocate the array on the stream that uses it"
-        if library == "cupy"
-        else "; or free it on the stream that uses it"
-    )
+    return library.early_free_fix.format(wait=wait, user=user)
 
 
 def _early_handovers(analysis: Analysis, pairs: NDArray[np.void]) -> Iterator[Finding]:
@@ -92,7 +86,7 @@ def _early_handovers(analysis: Analysis, pairs: NDArray[np.void]) -> Iterator[Fi
         tenant, user = int(blocks.alloc[pair["block"]]), analysis.streams[int(events.stream[use])]
         severity = Severity.ERROR if uses["trust"][index] == Trust.SURE else Severity.WARNING
         if pair["second"] == NONE:
-            code = race_advice.sync(race_advice.dialect(analysis, use, tenant))
+            code = race_advice.dialect(analysis, use, tenant).sync_code
             fix = f"keep the buffer until {user} is done with it: {code}"
         elif user.destroyed != NONE and user.destroyed < tenant:
             # CUDA may give out a stream's handle again only once its work is done; it does not say.

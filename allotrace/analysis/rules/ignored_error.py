@@ -8,11 +8,12 @@ import numpy as np
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import call_name, result_name
 from allotrace.analysis.findings.finding import Finding, Severity
-from allotrace.analysis.rules._error_propagation import WORK, blamed, collector, later_rows
+from allotrace.analysis.rules._error_propagation import blamed, collector, later_rows
+from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import NONE, Op, Result
 
 # A program that goes on after one of these fails computes something else than it meant to.
-_ESSENTIAL: Final = (*WORK, Op.EVENT_RECORD, Op.STREAM_WAIT, Op.STREAM_SYNC, Op.EVENT_SYNC, Op.DEVICE_SYNC)
+_ESSENTIAL: Final = ops_with(Trait.WORK | Trait.ORDERS)
 # Not ready, CUDA shutting down, peer access already on, memory already registered.
 _ROUTINE: Final = (Result.NOT_READY, 4, 704, 712)
 # These only hand the result back. Every other library checks it, and raises or recovers.

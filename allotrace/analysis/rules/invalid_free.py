@@ -8,10 +8,10 @@ import numpy as np
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import call_name
 from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.analysis.model.libraries import CUDA, library_of_pool, pools_where
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
 
 ALIGNMENT: Final = 256
-_SUBDIVIDING: Final = ("pool", "arena", "binning", "fixed")
 _DEALLOCATORS: Final = {Memory.PINNED: "cudaFreeHost", Memory.REGISTERED: "cudaHostUnregister"}
 
 Verdict = tuple[Severity, str, str]
@@ -26,8 +26,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     row, mine = rows[is_sound], block[is_sound]
     pool = events.pool[row]
     is_its_free = (blocks.free[mine] == row) & (pool == blocks.pool[mine])
-    # RMM alone is told the size.
-    told = np.flatnonzero(np.array([each.library == "rmm" for each in analysis.trace.meta.pools])[pool])
+    told = np.flatnonzero(pools_where(analysis.trace.meta, lambda library: library.frees_by_address)[pool])
     size, own = events.size[row[told]], mine[told]
     is_its_free[told] &= (size == blocks.size[own].view(np.uint64)) | (size == 0) & (blocks.pool[own] == 0)
     is_sound[is_sound] = is_its_free
@@ -57,7 +56,7 @@ def _host_frees(analysis: Analysis) -> Iterator[Finding]:
 
 def _deallocator(analysis: Analysis, block: int) -> str:
     pool = analysis.trace.meta.pools[analysis.blocks.pool[block]]
-    if pool.library != "cuda":
+    if library_of_pool(pool) is not CUDA:
         return f"the {pool} that made it"
     return _DEALLOCATORS.get(Memory(analysis.blocks.memory[block]), "cudaFree")
 
@@ -87,8 +86,8 @@ def _judge(analysis: Analysis, row: int, block: int) -> Verdict | None:
 def _unknown(analysis: Analysis, row: int) -> Verdict | None:
     events, meta = analysis.events, analysis.trace.meta
     pool = meta.pools[events.pool[row]]
-    # Only RMM lets a program free by address. Its block may be older than the trace, and then all is well.
-    if events.result[row] > 0 or (pool.library == "rmm" and meta.from_start):
+    # The block may be older than the trace, and then all is well.
+    if events.result[row] > 0 or (library_of_pool(pool).frees_by_address and meta.from_start):
         severity = Severity.ERROR if events.result[row] > 0 else Severity.WARNING
         whose = "ordinary host memory" if events.memory[row] == Memory.PAGEABLE else "a pointer that it never gave out"
         return (
@@ -102,12 +101,12 @@ def _unknown(analysis: Analysis, row: int) -> Verdict | None:
 def _repeated(analysis: Analysis, row: int, block: int) -> Verdict | None:
     events, blocks, meta = analysis.events, analysis.blocks, analysis.trace.meta
     failed = events.result[row] > 0
-    is_rmms = meta.pools[events.pool[row]].library == "rmm"
+    by_address = library_of_pool(meta.pools[events.pool[row]]).frees_by_address
     # If CUDA took it, the address had a new owner: a graph's allocation, or another mapping of a shared block.
     if not (
         failed
         or (
-            is_rmms
+            by_address
             and blocks.freed_by_call[block]
             and (meta.from_start or blocks.address[block] == events.address[row])
         )
@@ -129,10 +128,10 @@ def _wrong_deallocator(analysis: Analysis, row: int, block: int) -> Verdict | No
     if not failed and blocks.is_slab[block] and not events.pool[row]:
         return None  # a pool returns its slab
     # Resources that only pass requests on to CUDA can stand in for each other, and for CUDA.
-    is_harmless = all(pool.library in ("cuda", "rmm") and pool.kind not in _SUBDIVIDING for pool in (given_to, made_by))
-    if not failed and (is_harmless or (given_to.library == "rmm" and blocks.is_slab[block])):
+    is_harmless = not any(library_of_pool(pool).subdivides(pool) for pool in (given_to, made_by))
+    if not failed and (is_harmless or (library_of_pool(given_to).frees_by_address and blocks.is_slab[block])):
         return None
-    taker = call_name(analysis.trace, row) if given_to.library == "cuda" else f"another allocator, {given_to}"
+    taker = call_name(analysis.trace, row) if library_of_pool(given_to) is CUDA else f"another allocator, {given_to}"
     return (
         Severity.ERROR,
         f"{analysis.describe_block(block)} is given to {taker}",
@@ -144,8 +143,8 @@ def _wrong_size(analysis: Analysis, row: int, block: int) -> Verdict | None:
     given, size = int(analysis.events.size[row]), int(analysis.blocks.size[block])
     if given == size:
         return None
-    kind = analysis.trace.meta.pools[analysis.blocks.pool[block]].kind
-    severity = Severity.ERROR if kind in _SUBDIVIDING else Severity.WARNING
+    pool = analysis.trace.meta.pools[analysis.blocks.pool[block]]
+    severity = Severity.ERROR if library_of_pool(pool).subdivides(pool) else Severity.WARNING
     if -(-given // ALIGNMENT) == -(-size // ALIGNMENT):
         severity = Severity.NOTE  # the pool rounds both to the same size
     message = f"a block of {size:,} bytes is freed with a size of {given:,}"

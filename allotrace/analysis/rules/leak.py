@@ -9,20 +9,13 @@ import numpy as np
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.memory.leaks import LeakCandidate, LeakFinder
+from allotrace.analysis.model.libraries import library_of_pool
 from allotrace.trace.events import Mask
 from allotrace.trace.schema import NONE
 from allotrace.units import KIB, format_bytes
 
 LISTED: Final = 3
 WORTH_A_NOTE: Final = 64 * KIB
-
-_FIXES: Final = {
-    "torch": "Drop each tensor when its step ends. To keep a value, store tensor.item() or tensor.detach().cpu(): "
-    "a tensor that requires grad also keeps its step's whole graph.",
-    "cupy": "Drop each array when its step ends. To keep a value, store array.get(), which is on the host.",
-    "rmm": "Drop or deallocate each buffer when its step ends, or move what must be kept to the host.",
-}
-_FIX: Final = "Free the block when its step ends, or allocate it once, before the loop."
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
@@ -72,7 +65,7 @@ def _growing(analysis: Analysis, growth: LeakFinder, candidate: LeakCandidate) -
         Severity.NOTE if candidate.doubt else Severity.WARNING,
         f"{count:,} blocks {where} piled up to {format_bytes(candidate.bytes)}{memory}"
         + (", and were not used again" if analysis.trace.meta.ordered else ""),
-        _FIXES.get(analysis.trace.meta.pools[int(blocks.pool[last])].library, _FIX),
+        library_of_pool(analysis.trace.meta.pools[int(blocks.pool[last])]).leak_fix,
         (analysis.operation("latest allocation", blocks.alloc[last]),),
         details=tuple(filter(None, [*details, candidate.doubt])),
         blocks=(last, first),

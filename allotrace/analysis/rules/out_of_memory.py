@@ -10,11 +10,12 @@ import numpy as np
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import call_name
 from allotrace.analysis.findings.finding import Finding, Severity
-from allotrace.analysis.findings.oom_advice import pool_name, remedy
+from allotrace.analysis.findings.oom_advice import remedy
 from allotrace.analysis.memory.accounting import HOST, NO_MARK, Accounts, Group
 from allotrace.analysis.memory.failed_allocations import Failure, FailureOutcome
 from allotrace.analysis.memory.oom_diagnosis import Cause, OomDiagnosis
 from allotrace.analysis.model.call_sites import NO_STACK, OLDER
+from allotrace.analysis.model.libraries import pool_name
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 
@@ -27,7 +28,7 @@ _SEVERITIES: Final = {
     FailureOutcome.SURVIVED: Severity.WARNING,
     FailureOutcome.RECOVERED: Severity.NOTE,
 }
-_SEQUELS: Final = {
+_OUTCOMES: Final = {
     FailureOutcome.SURVIVED: "The program went on without this memory.",
     FailureOutcome.RECOVERED: "The program recovered: it asked again, or made do with less.",
 }
@@ -73,7 +74,7 @@ def _finding(analysis: Analysis, diagnosis: OomDiagnosis, outcome: FailureOutcom
         details.append(f"held by the program: {holding}{_during(accounts, group)}")
     if not suspects and diagnosis.cause == Cause.CAPACITY:
         suspects = [("biggest holder", group.largest) for group in holders if group.name not in (NO_STACK, OLDER)][:1]
-    details += filter(None, [_SEQUELS.get(outcome), *_caveats(analysis, diagnosis)])
+    details += filter(None, [_OUTCOMES.get(outcome), *_caveats(analysis, diagnosis)])
 
     severity = _SEVERITIES[outcome]
     if severity == Severity.ERROR and analysis.trace.meta.source == "rmm-log":

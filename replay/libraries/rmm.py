@@ -1,0 +1,104 @@
+"""RMM's memory resources."""
+
+import ctypes
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from allotrace.analysis.model.libraries import library_named
+from allotrace.replay.libraries.base import Binding, RealAllocator, RecordedPool, StreamHandle, number
+from allotrace.replay.requests import Reason
+from allotrace.replay.spec import Spec
+from allotrace.units import MIB, TIB
+
+
+class RmmBinding(Binding):
+    stream_imports = ("from rmm.pylibrmm.stream import Stream",)
+
+    def recorded(self, pool: RecordedPool) -> Spec:
+        kind, base, first = pool.kind, pool.base, pool.first_slab
+        if kind in ("cuda", "system"):
+            return base
+        if kind in ("managed", "async"):
+            return Spec(kind)
+        if kind == "arena":
+            return Spec("arena", {"size": min(max(first, MIB), TIB)} if first else {}, base)
+        if kind == "fixed":
+            return Spec("fixed", {"size": min(max(pool.largest_block, MIB), TIB // 128)}, base)
+        if kind == "binning":
+            return Spec("binning", {}, base)
+        return Spec("pool", {"initial": first} if first else {}, base)
+
+    def create(self, spec: Spec, limit: int | None) -> RealAllocator:
+        return Rmm(spec, limit)
+
+    def reason_for(self, error: MemoryError, spec: Spec, limit: int | None) -> Reason:
+        for words, reason in (
+            ("Maximum allocation size", Reason.TOO_LARGE),
+            ("No room in arena", Reason.ARENA_FULL),
+            ("Not enough room to grow", Reason.POOL_LIMIT),
+        ):
+            if words in str(error):
+                return reason
+        return Reason.CARD_FULL
+
+    def construction(self, spec: Spec, variable: str, limit: int | None) -> list[str]:
+        lines = ["import rmm"]
+        for link in reversed(list(spec)):
+            keywords = [f"{key}={number(value)}" for key, value in _keywords(link).items()]
+            arguments = [variable, *keywords] if link.upstream else keywords
+            lines.append(f"{variable} = rmm.mr.{link.allocator.constructor}({', '.join(arguments)})")
+            if limit is not None and not link.upstream:
+                lines.append(f"{variable} = rmm.mr.LimitingResourceAdaptor({variable}, {number(limit)})")
+        return lines
+
+    def adoption(self, spec: Spec, libraries: Collection[str]) -> list[str]:
+        lines = [*self.construction(spec, "mr", None), "rmm.mr.set_current_device_resource(mr)"]
+        for name in sorted(libraries):
+            if code := library_named(name).use_rmm:
+                lines += [f"import {name}, rmm.allocators.{name}", code]
+        return lines
+
+    def allocation(self, variable: str, block: str, size: str, stream: str) -> list[str]:
+        return [f"{block} = {variable}.allocate({size}, Stream(Handle({stream})))"]
+
+    def release(self, variable: str, address: str, size: str, stream: str) -> str:
+        return f"{variable}.deallocate({address}, {size}, Stream(Handle({stream})))"
+
+
+def _keywords(link: Spec) -> dict[str, int]:
+    """The keyword arguments of one link's constructor."""
+    values = {keyword: link.options[key] for key, keyword in link.allocator.options.items() if key in link.options}
+    return {key: value.bit_length() - 1 if key.endswith("_exponent") else value for key, value in values.items()}
+
+
+class Rmm:
+    def __init__(self, spec: Spec, limit: int | None) -> None:
+        import rmm
+        from rmm.pylibrmm.stream import Stream
+
+        self._wrap = Stream
+        self._limiter: Any = None
+        resource: Any = None
+        for link in reversed(list(spec)):
+            constructor = getattr(rmm.mr, link.allocator.constructor)
+            resource = constructor(*([resource] if link.upstream else []), **_keywords(link))
+            if limit is not None and not link.upstream:
+                self._limiter = resource = rmm.mr.LimitingResourceAdaptor(resource, limit)
+        # Bound here, so that a timed call goes straight to RMM.
+        self.allocate, self.deallocate = resource.allocate, resource.deallocate
+        # RMM ships two C functions, meant for PyTorch, that serve from the current resource.
+        self.c_functions: tuple[Any, Any] | None = None
+        if paths := [path for root in rmm.__path__ for path in Path(root).glob("librmm/_torch_allocator.so")]:
+            rmm.mr.set_current_device_resource(resource)
+            library = ctypes.CDLL(str(paths[0]))
+            self.c_functions = library.allocate, library.deallocate
+
+    def stream(self, handle: int) -> Any:
+        return self._wrap(StreamHandle(handle))
+
+    def trim(self) -> None:
+        """RMM has no call for this."""
+
+    def limited_bytes(self) -> int:
+        return int(self._limiter.get_allocated_bytes()) if self._limiter else 0

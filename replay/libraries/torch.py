@@ -1,0 +1,84 @@
+"""PyTorch's caching allocator."""
+
+import os
+from collections.abc import Collection
+from typing import Any
+
+from allotrace.replay.libraries.base import Binding, RealAllocator, RecordedPool, lowest_limit, number
+from allotrace.replay.spec import Spec
+from allotrace.units import MIB
+
+
+class TorchBinding(Binding):
+    needs_handle_class = False
+
+    def recorded(self, pool: RecordedPool) -> Spec:
+        is_expandable = "expandable_segments:True" in "".join(pool.settings.values()).replace(" ", "")
+        return Spec("torch", {"expandable": 1} if is_expandable else {}, Spec("cuda"))
+
+    def create(self, spec: Spec, limit: int | None) -> RealAllocator:
+        return Torch(spec, lowest_limit(spec, limit))
+
+    def construction(self, spec: Spec, variable: str, limit: int | None) -> list[str]:
+        lines = ["import torch"]
+        if setting := torch_setting(spec):
+            lines[:0] = ["import os", f'os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "{setting}"  # before PyTorch starts']
+        if (limit := lowest_limit(spec, limit)) is not None:
+            fraction = f"min(1.0, ({number(limit)}) / torch.cuda.mem_get_info()[1])"
+            lines.append(f"torch.cuda.set_per_process_memory_fraction({fraction})")
+        return lines
+
+    def adoption(self, spec: Spec, libraries: Collection[str]) -> list[str]:
+        lines = self.construction(spec, "mr", None)
+        return lines if len(lines) > 1 else ["# PyTorch's default: nothing to set"]
+
+    def allocation(self, variable: str, block: str, size: str, stream: str) -> list[str]:
+        return [f"{block} = torch.cuda.caching_allocator_alloc({size}, stream={stream})"]
+
+    def release(self, variable: str, address: str, size: str, stream: str) -> str:
+        return f"torch.cuda.caching_allocator_delete({address})"
+
+
+def torch_setting(spec: Spec) -> str:
+    """The value of PYTORCH_CUDA_ALLOC_CONF."""
+    if spec.options.get("expandable"):
+        return "expandable_segments:True"
+    return f"max_split_size_mb:{spec.options['max_split'] // MIB}" if "max_split" in spec.options else ""
+
+
+class Torch:
+    c_functions: tuple[Any, Any] | None = None
+
+    def __init__(self, spec: Spec, limit: int | None) -> None:
+        for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING"):
+            os.environ.pop(name, None)
+        if setting := torch_setting(spec):
+            os.environ["PYTORCH_CUDA_ALLOC_CONF"] = setting
+        import torch
+
+        self._cuda = torch.cuda
+        torch.cuda.init()
+        if limit is not None:
+            # PyTorch multiplies back and truncates.
+            torch.cuda.set_per_process_memory_fraction(min(1.0, (limit + 0.5) / torch.cuda.mem_get_info()[1]))
+        # The public wrappers take several times as long as the allocator itself.
+        self._allocate = torch._C._cuda_cudaCachingAllocator_raw_alloc
+        self._delete = torch._C._cuda_cudaCachingAllocator_raw_delete
+
+    def stream(self, handle: int) -> Any:
+        return handle
+
+    def allocate(self, size: int, stream: Any) -> int:
+        try:
+            return int(self._allocate(size, stream))
+        except self._cuda.OutOfMemoryError as error:
+            raise MemoryError(str(error)) from None
+
+    def deallocate(self, address: int, size: int, stream: Any) -> None:
+        self._delete(address)
+
+    def trim(self) -> None:
+        self._cuda.empty_cache()
+
+    def limited_bytes(self) -> int:
+        return int(self._cuda.memory_reserved())
