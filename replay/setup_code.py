@@ -3,10 +3,7 @@
 from collections.abc import Collection
 
 from allotrace.replay.libraries import binding_of
-from allotrace.replay.libraries.base import number
 from allotrace.replay.spec import Spec
-
-__all__ = ["adoption", "construction", "number"]
 
 
 def construction(spec: Spec, variable: str = "mr", limit: int | None = None) -> list[str]:

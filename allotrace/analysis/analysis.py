@@ -28,6 +28,8 @@ from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE, STICKY_RESULTS
 from allotrace.trace.trace import Trace
 
+NOT_CHECKED = "Nothing was checked, as what is missing could pass for a bug. Check the original trace."
+
 
 class Analysis:
     """Each part is computed when it is first asked for."""
@@ -107,7 +109,8 @@ class Analysis:
     @cached_property
     def findings(self) -> list[Finding]:
         """Most severe first, with repeats folded."""
-        return fold_repeats((finding for rule in all_rules() for finding in rule(self)), self.identity)
+        rules = [] if self.trace.meta.is_altered else all_rules()
+        return fold_repeats((finding for rule in rules for finding in rule(self)), self.identity)
 
     def identity(self, finding: Finding) -> object:
         """Equal for repeats of one bug. That is its first two operations; later ones are context, which differs."""
@@ -126,6 +129,8 @@ class Analysis:
     def limits(self) -> list[str]:
         """What the checks could not see in this trace, a sentence each."""
         meta, limits = self.trace.meta, list(self.losses)
+        if meta.is_altered:
+            return [*limits, NOT_CHECKED]
         if not meta.ordered:
             limits.append("The trace holds blocks alone, with no copies, launches or waits, so races were not checked.")
         elif not meta.from_start and not meta.is_cut:

@@ -31,13 +31,11 @@ def set_aside_unless(force: bool) -> IfExists:
 
 def inputs_of(run: "Run", suppressions: Iterable[Path] | None = None) -> list[Path]:
     """The files that a command reads. Pass `suppressions` if it loads a policy, which pyproject.toml is part of."""
+    from allotrace.analysis.findings.suppressions import policy_files
     from allotrace.trace.loading import is_stdin
 
     files = [Path("/dev/stdin") if is_stdin(file) else file for file in run.files]
-    if suppressions is None:
-        return files
-    projects = (folder / "pyproject.toml" for folder in (Path.cwd(), *Path.cwd().parents))
-    return [*files, *suppressions, *list(filter(os.path.isfile, projects))[:1]]
+    return files if suppressions is None else [*files, *policy_files(suppressions)]
 
 
 def check_stdout(inputs: Iterable[Path]) -> None:

@@ -30,6 +30,7 @@ def check(
     scheduler: SchedulerOption = None,
 ) -> None:
     """Find races and invalid calls in a trace."""
+    from allotrace.analysis.analysis import NOT_CHECKED
     from allotrace.analysis.findings.suppressions import load_policy
     from allotrace.export.sarif import to_sarif
     from allotrace.multiprocess.merge_findings import findings_and_limits, run_findings
@@ -45,13 +46,14 @@ def check(
     else:
         whole = summarize_run(run, jobs, scheduler, findings=True)
         findings, limits, problems = run_findings(whole), whole.limits, whole.problems
+    is_whole = not problems and not any(limit.endswith(NOT_CHECKED) for limit in limits)
     findings, suppressed = policy.apply(findings)
     if json:
         print_json({"findings": [f.to_json() for f in findings], "suppressed": suppressed, "limits": limits})
     elif sarif:
-        print_json(to_sarif(findings, limits, run.processes[0].path, is_whole=not problems))
+        print_json(to_sarif(findings, limits, run.processes[0].path, is_whole=is_whole))
     else:
         console().print(render_report(findings, limits, suppressed, all_frames))
     mention_others(path, "check")
-    # A run that could not all be read must not pass for a clean one.
-    raise typer.Exit(1 if any(map(policy.fails, findings)) else 2 if problems else 0)
+    # A run that could not all be read and checked must not pass for a clean one.
+    raise typer.Exit(1 if any(map(policy.fails, findings)) else 0 if is_whole else 2)

@@ -1,4 +1,4 @@
-"""The trace's vocabulary and columns. docs/trace-format.md explains each.
+"""The trace's vocabulary and columns. docs/reference/trace-format.md explains each.
 
 The format grows by adding columns, operations and flags. Nothing here is renamed or renumbered.
 """

@@ -16,8 +16,10 @@ from allotrace.analysis.describe import describe_event, kernel_name
 from allotrace.analysis.model.call_sites import describe
 from allotrace.replay.gpu import kernels
 from allotrace.replay.gpu.confirm import RACES
+from allotrace.replay.libraries import binding_of
+from allotrace.replay.libraries.base import number
 from allotrace.replay.recorded_allocator import recorded_spec
-from allotrace.replay.setup_code import construction, number
+from allotrace.replay.setup_code import construction
 from allotrace.replay.shrink.minimize import Shrunk
 from allotrace.replay.spec import Spec
 from allotrace.trace.schema import NONE, Flag, Memory, Op
@@ -86,7 +88,7 @@ class _Program:
             "from cuda.bindings import driver as cu, runtime as rt",
         ]
         helpers = [_CALL]
-        if any(spec.name != "torch" for spec in self._pools.values()):
+        if any(binding_of(spec).needs_handle_class for spec in self._pools.values()):
             helpers.append(_HANDLE)
         if self._kernels:
             helpers.append(_LAUNCH.format(count=kernels.TOUCHED))
@@ -100,8 +102,7 @@ class _Program:
         lines = []
         for pool, spec in self._pools.items():
             lines += construction(spec, self._name("mr", pool), self._shrunk.setting.device_memory)
-        if any(spec.pool.library == "rmm" for spec in self._pools.values()):
-            lines.append("from rmm.pylibrmm.stream import Stream")
+        lines += dict.fromkeys(line for spec in self._pools.values() for line in binding_of(spec).stream_imports)
         lines.append("call(rt.cudaFree, 0)  # starts CUDA")
         if self._kernels:
             ptx = kernels.HEADER + kernels.TOUCH * ("touch" in self._kernels) + kernels.HOLD * ("hold" in self._kernels)
@@ -298,12 +299,9 @@ class _Program:
         size, memory = number(int(events.size[row])), int(events.memory[row])
         if spec := self._spec(int(events.pool[row])):
             variable = self._name("mr", events.pool[row])
-            if spec.name == "torch":
-                return f"{name} = torch.cuda.caching_allocator_alloc({size}, stream={stream})"
-            if spec.name == "cupy":
-                self._body.append(f"cupy.cuda.Stream.from_external(Handle({stream})).use()")
-                return f"{name} = ({name}_owner := {variable}.malloc({size})).ptr"
-            return f"{name} = {variable}.allocate({size}, Stream(Handle({stream})))"
+            *before, last = binding_of(spec).allocation(variable, name, size, stream)
+            self._body += before
+            return last
         if memory in (Memory.PINNED, Memory.REGISTERED) or events.pool[row]:
             return f"{name} = call(rt.cudaMallocHost, {size})"
         if events.has(Flag.ASYNC, row):
@@ -316,12 +314,8 @@ class _Program:
         events, block = self._events, int(self._blocks.target[row])
         address = self._address(block, events.address[row])
         if spec := self._spec(int(events.pool[row])):
-            if spec.name == "torch":
-                return f"torch.cuda.caching_allocator_delete({address})"
-            if spec.name == "cupy":
-                return f"{address.partition(' ')[0]}_owner = None" if address.startswith("block") else ""
             size = number(int(events.size[row]))
-            return f"{self._name('mr', events.pool[row])}.deallocate({address}, {size}, Stream(Handle({stream})))"
+            return binding_of(spec).release(self._name("mr", events.pool[row]), address, size, stream)
         if events.pool[row] or self._trace.name(row).startswith(_HOST_FREES):
             return f"call(rt.cudaFreeHost, {address})"
         return (

@@ -85,12 +85,13 @@ KEPT = {
 
 
 @pytest.mark.parametrize("name", KEPT)
-def test_a_filtered_trace_opens_with_a_notice(written, save, name):
+def test_a_filtered_trace_opens_and_draws_no_finding(written, save, name):
     table, whole = read(written(CLEAN)), load_trace(CLEAN)
     rows = np.flatnonzero(KEPT[name](table))
     trace = load_trace(save(table.filter(KEPT[name](table))))
     assert 0 < len(trace) == len(rows) < len(whole)
     assert "filtered or sliced" in notices(trace) and trace.meta.is_altered and not trace.meta.complete
+    assert Analysis(trace).findings == []
     for row, original in enumerate(rows):
         assert trace.name(row) == whole.name(original) and trace.stack(row) in (whole.stack(original), ())
     assert any(map(trace.stack, range(len(trace))))
@@ -126,6 +127,16 @@ def test_a_trace_filtered_to_nothing(written, save):
     assert len(load_trace(save(read(written(CLEAN))[:0]))) == 0
 
 
+def test_check_says_that_a_filtered_trace_was_not_checked(allotrace, save):
+    table = read(CLEAN)
+    save(table.filter(KEPT["no waits"](table)))
+    assert allotrace("convert", "saved.arrow", "-o", "converted.arrow").returncode == 0
+    for name in ("saved.arrow", "converted.arrow"):
+        done = allotrace("check", name)
+        assert (done.returncode, done.stdout.count("filtered or sliced")) == (2, 1)
+        assert "Nothing was checked" in done.stdout
+
+
 @pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
 def test_a_whole_copy_keeps_its_findings(written, save, new):
     table = read(written(RACY))
@@ -137,7 +148,7 @@ def test_a_whole_copy_keeps_its_findings(written, save, new):
 @pytest.mark.parametrize("column", ["stream", "flags", "pointers", "frames", "stack", "name", "pool"])
 def test_a_dropped_column_is_named(written, save, column):
     trace = load_trace(save(read(written(CLEAN)).drop_columns([column])))
-    assert f"defaults: {column}." in notices(trace) and trace.meta.is_altered
+    assert f"defaults: {column}." in notices(trace) and Analysis(trace).findings == []
     assert len(trace) == len(load_trace(CLEAN))
 
 
@@ -195,7 +206,7 @@ def test_a_copy_with_no_metadata_says_so_and_has_every_event(written, tmp_path, 
     trace, whole = load_trace(tmp_path / "copy.arrow"), load_trace(CLEAN)
     assert_same_events(trace, whole)
     assert "dropped its metadata" in notices(trace) and "filtered or sliced" not in notices(trace)
-    assert trace.meta.is_altered
+    assert Analysis(trace).findings == []
     peaks = [MemorySummary(Analysis(each)).totals.peak_live_bytes for each in (trace, whole)]
     assert peaks[0] == peaks[1] > 0
 

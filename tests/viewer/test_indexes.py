@@ -100,7 +100,7 @@ def test_a_life_has_its_uses_and_tenants_but_no_stale_words():
     life = history_of(analysis, 2)
     assert (list(life.uses), list(life.doubtful), life.free) == ([inside, struct, read], [struct], free)
     assert (life.generation, life.previous_tenant, life.next_tenant) == (2, 1, 4)
-    assert (blocks_of(analysis, struct), blocks_of(analysis, stale)) == ([2], [])
+    assert [blocks_of(analysis, row) for row in (inside, struct, stale)] == [[2], [], []]
 
 
 def test_search():

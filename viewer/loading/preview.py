@@ -2,12 +2,11 @@
 
 import os
 from pathlib import Path
-from typing import Any, Final
-
-import pyarrow as pa
+from typing import Final
 
 from allotrace.analysis import Analysis
-from allotrace.trace.arrow.reader import _read
+from allotrace.errors import TraceError
+from allotrace.trace.arrow.reader import read_preview
 from allotrace.trace.loading import load_trace
 from allotrace.trace.trace import Trace
 from allotrace.viewer.loading.jobs import Job
@@ -33,19 +32,14 @@ class Reading:
         return load_trace(self.path, job.progress)
 
 
-class _FirstBatches:
-    def __init__(self, reader: Any) -> None:
-        self.schema, self.get_batch, self.num_record_batches = reader.schema, reader.get_batch, HEAD_BATCHES
-
-
 def _head_of(path: Path) -> Parts | None:
     try:
-        with pa.OSFile(bytes(path)) as file:
-            reader = pa.ipc.open_file(file)
-            if reader.num_record_batches < LARGE_BATCHES:
-                return None
-            parts = Parts(Analysis(_read(_FirstBatches(reader), path, None)), path, is_head=True)
-    except (pa.ArrowException, OSError, ValueError, RecursionError):
+        # Opening a pipe would use it up.
+        trace = read_preview(path, HEAD_BATCHES, LARGE_BATCHES) if os.path.isfile(path) else None
+    except TraceError:
         return None  # another format, or a fault that reading the whole will name
+    if trace is None:
+        return None
+    parts = Parts(Analysis(trace), path, is_head=True)
     parts.take(parts.sort() | parts.account())
     return parts

@@ -1,5 +1,6 @@
 """Findings that the user has chosen not to see."""
 
+import os
 import tomllib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -44,13 +45,18 @@ class Policy:
         return self.fail_on is not None and finding.severity.is_at_least(self.fail_on)
 
 
+def policy_files(files: Iterable[Path] = (), start: Path | None = None) -> list[Path]:
+    """The files that `load_policy` reads."""
+    start = start or Path.cwd()
+    projects = [path for folder in (start, *start.parents) if os.path.isfile(path := folder / "pyproject.toml")]
+    return [*projects[:1], *files]
+
+
 def load_policy(files: Sequence[Path] = (), fail_on: str | None = None, start: Path | None = None) -> Policy:
     """From `[tool.allotrace]` in the nearest pyproject.toml at or above `start`, then `files`, then `fail_on`."""
-    start = start or Path.cwd()
-    projects = [path for folder in (start, *start.parents) if (path := folder / "pyproject.toml").is_file()]
     suppressions: list[Suppression] = []
     threshold: Severity | None = Severity.WARNING
-    for path in [*projects[:1], *files]:
+    for path in policy_files(files, start):
         table = _read(path)
         entries = table.get("suppress", [])
         if unknown := table.keys() - {"suppress", "fail-on"} or ({"suppress"} if not isinstance(entries, list) else ()):

@@ -77,7 +77,7 @@ def without_signature(function: str) -> str:
 def frame_name(frame: Frame) -> str:
     """What every report and view calls a frame. A C++ signature can run to hundreds of characters, so it is cut."""
     if frame.module and frame.function:
-        name = without_signature(frame.function.removeprefix("torch::autograd::generated::")).removeprefix("details::")
+        name = without_signature(frame.function.removeprefix("torch::autograd::generated::"))
         frame = frame._replace(function=name or frame.function[:80])
     return describe(frame)
 

@@ -115,12 +115,16 @@ def _can_read(found: pa.DataType, wanted: pa.DataType) -> bool:
     return len(set(names)) == len(names) and all(known.get(f.name, f.type) == f.type for f in found.value_type)
 
 
-def _read(reader: pa.RecordBatchFileReader, path: Path, progress: Progress | None) -> Trace:
-    """Some batches of a file that is as allotrace wrote it, for a preview. Raises ValueError for any other."""
-    if (meta := _meta(reader.schema, path)) is None or _is_retyped(reader.schema):
-        raise ValueError("another program saved it")
-    trace = _decode(reader, meta, path, progress)[0]
-    check_ranges(trace)
+def read_preview(path: Path, batches: int, least_batches: int) -> Trace | None:
+    """The first few batches; None if the file has fewer than `least_batches`, or another program saved it."""
+    with _naming_the_cause(path), open_arrow(path) as file:
+        if (meta := _meta(file.schema, path)) is None or not file.has_index or _is_retyped(file.schema):
+            return None
+        whole = file.batches([field for field in file_schema() if field.name in file.schema.names], False)
+        if whole.num_record_batches < least_batches:
+            return None
+        trace = _decode(whole._replace(num_record_batches=batches), meta, path, None)[0]
+        check_ranges(trace)
     return trace
 
 
