@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.memory.failed_allocations import FailureOutcome
-from allotrace.analysis.memory.step_curve import Curve
+from allotrace.analysis.model.failed_allocations import FailureOutcome
+from allotrace.analysis.model.step_curve import Curve
 from allotrace.replay.allocators import MAX_BYTES
 from allotrace.replay.requests import REQUEST, Kind
 from allotrace.replay.selection import Selection, of_blocks

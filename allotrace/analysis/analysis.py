@@ -1,7 +1,9 @@
 """One trace and everything worked out from it. The commands, the Python API and the viewer all share this."""
 
-from collections.abc import Iterable, Iterator
+import pkgutil
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -16,14 +18,13 @@ from allotrace.analysis.access.kernel_arguments import Arguments, factorize
 from allotrace.analysis.access.observed_writes import ObservedWrites
 from allotrace.analysis.describe import describe_block, describe_event
 from allotrace.analysis.findings.finding import Finding, Operation, Severity, fold_repeats
-from allotrace.analysis.memory.accounting import Accounts
-from allotrace.analysis.memory.failed_allocations import Failures
+from allotrace.analysis.model.accounting import Accounts
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.call_sites import Sites
+from allotrace.analysis.model.failed_allocations import Failures
 from allotrace.analysis.model.libraries import CUDA, library_named
 from allotrace.analysis.model.opaque_blocks import OpaqueBlocks
 from allotrace.analysis.model.streams import Streams
-from allotrace.analysis.rules import all_rules
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE, STICKY_RESULTS
 from allotrace.trace.trace import Trace
@@ -109,7 +110,7 @@ class Analysis:
     @cached_property
     def findings(self) -> list[Finding]:
         """Most severe first, with repeats folded."""
-        rules = [] if self.trace.meta.is_altered else all_rules()
+        rules = [] if self.trace.meta.is_altered else _rules()
         return fold_repeats((finding for rule in rules for finding in rule(self)), self.identity)
 
     def identity(self, finding: Finding) -> object:
@@ -185,3 +186,11 @@ class Analysis:
             first = np.full(len(counts), len(groups))
             np.minimum.at(first, groups, np.arange(len(groups)))
             yield from sorted(zip(first.tolist(), counts.tolist(), strict=True))
+
+
+def _rules() -> list[Callable[[Analysis], Iterator[Finding]]]:
+    package = import_module(f"{__package__}.rules")
+    names = {module.name for module in pkgutil.iter_modules(package.__path__) if not module.name.startswith("_")}
+    # These two need much memory for a moment, and no order, so they run before the tables of accesses are made.
+    ordered = sorted(names, key=lambda name: (name not in ("invalid_free", "leak"), name))
+    return [import_module(f"{package.__name__}.{name}").find for name in ordered]

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import kernel_name
-from allotrace.analysis.memory.accounting import HOST
+from allotrace.analysis.model.accounting import HOST
 from allotrace.export.perfetto import Counter, Instant, Span, Timeline
 from allotrace.export.rmm_log import write_rmm_log
 from allotrace.trace.arrow.schema import COUNT_COLUMN

@@ -5,9 +5,9 @@ from dataclasses import dataclass, fields, replace
 from statistics import median_low
 from typing import Any, Final, NamedTuple
 
+from allotrace.analysis.advice.oom_advice import SHARE_THE_CARD
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
-from allotrace.analysis.findings.oom_advice import SHARE_THE_CARD
 from allotrace.analysis.memory.oom_diagnosis import Cause
 from allotrace.multiprocess.process_summary import Occurrence, ProcessSummary
 from allotrace.multiprocess.run_summary import RunSummary

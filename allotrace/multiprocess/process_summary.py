@@ -9,10 +9,10 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding
-from allotrace.analysis.memory.accounting import HOST
 from allotrace.analysis.memory.oom_diagnosis import Cause, CauseWeights, OomDiagnosis
-from allotrace.analysis.memory.step_curve import Curve
 from allotrace.analysis.memory.summary import Chart, MemorySummary, Totals
+from allotrace.analysis.model.accounting import HOST
+from allotrace.analysis.model.step_curve import Curve
 from allotrace.trace.metadata import Device, Meta
 from allotrace.trace.schema import NONE, Memory
 from allotrace.trace.stacks import Frame, Stack

@@ -7,7 +7,7 @@ from story import HOST, Story
 from allotrace.analysis import Analysis, Severity
 from allotrace.analysis.memory.call_tree import call_tree
 from allotrace.analysis.memory.site_totals import SiteTotals
-from allotrace.analysis.memory.step_curve import Curve
+from allotrace.analysis.model.step_curve import Curve
 from allotrace.errors import UserError
 from allotrace.trace.ops import Family
 from allotrace.trace.schema import NONE, Op, Result

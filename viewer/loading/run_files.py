@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.memory.step_curve import Curve
+from allotrace.analysis.model.step_curve import Curve
 from allotrace.errors import TraceError
 from allotrace.trace.arrow.reader import Progress
 from allotrace.trace.discovery import find_run

@@ -7,7 +7,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from allotrace.analysis import Analysis, Finding
-from allotrace.analysis.memory.accounting import Accounts
+from allotrace.analysis.model.accounting import Accounts
 from allotrace.viewer.model.axis import Axis, has_times, is_mostly_idle
 from allotrace.viewer.model.event_waits import Waits
 from allotrace.viewer.model.lanes import Lanes

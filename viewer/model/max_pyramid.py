@@ -5,7 +5,7 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.analysis.memory.step_curve import Curve
+from allotrace.analysis.model.step_curve import Curve
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE
 

@@ -6,8 +6,8 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.analysis.memory.accounting import HOST
-from allotrace.analysis.memory.step_curve import Curve
+from allotrace.analysis.model.accounting import HOST
+from allotrace.analysis.model.step_curve import Curve
 from allotrace.trace.schema import NONE
 from allotrace.trace.trace import Trace
 from allotrace.viewer.model.max_pyramid import MaxPyramid

@@ -7,9 +7,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.memory.accounting import HOST, Accounts
-from allotrace.analysis.memory.step_curve import Curve
+from allotrace.analysis.model.accounting import HOST, Accounts
 from allotrace.analysis.model.call_sites import OLDER_SITE
+from allotrace.analysis.model.step_curve import Curve
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE
 from allotrace.viewer.model.address_space import AddressSpace

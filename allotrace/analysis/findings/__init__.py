@@ -1,1 +1,1 @@
-"""Findings, the advice that they give, and their suppression."""
+"""What a rule reports, and which findings the user has chosen to hide."""

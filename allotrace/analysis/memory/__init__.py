@@ -1,1 +1,1 @@
-"""Where the memory went: live and reserved bytes, leaks, and failed allocations."""
+"""Where the memory went: the summary, leaks, fragmentation, and the cause of running out."""

@@ -8,9 +8,9 @@ from typing import Final
 import numpy as np
 
 from allotrace.analysis.analysis import Analysis
-from allotrace.analysis.memory.accounting import HOST
-from allotrace.analysis.memory.failed_allocations import Failure
 from allotrace.analysis.memory.fragmentation import Occupancy
+from allotrace.analysis.model.accounting import HOST
+from allotrace.analysis.model.failed_allocations import Failure
 from allotrace.analysis.model.libraries import library_of_pool
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.metadata import Pool

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
-from allotrace.analysis.memory.accounting import HOST, Group
 from allotrace.analysis.memory.paging import Paging
 from allotrace.analysis.memory.transfers import Traffic, Usage
+from allotrace.analysis.model.accounting import HOST, Group
 from allotrace.trace.schema import Flag
 
 JSON_GROUPS: Final = 20

@@ -1,1 +1,1 @@
-"""The things that a trace is about: blocks, streams, call sites and marked ranges."""
+"""The things that a trace is about: blocks and their accounts, streams, call sites, marked ranges and libraries."""

@@ -6,8 +6,8 @@ import numpy as np
 
 from allotrace.analysis.access.happens_before import Hazard
 from allotrace.analysis.access.kernel_signatures import Trust
+from allotrace.analysis.advice import race_advice
 from allotrace.analysis.analysis import Analysis
-from allotrace.analysis.findings import race_advice
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.trace.schema import NONE
 

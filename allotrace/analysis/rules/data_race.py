@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.access.accesses import Reach
 from allotrace.analysis.access.happens_before import Hazard, Order
+from allotrace.analysis.advice import race_advice
 from allotrace.analysis.analysis import Analysis
-from allotrace.analysis.findings import race_advice
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 

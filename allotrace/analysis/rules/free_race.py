@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.access.happens_before import Hazard
 from allotrace.analysis.access.kernel_signatures import Trust
+from allotrace.analysis.advice import race_advice
 from allotrace.analysis.analysis import Analysis
-from allotrace.analysis.findings import race_advice
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.model.call_sites import users_frames
 from allotrace.analysis.model.libraries import CUDA, library_named, library_of_pool

@@ -7,14 +7,14 @@ from typing import Final
 
 import numpy as np
 
+from allotrace.analysis.advice.oom_advice import remedy
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import call_name
 from allotrace.analysis.findings.finding import Finding, Severity
-from allotrace.analysis.findings.oom_advice import remedy
-from allotrace.analysis.memory.accounting import HOST, NO_MARK, Accounts, Group
-from allotrace.analysis.memory.failed_allocations import Failure, FailureOutcome
 from allotrace.analysis.memory.oom_diagnosis import Cause, OomDiagnosis
+from allotrace.analysis.model.accounting import HOST, NO_MARK, Accounts, Group
 from allotrace.analysis.model.call_sites import NO_STACK, OLDER
+from allotrace.analysis.model.failed_allocations import Failure, FailureOutcome
 from allotrace.analysis.model.libraries import pool_name
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes

@@ -11,7 +11,7 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from allotrace import __version__
 from allotrace.analysis.findings.finding import Finding, Severity
-from allotrace.analysis.memory.accounting import NO_MARK
+from allotrace.analysis.model.accounting import NO_MARK
 from allotrace.multiprocess.process_summary import CHART_COLUMNS, ProcessSummary, Steps
 from allotrace.multiprocess.run_summary import RunSummary
 from allotrace.report.html.chart import Chart, Pin, Series

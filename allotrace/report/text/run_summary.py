@@ -5,7 +5,7 @@ from typing import Final
 
 from rich.text import Text
 
-from allotrace.analysis.memory.accounting import NO_MARK
+from allotrace.analysis.model.accounting import NO_MARK
 from allotrace.analysis.model.call_sites import NO_STACK, OLDER
 from allotrace.multiprocess.process_summary import ProcessSummary
 from allotrace.multiprocess.run_summary import RunSummary

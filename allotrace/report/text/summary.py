@@ -8,9 +8,9 @@ import numpy as np
 from rich.text import Text
 
 from allotrace.analysis.analysis import Analysis
-from allotrace.analysis.memory.accounting import HOST, NO_MARK, Group
 from allotrace.analysis.memory.paging import Paging
 from allotrace.analysis.memory.summary import MemorySummary, Totals
+from allotrace.analysis.model.accounting import HOST, NO_MARK, Group
 from allotrace.analysis.model.call_sites import NO_STACK, OLDER
 from allotrace.report.source_lines import source_line
 from allotrace.report.text.chart import MARGIN, render_chart

@@ -5,8 +5,8 @@ import pytest
 from story import Story
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.memory.accounting import HOST, NO_LIBRARY, NO_MARK
-from allotrace.analysis.memory.step_curve import Curve
+from allotrace.analysis.model.accounting import HOST, NO_LIBRARY, NO_MARK
+from allotrace.analysis.model.step_curve import Curve
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.trace.stacks import Frame
 

@@ -11,7 +11,7 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.analysis.memory.accounting import HOST, Accounts
+from allotrace.analysis.model.accounting import HOST, Accounts
 from allotrace.analysis.model.call_sites import Sites, users_frames
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result

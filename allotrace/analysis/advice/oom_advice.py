@@ -2,8 +2,8 @@
 
 from typing import Final
 
-from allotrace.analysis.memory.accounting import HOST
 from allotrace.analysis.memory.oom_diagnosis import Cause, OomDiagnosis
+from allotrace.analysis.model.accounting import HOST
 from allotrace.analysis.model.libraries import RMM, Library, library_of_pool
 
 SHARE_THE_CARD: Final = (

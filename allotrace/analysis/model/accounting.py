@@ -12,10 +12,10 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.analysis.memory.step_curve import Curve
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.call_sites import OLDER_SITE, Sites
 from allotrace.analysis.model.marks import Marks
+from allotrace.analysis.model.step_curve import Curve
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag
 from allotrace.trace.trace import Trace

@@ -1,0 +1,1 @@
+"""The fixes that findings give, in the terms of the user's own library."""
