@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Final
+from typing import Final
 
 from PySide6.QtGui import QAction, QActionGroup, QKeySequence
 from PySide6.QtWidgets import QDialog, QMenu
@@ -12,9 +12,7 @@ from allotrace.terminal import printable
 from allotrace.viewer.plots.stack import column
 from allotrace.viewer.session import navigation
 from allotrace.viewer.widgets.rich_text import Document
-
-if TYPE_CHECKING:
-    from allotrace.viewer.window import Window
+from allotrace.viewer.workspace import Workspace
 
 MOUSE: Final = {
     "Wheel, double click": "Zoom the time axis",
@@ -27,7 +25,7 @@ MOUSE: Final = {
 
 
 class Menus:
-    def __init__(self, window: "Window") -> None:
+    def __init__(self, window: Workspace) -> None:
         self._window = window
         self.actions: dict[str, QAction] = {}
         bar = window.menuBar()
@@ -141,7 +139,7 @@ class Menus:
 
 
 class _Keys(Document):
-    def __init__(self, window: "Window", sections: dict[str, dict[str, str]]) -> None:
+    def __init__(self, window: Workspace, sections: dict[str, dict[str, str]]) -> None:
         super().__init__(window.session, "Mouse and keys")
         self._sections = sections
         self.rewrite()

@@ -16,6 +16,7 @@ from allotrace.trace.arrow.reader import read_meta
 from allotrace.trace.journal.reader import Journal
 from allotrace.trace.journal.recovery import journals_in, recover_for
 from allotrace.trace.metadata import Meta
+from allotrace.trace.record_count import estimate_records
 
 EXCERPT_SETTING: Final = "shrink.finding"
 """In the settings of a trace that `shrink` cut from a longer one."""
@@ -56,6 +57,10 @@ def find_run(path: Path) -> Run:
             return Run(sorted(logs, key=_natural_order), files=[log.path for log in logs])
         problem = next(iter(broken.values()), "Record one with `ALLOTRACE=1 python app.py`.")
         raise TraceError(f"{path} holds no trace. {problem}")
+    # Of copies of one trace the fullest comes first, since another program may have filtered the others.
+    copies = Counter(map(_identity, metas.values()))
+    order = sorted(metas, key=lambda file: -estimate_records(file) if copies[_identity(metas[file])] > 1 else 0)
+    metas = {file: metas[file] for file in order}
     latest = max(metas, key=lambda file: (_is_recording(metas[file]), metas[file].started))
     processes = _name_processes(_run_of(latest, metas))
     stems = {_stem(process.path) for process in processes}

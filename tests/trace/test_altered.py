@@ -287,3 +287,10 @@ def test_a_bomb_is_refused_on_every_path(save, bomb):
         path.write_bytes(path.read_bytes()[: -cut or None])
         with pytest.raises(TraceError, match="unpacks to over 1,000 times its size"):
             load_trace(path)
+
+
+def test_a_filtered_copy_does_not_stand_for_the_original_beside_it(save, tmp_path):
+    table = read(RACY)
+    save(table.filter(KEPT["no waits"](table)).slice(0, len(table) - 5))
+    (tmp_path / "trace.arrow").write_bytes(RACY.read_bytes())
+    assert load_trace(tmp_path).path == tmp_path / "trace.arrow"

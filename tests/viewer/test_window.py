@@ -288,7 +288,7 @@ def test_export(viewer, tmp_path, monkeypatch):
 def test_theme_layout_and_recent_files_are_remembered(new_viewer):
     from PySide6.QtWidgets import QTabBar
 
-    from allotrace.viewer.widgets.theme import DARK
+    from allotrace.viewer.theme import DARK
 
     def tab_bars(window):
         return sorted(bar.tabText(0) for bar in window.findChildren(QTabBar) if bar.isVisible())
@@ -342,7 +342,7 @@ class TestCommand:
     def test_a_screenshot_needs_no_display_and_leaves_no_settings(self, allotrace, trace, tmp_path):
         from PySide6.QtGui import QColor, QImage
 
-        from allotrace.viewer.widgets.theme import BLUE
+        from allotrace.viewer.theme import BLUE
 
         done = allotrace("view", trace, "--screenshot", "shot.png", **self.NO_DISPLAY)
         assert (done.returncode, done.stderr) == (0, "")

@@ -12,8 +12,8 @@ from allotrace.trace.stacks import Frame
 from allotrace.units import format_bytes
 from allotrace.viewer.plots.memory import why_no_blocks
 from allotrace.viewer.session.session import Session
+from allotrace.viewer.theme import ink_on
 from allotrace.viewer.widgets.drawing import draw_notice, draw_preview, draw_text
-from allotrace.viewer.widgets.theme import ink_on
 
 
 class FlameGraph(QWidget):

@@ -12,8 +12,8 @@ from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE
 from allotrace.viewer.model.axis import Axis
 from allotrace.viewer.model.scope import SLAB, ScopeMemory
+from allotrace.viewer.theme import Theme, faded
 from allotrace.viewer.widgets.drawing import Pixels, fill_boxes
-from allotrace.viewer.widgets.theme import Theme, faded
 
 _CHUNK: Final = 1 << 16
 _BITS: Final = 14

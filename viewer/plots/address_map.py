@@ -18,8 +18,8 @@ from allotrace.viewer.plots.base import Pane
 from allotrace.viewer.plots.legend import Entry
 from allotrace.viewer.plots.memory import why_no_blocks
 from allotrace.viewer.session.session import Session
+from allotrace.viewer.theme import ink_on
 from allotrace.viewer.widgets.drawing import draw_outline, draw_tag, draw_text, pen
-from allotrace.viewer.widgets.theme import ink_on
 
 MOST_AT_ONCE: Final = 15_000
 """More blocks than this are painted on another thread. Meanwhile earlier pictures are stretched to fit."""

@@ -14,8 +14,8 @@ from allotrace.trace.schema import NONE
 from allotrace.viewer.model.document import Parts
 from allotrace.viewer.plots.legend import Entry
 from allotrace.viewer.session.session import Session
+from allotrace.viewer.theme import faded
 from allotrace.viewer.widgets.drawing import Pixels, draw_notice, draw_preview, draw_tag, draw_upright, pen
-from allotrace.viewer.widgets.theme import faded
 
 MARGIN: Final = 16
 LEAST_HEIGHT: Final = 60

@@ -19,8 +19,8 @@ from allotrace.viewer.model.lanes import Lane, kinds_of
 from allotrace.viewer.plots.base import MARGIN, Pane
 from allotrace.viewer.plots.legend import Entry
 from allotrace.viewer.session.session import Session
+from allotrace.viewer.theme import ink_on
 from allotrace.viewer.widgets.drawing import Pixels, draw_arrow, draw_outline, draw_tag, draw_text, fill_boxes, pen
-from allotrace.viewer.widgets.theme import ink_on
 
 MOST_ARROWS: Final = 80
 PIXELS_PER_BOX: Final = 7

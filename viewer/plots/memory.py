@@ -19,6 +19,7 @@ from allotrace.viewer.plots.base import Pane
 from allotrace.viewer.plots.legend import Entry
 from allotrace.viewer.session import navigation
 from allotrace.viewer.session.session import Session
+from allotrace.viewer.theme import faded
 from allotrace.viewer.widgets.drawing import (
     Pixels,
     draw_steps,
@@ -29,7 +30,6 @@ from allotrace.viewer.widgets.drawing import (
     fill_columns,
     pen,
 )
-from allotrace.viewer.widgets.theme import faded
 
 MARK_LEVELS: Final = 3
 DWARFED: Final = 12

@@ -7,8 +7,8 @@ from PySide6.QtGui import QPainter, QWheelEvent
 from allotrace.viewer.model.document import Parts
 from allotrace.viewer.plots.base import Pane
 from allotrace.viewer.session.session import Session
+from allotrace.viewer.theme import BLUE, faded
 from allotrace.viewer.widgets.drawing import draw_outline, draw_tag, fill_boxes, fill_columns, pen
-from allotrace.viewer.widgets.theme import BLUE, faded
 
 
 class Overview(Pane):

@@ -16,7 +16,7 @@ from allotrace.viewer.model.block_history import BlockHistory, blocks_of, histor
 from allotrace.viewer.model.document import Parts
 from allotrace.viewer.model.overlays import Overlay
 from allotrace.viewer.model.scope import Scope, ScopeMemory
-from allotrace.viewer.widgets.theme import LIGHT
+from allotrace.viewer.theme import LIGHT
 
 Span = tuple[float, float]
 

@@ -11,7 +11,7 @@ from PySide6.QtCore import QPointF, QRectF, Qt
 from PySide6.QtGui import QColor, QPainter, QPen, QPolygonF
 
 from allotrace.terminal import printable
-from allotrace.viewer.widgets.theme import Theme, faded, ink_on
+from allotrace.viewer.theme import Theme, faded, ink_on
 
 Pixels = NDArray[Any]
 Colour = QColor | str

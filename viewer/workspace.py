@@ -1,0 +1,270 @@
+"""The main window: where the panes sit, files in and out, and what is remembered."""
+
+import os
+from pathlib import Path
+from typing import Final
+
+from PySide6.QtCore import QByteArray, QSettings, Qt, QTimer
+from PySide6.QtGui import QAction, QCloseEvent, QDragEnterEvent, QDropEvent, QGuiApplication, QShowEvent
+from PySide6.QtWidgets import (
+    QApplication,
+    QDockWidget,
+    QFileDialog,
+    QMainWindow,
+    QMessageBox,
+    QTabBar,
+    QTabWidget,
+    QWidget,
+)
+
+from allotrace.errors import UserError
+from allotrace.output import IfExists, Output
+from allotrace.terminal import printable
+from allotrace.trace.schema import NONE
+from allotrace.viewer.loading.preview import Reading
+from allotrace.viewer.panels.details import Details
+from allotrace.viewer.panels.events import Events
+from allotrace.viewer.panels.findings import Findings
+from allotrace.viewer.panels.flame_graph import FlamePage
+from allotrace.viewer.panels.sites import Sites
+from allotrace.viewer.panels.summary import Summary
+from allotrace.viewer.panels.toolbars import StatusBar, ToolBar
+from allotrace.viewer.panels.what_if import WhatIf
+from allotrace.viewer.plots.stack import Plots
+from allotrace.viewer.png import render_png
+from allotrace.viewer.session import navigation
+from allotrace.viewer.session.session import Session
+from allotrace.viewer.theme import DARK, LIGHT, THEMES
+
+SIZE: Final = (1600, 1000)
+ROOM_FOR_TWO_SIDES: Final = 1550
+RECENT_FILES: Final = 10
+FILE_TYPES: Final = "Traces, RMM logs and PyTorch snapshots (*.arrow *.csv *.pickle *.pkl *.gz);;All files (*)"
+
+
+class Workspace(QMainWindow):
+    def __init__(self, settings: QSettings | None = None) -> None:
+        """Without settings, nothing is remembered."""
+        super().__init__()
+        self._settings = settings
+        self.session = session = Session(self)
+        self.theme_name = str(self._recall("theme") or "system")
+        self.plots, self.bar, self.status = Plots(session), ToolBar(session), StatusBar(session)
+        self.summary, self.findings, self.what_if = Summary(session), Findings(session), WhatIf(session)
+        self.details, self.events = Details(session), Events(session)
+        self.sites, self.flame = Sites(session), FlamePage(session)
+        self.docks = {
+            name: self._dock(name, widget)
+            for name, widget in {
+                "Summary": self.summary,
+                "Findings": self.findings,
+                "What if": self.what_if,
+                "Details": self.details,
+                "Events": self.events,
+                "Call sites": self.sites,
+                "Flame graph": self.flame,
+            }.items()
+        }
+        # Qt calls a widget behind another tab visible, and these two are costly to keep up to date.
+        self.docks["Call sites"].visibilityChanged.connect(self.sites.set_on_show)
+        self.docks["Flame graph"].visibilityChanged.connect(self.flame.set_on_show)
+        self.menu_actions = self.add_menus()
+        self.setWindowTitle("allotrace")
+        self.setCentralWidget(self.plots)
+        self.addToolBar(self.bar)
+        self.bar.toggleViewAction().setVisible(False)
+        self.setStatusBar(self.status)
+        self.setAcceptDrops(True)
+        self.setAnimated(False)
+        self.setCorner(Qt.Corner.BottomRightCorner, Qt.DockWidgetArea.RightDockWidgetArea)
+        self.setTabPosition(Qt.DockWidgetArea.AllDockWidgetAreas, QTabWidget.TabPosition.South)
+
+        session.opened.connect(self._opened)
+        session.selected.connect(self._selected)
+        session.loader.refused.connect(lambda why: self.complain("This file cannot be opened.", why))
+        session.background.failed.connect(lambda why: self.complain("Something could not be shown.", why))
+        QGuiApplication.styleHints().colorSchemeChanged.connect(self._apply_theme)
+        self._restore()
+        self._apply_theme()
+        self.plots.lanes.setFocus()
+
+    def _dock(self, name: str, widget: QWidget) -> QDockWidget:
+        dock = QDockWidget(name, self)
+        dock.setObjectName(name)
+        dock.setWidget(widget)
+        # A floating pane would be a window of its own, out of the keys' reach.
+        dock.setFeatures(
+            QDockWidget.DockWidgetFeature.DockWidgetMovable | QDockWidget.DockWidgetFeature.DockWidgetClosable
+        )
+        return dock
+
+    def reset_layout(self) -> None:
+        area, docks = Qt.DockWidgetArea, list(self.docks.values())
+        for dock in docks:
+            self.removeDockWidget(dock)
+        groups = {area.LeftDockWidgetArea: docks[:3], area.RightDockWidgetArea: docks[3:4]}
+        shares = [0.18, 0.25]
+        if self.width() < ROOM_FOR_TWO_SIDES:
+            groups, shares = {area.RightDockWidgetArea: docks[:4]}, [0.29]
+        for side, (first, *others) in {**groups, area.BottomDockWidgetArea: docks[4:]}.items():
+            self.addDockWidget(side, first)
+            for dock in others:
+                self.tabifyDockWidget(first, dock)
+            for dock in (first, *others):
+                dock.setVisible(True)
+            self._raise(first.objectName())
+        widths = [round(self.width() * share) for share in shares]
+        self.resizeDocks([group[0] for group in groups.values()], widths, Qt.Orientation.Horizontal)
+        self.resizeDocks([docks[4]], [self.height() // 5], Qt.Orientation.Vertical)
+        for name in self.plots.titled:
+            self.menu_actions[name].setChecked(True)
+        self.plots.reset()
+        QTimer.singleShot(0, self, self._tidy_tabs)
+
+    def add_menus(self) -> dict[str, QAction]:
+        """By their text. Each plot has one of its name, which shows or hides it."""
+        raise NotImplementedError
+
+    def _tidy_tabs(self) -> None:
+        """When Qt rearranges docks it leaves empty tab bars on show, and may leave one that it reuses hidden."""
+        for bar in self.findChildren(QTabBar):
+            bar.setVisible(bar.count() > 0)
+
+    def showEvent(self, event: QShowEvent) -> None:
+        QTimer.singleShot(0, self, self._tidy_tabs)
+
+    def _raise(self, name: str) -> None:
+        # QWidget.raise_ does nothing for a dock that was raised last, whichever tab has been clicked since.
+        for bar in self.findChildren(QTabBar):
+            for tab in range(bar.count()):
+                if bar.tabText(tab) == name:
+                    bar.setCurrentIndex(tab)
+
+    def bring_up(self, name: str) -> None:
+        self.docks[name].setVisible(True)
+        self._raise(name)
+        if widget := self.docks[name].widget():
+            widget.setFocus()
+
+    def _selected(self) -> None:
+        if self.session.selection.row != NONE:
+            self._raise("Details")
+
+    def start_search(self) -> None:
+        self.bring_up("Events")
+        self.events.query.setFocus()
+        self.events.query.selectAll()
+
+    def escape(self) -> None:
+        if self.session.background.status()[0]:
+            self.session.cancel()
+        elif self.events.query.hasFocus():
+            self.events.query.clear()
+            self.plots.lanes.setFocus()
+        else:
+            navigation.clear(self.session)
+
+    # What is remembered.
+
+    def _recall(self, key: str) -> object:
+        return self._settings.value(key) if self._settings else None
+
+    def _remember(self, key: str, value: object) -> None:
+        if self._settings:
+            self._settings.setValue(key, value)
+
+    def _recall_list(self, key: str) -> list[str]:
+        # A settings file gives a list of one back as a string.
+        value = self._recall(key)
+        return [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str) and item]
+
+    def _restore(self) -> None:
+        self.resize(*SIZE)
+        if self._settings:
+            self.resize(self.size().boundedTo(self.screen().availableSize() * 0.95))
+        if isinstance(geometry := self._recall("geometry"), QByteArray):
+            self.restoreGeometry(geometry)
+        self.reset_layout()
+        for key, restore in (("docks", self.restoreState), ("plots", self.plots.splitter.restoreState)):
+            if isinstance(state := self._recall(key), QByteArray):
+                restore(state)
+        for name in self.plots.titled.keys() & self._recall_list("hidden"):
+            self.menu_actions[name].setChecked(False)
+
+    def closeEvent(self, event: QCloseEvent) -> None:
+        self.session.background.cancel_all()
+        self._remember("geometry", self.saveGeometry())
+        self._remember("docks", self.saveState())
+        self._remember("plots", self.plots.splitter.saveState())
+        self._remember("hidden", [name for name, titled in self.plots.titled.items() if titled.isHidden()])
+        if self._settings:
+            self._settings.sync()
+
+    def choose_theme(self, name: str) -> None:
+        self.theme_name = name
+        self._remember("theme", name)
+        self._apply_theme()
+
+    def _apply_theme(self) -> None:
+        dark = QGuiApplication.styleHints().colorScheme() == Qt.ColorScheme.Dark
+        self.session.theme = THEMES.get(self.theme_name, DARK if dark else LIGHT)
+        QApplication.setPalette(self.session.theme.palette())
+        self.session.filled.emit()
+
+    def recent_files(self) -> list[Path]:
+        return [Path(name) for name in self._recall_list("recent") if os.path.exists(name)]
+
+    # Files.
+
+    def open(self, path: Path) -> None:
+        self.session.loader.open(Reading(path))
+
+    def reload(self) -> None:
+        if self.session.path:
+            self.open(self.session.path)
+
+    def _opened(self) -> None:
+        if path := self.session.path:
+            self.setWindowTitle(f"{printable(path.name)} - allotrace")
+            paths = dict.fromkeys([path.absolute(), *self.recent_files()])
+            self._remember("recent", [str(each) for each in paths][:RECENT_FILES])
+        self._raise("Summary")
+
+    def _folder(self) -> Path:
+        return self.session.path.parent if self.session.path else Path()
+
+    def ask_to_open(self, folder: bool = False) -> None:
+        if folder:
+            name = QFileDialog.getExistingDirectory(self, "Open a run's folder", str(self._folder()))
+        else:
+            name, _ = QFileDialog.getOpenFileName(self, "Open a trace", str(self._folder()), FILE_TYPES)
+        if name:
+            self.open(Path(name))
+
+    def ask_to_export(self, widget: QWidget) -> None:
+        suggestion = self._folder() / f"{self.session.path.stem if self.session.path else 'allotrace'}.png"
+        if name := QFileDialog.getSaveFileName(self, "Export as PNG", str(suggestion), "PNG images (*.png)")[0]:
+            try:
+                inputs = [self.session.path] if self.session.path else []
+                # The dialog has asked before replacing a file.
+                Output(Path(name), inputs, IfExists.REPLACE).write(render_png(widget))
+            except UserError as error:
+                self.complain("The picture was not saved.", str(error))
+
+    def complain(self, headline: str, cause: str) -> None:
+        self.session.filled.emit()
+        box = QMessageBox(QMessageBox.Icon.Warning, "allotrace", "", QMessageBox.StandardButton.Ok, self)
+        # The cause goes in the main text: the informative text does not obey the format on every platform.
+        box.setTextFormat(Qt.TextFormat.PlainText)
+        box.setText(f"{headline}\n\n{printable(cause)}")
+        box.finished.connect(box.deleteLater)
+        box.open()
+
+    def dragEnterEvent(self, event: QDragEnterEvent) -> None:
+        if any(url.isLocalFile() for url in event.mimeData().urls()):
+            event.acceptProposedAction()
+
+    def dropEvent(self, event: QDropEvent) -> None:
+        if local := [url.toLocalFile() for url in event.mimeData().urls() if url.isLocalFile()]:
+            event.acceptProposedAction()
+            self.open(Path(local[0]))
