@@ -18,6 +18,7 @@ from allotrace.report.text.findings import render_report
 from allotrace.trace.arrow.schema import WORDS
 from allotrace.trace.arrow.writer import to_table
 from allotrace.trace.discovery import Process, Run, find_run, list_names
+from allotrace.trace.ids import Row
 from allotrace.trace.loading import load_trace
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE
@@ -127,7 +128,7 @@ class OpenTrace:
             return list(self._run_summary.limits)
         return [*self._analysis.limits, *RunSummary([], self._run.problems).limits]
 
-    def stack(self, event: int, process: str | None = None) -> Stack:
+    def stack(self, event: Row, process: str | None = None) -> Stack:
         """The call stack of an event, innermost frame first. For a run, name the process too."""
         if process is None and not self._has_several_processes:
             return self._analysis.trace.stack(event)

@@ -11,6 +11,7 @@ from allotrace.replay.spec import Spec
 from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.chunks import pieces
 from allotrace.trace.events import Events, Mask, Rows
+from allotrace.trace.ids import Row
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
 from allotrace.trace.trace import Trace
@@ -31,7 +32,7 @@ ALLOCATOR_OPS: Final = tuple(_NAMES)
 """The allocator's calls that a replay keeps."""
 
 
-def assemble(plan: Plan, spec: Spec, outcomes: dict[int, Outcome], last_row: int, meta: Meta) -> Trace:
+def assemble(plan: Plan, spec: Spec, outcomes: dict[int, Outcome], last_row: Row, meta: Meta) -> Trace:
     """The replay up to the plan's `last_row`. `outcomes` are by device."""
     return _Assembly(plan, spec, outcomes).trace(last_row, meta)
 
@@ -78,7 +79,7 @@ class _Assembly:
             taken[addresses[high[~self._is_moved[anchors.request[high]]]] >> np.uint64(_REGION_BITS)] = True
         return [int(region) << _REGION_BITS for region in 1 + np.resize(np.argsort(taken[1:], kind="stable"), count)]
 
-    def trace(self, last_row: int, meta: Meta) -> Trace:
+    def trace(self, last_row: Row, meta: Meta) -> Trace:
         plan, requests = self._plan, self._plan.requests
         rows = np.flatnonzero(self._happened()[: last_row + 1])
         asked = requests.take(self._calls["request"])

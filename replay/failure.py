@@ -9,6 +9,7 @@ import numpy as np
 from allotrace.analysis import Finding
 from allotrace.replay.plan import Plan
 from allotrace.replay.requests import Kind, Outcome, Reason
+from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 
@@ -26,8 +27,8 @@ _FIXES: Final = {Reason.POOL_LIMIT: "Raise the pool's max. ", Reason.ARENA_FULL:
 class ReplayEnd:
     """Rows are the plan's. A replay goes on past a failure only if the recorded program did."""
 
-    last_row: int
-    failed_row: int = NONE
+    last_row: Row
+    failed_row: Row = NONE
     error: str = ""
     reason: Reason = Reason.UNKNOWN
     is_at_start: bool = False  # the allocator could not even be built
@@ -51,7 +52,7 @@ class ReplayEnd:
 
 def end_of_replay(plan: Plan, outcomes: dict[int, Outcome]) -> ReplayEnd:
     endings = [ending for device, outcome in outcomes.items() for ending in _failures(plan, device, outcome)]
-    last_row = min((ending.last_row for ending in endings), default=len(plan.trace) - 1)
+    last_row = min((ending.last_row for ending in endings), default=Row(len(plan.trace) - 1))
     return replace(min(endings, key=lambda ending: ending.failed_row, default=ReplayEnd(NONE)), last_row=last_row)
 
 
@@ -60,12 +61,12 @@ def _failures(plan: Plan, device: int, outcome: Outcome) -> Iterator[ReplayEnd]:
     has_failed = False
     for index, reason, _ in outcome.failures.tolist():
         request = requests[np.argmax(requests["kind"] == Kind.ALLOCATE) if index == NONE else index]
-        row, goes_on = int(request["row"]), index != NONE and request["may_fail"]
+        row, goes_on = Row(request["row"]), index != NONE and request["may_fail"]
         if goes_on and (has_failed or plan.was_overcome(row)):
             continue
         has_failed = True
         what = "the allocator's first slab" if index == NONE else f"a request for {format_bytes(int(request['size']))}"
         error = f"{what} failed: {_REASONS[Reason(reason)]}."
-        yield ReplayEnd(len(plan.trace) - 1 if goes_on else row, row, error, Reason(reason), index == NONE)
+        yield ReplayEnd(Row(len(plan.trace) - 1) if goes_on else row, row, error, Reason(reason), index == NONE)
     if outcome.crash:
         yield ReplayEnd(outcome.crash_row, outcome.crash_row, outcome.crash)

@@ -15,6 +15,7 @@ from allotrace.replay.allocators import MAX_BYTES
 from allotrace.replay.requests import REQUEST, Kind
 from allotrace.replay.selection import Selection, of_blocks
 from allotrace.trace.events import DEFAULTS, Events, Mask, Rows
+from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Flag, Memory, Op, PointerFlag
 
 _CONTEXT = ("time", "thread", "device", "stack", "origin")
@@ -93,9 +94,9 @@ class Plan:
         ends[table["partner"]] = np.arange(len(table))
         return Curve.of(starts, ends[starts], table["size"][starts].astype(np.int64)).peak
 
-    def was_overcome(self, row: int) -> bool:
+    def was_overcome(self, row: Row) -> bool:
         """Whether the recorded program got over the failure at this row, by asking again or making do with less."""
-        recorded = int(self.trace.events.origin[row])
+        recorded = Row(self.trace.events.origin[row])
         return recorded not in self._lasting_failures or self._failures.outcome(recorded) == FailureOutcome.RECOVERED
 
     @cached_property
@@ -106,7 +107,7 @@ class Plan:
         )
 
     @cached_property
-    def _lasting_failures(self) -> set[int]:
+    def _lasting_failures(self) -> set[Row]:
         return {failure.row for failure in self._failures.unrecovered}
 
     def _lay_out(self) -> None:

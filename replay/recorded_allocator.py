@@ -7,10 +7,11 @@ from allotrace.replay.allocators import ALIGNMENT, MAX_BYTES
 from allotrace.replay.libraries import BINDINGS
 from allotrace.replay.libraries.base import RecordedPool
 from allotrace.replay.spec import Spec, parse_spec
+from allotrace.trace.ids import PoolId, Row
 from allotrace.trace.schema import Memory, Op, Result
 
 
-def recorded_spec(analysis: Analysis, pool: int | None = None) -> Spec:
+def recorded_spec(analysis: Analysis, pool: PoolId | None = None) -> Spec:
     """A pool as nearly as its slabs tell; by default the one that served most of the program's bytes."""
     blocks, accounts = analysis.blocks, analysis.accounts
     pools = analysis.trace.meta.pools
@@ -19,7 +20,7 @@ def recorded_spec(analysis: Analysis, pool: int | None = None) -> Spec:
         served = np.bincount(blocks.pool[chosen], blocks.size[chosen] + 1.0, len(pools))
         served[analysis.events.pool[(analysis.events.op == Op.ALLOC) & (analysis.events.result != 0)]] += 1
         served[0] = 0
-        pool = int(served.argmax())
+        pool = PoolId(served.argmax())
     library, kind = pools[pool].library, pools[pool].kind
     mine = np.flatnonzero(chosen & (blocks.pool == pool))
     slabs = np.flatnonzero(blocks.is_slab & (accounts.owner == pool))
@@ -50,4 +51,4 @@ def recorded_room(analysis: Analysis, device: int) -> int | None:
     if not len(rows):
         return total
     accounts = analysis.accounts
-    return min(total, int(events.value[rows[0]]) + accounts.reserved(device).at(int(rows[0])))
+    return min(total, int(events.value[rows[0]]) + accounts.reserved(device).at(Row(rows[0])))

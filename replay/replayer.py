@@ -18,6 +18,7 @@ from allotrace.replay.requests import Kind, Outcome
 from allotrace.replay.result import Result
 from allotrace.replay.spec import Spec, exact_bytes, parse_spec
 from allotrace.trace.arrow.reader import Progress
+from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE
 from allotrace.trace.trace import Trace
@@ -197,7 +198,7 @@ class Replayer:
                 finding = ending.explain(finding) if is_the_failure else finding
             rows = origin[checked.blocks.alloc[list(finding.blocks)]]
             blocks = [
-                int(b)
+                BlockId(b)
                 for b, row in zip(recorded.target[rows], rows, strict=True)
                 if b != NONE and recorded.alloc[b] == row
             ]
@@ -205,14 +206,14 @@ class Replayer:
             findings.append(
                 replace(
                     finding,
-                    ops=tuple(replace(op, event=int(origin[op.event])) for op in finding.ops),
+                    ops=tuple(replace(op, event=Row(origin[op.event])) for op in finding.ops),
                     blocks=tuple(dict.fromkeys(blocks)),
-                    missing_wait=wait and (int(origin[wait[0]]), int(origin[wait[1]])),
+                    missing_wait=wait and (Row(origin[wait[0]]), Row(origin[wait[1]])),
                 )
             )
         return findings
 
-    def _measure(self, result: Result, device: int, outcomes: dict[int, Outcome], last_row: int) -> None:
+    def _measure(self, result: Result, device: int, outcomes: dict[int, Outcome], last_row: Row) -> None:
         plan, outcome = self.plan, outcomes[device]
         table = plan.on(device)[1]
         served = (outcome.addresses != 0) & ((table["row"] <= last_row) | (last_row == NONE))

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.native.layout import INDEX, ROW, STREAM_ID, record
+from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Memory, Op
 
 
@@ -69,4 +70,4 @@ class Outcome:
     seconds: float | None = None
     allocator_seconds: float | None = None
     crash: str = ""  # why a replay on the GPU ended early, if not for want of memory
-    crash_row: int = NONE
+    crash_row: Row = NONE

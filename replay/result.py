@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from allotrace.analysis import Finding, Operation
+from allotrace.trace.ids import Row
 from allotrace.trace.trace import Trace
 
 
@@ -34,7 +35,7 @@ class Result:
         return not self.error
 
     @property
-    def failed_event(self) -> int | None:
+    def failed_event(self) -> Row | None:
         return self.failure.event if self.failure else None
 
     @property

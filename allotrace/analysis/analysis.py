@@ -26,6 +26,7 @@ from allotrace.analysis.model.libraries import CUDA, library_named
 from allotrace.analysis.model.opaque_blocks import OpaqueBlocks
 from allotrace.analysis.model.streams import Streams
 from allotrace.trace.events import Rows
+from allotrace.trace.ids import BlockId, Row, StackId, StreamId
 from allotrace.trace.schema import NONE, STICKY_RESULTS
 from allotrace.trace.trace import Trace
 
@@ -94,10 +95,10 @@ class Analysis:
         return Order(self.events, self.blocks, self.accesses, self.ranges.strides)
 
     @cached_property
-    def first_fault(self) -> int:
+    def first_fault(self) -> Row:
         """The row that first reported an error that kills the context, or the trace's length. Later calls all fail."""
         failed = np.flatnonzero(self.events.result > 0)
-        return int(min(failed[np.isin(self.events.result[failed], STICKY_RESULTS)], default=len(self.events)))
+        return Row(min(failed[np.isin(self.events.result[failed], STICKY_RESULTS)], default=len(self.events)))
 
     @cached_property
     def accounts(self) -> Accounts:
@@ -115,7 +116,7 @@ class Analysis:
 
     def identity(self, finding: Finding) -> object:
         """Equal for repeats of one bug. That is its first two operations; later ones are context, which differs."""
-        sites = tuple(self.sites.key(int(self.events.stack[op.event])) for op in finding.ops[:2])
+        sites = tuple(self.sites.key(StackId(self.events.stack[op.event])) for op in finding.ops[:2])
         return finding.kind, finding.cause, sites
 
     @cached_property
@@ -140,10 +141,10 @@ class Analysis:
             limits.append(f"The pool of {library} has no adaptor. Races, bounds and leaks inside it were not checked.")
         return limits
 
-    def library_of(self, block: int | np.integer) -> str:
+    def library_of(self, block: BlockId | np.integer) -> str:
         """In whose terms to give a fix: torch, cupy, rmm or cuda."""
         library = self.trace.meta.pools[int(self.blocks.pool[block])].library
-        caller = self.sites.library(int(self.events.stack[self.blocks.alloc[block]]))
+        caller = self.sites.library(StackId(self.events.stack[self.blocks.alloc[block]]))
         # With its async backend, PyTorch has no pool of its own, and still follows the streams that it is told of.
         return caller if library_named(library) is CUDA and library_named(caller).follows_other_streams else library
 
@@ -154,24 +155,26 @@ class Analysis:
         message: str,
         fix: str,
         ops: Iterable[tuple[str, int | np.integer]],
-        block: int | np.integer = NONE,
+        block: BlockId | np.integer = NONE,
         **more: Any,
     ) -> Finding:
         """`ops` are roles and rows. A row that is NONE is left out, and the block's allocation is added."""
-        roles: dict[int, str] = {}
+        roles: dict[Row, str] = {}
         for role, row in (*ops, ("allocation", NONE if block == NONE else self.blocks.alloc[block])):
-            roles.setdefault(int(row), role)
+            roles.setdefault(Row(row), role)
         operations = tuple(self.operation(role, row) for row, role in roles.items() if row != NONE)
-        return Finding(kind, severity, message, fix, operations, blocks=() if block == NONE else (int(block),), **more)
+        return Finding(
+            kind, severity, message, fix, operations, blocks=() if block == NONE else (BlockId(block),), **more
+        )
 
-    def operation(self, role: str, row: int | np.integer) -> Operation:
-        row = int(row)
-        stream = int(self.events.stream[row])
+    def operation(self, role: str, row: Row | np.integer) -> Operation:
+        row = Row(row)
+        stream = StreamId(self.events.stream[row])
         text = describe_event(self.trace, row) + (f" on {self.streams.name(stream)}" if stream != NONE else "")
         return Operation(role, row, None if stream == NONE else stream, self.trace.stack(row), text)
 
-    def describe_block(self, block: int | np.integer) -> str:
-        return describe_block(self.trace, self.blocks, int(block))
+    def describe_block(self, block: BlockId | np.integer) -> str:
+        return describe_block(self.trace, self.blocks, BlockId(block))
 
     def repeats(self, *rows: Rows, by: tuple[NDArray[Any], ...] = ()) -> Iterator[tuple[int, int]]:
         """Group suspects whose `rows` have the same stacks and whose `by` columns agree: (first index, count) each.

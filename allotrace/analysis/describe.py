@@ -6,6 +6,7 @@ from typing import Final
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.call_sites import without_signature
 from allotrace.analysis.model.libraries import CUDA, library_of_pool
+from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import PENDING, Memory, Op
 from allotrace.trace.trace import Trace
@@ -73,11 +74,11 @@ def kernel_name(label: str) -> str:
     return without_signature(label) or "a kernel"
 
 
-def call_name(trace: Trace, row: int) -> str:
+def call_name(trace: Trace, row: Row) -> str:
     return trace.name(row) or Op(int(trace.events.op[row])).name.lower().replace("_", " ")
 
 
-def describe_event(trace: Trace, row: int) -> str:
+def describe_event(trace: Trace, row: Row) -> str:
     """`cudaMemcpyAsync of 256 KiB, device to pinned`, or `kernel fill`."""
     events = trace.events
     op, size, result = int(events.op[row]), int(events.size[row]), int(events.result[row])
@@ -101,7 +102,7 @@ def describe_event(trace: Trace, row: int) -> str:
     return f"{text} (failed: {result_name(result)})" if result else text
 
 
-def describe_block(trace: Trace, blocks: Blocks, block: int) -> str:
+def describe_block(trace: Trace, blocks: Blocks, block: BlockId) -> str:
     """`a 256 KiB block of the rmm pool`, or `a 4 KiB pinned block`."""
     size, pool = format_bytes(int(blocks.size[block])), trace.meta.pools[int(blocks.pool[block])]
     article = "an" if re.match(r"8|1[18](?!\d)", size) else "a"

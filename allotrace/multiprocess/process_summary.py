@@ -13,6 +13,7 @@ from allotrace.analysis.memory.oom_diagnosis import Cause, CauseWeights, OomDiag
 from allotrace.analysis.memory.summary import Chart, MemorySummary, Totals
 from allotrace.analysis.model.accounting import HOST
 from allotrace.analysis.model.step_curve import Curve
+from allotrace.trace.ids import Row, StackId
 from allotrace.trace.metadata import Device, Meta
 from allotrace.trace.schema import NONE, Memory
 from allotrace.trace.stacks import Frame, Stack
@@ -122,7 +123,7 @@ def summarize_process(analysis: Analysis, *, summary: bool = False, findings: bo
     trace, accounts, overview = analysis.trace, analysis.accounts, MemorySummary(analysis)
 
     def frame(block: int) -> Frame | None:
-        return analysis.sites.frame(int(analysis.events.stack[analysis.blocks.alloc[block]]))
+        return analysis.sites.frame(StackId(analysis.events.stack[analysis.blocks.alloc[block]]))
 
     holders = {
         key: [Holder(g.name, g.bytes, len(g.blocks), frame(g.largest) if key == "site" else None) for g in groups]
@@ -178,6 +179,6 @@ def occurrences_of(analysis: Analysis, findings: list[Finding]) -> list[Occurren
         sites = tuple(analysis.sites.key(stack) for stack in events.stack[rows].tolist())
         time = meta.started + int(events.time[rows].max(initial=0) if finding.kind != "leak" else events.time[-1])
         during = "".join(marks.name(mark) for mark in marks.around(rows[:1]).tolist() if mark != NONE)
-        contention = contentions.get(int(rows[0])) if finding.kind == "out-of-memory" and len(rows) else None
+        contention = contentions.get(Row(rows[0])) if finding.kind == "out-of-memory" and len(rows) else None
         found.append(Occurrence(finding, sites, time, during, contention))
     return found

@@ -58,8 +58,8 @@ def find_run(path: Path) -> Run:
         problem = next(iter(broken.values()), "Record one with `ALLOTRACE=1 python app.py`.")
         raise TraceError(f"{path} holds no trace. {problem}")
     # Of copies of one trace the fullest comes first, since another program may have filtered the others.
-    copies = Counter(map(_identity, metas.values()))
-    order = sorted(metas, key=lambda file: -estimate_records(file) if copies[_identity(metas[file])] > 1 else 0)
+    counts = Counter(map(_identity, metas.values()))
+    order = sorted(metas, key=lambda file: -estimate_records(file) if counts[_identity(metas[file])] > 1 else 0)
     metas = {file: metas[file] for file in order}
     latest = max(metas, key=lambda file: (_is_recording(metas[file]), metas[file].started))
     processes = _name_processes(_run_of(latest, metas))

@@ -7,10 +7,11 @@ from enum import IntEnum, IntFlag
 from typing import Final
 
 from allotrace.native.layout import ROW, record
+from allotrace.trace.ids import NoId
 
 FORMAT_VERSION: Final = 1
 
-NONE: Final = -1
+NONE: Final = NoId(-1)
 """No stream, CUDA event, graph, block, device, stack or row."""
 
 PENDING: Final = -1

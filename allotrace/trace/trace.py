@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.trace.events import Events, Rows
+from allotrace.trace.ids import Row
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import POINTER, SHAPE
 from allotrace.trace.side_tables import SIDE_TABLES, Table
@@ -32,19 +33,19 @@ class Trace:
     def __len__(self) -> int:
         return len(self.events)
 
-    def name(self, row: int) -> str:
+    def name(self, row: Row) -> str:
         return self.names[int(self.events.name[row])]
 
-    def label(self, row: int) -> str:
+    def label(self, row: Row) -> str:
         return self.labels[int(self.events.label[row])]
 
-    def stack(self, row: int) -> Stack:
+    def stack(self, row: Row) -> Stack:
         return self.stacks[self.events.stack[row]]
 
-    def pointers_of(self, row: int) -> NDArray[np.void]:
+    def pointers_of(self, row: Row) -> NDArray[np.void]:
         return self.pointers[span_of(self.pointers, row, row + 1)]
 
-    def shape_of(self, row: int) -> Any:
+    def shape_of(self, row: Row) -> Any:
         """The row's SHAPE record, or None for a flat range."""
         found = self.shapes[span_of(self.shapes, row, row + 1)]
         return found[0] if len(found) else None

@@ -10,6 +10,7 @@ from allotrace.replay.gpu.race_probe import Race
 from allotrace.replay.gpu.supervisor import Job
 from allotrace.replay.plan import Plan
 from allotrace.replay.result import Result
+from allotrace.trace.ids import Row, StackId
 from allotrace.trace.schema import NONE
 
 RACES: Final = ("free-race", "alloc-race", "data-race")
@@ -38,8 +39,8 @@ def _try(finding: Finding, plan: Plan, jobs: dict[int, Job], poll: Callable[[], 
         return True, f"confirmed on the GPU: {held}, a kernel hit an illegal address."
     if overtaker == NONE:
         return False, f"not reproduced: {held}, {crash or 'nothing else wrote to the block in time'}."
-    row = int(plan.trace.events.origin[overtaker])
-    frame = plan.analysis.sites.frame(int(plan.analysis.events.stack[row]))
+    row = Row(plan.trace.events.origin[overtaker])
+    frame = plan.analysis.sites.frame(StackId(plan.analysis.events.stack[row]))
     writer = f"{plan.analysis.operation('', row).description} [event {row}]" + (f", {describe(frame)}" if frame else "")
     if finding.kind == "free-race":
         return True, f"confirmed on the GPU: {held}, event {early} found another block's bytes, written by {writer}."

@@ -45,7 +45,7 @@ class Executor:
         self.held_bytes = 0
         self.card_bytes: int | None = None
         """The size of the card that is asked about, if it is not this one."""
-        self.handles = {NONE: 0}
+        self.handles: dict[int, int] = {NONE: 0}
         self._steps, self._stamp, self._allocator_ns = np.asarray(steps), stamp, 0
         self._streams: dict[int, Any] = {NONE: allocator.stream(0)}
         self._loop = Loop(device, allocator, (steps, touches, addresses, position), stamp)

@@ -25,6 +25,7 @@ from allotrace.replay.gpu.steps import Action, Script
 from allotrace.replay.plan import Plan, looked_up
 from allotrace.replay.requests import CALL, FAILURE, Kind, Outcome
 from allotrace.replay.spec import Spec
+from allotrace.trace.ids import Row
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import NONE, Flag, Op
 from allotrace.trace.trace import Trace
@@ -57,7 +58,7 @@ class Job:
             position = int(np.load(folder / "position.npy")[0])
             if "crash" in answer:
                 outcome.crash = f"the replay's process ended early: {answer['crash']}."
-                outcome.crash_row = int(self.script.steps["row"][max(position, 0)])
+                outcome.crash_row = Row(self.script.steps["row"][max(position, 0)])
             try:
                 recording = load_trace(folder / "child.arrow")
             except TraceError:
@@ -118,7 +119,7 @@ class Job:
                 CHILD, cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         try:
-            seen, since = NONE, time.monotonic()
+            seen, since = int(NONE), time.monotonic()
             while child.poll() is None:
                 if position[0] != seen:
                     seen, since = int(position[0]), time.monotonic()

@@ -20,6 +20,7 @@ from allotrace.replay.spec import Spec
 from allotrace.trace.arrow.reader import Progress
 from allotrace.trace.discovery import EXCERPT_SETTING
 from allotrace.trace.events import Rows
+from allotrace.trace.ids import Row, StackId
 from allotrace.trace.schema import NONE, Op
 from allotrace.trace.trace import Trace
 from allotrace.units import MIB
@@ -109,7 +110,7 @@ def _overflowing_settings(analysis: Analysis, finding: Finding) -> list[Setting]
 def _identity(analysis: Analysis, finding: Finding) -> object:
     """Equal for a finding in the whole trace and the same finding in a cut of it."""
     if finding.kind == "leak":
-        return finding.kind, analysis.sites.key(int(analysis.events.stack[finding.ops[0].event]))
+        return finding.kind, analysis.sites.key(StackId(analysis.events.stack[finding.ops[0].event]))
     # Whether a failure is fatal depends on what follows it, which is the first thing to go.
     if finding.kind == "out-of-memory":
         return finding.kind, finding.cause, finding.ops[0].event
@@ -246,7 +247,7 @@ class _Minimizer:
             return None
         wanted = self._finding
         for found in findings:
-            found = replace(found, ops=tuple(replace(op, event=int(rows[op.event])) for op in found.ops))
+            found = replace(found, ops=tuple(replace(op, event=Row(rows[op.event])) for op in found.ops))
             is_as_severe = found.severity.is_at_least(wanted.severity)
             if is_as_severe and _identity(self._analysis, found) == _identity(self._analysis, wanted):
                 return found

@@ -22,6 +22,7 @@ from allotrace.replay.recorded_allocator import recorded_spec
 from allotrace.replay.setup_code import construction
 from allotrace.replay.shrink.minimize import Shrunk
 from allotrace.replay.spec import Spec
+from allotrace.trace.ids import BlockId, PoolId, Row, StackId
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.trace.trace import span_of
 from allotrace.units import MIB
@@ -66,17 +67,17 @@ class _Program:
         self._body: list[str] = []
         self._kernels: set[str] = set()
         self._host_bytes = 0
-        self._device = NONE
+        self._device: int = NONE
         self._race = finding.missing_wait if finding.kind in RACES and finding.blocks else None
         if self._race and NONE in (self._events.stream[self._race[0]], self._stream_of(self._race[1])):
             self._race = None
 
     def text(self) -> str:
-        for row in range(len(self._trace)):
+        for row in map(Row, range(len(self._trace))):
             if not self._events.within[row]:
                 self._add_event(row)
             elif self._events.op[row] == Op.ALLOC and any(op.event == row for op in self._finding.ops):
-                self._spec(int(self._events.within[row]))  # a pool that is never used may still be the cause
+                self._spec(PoolId(self._events.within[row]))  # a pool that is never used may still be the cause
         finding = self._shrunk.finding
         headline = f"{finding.kind}: {finding.message}"
         head = [
@@ -140,15 +141,15 @@ class _Program:
         flags = "rt.cudaStreamNonBlocking" if Flag.NON_BLOCKING in stream.flags else "0"
         return self._handle("stream", number, f"call(rt.cudaStreamCreateWithFlags, {flags})")
 
-    def _event(self, row: int) -> str:
+    def _event(self, row: Row) -> str:
         return self._handle("event", self._events.cuda_event[row], "call(rt.cudaEventCreate)")
 
-    def _stream_of(self, row: int) -> int:
+    def _stream_of(self, row: Row) -> int:
         """A free that names no stream means its block's own."""
         stream, block = int(self._events.stream[row]), int(self._blocks.target[row])
         return int(self._blocks.stream[block]) if stream == NONE and block != NONE else stream
 
-    def _address(self, block: int, address: int, size: int = 1) -> str:
+    def _address(self, block: BlockId, address: int, size: int = 1) -> str:
         if ("block", int(block)) in self._names:
             offset = int(address) - int(self._blocks.address[block])
             return self._name("block", block) + (f" + {offset}" if offset else "")
@@ -157,7 +158,7 @@ class _Program:
         self._host_bytes = max(self._host_bytes, min(size, _MAX_HOST_BYTES), 1)
         return "host"
 
-    def _add_event(self, row: int) -> None:
+    def _add_event(self, row: Row) -> None:
         events = self._events
         if (device := max(int(events.device[row]), 0)) != self._device and self._has_several_devices:
             self._body.append(f"call(rt.cudaSetDevice, {device})")
@@ -173,7 +174,7 @@ class _Program:
             self._kernels.add("hold")
             self._body.append(f'launch("hold", {stream}, 1_000_000_000)  # added: holds the stream back for a second')
         if statement := self._statement(row, stream):
-            frame = self._analysis.sites.frame(int(events.stack[row]))
+            frame = self._analysis.sites.frame(StackId(events.stack[row]))
             notes = [op.role for op in self._finding.ops if op.event == row][:1]
             notes += [kernel_name(self._trace.label(row))] * bool(events.op[row] == Op.LAUNCH)
             notes += [describe(frame)] if frame else []
@@ -181,7 +182,7 @@ class _Program:
         if self._race and row in self._race:
             self._add_race_probe(row, stream)
 
-    def _add_race_probe(self, row: int, stream: str) -> None:
+    def _add_race_probe(self, row: Row, stream: str) -> None:
         """Makes the race visible: the earlier operation reads the block's first byte, and the later one writes it."""
         assert self._race
         block = self._finding.blocks[0]
@@ -191,12 +192,12 @@ class _Program:
             self._body.append(f"{look}  # added: what the block holds at this point")
             return
         if self._events.op[row] in (Op.FREE, Op.RECLAIM):
-            tenant = self._allocation(int(self._blocks.alloc[block]), "tenant", stream)
+            tenant = self._allocation(Row(self._blocks.alloc[block]), "tenant", stream)
             self._body.append(f"{tenant}  # added: the next block of this size")
             start = "tenant"
         self._body.append(f"call(rt.cudaMemsetAsync, {start}, 0xAB, 1, {stream})  # added: must not be seen above")
 
-    def _statement(self, row: int, stream: str) -> str:
+    def _statement(self, row: Row, stream: str) -> str:
         events = self._events
         op, block, size = Op(int(events.op[row])), int(self._blocks.target[row]), int(events.size[row])
         if op == Op.ALLOC:
@@ -232,7 +233,7 @@ class _Program:
             Op.RECLAIM: "",
         }.get(op, _comment(f"left out: {describe_event(self._trace, row)[:80]}"))
 
-    def _graph(self, row: int, op: Op, stream: str) -> str:
+    def _graph(self, row: Row, op: Op, stream: str) -> str:
         events = self._events
         if op == Op.CAPTURE_END:
             return f"{self._name('graph', events.graph[row])} = call(rt.cudaStreamEndCapture, {stream})"
@@ -244,7 +245,7 @@ class _Program:
             return f"call(rt.cudaGraphLaunch, {graph}, {stream})"
         return f"{self._name('graph', events.graph[row])} = call(rt.cudaGraphInstantiate, {graph}, 0)"
 
-    def _access(self, row: int, op: Op, size: int, stream: str) -> str:
+    def _access(self, row: Row, op: Op, size: int, stream: str) -> str:
         events, blocks = self._events, self._blocks
         shape = self._trace.shape_of(row) if op == Op.COPY else None
         width, height, pitch, source_pitch = size, 1, 0, 0
@@ -277,7 +278,7 @@ class _Program:
             return f"call(rt.cudaMemAdvise, {target}, {number(size)}, {advice}, place)"
         return f"call(rt.cudaMemPrefetchAsync, {target}, {number(size)}, place, 0, {stream})"
 
-    def _spec(self, pool: int) -> Spec | None:
+    def _spec(self, pool: PoolId) -> Spec | None:
         """The allocator behind a pool; None where a direct call will do."""
         if not pool or self._trace.meta.pools[pool].kind == "pinned":
             return None
@@ -294,10 +295,10 @@ class _Program:
         size = {key: min(enough, spec.options.get(key, spec.options.get("max", enough)))} if key else {}
         return Spec(spec.name, {**spec.options, **size}, spec.upstream and self._scaled_down(spec.upstream))
 
-    def _allocation(self, row: int, name: str, stream: str) -> str:
+    def _allocation(self, row: Row, name: str, stream: str) -> str:
         events = self._events
         size, memory = number(int(events.size[row])), int(events.memory[row])
-        if spec := self._spec(int(events.pool[row])):
+        if spec := self._spec(PoolId(events.pool[row])):
             variable = self._name("mr", events.pool[row])
             *before, last = binding_of(spec).allocation(variable, name, size, stream)
             self._body += before
@@ -310,10 +311,10 @@ class _Program:
             return f"{name} = call(rt.cudaMallocManaged, {size}, rt.cudaMemAttachGlobal)"
         return f"{name} = call(rt.cudaMalloc, {size})"
 
-    def _free(self, row: int, stream: str) -> str:
-        events, block = self._events, int(self._blocks.target[row])
+    def _free(self, row: Row, stream: str) -> str:
+        events, block = self._events, BlockId(self._blocks.target[row])
         address = self._address(block, events.address[row])
-        if spec := self._spec(int(events.pool[row])):
+        if spec := self._spec(PoolId(events.pool[row])):
             size = number(int(events.size[row]))
             return binding_of(spec).release(self._name("mr", events.pool[row]), address, size, stream)
         if events.pool[row] or self._trace.name(row).startswith(_HOST_FREES):

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.trace.events import Rows
+from allotrace.trace.ids import BlockId
 from allotrace.trace.schema import NONE
 
 _KEPT_GAP: Final = 4096
@@ -49,7 +50,7 @@ class AddressSpace:
         stretch = int(np.clip(np.searchsorted(self._offsets, position, "right") - 1, 0, len(self._starts) - 1))
         return int(self._starts[stretch] + position - self._offsets[stretch])
 
-    def place_of(self, block: int) -> int:
+    def place_of(self, block: BlockId) -> int:
         place = int(self.blocks.searchsorted(np.int32(block)))
         return place if place < len(self) and self.blocks[place] == block else NONE
 

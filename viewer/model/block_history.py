@@ -6,6 +6,7 @@ import numpy as np
 
 from allotrace.analysis.analysis import Analysis
 from allotrace.trace.events import Rows
+from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE
 from allotrace.trace.trace import span_of
 
@@ -14,15 +15,15 @@ from allotrace.trace.trace import span_of
 class BlockHistory:
     """Fields are event rows, but for `block` and the tenants, which are block ids. What never happened is NONE."""
 
-    block: int
+    block: BlockId
     generation: int  # 1 for the first block to start at this address
-    alloc: int
+    alloc: Row
     uses: Rows  # rising; some may follow the free
     doubtful: Rows  # the uses known only by a word that may be stale
-    free: int
-    reclaim: int
-    previous_tenant: int
-    next_tenant: int
+    free: Row
+    reclaim: Row
+    previous_tenant: BlockId
+    next_tenant: BlockId
 
     @property
     def rows(self) -> Rows:
@@ -30,9 +31,9 @@ class BlockHistory:
         return np.asarray(rows[rows != NONE])
 
 
-def history_of(analysis: Analysis, block: int) -> BlockHistory:
+def history_of(analysis: Analysis, block: BlockId) -> BlockHistory:
     blocks, pointers = analysis.blocks, analysis.trace.pointers
-    alloc, free, reclaim = (int(column[block]) for column in (blocks.alloc, blocks.free, blocks.reclaim))
+    alloc, free, reclaim = (Row(column[block]) for column in (blocks.alloc, blocks.free, blocks.reclaim))
     direct = np.flatnonzero((blocks.target[alloc:] == block) | (blocks.source[alloc:] == block)) + alloc
     words = np.flatnonzero(blocks.pointee == block)
     rows, is_use = pointers["row"][words], analysis.arguments.pointer_is_use[words]
@@ -53,16 +54,16 @@ def history_of(analysis: Analysis, block: int) -> BlockHistory:
         doubtful,
         free,
         reclaim,
-        int(before[-1]) if len(before) else NONE,
-        int(after[0]) if len(after) else NONE,
+        BlockId(before[-1]) if len(before) else NONE,
+        BlockId(after[0]) if len(after) else NONE,
     )
 
 
-def blocks_of(analysis: Analysis, row: int) -> list[int]:
+def blocks_of(analysis: Analysis, row: Row) -> list[BlockId]:
     """The blocks that an event names: its target, its source, then those that its arguments use."""
     blocks = analysis.blocks
     span = span_of(analysis.trace.pointers, row, row + 1)
     pointees = blocks.pointee[span][analysis.arguments.pointer_is_use[span]].tolist()
     pointees += analysis.uploads.block[analysis.uploads.row == row].tolist()
-    named = dict.fromkeys([int(blocks.target[row]), int(blocks.source[row]), *pointees])
+    named = dict.fromkeys([BlockId(blocks.target[row]), BlockId(blocks.source[row]), *pointees])
     return [block for block in named if block != NONE]

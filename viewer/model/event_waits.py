@@ -3,6 +3,7 @@
 import numpy as np
 
 from allotrace.trace.events import Events, Rows
+from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Op
 
 
@@ -25,6 +26,6 @@ class Waits:
         first = int(np.searchsorted(self.wait, start))
         return np.flatnonzero(self.record[first:] < stop) + first
 
-    def partners(self, row: int) -> Rows:
+    def partners(self, row: Row) -> Rows:
         """A wait's record, or a record's waits."""
         return np.concatenate([self.record[self.wait == row], self.wait[self.record == row]])

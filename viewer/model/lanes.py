@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
 from allotrace.trace.events import Events, Mask, Rows
+from allotrace.trace.ids import Row
 from allotrace.trace.ops import OPS, Family, Trait, ops_with
 from allotrace.trace.schema import NONE, Flag, Op, Result
 
@@ -50,12 +51,12 @@ class Lane:
         found[unsure] = _last_before(rows, edges[1:][unsure])
         return found
 
-    def neighbour(self, row: int, step: int) -> int:
+    def neighbour(self, row: Row, step: int) -> Row:
         """The lane's next event after `row`, or with a step of -1 its last before. NONE at the end."""
         places = [
             (rows, int(rows.searchsorted(np.int32(row + (step > 0)))) - (step < 0)) for rows in self.rows.values()
         ]
-        found = [int(rows[place]) for rows, place in places if 0 <= place < len(rows)]
+        found = [Row(rows[place]) for rows, place in places if 0 <= place < len(rows)]
         return min(found, key=lambda other: abs(other - row), default=NONE)
 
 
@@ -80,7 +81,7 @@ class Lanes(list[Lane]):
         self.extend(Lane(names.get(number, f"thread {number}"), threads[number]) for number in self.threads)
         self.kinds = sorted({kind for lane in self for kind in lane.rows})
 
-    def of(self, row: int) -> int:
+    def of(self, row: Row) -> int:
         """The lane of an event's stream; failing that, of its thread."""
         return self.streams.get(int(self._events.stream[row]), self.threads[int(self._threads[row])])
 

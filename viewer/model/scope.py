@@ -11,6 +11,7 @@ from allotrace.analysis.model.accounting import HOST, Accounts
 from allotrace.analysis.model.call_sites import OLDER_SITE
 from allotrace.analysis.model.step_curve import Curve
 from allotrace.trace.events import Rows
+from allotrace.trace.ids import BlockId, PoolId, SiteId
 from allotrace.trace.schema import NONE
 from allotrace.viewer.model.address_space import AddressSpace
 from allotrace.viewer.model.max_pyramid import MaxPyramid
@@ -24,7 +25,7 @@ SLAB: Final = NAMED_SITES + 1
 @dataclass(frozen=True)
 class Scope:
     device: int
-    pool: int | None = None
+    pool: PoolId | None = None
 
 
 def scopes_of(analysis: Analysis, accounts: Accounts) -> dict[Scope, str]:
@@ -50,7 +51,7 @@ class Band:
     name: str
     brief: str
     curve: Curve
-    largest: int  # a block
+    largest: BlockId  # a block
 
 
 class ScopeMemory:
@@ -91,7 +92,7 @@ class ScopeMemory:
         for band, site in enumerate(self._chief_sites(analysis, sites)):
             members = self.blocks[sites == site]
             self.colour[members] = self.band_of_site[site] = band
-            largest = int(members[blocks.size[members].argmax()])
+            largest = BlockId(members[blocks.size[members].argmax()])
             frame = analysis.trace.stacks.frames[site] if site >= 0 else None
             name = analysis.sites.name(site)
             brief = name.partition(" in " if frame.line else " (")[0].rpartition("::")[2] if frame else name
@@ -105,7 +106,7 @@ class ScopeMemory:
         ids = self._alloc.searchsorted(np.array([start, stop], np.int32)).astype(np.int32)
         return self.blocks[slice(*self.blocks.searchsorted(ids))]
 
-    def _chief_sites(self, analysis: Analysis, sites: Rows) -> list[int]:
+    def _chief_sites(self, analysis: Analysis, sites: Rows) -> list[SiteId]:
         """Those that hold most at the peak or over the whole run. The longest-lived comes first, to lie lowest."""
         if not len(sites):
             return []
@@ -118,4 +119,4 @@ class ScopeMemory:
         share = at_peak / max(at_peak.sum(), 1) + area / max(area.sum(), 1)
         chief = np.argsort(-share, kind="stable")[: min(NAMED_SITES, np.count_nonzero(share))]
         lifetime = area[chief] / np.bincount(slots, size)[chief]
-        return [int(slot) + OLDER_SITE for slot in chief[np.argsort(-lifetime, kind="stable")]]
+        return [SiteId(slot + OLDER_SITE) for slot in chief[np.argsort(-lifetime, kind="stable")]]

@@ -12,6 +12,7 @@ from allotrace.analysis import Finding
 from allotrace.analysis.describe import describe_event
 from allotrace.analysis.model.call_sites import frame_name, is_cuda_itself, is_users, library_of
 from allotrace.terminal import plural
+from allotrace.trace.ids import BlockId, Row, StackId
 from allotrace.trace.schema import NONE, Op
 from allotrace.trace.stacks import Frame
 from allotrace.viewer.model.axis import format_duration, has_times
@@ -91,7 +92,7 @@ class Details(Document):
             self.line(gap=12).add(f"{number}. {op.role}: ", colour, bold=True).add(op.description, link=show)
             self._write_stack(parts, op.event, ("op", number))
 
-    def _write_event(self, parts: Parts, row: int) -> None:
+    def _write_event(self, parts: Parts, row: Row) -> None:
         session, analysis, events = self.session, parts.analysis, parts.analysis.events
         self.line().add(describe_event(analysis.trace, row), bold=True, scale=1.2)
         facts = [f"Event {row:,}"]
@@ -125,15 +126,18 @@ class Details(Document):
         self.heading("Stack")
         self._write_stack(parts, row, "event")
 
-    def _link_event(self, parts: Parts, row: int, block: int = NONE) -> None:
+    def _link_event(self, parts: Parts, row: Row, block: BlockId = NONE) -> None:
         text = parts.analysis.operation("", row).description
         self.add(
             text, bold=row == self.session.selection.row, link=partial(navigation.show_event, self.session, row, block)
         )
 
-    def _write_stack(self, parts: Parts, row: int, owner: object) -> None:
+    def _write_stack(self, parts: Parts, row: Row, owner: object) -> None:
         """Runs of library frames are folded. The call site never is, and comes with its source."""
-        stack, site = parts.analysis.trace.stack(row), parts.analysis.sites.frame(int(parts.analysis.events.stack[row]))
+        stack, site = (
+            parts.analysis.trace.stack(row),
+            parts.analysis.sites.frame(StackId(parts.analysis.events.stack[row])),
+        )
         if not stack:
             self.line(12).dim("No stack was recorded.")
         first = next((place for place, frame in enumerate(stack) if frame == site), None)
@@ -177,7 +181,7 @@ class Details(Document):
         text = analysis.describe_block(block)
         self.line(gap=3).add(sentence(text)).dim(f" ({int(blocks.size[block]):,} bytes)")
         self.line().add(f"{int(blocks.address[block]):#x}", fixed=True).dim(f"  generation {life.generation:,}")
-        if (slab := int(blocks.parent[block])) != NONE:
+        if (slab := BlockId(blocks.parent[block])) != NONE:
             self.dim(", in ").add("this slab", link=partial(navigation.show_block, session, slab))
         self._write_tenant(parts, "Previous tenant", life.previous_tenant)
 
@@ -189,7 +193,7 @@ class Details(Document):
         shown = np.arange(len(uses)) if len(uses) <= MOST_USES else np.unique(near.clip(0, len(uses) - 1))
         steps = [(life.alloc, "Allocated", 0)]
         for place, skipped in zip(shown.tolist(), np.diff(shown, prepend=-1) - 1, strict=True):
-            row = int(uses[place])
+            row = Row(uses[place])
             late = life.free != NONE and row > life.free
             steps.append((row, "Perhaps used" if row in life.doubtful else "Named later" if late else "Used", skipped))
         if life.free not in (NONE, life.alloc):
@@ -202,14 +206,14 @@ class Details(Document):
                 self.line(12, gap=3).dim(f"{plural(skipped, 'more use')}; Ctrl+Right steps through them")
             self.line(gap=3, hang=12).add(f"{word}: ")
             self._link_event(parts, row, block)
-            if (site := analysis.sites.frame(int(analysis.events.stack[row]))) and site != last_site:
+            if (site := analysis.sites.frame(StackId(analysis.events.stack[row]))) and site != last_site:
                 self.line(12, 0).dim(frame_name(site)[:120])
             last_site = site
         if life.free == NONE:
             self.line(gap=3).add("Still live when the trace ends.")
         self._write_tenant(parts, "Next tenant", life.next_tenant)
 
-    def _write_tenant(self, parts: Parts, title: str, block: int) -> None:
+    def _write_tenant(self, parts: Parts, title: str, block: BlockId) -> None:
         if block != NONE:
             self.line(gap=3, hang=12).add(f"{title}: ")
             self.add(parts.analysis.describe_block(block), link=partial(navigation.show_block, self.session, block))

@@ -12,6 +12,7 @@ from allotrace.analysis.describe import describe_event, kernel_name
 from allotrace.analysis.model.call_sites import frame_name
 from allotrace.terminal import plural
 from allotrace.trace.events import Rows
+from allotrace.trace.ids import Row, SiteId
 from allotrace.trace.schema import NONE, Op
 from allotrace.units import format_bytes
 from allotrace.viewer.loading.jobs import Job
@@ -48,12 +49,14 @@ def _columns(session: Session, analysis: Analysis) -> list[Column]:
         Column(
             "Call",
             42,
-            lambda row: describe_event(trace, row),
+            lambda row: describe_event(trace, Row(row)),
             call_key,
             swatch=lambda row: session.theme.kind(kinds_of(events, slice(row, row + 1))[0]),
         ),
         Column("Stream", 11, stream_text, lambda rows: events.stream[rows]),
-        Column("Call site", 26, lambda row: analysis.sites.name(int(analysis.sites.site[events.stack[row]])), site_key),
+        Column(
+            "Call site", 26, lambda row: analysis.sites.name(SiteId(analysis.sites.site[events.stack[row]])), site_key
+        ),
         Column(
             "Address",
             14,
@@ -154,7 +157,7 @@ class Events(QWidget):
 
     def _go_to_next(self, wanted: bool) -> None:
         if wanted and len(items := self.table.content.items):
-            navigation.show_event(self._session, int(items[(self.table.currentIndex().row() + 1) % len(items)]))
+            navigation.show_event(self._session, Row(items[(self.table.currentIndex().row() + 1) % len(items)]))
 
     def _fail(self, why: str) -> None:
         self.table.show_notice(why)

@@ -5,6 +5,7 @@ from typing import Final
 
 from allotrace.analysis import Finding
 from allotrace.report.text.findings import tally
+from allotrace.trace.ids import SiteId
 from allotrace.viewer.session import navigation
 from allotrace.viewer.session.session import Session
 from allotrace.viewer.widgets.rich_text import Document, sentence
@@ -22,7 +23,7 @@ def write_entry(page: Document, finding: Finding, source: str = "") -> None:
     page.line(gap=0, fill=fill).add(sentence(finding.message), theme.text, link=show)
     if session.parts and finding.ops:
         analysis = session.parts.analysis
-        if (site := int(analysis.sites.site[analysis.events.stack[finding.ops[0].event]])) >= 0:
+        if (site := SiteId(analysis.sites.site[analysis.events.stack[finding.ops[0].event]])) >= 0:
             page.line(gap=0, fill=fill).add(analysis.sites.name(site)[:120], theme.dim, link=show)
 
 

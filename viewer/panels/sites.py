@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 from PySide6.QtCore import Qt
 
 from allotrace.analysis.memory.site_totals import SiteTotals
+from allotrace.trace.ids import Row
 from allotrace.units import format_bytes
 from allotrace.viewer.model.document import Parts
 from allotrace.viewer.model.scope import OTHER_SITES, ScopeMemory
@@ -49,7 +50,7 @@ class Sites(Table):
         start, stop = session.range_rows
         if self._on_show and self._asked != (holdings, start, stop):
             self._asked = (holdings, start, stop)
-            rows = [int(holdings.live.highest(np.array([start, stop]))[0][0]), stop - 1]
+            rows = [Row(holdings.live.highest(np.array([start, stop]))[0][0]), Row(stop - 1)]
             session.background.run(
                 "sites", lambda _: SiteTotals.of(parts.analysis, holdings.allocated_in(start, stop), rows), self._take
             )

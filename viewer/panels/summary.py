@@ -10,6 +10,7 @@ from allotrace.analysis import Severity
 from allotrace.analysis.memory.site_totals import SiteTotals
 from allotrace.report.text.findings import tally
 from allotrace.terminal import plural
+from allotrace.trace.ids import BlockId, Row, SiteId
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer.model.axis import format_duration, has_times
@@ -90,13 +91,13 @@ class Summary(Document):
         if holdings.knows_reserved:
             row, reserved = (int(column[0]) for column in holdings.reserved.highest(np.array([start, stop])))
             self.line().add("Peak reserved: ").add(
-                format_bytes(reserved), link=partial(navigation.show_event, session, row)
+                format_bytes(reserved), link=partial(navigation.show_event, session, Row(row))
             )
             self.dim(f" of {format_bytes(holdings.capacity)}" if holdings.capacity else "")
         left = format_bytes(holdings.live.curve.at(stop - 1))
-        self.line().add("Live at the end: ").add(left, link=partial(navigation.show_event, session, stop - 1))
+        self.line().add("Live at the end: ").add(left, link=partial(navigation.show_event, session, Row(stop - 1)))
         if len(failures := holdings.failures[(holdings.failures >= start) & (holdings.failures < stop)]):
-            show = partial(navigation.show_event, session, int(failures[-1]))
+            show = partial(navigation.show_event, session, Row(failures[-1]))
             self.line().add(plural(len(failures), "failed allocation"), theme.error, bold=True, link=show)
         if peak == NONE or not live:
             return
@@ -108,15 +109,15 @@ class Summary(Document):
             assert accounts
             session.background.run(
                 "holders",
-                lambda _: SiteTotals.of(parts.analysis, accounts.live_at(peak, scope.device, scope.pool), []),
+                lambda _: SiteTotals.of(parts.analysis, accounts.live_at(Row(peak), scope.device, scope.pool), []),
                 self._take_totals,
             )
         if totals := self._totals:
             for k in np.argsort(-totals.bytes, kind="stable")[: SHOWN + 3].tolist():
-                site, held = int(totals.site[k]), int(totals.bytes[k])
+                site, held = SiteId(totals.site[k]), int(totals.bytes[k])
                 self.line(gap=4).add("■ ", theme.bands[holdings.band_of_site.get(site, OTHER_SITES)])
                 self.add(format_bytes(held), bold=True).dim(f" {held / live:.0%}, {plural(totals.count[k], 'block')}")
-                show = partial(navigation.show_block, session, int(totals.largest[k]))
+                show = partial(navigation.show_block, session, BlockId(totals.largest[k]))
                 self.line(15).add(parts.analysis.sites.name(site)[:120], link=show)
 
     def _take_totals(self, totals: SiteTotals) -> None:

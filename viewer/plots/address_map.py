@@ -8,6 +8,7 @@ from PySide6.QtCore import QPointF, QRectF
 from PySide6.QtGui import QImage, QPainter
 
 from allotrace.trace.events import Rows
+from allotrace.trace.ids import BlockId, Row, SiteId
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer.loading.jobs import Job
@@ -75,7 +76,7 @@ class AddressPane(Pane):
         shift = self.position_at(0) - self.position_at(pixels)
         self.set_positions(self.positions[0] + shift, self.positions[1] + shift)
 
-    def _extent(self, block: int) -> tuple[float, float] | None:
+    def _extent(self, block: BlockId) -> tuple[float, float] | None:
         if not self.session.parts or not self._holdings or (place := self._holdings.space.place_of(block)) == NONE:
             return None
         start = float(self._holdings.space.position[place])
@@ -177,14 +178,14 @@ class AddressPane(Pane):
             table.alloc[blocks], table.free[blocks], space.position[places], table.size[blocks]
         )
         for k in np.flatnonzero((right - left > 60) & (bottom - top >= line) & ~table.is_slab[blocks]).tolist():
-            site = int(parts.analysis.sites.site[parts.analysis.events.stack[table.alloc[blocks[k]]]])
+            site = SiteId(parts.analysis.sites.site[parts.analysis.events.stack[table.alloc[blocks[k]]]])
             text = format_bytes(int(table.size[blocks[k]])) + (
                 f", {parts.analysis.sites.name(site)}" if site >= 0 else ""
             )
             ink = ink_on(self.session.theme.bands[parts.holdings.colour[blocks[k]]])
             draw_text(painter, ink, QRectF(left[k] + 5, top[k], right[k] - left[k] - 8, bottom[k] - top[k]), text)
 
-    def box_of(self, parts: Parts, block: int) -> QRectF | None:
+    def box_of(self, parts: Parts, block: BlockId) -> QRectF | None:
         if not (extent := self._extent(block)):
             return None
         table = parts.analysis.blocks
@@ -208,19 +209,19 @@ class AddressPane(Pane):
                 if 0 <= (x := self.x_of_row(parts, op.event)) <= self.area.width():
                     draw_tag(painter, colour, QPointF(x, y), str(number), self.area, taken)
 
-    def block_at(self, parts: Parts, point: QPointF) -> int:
+    def block_at(self, parts: Parts, point: QPointF) -> BlockId:
         """The innermost block under the point, or within two pixels of it."""
         assert parts.holdings
         space, table = parts.holdings.space, parts.analysis.blocks
-        slab = NONE
+        slab: BlockId = NONE
         for reach in (0, 2):
             start, stop = parts.axis.rows(self.place_at(point.x() + np.array([-reach, reach]))).tolist()
             places = space.during(start, stop)
             assert places is not None
             blocks = space.blocks[space.within(places, *(self.position_at(point.y() + d) for d in (reach, -reach)))]
             if len(inner := blocks[parts.holdings.colour[blocks] != SLAB]):
-                return int(inner[table.size[inner].argmax()])
-            slab = int(blocks[-1]) if len(blocks) and slab == NONE else slab
+                return BlockId(inner[table.size[inner].argmax()])
+            slab = BlockId(blocks[-1]) if len(blocks) and slab == NONE else slab
         return slab
 
     def preview(self, parts: Parts, point: QPointF) -> list[str]:
@@ -232,7 +233,7 @@ class AddressPane(Pane):
             if table.is_slab[block]
             else parts.analysis.describe_block(block)
         )
-        return [what, f"at {int(table.address[block]):#x}", *self.describe_row(parts, int(table.alloc[block]))[2:]]
+        return [what, f"at {int(table.address[block]):#x}", *self.describe_row(parts, Row(table.alloc[block]))[2:]]
 
     def pick(self, parts: Parts, point: QPointF) -> None:
         self.session.select(block=self.block_at(parts, point))

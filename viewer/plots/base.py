@@ -10,6 +10,7 @@ from PySide6.QtWidgets import QFrame, QGraphicsScene, QGraphicsView
 
 from allotrace.analysis.describe import describe_event
 from allotrace.trace.events import Rows
+from allotrace.trace.ids import Row, SiteId
 from allotrace.trace.schema import NONE
 from allotrace.viewer.model.document import Parts
 from allotrace.viewer.plots.legend import Entry
@@ -145,11 +146,11 @@ class Pane(QGraphicsView):
         self.scale_item.setTextPen(self.session.theme.dim)
         self.refresh()
 
-    def describe_row(self, parts: Parts, row: int) -> list[str]:
+    def describe_row(self, parts: Parts, row: Row) -> list[str]:
         analysis = parts.analysis
         # A page fault has no stack of its own, so it is put down to where its block was allocated.
         block = int(analysis.blocks.target[row]) if analysis.events.stack[row] < 0 else -1
-        site = int(analysis.sites.site[analysis.events.stack[analysis.blocks.alloc[block] if block >= 0 else row]])
+        site = SiteId(analysis.sites.site[analysis.events.stack[analysis.blocks.alloc[block] if block >= 0 else row]])
         lines = [
             describe_event(analysis.trace, row),
             f"event {row:,}, {analysis.streams.name(analysis.events.stream[row])}",

@@ -11,6 +11,7 @@ from PySide6.QtWidgets import QScrollBar
 from allotrace.analysis.describe import call_name, kernel_name
 from allotrace.terminal import plural, printable
 from allotrace.trace.events import Rows
+from allotrace.trace.ids import Row
 from allotrace.trace.ops import Family
 from allotrace.trace.schema import NONE, Op
 from allotrace.trace.trace import Trace
@@ -27,7 +28,7 @@ PIXELS_PER_BOX: Final = 7
 """A lane with less room than this for each event is drawn as stripes, one for each kind."""
 
 
-def _short_name(trace: Trace, row: int) -> str:
+def _short_name(trace: Trace, row: Row) -> str:
     if trace.events.op[row] == Op.LAUNCH and trace.label(row):
         return _short_kernel_name(trace.label(row))
     return trace.label(row) or call_name(trace, row)
@@ -195,7 +196,7 @@ class LanesPane(Pane):
         limit = np.append(np.where(lane[1:] == lane[:-1], left[1:], width), width)
         inside, beside = np.minimum(right, limit) - left, limit - right
         for k in np.flatnonzero(np.maximum(inside, beside) > 36).tolist():
-            name = _short_name(trace, int(rows[k]))
+            name = _short_name(trace, Row(rows[k]))
             if inside[k] >= min(beside[k], 90, painter.fontMetrics().horizontalAdvance(name[:300]) + 6):
                 colour, start, room = ink_on(theme.kind(kinds[k])), left[k], inside[k]
             else:
@@ -268,7 +269,7 @@ class LanesPane(Pane):
                 [box for box in taken if box is not arrow],
             )
 
-    def row_at(self, parts: Parts, point: QPointF) -> int:
+    def row_at(self, parts: Parts, point: QPointF) -> Row:
         assert parts.lanes
         number = int((point.y() + self.bar.value()) // self._pitch)
         if number not in self.shown:
@@ -285,7 +286,7 @@ class LanesPane(Pane):
             return NONE
         left, right = self._extents(parts, rows)
         distance = np.maximum(np.maximum(left - point.x(), point.x() - right), 0)[::-1]  # the innermost call wins a tie
-        return int(rows[::-1][distance.argmin()]) if distance.min() <= 5 else NONE
+        return Row(rows[::-1][distance.argmin()]) if distance.min() <= 5 else NONE
 
     def preview(self, parts: Parts, point: QPointF) -> list[str]:
         row = self.row_at(parts, point)

@@ -9,6 +9,7 @@ from PySide6.QtGui import QColor, QPainter
 
 from allotrace.analysis.model.marks import Marks
 from allotrace.trace.events import Rows
+from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer.model.document import Parts
@@ -230,10 +231,10 @@ class MemoryPane(Pane):
         found = np.flatnonzero((marks.depth == level) & (marks.begin <= row) & (marks.end > row))
         return int(found[0]) if len(found) and level < self._levels else NONE
 
-    def _failure_at(self, parts: Parts, point: QPointF) -> int:
+    def _failure_at(self, parts: Parts, point: QPointF) -> Row:
         failures = self._visible_failures(parts)
         near = failures[abs(self.x_of(parts.axis.start(failures)) - point.x()) <= 3]
-        return int(near[-1]) if len(near) else NONE
+        return Row(near[-1]) if len(near) else NONE
 
     def preview(self, parts: Parts, point: QPointF) -> list[str]:
         assert parts.holdings and parts.accounts
@@ -266,4 +267,4 @@ class MemoryPane(Pane):
         else:
             # A spike is one pixel wide, and a hand is not that exact.
             near = np.arange(max(column - 2, 0), min(column + 3, len(self.live)))
-            self.session.select(int(self.rows[near[self.live[near].argmax()]]))
+            self.session.select(Row(self.rows[near[self.live[near].argmax()]]))

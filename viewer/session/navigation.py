@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from allotrace.analysis import Finding
+from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE
 from allotrace.viewer.session.session import Session
 
@@ -22,7 +23,7 @@ def frame(session: Session, rows: Sequence[int], margin: float = 0.2) -> None:
     session.set_view(low - (high - low) * margin, high + (high - low) * margin, remember=True)
 
 
-def show_event(session: Session, row: int, block: int = NONE, keep_finding: bool = False) -> None:
+def show_event(session: Session, row: Row, block: BlockId = NONE, keep_finding: bool = False) -> None:
     """Select an event, and pan to it if it is out of view."""
     if not (parts := session.parts) or not 0 <= row < len(parts.analysis.events):
         return
@@ -36,9 +37,9 @@ def show_event(session: Session, row: int, block: int = NONE, keep_finding: bool
         session.select(row, block)
 
 
-def show_block(session: Session, block: int) -> None:
+def show_block(session: Session, block: BlockId) -> None:
     if session.parts and block != NONE:
-        show_event(session, int(session.parts.analysis.blocks.alloc[block]), block)
+        show_event(session, Row(session.parts.analysis.blocks.alloc[block]), block)
 
 
 def show_finding(session: Session, finding: Finding, source: str = "") -> None:
@@ -77,8 +78,8 @@ def step_event(session: Session, step: int) -> None:
         return
     row, (low, high) = session.selection.row, session.view
     if row == NONE or not low <= parts.axis.start(row) <= high:
-        row = parts.axis.row_before((low + high) / 2) + (step < 0)
-    show_event(session, min(max(row + step, 0), len(parts.analysis.events) - 1))
+        row = Row(parts.axis.row_before((low + high) / 2) + (step < 0))
+    show_event(session, Row(min(max(row + step, 0), len(parts.analysis.events) - 1)))
 
 
 def step_in_lane(session: Session, step: int) -> None:
@@ -92,12 +93,12 @@ def step_in_life(session: Session, step: int) -> None:
         rows, row = life.rows, session.selection.row
         ahead = rows[rows > row] if step > 0 else rows[rows < row][::-1]
         if len(ahead):
-            show_event(session, int(ahead[0]), life.block)
+            show_event(session, Row(ahead[0]), life.block)
 
 
 def show_peak(session: Session) -> None:
     if session.parts and (holdings := session.parts.holdings):
-        show_event(session, int(holdings.live.highest(np.array(session.range_rows))[0][0]))
+        show_event(session, Row(holdings.live.highest(np.array(session.range_rows))[0][0]))
 
 
 def zoom_to_selection(session: Session) -> None:

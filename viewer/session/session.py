@@ -8,6 +8,7 @@ import numpy as np
 from PySide6.QtCore import QObject, QTimer, Signal
 
 from allotrace.analysis import Finding
+from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE
 from allotrace.viewer.loading.background import Background
 from allotrace.viewer.loading.loader import PURPOSES, Loader
@@ -23,13 +24,13 @@ Span = tuple[float, float]
 
 @dataclass(frozen=True)
 class Selection:
-    row: int = NONE
+    row: Row = NONE
     life: BlockHistory | None = None
     finding: Finding | None = None
     source: str = ""  # the allocator under which a replay made the finding
 
     @property
-    def block(self) -> int:
+    def block(self) -> BlockId:
         return self.life.block if self.life else NONE
 
 
@@ -169,13 +170,13 @@ class Session(QObject):
         return start, stop
 
     @property
-    def cursor(self) -> int:
+    def cursor(self) -> Row:
         """The selected row; until there is one, the peak of the range."""
         if self.selection.row != NONE or not self.parts or not self.parts.holdings:
             return self.selection.row
-        return int(self.parts.holdings.live.highest(np.array(self.range_rows))[0][0])
+        return Row(self.parts.holdings.live.highest(np.array(self.range_rows))[0][0])
 
-    def select(self, row: int = NONE, block: int = NONE, finding: Finding | None = None, source: str = "") -> None:
+    def select(self, row: Row = NONE, block: BlockId = NONE, finding: Finding | None = None, source: str = "") -> None:
         """An event alone brings its first block with it, and a block alone its allocation."""
         life = None
         if (parts := self.parts) and (accounts := parts.accounts):
@@ -184,7 +185,7 @@ class Session(QObject):
                 block = self.selection.block if self.selection.block in named else next(iter(named), NONE)
             if block != NONE:
                 life = self.selection.life if block == self.selection.block else history_of(parts.analysis, block)
-                row = int(parts.analysis.blocks.alloc[block]) if row == NONE else row
+                row = Row(parts.analysis.blocks.alloc[block]) if row == NONE else row
                 if parts.holdings and finding and (place := int(accounts.place[block])) != parts.holdings.scope.device:
                     self.set_scope(Scope(place))
         self.selection = Selection(row, life, finding, source)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, Final
 
+from allotrace.trace.ids import BlockId, Row, StreamId
 from allotrace.trace.stacks import Stack
 
 KINDS: Final = (
@@ -40,8 +41,8 @@ class Operation:
     """One event's part in a finding."""
 
     role: str
-    event: int
-    stream: int | None
+    event: Row
+    stream: StreamId | None
     stack: Stack
     description: str
 
@@ -66,8 +67,8 @@ class Finding:
     count: int = 1
     cause: str | None = None
     details: tuple[str, ...] = ()  # further lines of evidence
-    blocks: tuple[int, ...] = ()  # the blocks concerned, the main one first
-    missing_wait: tuple[int, int] | None = None  # rows: the second should have waited for the first
+    blocks: tuple[BlockId, ...] = ()  # the blocks concerned, the main one first
+    missing_wait: tuple[Row, Row] | None = None  # rows: the second should have waited for the first
 
     def to_json(self) -> dict[str, Any]:
         return {

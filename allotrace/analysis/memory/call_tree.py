@@ -7,6 +7,7 @@ import numpy as np
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.model.call_sites import frame_name, is_cuda_itself, is_users, library_of
 from allotrace.trace.events import Rows
+from allotrace.trace.ids import BlockId
 from allotrace.trace.schema import NONE
 from allotrace.trace.stacks import Frame, Stack
 
@@ -17,7 +18,7 @@ class CallNode:
     frame: Frame | None = None  # None for the root, and for a run of library frames
     bytes: int = 0
     count: int = 0
-    largest: int = NONE  # a block
+    largest: BlockId = NONE  # a block
     children: dict[Frame | str, "CallNode"] = field(default_factory=dict)
 
 
@@ -40,7 +41,7 @@ def call_tree(analysis: Analysis, blocks: Rows, fold_libraries: bool = True) -> 
                 path[-1].children[step] = CallNode(step) if isinstance(step, str) else CallNode(frame_name(step), step)
             path.append(path[-1].children[step])
         for node in path:
-            node.largest = node.largest if node.count else int(blocks[first[group]])
+            node.largest = node.largest if node.count else BlockId(blocks[first[group]])
             node.bytes += int(totals[group])
             node.count += int(counts[group])
     return root

@@ -16,6 +16,7 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.memory.transfers import Usage
 from allotrace.analysis.model.call_sites import is_users, library_of, users_frames
 from allotrace.trace.events import Rows
+from allotrace.trace.ids import Row
 from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import NONE, Flag, Op, Result
 from allotrace.units import KIB, MIB
@@ -118,7 +119,7 @@ class LeakFinder:
             shares = np.unique(owners, return_counts=True)[1]
             if 1 < len(shares) <= STREAM_POOL and np.median(shares) <= most:
                 return False
-        stack = self._analysis.trace.stack(int(rows[-1]))
+        stack = self._analysis.trace.stack(Row(rows[-1]))
         inner = stack[: next((k for k, frame in enumerate(stack) if is_users(frame)), len(stack))]
         if count <= MOST_PARAMETERS and any("/torch/" in f.file and f.function in _BUILDERS for f in inner):
             return False
@@ -168,7 +169,7 @@ class LeakFinder:
     def _mirrors_older(self, kept: Rows) -> bool:
         """Whether other sites already held blocks of the same mix of sizes, as parameters are to their gradients."""
         blocks, stacks = self._blocks, self._events.stack
-        older = self._accounts.live_at(int(blocks.alloc[kept[0]]), int(self._accounts.place[kept[0]]))
+        older = self._accounts.live_at(Row(blocks.alloc[kept[0]]), int(self._accounts.place[kept[0]]))
         older = older[self._path[stacks[blocks.alloc[older]]] != self._path[stacks[blocks.alloc[kept[0]]]]]
         sizes = np.unique(blocks.size[kept])
         return bool(np.isin(sizes, blocks.size[older]).all() and np.isin(blocks.size[older], sizes).sum() >= len(kept))
@@ -184,7 +185,7 @@ class LeakFinder:
         _, middle, last = self._span(kept)
         if np.count_nonzero(blocks.free[kept] != NONE) * 2 > count and not (self.ran_out or self._scope_ended(kept)):
             return "They were freed at the end, so they may have been kept on purpose."
-        stack = self._analysis.trace.stack(int(blocks.alloc[kept[-1]]))
+        stack = self._analysis.trace.stack(Row(blocks.alloc[kept[-1]]))
         if self._events.has(Flag.VIRTUAL, blocks.alloc[kept]).all() or "nccl" in map(library_of, stack):
             return "They may be the pieces of one buffer, which kernels reach without naming each."
         in_module = any("/torch/nn/" in frame.file for frame in stack)
@@ -206,7 +207,7 @@ class LeakFinder:
         if self._blocks.free[block] == NONE:
             return False
         made, freed = (
-            users_frames(self._analysis.trace.stack(int(rows[block])))
+            users_frames(self._analysis.trace.stack(Row(rows[block])))
             for rows in (self._blocks.alloc, self._blocks.free)
         )
         return 0 < len(freed) < len(made) and made[-len(freed) :] == freed

@@ -13,6 +13,7 @@ from allotrace.analysis.model.accounting import HOST
 from allotrace.analysis.model.failed_allocations import Failure
 from allotrace.analysis.model.libraries import library_of_pool
 from allotrace.trace.events import Mask, Rows
+from allotrace.trace.ids import PoolId, StackId
 from allotrace.trace.metadata import Pool
 from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import NONE, Flag, Memory, Op
@@ -63,7 +64,7 @@ class OomDiagnosis:
         self.row = row = failure.row
         rows = np.array([*failure.attempts, row])
         self.request = int(events.size[row]) if events.op[row] in (Op.ALLOC, Op.VIRTUAL) else 0
-        self.requesting_pool = int(events.pool[row] or events.within[row])
+        self.requesting_pool = PoolId(events.pool[row] or events.within[row])
         """The pool that the program asked; 0 for CUDA."""
         self.device = int(analysis.failures.device_of(rows[-1:])[0])
         on_host = self.device == HOST
@@ -73,13 +74,13 @@ class OomDiagnosis:
         """The card's size, and below it the card's free bytes and the pool's limit: each 0 when unknown."""
         sized = rows[np.isin(events.op[rows], (Op.ALLOC, Op.VIRTUAL))]
         self.free = 0 if on_host else next((int(free) for free in events.value[sized[::-1]] if free > 0), 0)
-        self.limiting_pool = int(events.pool[rows[0]]) if events.pool[rows].all() else 0
+        self.limiting_pool = PoolId(events.pool[rows[0]] if events.pool[rows].all() else 0)
         """The pool that refused at a limit of its own; 0 when CUDA refused, or may have."""
         self._card_had_room = self.free >= (self.request or UNSIZED_REQUEST) + SLAB_ROUNDING
         if not meta.ordered and not self._card_had_room:
-            self.limiting_pool = 0
+            self.limiting_pool = PoolId(0)
         self.limit = int(events.source[rows[0]]) if self.limiting_pool else 0
-        self.requesting_pools = {int(pool) for pool in (*events.pool[rows], self.requesting_pool) if pool}
+        self.requesting_pools = {PoolId(pool) for pool in (*events.pool[rows], self.requesting_pool) if pool}
 
         self._held = accounts.held_at(row, self.device)
         self.holders: Rows = np.flatnonzero(self._held & accounts.is_programs)
@@ -95,25 +96,25 @@ class OomDiagnosis:
     def exceeds_card(self) -> bool:
         return 0 < self.total < self.request and not self.is_managed
 
-    def pool(self, pool: int) -> Pool:
+    def pool(self, pool: PoolId) -> Pool:
         return self._analysis.trace.meta.pools[pool]
 
-    def slabs(self, pool: int) -> Rows:
+    def slabs(self, pool: PoolId) -> Rows:
         return np.flatnonzero(self._held & self._analysis.blocks.is_slab & (self._accounts.owner == pool))
 
-    def slab_bytes(self, pool: int) -> int:
+    def slab_bytes(self, pool: PoolId) -> int:
         return self._bytes(self.slabs(pool))
 
-    def _tenants(self, pool: int) -> Rows:
+    def _tenants(self, pool: PoolId) -> Rows:
         return np.flatnonzero((self._held | self._deferred) & (self._accounts.pool == pool))
 
     @cached_property
-    def unused(self) -> dict[int, int]:
+    def unused(self) -> dict[PoolId, int]:
         """For each pool with slabs here, the bytes of them that no block takes."""
         owners = np.unique(self._accounts.owner[self._held & self._analysis.blocks.is_slab]).tolist()
-        return {pool: int(self.occupancy(pool).gaps.sum()) for pool in owners if pool}
+        return {pool: PoolId(self.occupancy(pool).gaps.sum()) for pool in owners if pool}
 
-    def occupancy(self, pool: int) -> Occupancy:
+    def occupancy(self, pool: PoolId) -> Occupancy:
         alignment = library_of_pool(self.pool(pool)).alignment
         return Occupancy.of(self._analysis, self.slabs(pool), self._tenants(pool), alignment)
 
@@ -139,7 +140,7 @@ class OomDiagnosis:
         return int(Occupancy.of(self._analysis, slabs, self._tenants(self.requesting_pool), 512).gaps.sum())
 
     @cached_property
-    def idle(self) -> dict[int, int]:
+    def idle(self) -> dict[PoolId, int]:
         """The unused bytes of other pools, where the request could have had them."""
         blocks = self._analysis.blocks
 
@@ -153,15 +154,18 @@ class OomDiagnosis:
         return {pool: unused for pool, unused in others.items() if competes(self.slabs(pool))}
 
     @property
-    def idlest(self) -> int:
+    def idlest(self) -> PoolId:
         """The other pool with the most unused bytes; 0 if there is none."""
-        return max(self.idle, key=lambda pool: self.idle[pool], default=0)
+        return max(self.idle, key=lambda pool: self.idle[pool], default=PoolId(0))
 
     @cached_property
     def unwatched_pools(self) -> int:
         """The slabs of JAX or TensorFlow, which take most of a card at the start, when someone else is asking."""
         analysis = self._analysis
-        if self.limiting_pool or analysis.sites.library(int(analysis.events.stack[self.row])) in _UNWATCHED_LIBRARIES:
+        if (
+            self.limiting_pool
+            or analysis.sites.library(StackId(analysis.events.stack[self.row])) in _UNWATCHED_LIBRARIES
+        ):
             return 0
         large = self.holders[analysis.blocks.size[self.holders] > (self.total or self.live) // 4]
         return sum(group.bytes for group in self._accounts.by_library(large) if group.name in _UNWATCHED_LIBRARIES)

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.trace.ids import BlockId, SiteId
 from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import NONE, Op
 from allotrace.units import format_bytes
@@ -38,17 +39,17 @@ class Paging:
         owners = blocks.target[rows]
         sites = np.append(analysis.sites.site[events.stack[blocks.alloc]], NONE - 1)[owners]
 
-        def block_name(block: int) -> str:
+        def block_name(block: BlockId) -> str:
             if block == NONE:
                 return NO_BLOCK
-            site = accounts.site_name(int(analysis.sites.site[events.stack[blocks.alloc[block]]]))
+            site = accounts.site_name(SiteId(analysis.sites.site[events.stack[blocks.alloc[block]]]))
             return f"block {block}, {format_bytes(int(blocks.size[block]))} from {site}"
 
         by_site = [
-            Moved(NO_BLOCK if key < NONE else accounts.site_name(key), *sums)
+            Moved(NO_BLOCK if key < NONE else accounts.site_name(SiteId(key)), *sums)
             for key, sums in _sums(sites, figures, most)
         ]
-        by_block = [Moved(block_name(key), *sums) for key, sums in _sums(owners, figures, most)]
+        by_block = [Moved(block_name(BlockId(key)), *sums) for key, sums in _sums(owners, figures, most)]
         return cls(Moved("in all", *(int(column.sum()) for column in figures)), by_site, by_block)
 
     def to_json(self) -> dict[str, Any]:

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.model.call_sites import OLDER_SITE
 from allotrace.trace.events import Mask, Rows
+from allotrace.trace.ids import Row
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class SiteTotals:
     largest: Rows  # a block
 
     @classmethod
-    def of(cls, analysis: Analysis, blocks: Rows, rows: list[int]) -> Self:
+    def of(cls, analysis: Analysis, blocks: Rows, rows: list[Row]) -> Self:
         table = analysis.blocks
         slots, room = analysis.accounts.sites_of(blocks) - OLDER_SITE, len(analysis.trace.stacks.frames) - OLDER_SITE
         sizes = table.size[blocks]

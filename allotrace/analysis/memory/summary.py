@@ -12,6 +12,7 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.memory.paging import Paging
 from allotrace.analysis.memory.transfers import Traffic, Usage
 from allotrace.analysis.model.accounting import HOST, Group
+from allotrace.trace.ids import PoolId, Row
 from allotrace.trace.schema import Flag
 
 JSON_GROUPS: Final = 20
@@ -30,7 +31,7 @@ class Totals:
 
 class PoolFigures(NamedTuple):
     device: int
-    pool: int
+    pool: PoolId
     peak_live: int
     peak_reserved: int | None  # None when the trace does not show the pool's slabs
     live_at_peak: int  # this and the next are at the peak of the pool's device
@@ -48,7 +49,7 @@ class Chart(NamedTuple):
 
     live: NDArray[np.int64]
     reserved: NDArray[np.int64]
-    first_row: int
+    first_row: Row
     rows: int
 
 
@@ -100,7 +101,7 @@ class MemorySummary:
         rows = self.analysis.blocks.alloc[accounts.is_new & (accounts.place == accounts.fullest)]
         if len(rows) < 40:
             return None
-        quarters = [int(part[accounts.live().sample(part - 1).argmin()]) - 1 for part in np.array_split(rows, 4)]
+        quarters = [Row(part[accounts.live().sample(part - 1).argmin()] - 1) for part in np.array_split(rows, 4)]
         gains: Counter[str] = Counter()
         for sign, row in ((-1, quarters[1]), (1, quarters[3])):
             for group in accounts.by_site(accounts.live_at(row)):
@@ -130,7 +131,7 @@ class MemorySummary:
         events, accounts = self.analysis.events, self.accounts
         if not accounts.reserved().peak or self.totals.events < 2:
             return None
-        first = int(events.has(Flag.IMPLICIT).argmin())
+        first = Row(events.has(Flag.IMPLICIT).argmin())
         starts = first + np.arange(columns + 1) * (len(events) - first) // columns
         wide = np.append(np.unique(starts[:-1]), len(events))
         spread = np.searchsorted(wide, starts[:-1])

@@ -17,6 +17,7 @@ from allotrace.analysis.model.call_sites import OLDER_SITE, Sites
 from allotrace.analysis.model.marks import Marks
 from allotrace.analysis.model.step_curve import Curve
 from allotrace.trace.events import Mask, Rows
+from allotrace.trace.ids import BlockId, PoolId, Row, SiteId
 from allotrace.trace.schema import NONE, Flag
 from allotrace.trace.trace import Trace
 from allotrace.units import format_bytes
@@ -35,7 +36,7 @@ class Group:
     name: str
     bytes: int
     blocks: Rows
-    largest: int  # the block that stands for the group
+    largest: BlockId  # the block that stands for the group
 
 
 class Accounts:
@@ -44,7 +45,7 @@ class Accounts:
     def __init__(self, trace: Trace, blocks: Blocks, sites: Sites) -> None:
         self._trace, self._events, self._blocks, self._sites = trace, trace.events, blocks, sites
         self._curves: dict[tuple[str, int, int | None], Curve] = {}
-        self._pools: dict[int, list[int]] = {}
+        self._pools: dict[int, list[PoolId]] = {}
 
         self.place: NDArray[np.int16] = np.where(blocks.on_device, np.maximum(blocks.device, 0), np.int16(HOST))
         """For each block, its device or HOST."""
@@ -87,30 +88,30 @@ class Accounts:
         """The device with the highest peak of live bytes."""
         return max(self.devices, key=lambda device: (self.live(device).peak, self.reserved(device).peak), default=0)
 
-    def pools(self, device: int | None = None) -> list[int]:
+    def pools(self, device: int | None = None) -> list[PoolId]:
         """The pools with memory on a device. Pool 0 stands for the blocks that the program took from CUDA itself."""
         device = self.fullest if device is None else device
         if device not in self._pools:
             here = self._on(device)
             accounts = np.concatenate([self.owner[here & self._blocks.is_slab], self.pool[here & self.is_programs]])
-            self._pools[device] = np.flatnonzero(np.bincount(accounts)).tolist()
+            self._pools[device] = list(map(PoolId, np.flatnonzero(np.bincount(accounts))))
         return self._pools[device]
 
-    def live(self, device: int | None = None, pool: int | None = None) -> Curve:
+    def live(self, device: int | None = None, pool: PoolId | None = None) -> Curve:
         if pool is not None and self.pools(device) == [pool]:
             pool = None  # the same curve, which at ten million events is worth not holding twice
         return self._curve("live", device, pool, self._blocks.free, lambda: self._live(pool))
 
-    def reserved(self, device: int | None = None, pool: int | None = None) -> Curve:
+    def reserved(self, device: int | None = None, pool: PoolId | None = None) -> Curve:
         """A pool's block whose slab the trace lacks counts at its own size, so this may be a lower bound."""
         return self._curve("reserved", device, pool, self._blocks.reclaim, lambda: self._reserved(pool))
 
-    def lent(self, device: int | None, pool: int) -> Curve:
+    def lent(self, device: int | None, pool: PoolId) -> Curve:
         """The part of a pool's reserve that other pools hold as their slabs."""
         blocks = self._blocks
         return self._curve("lent", device, pool, blocks.free, lambda: blocks.is_slab & (self.pool == pool) & bool(pool))
 
-    def has_slabs(self, device: int | None, pool: int) -> bool:
+    def has_slabs(self, device: int | None, pool: PoolId) -> bool:
         """Whether the trace shows what the pool took from below. An RMM log does not."""
         return bool((self._on(device) & self._blocks.is_slab & (self.owner == pool)).any())
 
@@ -118,11 +119,11 @@ class Accounts:
         """The live bytes of any set of blocks."""
         return Curve.of(self._blocks.alloc[blocks], self._blocks.free[blocks], self._blocks.size[blocks])
 
-    def held_at(self, row: int, device: int | None = None) -> Mask:
+    def held_at(self, row: Row, device: int | None = None) -> Mask:
         """The blocks, slabs included, that had been allocated and not freed just after this row."""
         return np.asarray(self._on(device) & self._blocks.is_held_after(row))
 
-    def live_at(self, row: int, device: int | None = None, pool: int | None = None) -> Rows:
+    def live_at(self, row: Row, device: int | None = None, pool: PoolId | None = None) -> Rows:
         """The blocks that make up `live(device, pool).at(row)`."""
         return np.flatnonzero(self.held_at(row, device) & self._live(pool))
 
@@ -136,9 +137,10 @@ class Accounts:
 
     def by_site(self, blocks: Rows) -> list[Group]:
         """Largest first, as are the other groupings."""
-        return [self._named(self.site_name(site), some) for site, some in self._group(blocks, self.sites_of(blocks))]
+        groups = self._group(blocks, self.sites_of(blocks))
+        return [self._named(self.site_name(SiteId(site)), some) for site, some in groups]
 
-    def site_name(self, site: int) -> str:
+    def site_name(self, site: SiteId) -> str:
         return self._sites.name(site)
 
     def by_size(self, blocks: Rows) -> list[Group]:
@@ -167,10 +169,10 @@ class Accounts:
     def _on(self, device: int | None) -> Mask:
         return np.asarray(self._ours & (self.place == (self.fullest if device is None else device)))
 
-    def _live(self, pool: int | None) -> Mask:
+    def _live(self, pool: PoolId | None) -> Mask:
         return self.is_programs if pool is None else self.is_programs & (self.pool == pool)
 
-    def _reserved(self, pool: int | None) -> Mask:
+    def _reserved(self, pool: PoolId | None) -> Mask:
         blocks = self._blocks
         outermost: Mask = blocks.parent == NONE
         if pool is None:
@@ -178,7 +180,9 @@ class Accounts:
         slabless = outermost & (self.pool == pool) & (self.is_programs | bool(pool))
         return np.asarray(slabless | (blocks.is_slab & (self.owner == pool)))
 
-    def _curve(self, what: str, device: int | None, pool: int | None, ends: Rows, select: Callable[[], Mask]) -> Curve:
+    def _curve(
+        self, what: str, device: int | None, pool: PoolId | None, ends: Rows, select: Callable[[], Mask]
+    ) -> Curve:
         key = (what, self.fullest if device is None else device, pool)
         if key not in self._curves:
             chosen = self._on(key[1]) & select()
@@ -197,4 +201,4 @@ class Accounts:
 
     def _named(self, name: str, blocks: Rows) -> Group:
         sizes = self._blocks.size[blocks]
-        return Group(name, int(sizes.sum()), blocks, int(blocks[sizes.argmax()]))
+        return Group(name, int(sizes.sum()), blocks, BlockId(blocks[sizes.argmax()]))

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from allotrace.native.bridge import run_pass, view_of
 from allotrace.native.layout import BLOCK_ID, ROW, record
 from allotrace.trace.events import Mask, Rows, columns_of
+from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Memory, Op
 from allotrace.trace.trace import Trace
 
@@ -86,7 +87,7 @@ class Blocks:
         """Device and managed memory, as against the host's page-locked memory."""
         return np.asarray((self.memory != Memory.PINNED) & (self.memory != Memory.REGISTERED))
 
-    def is_held_after(self, row: int, blocks: Rows | slice = slice(None)) -> Mask:
+    def is_held_after(self, row: Row, blocks: Rows | slice = slice(None)) -> Mask:
         """Whether each block had been allocated, and not yet freed, just after this row."""
         return np.asarray((self.alloc[blocks] <= row) & self.is_live(blocks, row + 1))
 

@@ -8,6 +8,7 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.trace.ids import SiteId, StackId
 from allotrace.trace.stacks import Frame, Stack, Stacks
 
 OLDER_SITE: Final = -2
@@ -110,15 +111,15 @@ class Sites:
             found = np.where(found >= 0, found, fallback)
         return found
 
-    def frame(self, stack: int) -> Frame | None:
+    def frame(self, stack: StackId) -> Frame | None:
         site = int(self.site[stack])
         return self._stacks.frames[site] if site >= 0 else None
 
-    def name(self, site: int) -> str:
+    def name(self, site: SiteId) -> str:
         """`site` is a value of `self.site`, or OLDER_SITE."""
         return frame_name(self._stacks.frames[site]) if site >= 0 else OLDER if site == OLDER_SITE else NO_STACK
 
-    def library(self, stack: int) -> str:
+    def library(self, stack: StackId) -> str:
         """The library that the user's code called into; empty when the user's code made the call itself."""
         library = ""
         for frame in self._stacks[stack]:
@@ -128,7 +129,7 @@ class Sites:
                 library = name
         return library
 
-    def key(self, stack: int) -> Stack:
+    def key(self, stack: StackId) -> Stack:
         """Equal for repeats of one call. It takes two frames, so that a shared helper does not merge its callers."""
         frames = self._stacks[stack]
         return users_frames(frames)[:2] or tuple(filter(None, [self.frame(stack)]))

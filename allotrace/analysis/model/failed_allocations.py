@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from allotrace.analysis.model.accounting import HOST, Accounts
 from allotrace.analysis.model.call_sites import Sites, users_frames
 from allotrace.trace.events import Mask, Rows
+from allotrace.trace.ids import Row, StackId
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
 from allotrace.trace.trace import Trace
 
@@ -31,7 +32,7 @@ class FailureOutcome(Enum):
 
 @dataclass(frozen=True)
 class Failure:
-    row: int
+    row: Row
     attempts: tuple[int, ...]  # the failed rows that led up to it, earliest first
 
 
@@ -87,7 +88,7 @@ class Failures:
                 found.append(Failure(row, tuple(attempts)))
         return found
 
-    def outcome(self, row: int) -> FailureOutcome:
+    def outcome(self, row: Row) -> FailureOutcome:
         events = self._events
         later = self._following(row, len(events))
         later = later[(events.result[later] == 0) & (events.within[later] == 0)]
@@ -100,13 +101,13 @@ class Failures:
         launches = launches[events.thread[launches] == events.thread[row]]
         if self._has_stack(row):
             stacks = np.unique(events.stack[np.concatenate([later, launches[:1]])]).tolist()
-            if self._line(int(events.stack[row])) in map(self._line, stacks):
+            if self._line(StackId(events.stack[row])) in map(self._line, stacks):
                 return FailureOutcome.RECOVERED
         return FailureOutcome.SURVIVED if len(later) or len(launches) else FailureOutcome.FATAL
 
-    def _is_retry(self, row: int, retry: int) -> bool:
+    def _is_retry(self, row: Row, retry: int) -> bool:
         events = self._events
-        stack, other = int(events.stack[row]), int(events.stack[retry])
+        stack, other = StackId(events.stack[row]), StackId(events.stack[retry])
         same_line = self._line(stack) == self._line(other)
         if events.within[row]:
             if events.within[row] in (events.within[retry], events.pool[retry]):
@@ -126,21 +127,21 @@ class Failures:
         halved = self._trace.meta.source == "rmm-log" and wanted // 2 - 256 <= asked < wanted
         return halved or (asked == wanted and not events.result[retry])
 
-    def _launched_between(self, row: int, later: int) -> bool:
+    def _launched_between(self, row: Row, later: int) -> bool:
         between = self._launches[slice(*np.searchsorted(self._launches, [row, later]))]
         return bool((self._events.thread[between] == self._events.thread[row]).any())
 
-    def _has_stack(self, row: int) -> bool:
+    def _has_stack(self, row: Row) -> bool:
         return bool(self._events.stack[row] != NONE)
 
-    def _line(self, stack: int) -> int:
+    def _line(self, stack: StackId) -> int:
         """Equal for stacks that reach the same line of the user's program by the same way."""
         if stack not in self._lines:
             frames = users_frames(self._trace.stacks[stack]) or self._sites.key(stack)
             self._lines[stack] = self._line_ids.setdefault(frames, len(self._line_ids))
         return self._lines[stack]
 
-    def _following(self, row: int, count: int) -> Rows:
+    def _following(self, row: Row, count: int) -> Rows:
         """The next requests of this row's thread, within its task."""
         thread = int(self._events.thread[row])
         if thread not in self._requests:
@@ -148,7 +149,7 @@ class Failures:
         start, stop = np.searchsorted(self._requests[thread], [row, self._task_end(row)], "right").tolist()
         return self._requests[thread][start : min(start + count, stop)]
 
-    def _task_end(self, row: int) -> int:
+    def _task_end(self, row: Row) -> int:
         """A Dask worker goes on to other tasks when one fails, and what those get is no recovery."""
         if self._trace.meta.worker:
             marks = self._accounts.marks

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.trace.events import Rows
+from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Op
 from allotrace.trace.trace import Trace
 
@@ -16,9 +17,10 @@ class _Nest:
 
     def __init__(self) -> None:
         self.open: dict[int, None] = {}
-        self._rows, self._innermost = [-1], [NONE]
+        self._rows = [-1]
+        self._innermost: list[int] = [NONE]
 
-    def toggle(self, row: int, mark: int) -> None:
+    def toggle(self, row: Row, mark: int) -> None:
         if mark in self.open:
             del self.open[mark]
         else:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.trace.events import Rows
+from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE
 
 
@@ -40,16 +41,16 @@ class Curve:
         return int(self.bytes.max(initial=0))
 
     @property
-    def peak_row(self) -> int:
+    def peak_row(self) -> Row:
         """The first row that reached the peak; NONE for an empty curve."""
-        return int(self.rows[self.bytes.argmax()]) if len(self.rows) else NONE
+        return Row(self.rows[self.bytes.argmax()]) if len(self.rows) else NONE
 
     @property
     def final(self) -> int:
         return int(self.bytes[-1]) if len(self.bytes) else 0
 
     def at(self, row: int) -> int:
-        """The bytes just after this row."""
+        """The bytes just after this row, which may lie outside the trace."""
         return int(self.sample(np.array([row]))[0])
 
     def sample(self, rows: NDArray[Any]) -> NDArray[np.int64]:

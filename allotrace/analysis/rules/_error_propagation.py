@@ -5,13 +5,14 @@ from typing import Final
 import numpy as np
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.trace.ids import Row
 from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import NONE, Flag, Op
 
 HORIZON: Final = 1 << 20  # events searched after a failure
 
 
-def later_rows(analysis: Analysis, row: int) -> np.ndarray:
+def later_rows(analysis: Analysis, row: Row) -> np.ndarray:
     """The thread's next events, up to and including the one that collects or replaces this row's error."""
     events = analysis.events
     rows = np.flatnonzero(events.thread[row + 1 : row + HORIZON] == events.thread[row]) + row + 1
@@ -20,15 +21,15 @@ def later_rows(analysis: Analysis, row: int) -> np.ndarray:
     return rows[: ends[0] + 1] if len(ends) else rows
 
 
-def collector(analysis: Analysis, row: int) -> int:
+def collector(analysis: Analysis, row: Row) -> Row:
     """The cudaGetLastError that returned this row's error, or NONE."""
     events, rows = analysis.events, later_rows(analysis, row)
     if events.has(Flag.RUNTIME, row) and len(rows) and events.op[rows[-1]] == Op.LAST_ERROR:
-        return int(rows[-1]) if events.value[rows[-1]] == events.result[row] else NONE
+        return Row(rows[-1]) if events.value[rows[-1]] == events.result[row] else NONE
     return NONE
 
 
-def blamed(analysis: Analysis, row: int) -> int:
+def blamed(analysis: Analysis, row: Row) -> Row:
     """The last successful work between the failure and the collection of its error, or NONE."""
     if collector(analysis, row) == NONE:
         return NONE
@@ -37,4 +38,4 @@ def blamed(analysis: Analysis, row: int) -> int:
     if (events.result[rows] == events.result[row]).any():
         return NONE
     work = rows[np.isin(events.op[rows], ops_with(Trait.WORK)) & (events.result[rows] == 0)]
-    return int(work[-1]) if len(work) else NONE
+    return Row(work[-1]) if len(work) else NONE

@@ -9,6 +9,7 @@ from allotrace.analysis.access.kernel_signatures import Trust
 from allotrace.analysis.advice import race_advice
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE
 
 
@@ -24,7 +25,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         pairs["second_row"], blocks.alloc[pairs["block"]], by=(is_sure, pairs["order_unknown"])
     ):
         pair = pairs[index]
-        use, alloc = int(pair["second_row"]), int(blocks.alloc[pair["block"]])
+        use, alloc = Row(pair["second_row"]), Row(blocks.alloc[pair["block"]])
         user, owner = (analysis.streams.name(events.stream[row]) for row in (use, alloc))
         earlier = NONE if pair["first"] == NONE else int(pair["first_row"])
         wait = race_advice.wait(race_advice.dialect(analysis, use, alloc), "user", "owner")

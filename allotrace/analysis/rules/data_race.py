@@ -10,6 +10,7 @@ from allotrace.analysis.access.happens_before import Hazard, Order
 from allotrace.analysis.advice import race_advice
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 
 
@@ -38,13 +39,13 @@ def _findings(analysis: Analysis, pairs: NDArray[np.void], is_ordered_in_practic
     for index, count in analysis.repeats(pairs["second_row"], pairs["first_row"], by=(is_proved, in_doubt)):
         pair, earlier, later = pairs[index], first[index], second[index]
         severity = Severity.NOTE if in_doubt[index] else Severity.ERROR if is_proved[index] else Severity.WARNING
-        before, after = int(pair["first_row"]), int(pair["second_row"])
+        before, after = Row(pair["first_row"]), Row(pair["second_row"])
         one, other = (analysis.streams.name(events.stream[row]) for row in (after, before))
         what = analysis.describe_block(pair["block"])
         message = f"{one} {_verb(later)} {what} while {other} may still be {_verb(earlier, 'ing')} it"
         if is_ordered_in_practice:
             message += "; only a copy that blocks in practice, though CUDA does not promise it, keeps them apart"
-        library = race_advice.dialect(analysis, after, before, int(analysis.blocks.alloc[pair["block"]]))
+        library = race_advice.dialect(analysis, after, before, Row(analysis.blocks.alloc[pair["block"]]))
         is_host = events.stream[after] == NONE
         wait = library.sync_code if is_host else race_advice.wait(library, "later", "earlier")
         ops = [(_role(later), after), (f"earlier {_role(earlier)}", before)]
@@ -71,7 +72,7 @@ def _verb(access: np.void, ending: str = "s") -> str:
     return (role.removesuffix("e") if ending == "ing" else role) + ending
 
 
-def _hints(analysis: Analysis, before: int, after: int) -> Iterator[str]:
+def _hints(analysis: Analysis, before: Row, after: int) -> Iterator[str]:
     """Name the usual reasons for thinking that the two were ordered."""
     events = analysis.events
     if events.op[before] in (Op.COPY, Op.MEMSET) and not events.has(Flag.ASYNC, before):

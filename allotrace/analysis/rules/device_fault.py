@@ -8,6 +8,7 @@ from allotrace.analysis.access.kernel_signatures import SMALL_STRUCT
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import kernel_name, result_name
 from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Memory, Op, PointerFlag
 from allotrace.trace.trace import span_of
 
@@ -38,7 +39,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     )
 
 
-def _doubtful_pointers(analysis: Analysis, row: int) -> Iterator[str]:
+def _doubtful_pointers(analysis: Analysis, row: Row) -> Iterator[str]:
     trace, blocks = analysis.trace, analysis.blocks
     span = span_of(trace.pointers, row, row + 1)
     for pointer, block in zip(trace.pointers[span], blocks.pointee[span].tolist(), strict=True):

@@ -12,6 +12,7 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.model.call_sites import users_frames
 from allotrace.analysis.model.libraries import CUDA, library_named, library_of_pool
+from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE, Flag
 
 KIND = "free-race"
@@ -38,7 +39,7 @@ def _early_frees(analysis: Analysis, pairs: NDArray[np.void], tenants: NDArray[n
     by = (is_reused, pairs["exposed"], pairs["order_unknown"], uses["trust"])
     for index, count in analysis.repeats(pairs["first_row"], blocks.free[pairs["block"]], by=by):
         pair = pairs[index]
-        block, use, free = int(pair["block"]), int(pair["first_row"]), int(blocks.free[pair["block"]])
+        block, use, free = BlockId(pair["block"]), Row(pair["first_row"]), Row(blocks.free[pair["block"]])
         library = library_of_pool(analysis.trace.meta.pools[blocks.pool[block]])
         details = []
         severity = Severity.ERROR if uses["trust"][index] == Trust.SURE else Severity.WARNING
@@ -64,7 +65,7 @@ def _early_frees(analysis: Analysis, pairs: NDArray[np.void], tenants: NDArray[n
         )
 
 
-def _fix(analysis: Analysis, block: int, use: int, free: int) -> str:
+def _fix(analysis: Analysis, block: BlockId, use: Row, free: Row) -> str:
     events, library = analysis.events, library_named(analysis.library_of(block))
     dialect = race_advice.dialect(analysis, use, free)
     user = analysis.streams.name(events.stream[use])
@@ -82,8 +83,8 @@ def _early_handovers(analysis: Analysis, pairs: NDArray[np.void]) -> Iterator[Fi
     for index, count in analysis.repeats(
         pairs["first_row"], blocks.free[uses["block"]], by=(pairs["order_unknown"], uses["trust"])
     ):
-        pair, block, use = pairs[index], int(uses["block"][index]), int(pairs["first_row"][index])
-        tenant, user = int(blocks.alloc[pair["block"]]), analysis.streams[int(events.stream[use])]
+        pair, block, use = pairs[index], BlockId(uses["block"][index]), Row(pairs["first_row"][index])
+        tenant, user = Row(blocks.alloc[pair["block"]]), analysis.streams[int(events.stream[use])]
         severity = Severity.ERROR if uses["trust"][index] == Trust.SURE else Severity.WARNING
         if pair["second"] == NONE:
             code = race_advice.dialect(analysis, use, tenant).sync_code

@@ -8,6 +8,7 @@ from allotrace.analysis.access.kernel_signatures import Trust, slot_of
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import kernel_name
 from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Flag, Memory, Op, PointerFlag, Result
 
 FIX = "copy the data to the device first, or allocate it as managed or pinned memory"
@@ -29,7 +30,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
 
     for index, count in analysis.repeats(rows, by=(events.label[rows], pointers["parameter"], pointers["offset"])):
         row, (parameter, offset, size) = (
-            int(rows[index]),
+            Row(rows[index]),
             pointers[["parameter", "offset", "parameter_size"]][index].tolist(),
         )
         trust = slot_of(trace.label(row), parameter, offset, size).trust

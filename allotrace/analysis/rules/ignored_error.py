@@ -9,6 +9,7 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import call_name, result_name
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.rules._error_propagation import blamed, collector, later_rows
+from allotrace.trace.ids import Row, StackId
 from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import NONE, Op, Result
 
@@ -27,11 +28,11 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     # Other rules say more about these.
     rows = rows[~np.isin(events.op[rows], (Op.PREFETCH, Op.FREE)) & (events.result[rows] != Result.INVALID_HANDLE)]
     for index, count in analysis.repeats(rows, by=(events.result[rows],)):
-        if finding := _judge(analysis, int(rows[index]), count):
+        if finding := _judge(analysis, Row(rows[index]), count):
             yield finding
 
 
-def _judge(analysis: Analysis, row: int, count: int) -> Finding | None:
+def _judge(analysis: Analysis, row: Row, count: int) -> Finding | None:
     events = analysis.events
     failure = f"{call_name(analysis.trace, row)} failed with {result_name(int(events.result[row]))}"
     fix = "check this call's result, and mend what made it fail"
@@ -46,16 +47,16 @@ def _judge(analysis: Analysis, row: int, count: int) -> Finding | None:
     if events.op[row] not in _ESSENTIAL or not len(later) or not _is_users_to_check(analysis, row):
         return None
     # Trying the same thing again at once is how a program that did check looks for what works.
-    following = int(later[0])
+    following = Row(later[0])
     is_retry = events.op[following] == events.op[row] == Op.LAUNCH and events.label[following] == events.label[row]
     severity = Severity.NOTE if is_retry else Severity.WARNING
     ops = [("failed call", row), ("next call", following)]
     return analysis.finding("ignored-error", severity, f"{failure}, and the program went on", fix, ops, count=count)
 
 
-def _is_users_to_check(analysis: Analysis, row: int) -> bool:
+def _is_users_to_check(analysis: Analysis, row: Row) -> bool:
     stack = analysis.trace.stack(row)
-    library = analysis.sites.library(int(analysis.events.stack[row]))
+    library = analysis.sites.library(StackId(analysis.events.stack[row]))
     # A program built without debug information has no frame that is known to be the user's.
     is_own_binary = all(frame.module for frame in stack) and not any(
         ".so" in frame.module and "/libc.so" not in frame.module and "/libcudart" not in frame.module for frame in stack

@@ -9,6 +9,7 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import call_name
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.model.libraries import CUDA, library_of_pool, pools_where
+from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
 
 ALIGNMENT: Final = 256
@@ -34,7 +35,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     target = blocks.target[suspects]
     state = np.where(target == NONE, 0, 1 + (np.append(blocks.free, 0)[target] == suspects))
     for index, count in analysis.repeats(suspects, by=(state, events.result[suspects], events.pool[suspects])):
-        free, named = int(suspects[index]), int(target[index])
+        free, named = Row(suspects[index]), BlockId(target[index])
         if verdict := _judge(analysis, free, named):
             is_twice = named != NONE and not blocks.is_live(named, free)
             ops = [("free", free), ("first free", blocks.free[named] if is_twice else NONE)]
@@ -46,7 +47,7 @@ def _host_frees(analysis: Analysis) -> Iterator[Finding]:
     rows = analysis.events.where(Op.HOST_FREE)
     rows = rows[analysis.blocks.target[rows] != NONE]
     for index, count in analysis.repeats(rows):
-        block = int(analysis.blocks.target[rows[index]])
+        block = BlockId(analysis.blocks.target[rows[index]])
         message = f"{analysis.describe_block(block)} is given to the C library's free(), or to delete"
         fix = f"free it with {_deallocator(analysis, block)}"
         yield analysis.finding(
@@ -54,14 +55,14 @@ def _host_frees(analysis: Analysis) -> Iterator[Finding]:
         )
 
 
-def _deallocator(analysis: Analysis, block: int) -> str:
+def _deallocator(analysis: Analysis, block: BlockId) -> str:
     pool = analysis.trace.meta.pools[analysis.blocks.pool[block]]
     if library_of_pool(pool) is not CUDA:
         return f"the {pool} that made it"
     return _DEALLOCATORS.get(Memory(analysis.blocks.memory[block]), "cudaFree")
 
 
-def _judge(analysis: Analysis, row: int, block: int) -> Verdict | None:
+def _judge(analysis: Analysis, row: Row, block: BlockId) -> Verdict | None:
     events, blocks = analysis.events, analysis.blocks
     if events.result[row] not in (Result.SUCCESS, Result.INVALID_VALUE, 17, 713, -1):
         return None  # it failed for a reason of its own, such as CUDA shutting down
@@ -83,7 +84,7 @@ def _judge(analysis: Analysis, row: int, block: int) -> Verdict | None:
     return _wrong_size(analysis, row, block)
 
 
-def _unknown(analysis: Analysis, row: int) -> Verdict | None:
+def _unknown(analysis: Analysis, row: Row) -> Verdict | None:
     events, meta = analysis.events, analysis.trace.meta
     pool = meta.pools[events.pool[row]]
     # The block may be older than the trace, and then all is well.
@@ -98,7 +99,7 @@ def _unknown(analysis: Analysis, row: int) -> Verdict | None:
     return None
 
 
-def _repeated(analysis: Analysis, row: int, block: int) -> Verdict | None:
+def _repeated(analysis: Analysis, row: Row, block: BlockId) -> Verdict | None:
     events, blocks, meta = analysis.events, analysis.blocks, analysis.trace.meta
     failed = events.result[row] > 0
     by_address = library_of_pool(meta.pools[events.pool[row]]).frees_by_address
@@ -121,7 +122,7 @@ def _repeated(analysis: Analysis, row: int, block: int) -> Verdict | None:
     )
 
 
-def _wrong_deallocator(analysis: Analysis, row: int, block: int) -> Verdict | None:
+def _wrong_deallocator(analysis: Analysis, row: Row, block: BlockId) -> Verdict | None:
     events, blocks, pools = analysis.events, analysis.blocks, analysis.trace.meta.pools
     given_to, made_by = pools[events.pool[row]], pools[blocks.pool[block]]
     failed = events.result[row] > 0
@@ -139,7 +140,7 @@ def _wrong_deallocator(analysis: Analysis, row: int, block: int) -> Verdict | No
     )
 
 
-def _wrong_size(analysis: Analysis, row: int, block: int) -> Verdict | None:
+def _wrong_size(analysis: Analysis, row: Row, block: BlockId) -> Verdict | None:
     given, size = int(analysis.events.size[row]), int(analysis.blocks.size[block])
     if given == size:
         return None

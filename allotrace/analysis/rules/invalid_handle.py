@@ -8,6 +8,7 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import call_name
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.trace.events import Rows
+from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Op, Result
 
 KIND = "invalid-handle"
@@ -39,7 +40,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         rows, destroyed = rows[is_late], destroyed[is_late]
         explained.append(rows)
         for index, count in analysis.repeats(rows, destroyed):
-            row = int(rows[index])
+            row = Row(rows[index])
             message = f"{call_name(analysis.trace, row)} is given a destroyed {noun}"
             fix = f"destroy the {noun} only after its last use on any thread"
             if events.within[row]:
@@ -58,7 +59,7 @@ def _refused(analysis: Analysis, explained: Rows) -> Iterator[Finding]:
     ]
     created = _rows_of(analysis, Op.EVENT_CREATE, events.cuda_event, events.cuda_event[rows])
     for index, count in analysis.repeats(rows):
-        row, stream = int(rows[index]), analysis.streams[int(events.stream[rows[index]])]
+        row, stream = Row(rows[index]), analysis.streams[int(events.stream[rows[index]])]
         call = call_name(analysis.trace, row)
         if created[index] != NONE and stream.id != NONE and events.device[created[index]] != stream.device:
             home = events.device[created[index]]

@@ -6,6 +6,7 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import memory_name, result_name
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.rules._error_propagation import blamed
+from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE, Memory, Op, Result
 
 
@@ -16,8 +17,8 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         (rows < analysis.first_fault) & (events.result[rows] > 0) & (events.result[rows] != Result.INVALID_HANDLE)
     ]
     for index, count in analysis.repeats(rows, by=(events.size[rows] == 0, events.memory[rows], events.result[rows])):
-        row = int(rows[index])
-        block = int(blocks.target[row])
+        row = Row(rows[index])
+        block = BlockId(blocks.target[row])
         if (
             block != NONE
             and blocks.is_live(block, row)
@@ -32,7 +33,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         yield analysis.finding("invalid-prefetch", Severity.ERROR, message, fix, ops, block, count=count)
 
 
-def _explain(analysis: Analysis, row: int) -> tuple[str, str]:
+def _explain(analysis: Analysis, row: Row) -> tuple[str, str]:
     events = analysis.events
     by_adaptor, memory = bool(events.within[row]), int(events.memory[row])
     who = "RMM's prefetch adaptor prefetches" if by_adaptor else "a prefetch is given"

@@ -11,6 +11,7 @@ from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.memory.leaks import LeakCandidate, LeakFinder
 from allotrace.analysis.model.libraries import library_of_pool
 from allotrace.trace.events import Mask
+from allotrace.trace.ids import BlockId
 from allotrace.trace.schema import NONE
 from allotrace.units import KIB, format_bytes
 
@@ -54,7 +55,7 @@ def _unless_results(analysis: Analysis, candidate: LeakCandidate) -> LeakCandida
 
 def _growing(analysis: Analysis, growth: LeakFinder, candidate: LeakCandidate) -> Finding:
     blocks, events = analysis.blocks, analysis.events
-    first, last, count = int(candidate.blocks[0]), int(candidate.blocks[-1]), len(candidate.blocks)
+    first, last, count = BlockId(candidate.blocks[0]), BlockId(candidate.blocks[-1]), len(candidate.blocks)
     where = "of one size" if events.stack[blocks.alloc[last]] == NONE else "from one call site"
     memory = "" if blocks.on_device[last] else " of pinned memory"
     details = [f"{format_bytes(candidate.bytes // count)} more each time, since event {blocks.alloc[first]}"]

@@ -7,6 +7,7 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import kernel_name
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.rules import host_pointer, use_after_free
+from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE, Memory, Op, Result
 
 
@@ -17,8 +18,8 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     has_faulted = fault < len(events) and events.result[fault] == Result.ILLEGAL_ADDRESS
     is_done = analysis.order.done[launches] != NONE
     for index, count in analysis.repeats(launches, by=(events.label[notes], events.memory[notes], is_done)):
-        note, launch = int(notes[index]), int(launches[index])
-        block, kernel = int(blocks.target[note]), kernel_name(trace.label(launch))
+        note, launch = Row(notes[index]), Row(launches[index])
+        block, kernel = BlockId(blocks.target[note]), kernel_name(trace.label(launch))
         start = f"argument {events.value[note] + 1} of kernel {kernel} leads, by the offsets {trace.label(note)},"
         if events.memory[note] == Memory.PAGEABLE:
             # A structure may well hold host pointers for the host's own use; only a fault shows that one was followed.
@@ -35,11 +36,11 @@ def find(analysis: Analysis) -> Iterator[Finding]:
             is_unused = is_done[index] and events.memory[note] == Memory.UNMAPPED and blocks.stream[block] == NONE
             severity = Severity.NOTE if is_unused else Severity.WARNING
             message = f"{start} to {analysis.describe_block(block)} that was freed"
-            ops = [("use", launch), ("free", int(blocks.free[block]))]
+            ops = [("use", launch), ("free", Row(blocks.free[block]))]
             yield analysis.finding("use-after-free", severity, message, use_after_free.FIX, ops, block, count=count)
 
 
-def _is_freed_start(analysis: Analysis, block: int, note: int, launch: int) -> bool:
+def _is_freed_start(analysis: Analysis, block: BlockId, note: int, launch: int) -> bool:
     blocks = analysis.blocks
     if block == NONE or blocks.is_live(block, launch) or blocks.address[block] != analysis.events.address[note]:
         return False

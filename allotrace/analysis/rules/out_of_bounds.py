@@ -7,6 +7,7 @@ import numpy as np
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import call_name
 from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import Flag, Memory, Op
 from allotrace.units import format_bytes
 
@@ -21,7 +22,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     over = over[~(is_part | ownership.is_opaque[left] | ownership.is_graphs[left] | (events.within[rows] != 0))]
     for index, count in analysis.repeats(ranges.row[over], blocks.alloc[ranges.block[over]]):
         side = over[index]
-        block, row = int(ranges.block[side]), int(ranges.row[side])
+        block, row = BlockId(ranges.block[side]), Row(ranges.row[side])
         call = call_name(analysis.trace, row)
         size, offset, end = int(blocks.size[block]), int(ranges.offset[side]), int(ranges.end[side])
         verb = "reaches" if events.op[row] == Op.PREFETCH else "reads" if ranges.is_source[side] else "writes"

@@ -16,6 +16,7 @@ from allotrace.analysis.model.accounting import HOST, NO_MARK, Accounts, Group
 from allotrace.analysis.model.call_sites import NO_STACK, OLDER
 from allotrace.analysis.model.failed_allocations import Failure, FailureOutcome
 from allotrace.analysis.model.libraries import pool_name
+from allotrace.trace.ids import BlockId
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 
@@ -50,14 +51,14 @@ def find(analysis: Analysis) -> Iterator[Finding]:
 def _finding(analysis: Analysis, diagnosis: OomDiagnosis, outcome: FailureOutcome, count: int) -> Finding:
     blocks, accounts = analysis.blocks, analysis.accounts
     details = [_state(diagnosis), *_pool_states(diagnosis)]
-    suspects: list[tuple[str, int]] = []
+    suspects: list[tuple[str, BlockId]] = []
 
     if diagnosis.cause == Cause.IDLE_POOL and diagnosis.idle:
         slabs = diagnosis.slabs(diagnosis.idlest)
-        suspects.append(("idle slab", int(slabs[blocks.size[slabs].argmax()])))
+        suspects.append(("idle slab", BlockId(slabs[blocks.size[slabs].argmax()])))
     if diagnosis.cause == Cause.PENDING_FREES:
         waiting = diagnosis.pending_blocks
-        suspects.append(("freed, not yet reusable", int(waiting[blocks.size[waiting].argmax()])))
+        suspects.append(("freed, not yet reusable", BlockId(waiting[blocks.size[waiting].argmax()])))
     if diagnosis.cause == Cause.FRAGMENTATION and diagnosis.requesting_pools & diagnosis.unused.keys():
         occupancy = diagnosis.occupancy(max(diagnosis.requesting_pools, key=lambda pool: diagnosis.unused.get(pool, 0)))
         pinned = np.zeros(len(blocks), np.int64)
@@ -66,7 +67,7 @@ def _finding(analysis: Analysis, diagnosis: OomDiagnosis, outcome: FailureOutcom
         for group in pins:
             free = format_bytes(int(pinned[group.blocks].sum()))
             details.append(f"pinning {free} of free space: {_holding(group.bytes, len(group.blocks), group.name)}")
-        suspects += [("pins free space", int(group.blocks[pinned[group.blocks].argmax()])) for group in pins[:1]]
+        suspects += [("pins free space", BlockId(group.blocks[pinned[group.blocks].argmax()])) for group in pins[:1]]
 
     holders = accounts.by_site(diagnosis.holders)[:LISTED]
     for group in holders:

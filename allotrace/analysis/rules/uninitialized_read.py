@@ -9,6 +9,7 @@ from allotrace.analysis.access.observed_writes import subjects_of
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.model.opaque_blocks import VENDORS
+from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.units import format_bytes
 
@@ -22,7 +23,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         return
     poisoned = dict(_poisoned(analysis)) if analysis.trace.meta.deep else {}
     for side, gaps in poisoned.items():
-        row = int(analysis.ranges.row[side])
+        row = Row(analysis.ranges.row[side])
         is_librarys = any(VENDORS.search(frame.module) for frame in analysis.trace.stack(row))
         if not is_librarys:
             yield _describe(analysis, side, gaps, is_sure=True)
@@ -80,7 +81,7 @@ def _unwritten(analysis: Analysis) -> Iterator[tuple[int, Spans]]:
 
 def _describe(analysis: Analysis, side: int, gaps: Spans, is_sure: bool) -> Finding:
     ranges, events = analysis.ranges, analysis.events
-    row, block, start = int(ranges.row[side]), int(ranges.block[side]), int(ranges.offset[side])
+    row, block, start = int(ranges.row[side]), BlockId(ranges.block[side]), int(ranges.offset[side])
     end = min(int(ranges.end[side]), int(analysis.blocks.size[block]))
     what, missing = analysis.describe_block(block), format_bytes(int((gaps[:, 1] - gaps[:, 0]).sum()))
     # Moving unset bytes about on the device is what growing or cloning a buffer does, and does no harm yet.

@@ -9,6 +9,7 @@ from allotrace.analysis.access.kernel_signatures import Trust
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.trace.events import Mask, Rows
+from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE, Memory, Op, PointerFlag
 
 KIND = "use-after-free"
@@ -116,15 +117,15 @@ def _graphs(analysis: Analysis) -> Iterator[Finding]:
 
 
 def _graph_finding(analysis: Analysis, use: np.void, late: Rows, graph: int) -> Iterator[Finding]:
-    blocks, capture, block = analysis.blocks, analysis.order.capture, int(use["block"])
+    blocks, capture, block = analysis.blocks, analysis.order.capture, BlockId(use["block"])
     start, end = blocks.address[block], blocks.address[block] + np.uint64(blocks.size[block])
     tenants = np.flatnonzero((blocks.address < end) & (blocks.address + blocks.size.view(np.uint64) > start))
     tenants = tenants[(tenants > block) & ~blocks.is_slab[tenants] & (capture[blocks.alloc[tenants]] != graph)]
-    launch, tenant = int(late[0]), NONE
+    launch, tenant = Row(late[0]), Row(NONE)
     for candidate in tenants.tolist():
         during = late[(late > blocks.alloc[candidate]) & blocks.is_live(candidate, late)]
         if len(during):
-            launch, tenant = int(during[0]), int(blocks.alloc[candidate])
+            launch, tenant = Row(during[0]), Row(blocks.alloc[candidate])
             break
     slab = blocks.parent[block]
     is_unmapped = blocks.pool[block] == 0 or (slab != NONE and not blocks.is_live(slab, int(late[-1])))

@@ -16,6 +16,7 @@ from allotrace.report.source_lines import source_line
 from allotrace.report.text.chart import MARGIN, render_chart
 from allotrace.report.text.tables import heading, paragraphs, table
 from allotrace.terminal import plural, printable
+from allotrace.trace.ids import StackId
 from allotrace.trace.trace import Trace
 from allotrace.units import format_bytes
 
@@ -108,7 +109,7 @@ def _peak_breakdown(summary: MemorySummary, key: str, top: int, width: int) -> I
     )
     column = min(max(line.cell_len for line in lines[:top]), 72) + 2
     for line, group in zip(lines, groups[:top] if key == "site" else [], strict=False):
-        frame = analysis.sites.frame(int(analysis.events.stack[analysis.blocks.alloc[group.largest]]))
+        frame = analysis.sites.frame(StackId(analysis.events.stack[analysis.blocks.alloc[group.largest]]))
         if frame and (source := printable(source_line(frame))) and line.cell_len < column < width - 20:
             line.append(" " * (column - line.cell_len) + source[: width - column], "dim")
     yield from lines
