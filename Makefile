@@ -57,8 +57,9 @@ lint: setup types
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
-# mypy does not follow the mapping of replay/ and viewer/ into the package, so it gets the layout of the wheel.
+# Static tools do not follow the mapping of replay/ and viewer/ into the package, so they get the layout of the wheel.
+IN_WHEEL_LAYOUT = tree=$$(mktemp -d) && trap 'rm -rf "$$tree"' EXIT && \
+  cp -r allotrace tools $$tree && cp -r replay viewer $$tree/allotrace && cd $$tree && $(abspath $(BIN))
+
 types: setup
-	@tree=$$(mktemp -d) && cp -r allotrace $$tree && cp -r replay viewer $$tree/allotrace && cd $$tree && \
-	  $(abspath $(BIN))/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache -p allotrace; \
-	  status=$$?; rm -rf $$tree; exit $$status
+	@$(IN_WHEEL_LAYOUT)/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache allotrace tools

@@ -53,3 +53,10 @@ def test_make_targets_exist(page):
 
 def test_the_readme_lists_every_page():
     assert set(PAGES[1:]) <= {file for file, _ in links(PAGES[0])}
+
+
+def test_the_source_names_only_pages_that_exist():
+    files = [file for folder in SOURCE_FOLDERS for file in (ROOT / folder).rglob("*")]
+    files = [file for file in files if file.suffix in (".py", ".cpp", ".hpp", ".cu")]
+    named = [(file, page) for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())]
+    assert named and [(file, page) for file, page in named if not (ROOT / page).exists()] == []
