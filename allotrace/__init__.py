@@ -5,10 +5,9 @@ with allotrace.record("step.arrow"), allotrace.mark("forward"):
 print(allotrace.open("step.arrow").report())
 """
 
-__version__ = "0.1.0"
-
 # This module is imported in every traced program, so each name is loaded when it is first used.
 _PUBLIC = {
+    "__version__": ("version", "__version__"),
     "Finding": ("analysis", "Finding"),
     "TraceResourceAdaptor": ("recording.rmm_resource", "TraceResourceAdaptor"),
     "mark": ("hooks.marks", "mark"),
@@ -23,6 +22,7 @@ if TYPE_CHECKING:
     from allotrace.hooks.marks import mark as mark
     from allotrace.recording.rmm_resource import TraceResourceAdaptor as TraceResourceAdaptor
     from allotrace.recording.session import Recording
+    from allotrace.version import __version__ as __version__
 
     open = OpenTrace
     record = Recording

@@ -7,8 +7,8 @@ from typing import Final
 from PySide6.QtGui import QAction, QActionGroup, QKeySequence
 from PySide6.QtWidgets import QDialog, QMenu
 
-from allotrace import __version__
 from allotrace.terminal import printable
+from allotrace.version import __version__
 from allotrace.viewer.plots.stack import column
 from allotrace.viewer.session import navigation
 from allotrace.viewer.widgets.rich_text import Document

@@ -12,9 +12,9 @@ from typing import Annotated
 
 import typer
 
-from allotrace import __version__
 from allotrace.cli._exit import INTERRUPTED, check_memory_limits, guarded_streams, reporting_failures
 from allotrace.signals import unwinding_on_stop
+from allotrace.version import __version__
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name in sorted({module.name for module in pkgutil.iter_modules(__path__)}):

@@ -77,7 +77,7 @@ def _run_probe(*arguments: str, record_to: Path | None = None) -> dict[str, Any]
 
 
 def _installation() -> Check:
-    from allotrace import __version__
+    from allotrace.version import __version__
 
     try:
         for name in ("engine", "recorder"):

@@ -7,11 +7,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any, Final
 from urllib.parse import quote
 
-from allotrace import __version__
 from allotrace.analysis.findings.finding import Finding, Operation
 from allotrace.analysis.model.call_sites import users_frames
 from allotrace.terminal import printable
 from allotrace.trace.stacks import Frame
+from allotrace.version import __version__
 
 SCHEMA: Final = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
 MEANINGS: Final = {

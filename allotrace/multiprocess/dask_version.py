@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from allotrace import __version__
 from allotrace.errors import UserError
+from allotrace.version import __version__
 
 
 def require_allotrace(client: Any) -> None:

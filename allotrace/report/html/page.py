@@ -9,7 +9,6 @@ from typing import Final, NamedTuple
 import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from allotrace import __version__
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.model.accounting import NO_MARK
 from allotrace.multiprocess.process_summary import CHART_COLUMNS, ProcessSummary, Steps
@@ -22,6 +21,7 @@ from allotrace.report.text.summary import duration
 from allotrace.terminal import console, printable
 from allotrace.trace.discovery import list_names
 from allotrace.units import format_bytes
+from allotrace.version import __version__
 
 ROWS: Final = 15
 MAX_PROCESSES: Final = 128

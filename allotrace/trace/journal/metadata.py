@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from allotrace import __version__
 from allotrace.trace.metadata import Device, Meta, Pool
+from allotrace.version import __version__
 
 
 def meta_from_notes(notes: Iterable[tuple[str, str]]) -> Meta:
