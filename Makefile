@@ -11,7 +11,7 @@ SINCE ?= HEAD
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: setup demo test test-changed test-install sanitize generate probes lint types
+.PHONY: setup demo test test-changed test-install sanitize generate probes lint types layers
 
 setup: $(VENV)/.dev
 
@@ -52,7 +52,7 @@ generate: setup
 probes:
 	cd allotrace/native/recorder/deep && nvcc -std=c++17 -ptx -arch=compute_75 -O3 probes.cu -o probes.ptx
 
-lint: setup types
+lint: setup types layers
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
@@ -63,3 +63,10 @@ IN_WHEEL_LAYOUT = tree=$$(mktemp -d) && trap 'rm -rf "$$tree"' EXIT && \
 
 types: setup
 	@$(IN_WHEEL_LAYOUT)/mypy --config-file $(CURDIR)/pyproject.toml --cache-dir $(CURDIR)/.mypy_cache allotrace tools
+
+# An editable install's finder would lead back to the checkout, so the path goes before it.
+LINT_IMPORTS = import sys, importlib.machinery as m, importlinter.cli as cli; sys.meta_path.insert(0, m.PathFinder); \
+  sys.exit(cli.lint_imports("$(CURDIR)/pyproject.toml", no_cache=True))
+
+layers: setup
+	@$(IN_WHEEL_LAYOUT)/python -c '$(LINT_IMPORTS)'
