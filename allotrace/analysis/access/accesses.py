@@ -1,4 +1,4 @@
-"""Every use of a live block that is solid enough to prove a race with."""
+"""The uses of live blocks that are certain enough to prove a race with."""
 
 from enum import IntEnum
 from typing import Any, Final
@@ -30,7 +30,7 @@ class Reach(IntEnum):
     BASE = 4  # a pointer to the block's start, to which the kernel may add any offset
     SLICED_BASE = 5  # the same, where the program is seen to work on the block in parts
     INTERIOR = 6  # a pointer into the block
-    UNKNOWN = 7  # good for lifetimes only
+    UNKNOWN = 7  # it uses the block, at bytes that we do not know
 
 
 ACCESS: Final = record(
@@ -143,7 +143,7 @@ def _reach_of_arguments(
     # Eight bytes an element is left out: half a block of floats looks the same.
     covers = np.flatnonzero(((size == count) | (size == 2 * count) | (size == 4 * count)) & ~is_sliced)
     covers = covers[
-        (events.size[row[covers]] >= count[covers].astype(np.uint64)) & ~arguments.is_vendors[words[covers]]
+        (events.size[row[covers]] >= count[covers].astype(np.uint64)) & ~arguments.is_vendor_kernel[words[covers]]
     ]
     reach[covers] = Reach.COVERING
     reach[arguments.offset[words] > 0] = Reach.INTERIOR

@@ -34,27 +34,27 @@ class FirstWrites:
         self.first_touch: NDArray[np.int32] = self.first_escape.copy()
         written = ranges.is_access & ~ranges.is_source
         np.minimum.at(self.first_touch, ranges.block[written], ranges.row[written])
-        self._blind = _blind_rows(trace, blocks, arguments)
+        self._unseen = _rows_with_unseen_writes(trace, blocks, arguments)
 
-    def has_blind_work(self, blocks: Rows, rows: Rows) -> Mask:
+    def has_unseen_writes(self, blocks: Rows, rows: Rows) -> Mask:
         """Whether, between each block's allocation and its row, there was work whose pointers we could not all see."""
-        return np.asarray(np.searchsorted(self._blind, rows) > np.searchsorted(self._blind, self._alloc[blocks]))
+        return np.asarray(np.searchsorted(self._unseen, rows) > np.searchsorted(self._unseen, self._alloc[blocks]))
 
     def is_untouched(self, blocks: Rows, rows: Rows) -> Mask:
         untouched = np.asarray(self.first_touch[blocks] >= rows)
-        if len(self._blind):
-            untouched[untouched] = ~self.has_blind_work(blocks[untouched], rows[untouched])
+        if len(self._unseen):
+            untouched[untouched] = ~self.has_unseen_writes(blocks[untouched], rows[untouched])
         return untouched
 
 
-def _blind_rows(trace: Trace, blocks: Blocks, arguments: Arguments) -> Rows:
+def _rows_with_unseen_writes(trace: Trace, blocks: Blocks, arguments: Arguments) -> Rows:
     """The work that may write memory to which we saw no pointer."""
     events = trace.events
-    is_blind = events.has(Flag.TRUNCATED)
-    is_blind[events.where(Op.GRAPH_LAUNCH, Op.HOST_FUNCTION)] = True
+    is_unseen = events.has(Flag.TRUNCATED)
+    is_unseen[events.where(Op.GRAPH_LAUNCH, Op.HOST_FUNCTION)] = True
     if any(is_nccl := [label.startswith("nccl") for label in trace.labels]):
-        is_blind |= np.array(is_nccl)[events.label]
+        is_unseen |= np.array(is_nccl)[events.label]
     # The host can put pointers in memory that it shares with the device, and we would not see them.
     is_shared = (blocks.memory != Memory.DEVICE)[arguments.block]
-    is_blind[arguments.row[is_shared & arguments.is_live & ~arguments.is_exact]] = True
-    return np.flatnonzero(is_blind)
+    is_unseen[arguments.row[is_shared & arguments.is_live & ~arguments.is_exact]] = True
+    return np.flatnonzero(is_unseen)

@@ -28,7 +28,7 @@ class IndirectPointers:
         good[good] = ~is_opaque[holder[good]]
         upload, held, holder = self.carried_row[good], self.carried_block[good], holder[good]
 
-        # A table stands until its block is next written: only then do we know what it holds.
+        # We know what a table holds only from its upload until its block is next written.
         written = ranges.is_access & ~ranges.is_source
         by_kernel = arguments.is_exact & (arguments.direction == Direction.WRITE)
         writes = np.sort(

@@ -47,14 +47,14 @@ class Arguments:
         self.block: NDArray[np.int32] = blocks.pointee[self._is_kept]
         self.offset: NDArray[np.signedinteger[Any]] = np.empty(len(self), np.int64)
         self.is_live: Mask = np.empty(len(self), bool)
-        self.is_vendors: Mask = np.empty(len(self), bool)
+        self.is_vendor_kernel: Mask = np.empty(len(self), bool)
         is_plain, is_padding, keys = np.empty(len(self), bool), np.empty(len(self), bool), np.empty(len(self), np.int64)
         for part in pieces(len(self)):
             some, row, block = pointers[part], self.row[part].astype(np.intp), self.block[part].astype(np.intp)
             self.offset[part] = (some["address"] - blocks.address[block]).view(np.int64)
             self.is_live[part] = blocks.is_live(block, row)
             flags = events.flags[row] & np.uint32(Flag.VENDOR | Flag.TRUNCATED)
-            self.is_vendors[part], is_plain[part] = flags & np.uint32(Flag.VENDOR) != 0, flags == 0
+            self.is_vendor_kernel[part], is_plain[part] = flags & np.uint32(Flag.VENDOR) != 0, flags == 0
             is_padding[part] = self.offset[part] >= blocks.size[block]
             keys[part] = (events.label[row].astype(np.int64) << 16 | some["parameter"]) << 16 | some["offset"]
         slot, examples = factorize(keys)
@@ -67,19 +67,19 @@ class Arguments:
         slots = np.array([slot_of(name, *place) for name, place in zip(labels, places, strict=True)], np.uint8)
         trust, direction, is_exact, needs_start = slots.reshape(-1, 4).T
         # In a large struct or a library's kernel, a slot that ever pointed at freed memory is more likely unused.
-        is_loose = (trust == Trust.LIKELY) & (pointers["parameter_size"][examples] > SMALL_STRUCT)
-        is_loose |= self.is_vendors[examples]
-        is_solvers = self.is_vendors[examples] & ~np.array([passes_real_operands(name) for name in labels], bool)
+        may_be_unused = (trust == Trust.LIKELY) & (pointers["parameter_size"][examples] > SMALL_STRUCT)
+        may_be_unused |= self.is_vendor_kernel[examples]
+        is_solver = self.is_vendor_kernel[examples] & ~np.array([passes_real_operands(name) for name in labels], bool)
         was_stale = np.bincount(slot[~self.is_live], minlength=len(examples)) > 0
-        trust = np.where(is_loose & was_stale | is_solvers, np.uint8(Trust.DOUBTFUL), trust)
+        trust = np.where(may_be_unused & was_stale | is_solver, np.uint8(Trust.DOUBTFUL), trust)
         self.trust: NDArray[np.uint8] = trust[slot]
         self.direction: NDArray[np.uint8] = direction[slot]
         self.is_exact: Mask = is_exact.astype(bool)[slot]
 
         doubtful = (pointers["flags"] & np.uint8(PointerFlag.NOISY_SLOT) != 0) & ~self.is_exact
-        doubtful |= (needs_start.astype(bool)[slot] | self.is_vendors) & (self.offset != 0)
+        doubtful |= (needs_start.astype(bool)[slot] | self.is_vendor_kernel) & (self.offset != 0)
         doubtful |= is_padding
-        self.trust[self.is_vendors] = np.minimum(self.trust[self.is_vendors], Trust.LIKELY)
+        self.trust[self.is_vendor_kernel] = np.minimum(self.trust[self.is_vendor_kernel], Trust.LIKELY)
         self.trust[doubtful] = Trust.DOUBTFUL
         self.trust[self._may_be_ends(trace, blocks, pointers, slot)] = Trust.DOUBTFUL
         self._find_writes(np.array([writes_last_array(name) for name in labels], bool), slot, is_plain)
@@ -111,32 +111,32 @@ class Arguments:
         no end; nor is a slot an end if, in some other launch, it could not have been one.
         """
         events = trace.events
-        is_open = self.is_use & ~self.is_exact
-        is_open &= pointers["flags"] & np.uint8(PointerFlag.NOT_AN_END) == 0
+        is_candidate = self.is_use & ~self.is_exact
+        is_candidate &= pointers["flags"] & np.uint8(PointerFlag.NOT_AN_END) == 0
         could_be = np.zeros(len(self), bool)
         for part in pieces(len(self), overlap=_FARTHEST_END):
             address, row = pointers["address"][part].copy(), self.row[part]
             room = blocks.size.take(self.block[part]) - self.offset[part]
             for gap in range(1, _FARTHEST_END + 1):
                 spans = (address[gap:] - address[:-gap]).view(np.int64)
-                rises = is_open[part][gap:] & (row[gap:] == row[:-gap]) & (address[gap:] > address[:-gap])
+                rises = is_candidate[part][gap:] & (row[gap:] == row[:-gap]) & (address[gap:] > address[:-gap])
                 begins = np.flatnonzero(rises & (spans <= room[:-gap]))
                 ends, span = begins + gap + part.start, spans[begins]
                 length = events.value[self.row[ends]]
                 has_length = (length > 1) & (length <= span) & (span // LARGEST_ELEMENT <= length)
-                could_be[ends[~has_length | self.is_vendors[ends]]] = True
+                could_be[ends[~has_length | self.is_vendor_kernel[ends]]] = True
         if not could_be.any():
             return np.zeros(0, np.intp)
         count = int(slot.max(initial=-1)) + 1
-        is_never_otherwise = np.bincount(slot[~could_be], minlength=count) == 0
+        always_could_be = np.bincount(slot[~could_be], minlength=count) == 0
         ends = np.flatnonzero(could_be)
-        ends = ends[is_never_otherwise[slot[ends]] | self.is_vendors[ends] | ~self.is_live[ends]]
+        ends = ends[always_could_be[slot[ends]] | self.is_vendor_kernel[ends] | ~self.is_live[ends]]
         # The two ends of a range have one type.
         _, examples, group = np.unique(slot[ends], return_index=True, return_inverse=True)
         alike = []
         for end in ends[examples].tolist():
             types, parameter = parameter_types(trace.label(self.row[end])), int(pointers["parameter"][end])
-            whole = pointers["parameter_size"][end] == 8 and parameter < len(types) and not self.is_vendors[end]
+            whole = pointers["parameter_size"][end] == 8 and parameter < len(types) and not self.is_vendor_kernel[end]
             alike.append(not whole or types[parameter] in types[:parameter])
         return np.asarray(ends[np.array(alike, bool)[group]])
 

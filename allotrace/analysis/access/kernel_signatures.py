@@ -1,7 +1,7 @@
 """What a kernel's name says about one slot of its arguments.
 
 Argument structs have padding and unused members, which hold whatever was on the stack: often a real pointer from an
-earlier launch. So a word counts only as far as its place vouches for it.
+earlier launch. So a word is trusted only if the kernel's signature or known layout has a pointer there.
 """
 
 import re
@@ -13,8 +13,8 @@ SMALL_STRUCT = 64
 
 
 class Trust(IntEnum):
-    DOUBTFUL = 0  # never the ground for a finding
-    LIKELY = 1  # for a warning
+    DOUBTFUL = 0  # never enough for an error or a warning
+    LIKELY = 1  # enough for a warning
     SURE = 2
 
 

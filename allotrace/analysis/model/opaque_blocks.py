@@ -19,7 +19,7 @@ VENDORS = re.compile(
 
 
 class OpaqueBlocks:
-    """Such a block is carved up privately and often ordered through memory, so checks on it would be guesses."""
+    """A library divides such a block as it likes, and may order its uses through flags, so checks would guess."""
 
     def __init__(self, trace: Trace, blocks: Blocks, sites: Sites) -> None:
         frames, stacks = trace.stacks.frames, trace.events.stack[blocks.alloc]
@@ -33,14 +33,16 @@ class OpaqueBlocks:
             return np.asarray(is_direct & has_frame([bool(pattern.search(frame.module)) for frame in frames]))
 
         # With PyTorch's async backend, each of these calls is one tensor.
-        is_pools = made_by(_POOLS) & ~(trace.events.has(Flag.ASYNC, blocks.alloc) & made_by(re.compile("/libc10_cuda")))
-        is_vendors = made_by(VENDORS)
+        by_unseen_pool = made_by(_POOLS) & ~(
+            trace.events.has(Flag.ASYNC, blocks.alloc) & made_by(re.compile("/libc10_cuda"))
+        )
+        by_vendor = made_by(VENDORS)
         is_private = has_frame([bool(_PRIVATE_STATE.search(frame.function)) for frame in frames])
-        self.is_opaque: Mask = blocks.is_slab | is_pools | is_vendors | is_private
+        self.is_opaque: Mask = blocks.is_slab | by_unseen_pool | by_vendor | is_private
         self.unseen_pools: list[str] = sorted(
-            {library_of(frames[frame]) for frame in np.unique(caller[is_pools & ~is_vendors]).tolist()}
+            {library_of(frames[frame]) for frame in np.unique(caller[by_unseen_pool & ~by_vendor]).tolist()}
         )
         """The libraries whose pools have no adaptor."""
 
-        self.is_graphs: Mask = trace.events.has(Flag.GRAPH_POOL, blocks.alloc)
+        self.in_graph_pool: Mask = trace.events.has(Flag.GRAPH_POOL, blocks.alloc)
         """A graph's private pool keeps its memory whatever is freed, and frameworks go on using it."""

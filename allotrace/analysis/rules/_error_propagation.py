@@ -1,4 +1,4 @@
-"""Follows a failed runtime call to whoever collects its error."""
+"""Follows a failed runtime call's error to the cudaGetLastError that returns it."""
 
 from typing import Final
 

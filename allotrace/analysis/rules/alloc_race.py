@@ -17,9 +17,9 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     blocks, events, accesses = analysis.blocks, analysis.events, analysis.accesses
     # A pool's block is there at once, so only an earlier tenant's unfinished work makes an early use a race.
     reuses = analysis.order.of(Hazard.REUSE)
-    reuses = reuses[reuses["before_allocation"] & ~analysis.ownership.is_graphs[accesses["block"][reuses["first"]]]]
+    reuses = reuses[reuses["before_allocation"] & ~analysis.ownership.in_graph_pool[accesses["block"][reuses["first"]]]]
     pairs = np.concatenate([analysis.order.of(Hazard.ALLOC), reuses])
-    pairs = pairs[~analysis.ownership.is_graphs[pairs["block"]]]
+    pairs = pairs[~analysis.ownership.in_graph_pool[pairs["block"]]]
     is_sure = (pairs["hazard"] == Hazard.ALLOC) & (accesses["trust"][pairs["second"]] == Trust.SURE)
     for index, count in analysis.repeats(
         pairs["second_row"], blocks.alloc[pairs["block"]], by=(is_sure, pairs["order_unknown"])

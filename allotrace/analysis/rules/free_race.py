@@ -19,11 +19,11 @@ KIND = "free-race"
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
-    is_graphs, accesses = analysis.ownership.is_graphs, analysis.accesses
+    in_graph_pool, accesses = analysis.ownership.in_graph_pool, analysis.accesses
     frees, reuses = analysis.order.of(Hazard.FREE), analysis.order.of(Hazard.REUSE)
-    frees = frees[~is_graphs[frees["block"]]]
-    reuses = reuses[~is_graphs[reuses["block"]] & ~reuses["before_allocation"]]
-    reuses = reuses[~is_graphs[accesses["block"][reuses["first"]]]]
+    frees = frees[~in_graph_pool[frees["block"]]]
+    reuses = reuses[~in_graph_pool[reuses["block"]] & ~reuses["before_allocation"]]
+    reuses = reuses[~in_graph_pool[accesses["block"][reuses["first"]]]]
     free_keys, reuse_keys = (pairs["first"].astype(np.int64) << 32 | pairs["first_row"] for pairs in (frees, reuses))
     keys, first = np.unique(reuse_keys, return_index=True)
     tenants = np.full(len(frees), NONE)

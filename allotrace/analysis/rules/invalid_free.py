@@ -23,15 +23,15 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     rows = events.where(Op.FREE)
     rows = rows[(events.address[rows] != 0) & (rows < analysis.first_fault) & (events.within[rows] == 0)]
     block = blocks.target[rows].astype(np.intp)
-    is_sound = block != NONE
-    row, mine = rows[is_sound], block[is_sound]
+    is_valid = block != NONE
+    row, mine = rows[is_valid], block[is_valid]
     pool = events.pool[row]
     is_its_free = (blocks.free[mine] == row) & (pool == blocks.pool[mine])
-    told = np.flatnonzero(pools_where(analysis.trace.meta, lambda library: library.frees_by_address)[pool])
-    size, own = events.size[row[told]], mine[told]
-    is_its_free[told] &= (size == blocks.size[own].view(np.uint64)) | (size == 0) & (blocks.pool[own] == 0)
-    is_sound[is_sound] = is_its_free
-    suspects = rows[~is_sound | (events.result[rows] > 0)]
+    sized = np.flatnonzero(pools_where(analysis.trace.meta, lambda library: library.frees_by_address)[pool])
+    size, own = events.size[row[sized]], mine[sized]
+    is_its_free[sized] &= (size == blocks.size[own].view(np.uint64)) | (size == 0) & (blocks.pool[own] == 0)
+    is_valid[is_valid] = is_its_free
+    suspects = rows[~is_valid | (events.result[rows] > 0)]
     target = blocks.target[suspects]
     state = np.where(target == NONE, 0, 1 + (np.append(blocks.free, 0)[target] == suspects))
     for index, count in analysis.repeats(suspects, by=(state, events.result[suspects], events.pool[suspects])):

@@ -44,4 +44,4 @@ def _is_freed_start(analysis: Analysis, block: BlockId, note: int, launch: int) 
     blocks = analysis.blocks
     if block == NONE or blocks.is_live(block, launch) or blocks.address[block] != analysis.events.address[note]:
         return False
-    return bool(blocks.freed_by_call[block] and not analysis.ownership.is_graphs[block])
+    return bool(blocks.freed_by_call[block] and not analysis.ownership.in_graph_pool[block])

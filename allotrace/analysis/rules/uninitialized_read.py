@@ -24,15 +24,15 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     poisoned = dict(_poisoned(analysis)) if analysis.trace.meta.deep else {}
     for side, gaps in poisoned.items():
         row = Row(analysis.ranges.row[side])
-        is_librarys = any(VENDORS.search(frame.module) for frame in analysis.trace.stack(row))
-        if not is_librarys:
+        by_library = any(VENDORS.search(frame.module) for frame in analysis.trace.stack(row))
+        if not by_library:
             yield _describe(analysis, side, gaps, is_sure=True)
     for side, gaps in _unwritten(analysis):
         if side not in poisoned:
-            is_blind = analysis.first_writes.has_blind_work(analysis.ranges.block[[side]], analysis.ranges.row[[side]])[
-                0
-            ]
-            yield _describe(analysis, side, gaps, is_sure=not is_blind)
+            may_be_written = analysis.first_writes.has_unseen_writes(
+                analysis.ranges.block[[side]], analysis.ranges.row[[side]]
+            )[0]
+            yield _describe(analysis, side, gaps, is_sure=not may_be_written)
 
 
 def _poisoned(analysis: Analysis) -> Iterator[tuple[int, Spans]]:

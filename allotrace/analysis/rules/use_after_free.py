@@ -26,13 +26,13 @@ def find(analysis: Analysis) -> Iterator[Finding]:
 def _is_checked(analysis: Analysis, blocks: Rows) -> Mask:
     """Leaves out memory that a graph owns, and blocks whose free we only inferred."""
     table = analysis.blocks
-    in_graph = analysis.ownership.is_graphs[blocks]
+    in_graph = analysis.ownership.in_graph_pool[blocks]
     in_graph |= (table.pool[blocks] == 0) & (analysis.order.capture[table.alloc[blocks]] != NONE)
     by_reset = analysis.events.op[table.free[blocks]] == Op.DEVICE_RESET
     return np.asarray((table.freed_by_call[blocks] | by_reset) & ~in_graph & ~analysis.ownership.is_opaque[blocks])
 
 
-def _is_gone(analysis: Analysis, blocks: Rows, memory: NDArray[np.uint8]) -> Mask:
+def _is_not_reused_elsewhere(analysis: Analysis, blocks: Rows, memory: NDArray[np.uint8]) -> Mask:
     """False where the address has since gone to something that is no block of ours, such as the host's own heap."""
     table = analysis.blocks
     is_held = (table.pool[blocks] != 0) | (table.stream[blocks] != NONE)
@@ -65,7 +65,10 @@ def _copies(analysis: Analysis) -> Iterator[Finding]:
     dead = np.flatnonzero(
         ~ranges.is_live & (ranges.row < analysis.first_fault) & (analysis.events.op[ranges.row] != Op.PREFETCH)
     )
-    dead = dead[_is_checked(analysis, ranges.block[dead]) & _is_gone(analysis, ranges.block[dead], ranges.memory[dead])]
+    dead = dead[
+        _is_checked(analysis, ranges.block[dead])
+        & _is_not_reused_elsewhere(analysis, ranges.block[dead], ranges.memory[dead])
+    ]
     # CUDA refuses a copy on memory that it has freed. If it took this one, the address belongs to something else now.
     block = ranges.block[dead]
     is_plain = (analysis.blocks.pool[block] == 0) & (analysis.blocks.stream[block] == NONE)
@@ -78,12 +81,12 @@ def _launches(analysis: Analysis) -> Iterator[Finding]:
     dead = np.flatnonzero(~arguments.is_live & arguments.is_use)
     block, pointers = arguments.block[dead], analysis.trace.pointers[arguments.index[dead] if len(dead) else dead]
     is_start = arguments.offset[dead] == 0
-    is_suspect = _is_checked(analysis, block) & _is_gone(analysis, block, pointers["memory"])
+    is_suspect = _is_checked(analysis, block) & _is_not_reused_elsewhere(analysis, block, pointers["memory"])
     is_suspect &= (arguments.trust[dead] == Trust.SURE) | is_start
     # CUDA knows the address, and not from us: a module's variable has moved in. Small blocks share a mapping, though,
     # which stays after one of them is freed, so a pointer to the very start still counts.
-    is_moved_in = (pointers["flags"] & np.uint8(PointerFlag.UNSEEN) != 0) & (blocks.pool[block] == 0)
-    is_suspect &= ~is_moved_in | is_start
+    is_module_variable = (pointers["flags"] & np.uint8(PointerFlag.UNSEEN) != 0) & (blocks.pool[block] == 0)
+    is_suspect &= ~is_module_variable | is_start
     grades = np.where(is_start | arguments.is_exact[dead], arguments.trust[dead], Trust.LIKELY)
     # A struct's padding can hold a pointer from long ago.
     grades[(pointers["offset"] > 0) & ~arguments.is_exact[dead]] = Trust.DOUBTFUL

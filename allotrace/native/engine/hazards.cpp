@@ -4,8 +4,8 @@ namespace allotrace {
 namespace {
 
 // These keep the work for one access bounded. Only a stream that runs this far ahead of every sync loses anything.
-constexpr size_t kMaxUsesPerLane = 1024;
-constexpr size_t kMaxLanesPerBlock = 2048;
+constexpr size_t kMaxUsesPerTrack = 1024;
+constexpr size_t kMaxTracksPerBlock = 2048;
 constexpr size_t kMaxPairsPerAccess = 8;
 constexpr size_t kRecentUses = 8;
 
@@ -23,17 +23,17 @@ void erase_if(Items& items, Test test) {
 }  // namespace
 
 Hazards::Hazards(const Columns& events, const View<Block>& blocks, const View<Handover>& handovers,
-                 const View<Access>& accesses, const View<Strides>& strides, const Timeline& timeline)
+                 const View<Access>& accesses, const View<Strides>& strides, const StreamClocks& clocks)
     : e_(events),
       blocks_(blocks),
       handovers_(handovers),
       accesses_(accesses),
       strides_(strides),
-      timeline_(timeline),
+      clocks_(clocks),
       slots_(blocks.count),
       states_(1),
-      heirs_(blocks.count) {
-  for (const Handover& handover : handovers) ++heirs_[handover.previous];
+      pending_tenants_(blocks.count) {
+  for (const Handover& handover : handovers) ++pending_tenants_[handover.previous];
 }
 
 Hazards::State& Hazards::state_of(BlockId block) {
@@ -52,10 +52,10 @@ Hazards::State& Hazards::state_of(BlockId block) {
 void Hazards::forget(BlockId block) {
   if (!slots_[block]) return;
   State& state = state_of(block);
-  for (LaneUses& lane : state.lanes) {
-    if (spare_uses_.size() < kMaxSpareLists) spare_uses_.push_back(std::move(lane.uses));
+  for (TrackUses& track : state.tracks) {
+    if (spare_uses_.size() < kMaxSpareLists) spare_uses_.push_back(std::move(track.uses));
   }
-  state.lanes.clear();
+  state.tracks.clear();
   state.inherited.clear();
   state.last_write = 0;
   spare_slots_.push_back(std::exchange(slots_[block], 0));
@@ -63,8 +63,8 @@ void Hazards::forget(BlockId block) {
 
 Pair& Hazards::add(Hazard hazard, BlockId block, Use first, int32_t second, Row second_row) {
   for (auto it = unknown_waits_.begin(); it != unknown_waits_.end();) {
-    auto& [lane, ticks] = *it;
-    for (; !ticks.empty() && timeline_.is_finished({lane, ticks.front()}); ticks.pop_front())
+    auto& [track, ticks] = *it;
+    for (; !ticks.empty() && clocks_.is_finished({track, ticks.front()}); ticks.pop_front())
       unknown_until_ = second_row;
     it = ticks.empty() ? unknown_waits_.erase(it) : std::next(it);
   }
@@ -74,17 +74,17 @@ Pair& Hazards::add(Hazard hazard, BlockId block, Use first, int32_t second, Row 
 }
 
 void Hazards::allocate(BlockId block, Row row, const Point& at, bool ordered) {
-  if (ordered) state_of(block).inherited.push_back({at.own.lane, {at.own.tick, kNone}, true});
+  if (ordered) state_of(block).inherited.push_back({at.own.track, {at.own.tick, kNone}, true});
   if (const BlockId slab = blocks_[block].parent; slab != kNone && slots_[slab]) {
     for (const Inherited& before : state_of(slab).inherited) {
-      if (before.use.access != kNone || timeline_.is_finished({before.lane, before.use.tick})) continue;
+      if (before.use.access != kNone || clocks_.is_finished({before.track, before.use.tick})) continue;
       state_of(block).inherited.push_back(before);
     }
   }
   for (; next_handover_ < handovers_.count && handovers_[next_handover_].tenant <= block; ++next_handover_) {
     const BlockId previous = handovers_[next_handover_].previous;
     if (slots_[previous]) inherit(block, previous, row, at);
-    if (--heirs_[previous] == 0) forget(previous);
+    if (--pending_tenants_[previous] == 0) forget(previous);
   }
   if (!unexposed_.empty()) expose(row, at);
 }
@@ -92,16 +92,16 @@ void Hazards::allocate(BlockId block, Row row, const Point& at, bool ordered) {
 void Hazards::inherit(BlockId tenant, BlockId previous, Row row, const Point& at) {
   if (!blocks_[previous].freed_by_call) return;
   const uint64_t start = e_.address[row], end = end_of(start, e_.size[row]);
-  for (const LaneUses& lane : state_of(previous).lanes) {
-    const Use use = lane.uses.back();
-    const Stamp stamp{lane.lane, use.tick};
-    if (timeline_.is_finished(stamp) || timeline_.lane(lane.lane).capture != kNone) continue;
+  for (const TrackUses& track : state_of(previous).tracks) {
+    const Use use = track.uses.back();
+    const Stamp stamp{track.track, use.tick};
+    if (clocks_.is_finished(stamp) || clocks_.track(track.track).capture != kNone) continue;
     const Access& access = accesses_[use.access];
     if (access.reach <= Reach::WholeRange && (access.end <= start || end <= access.start)) continue;
     if (e_.stream[row] == kNone) {
       add(Hazard::Reuse, tenant, use, kNone, row);  // the host may write it at once, unseen
     } else {
-      state_of(tenant).inherited.push_back({lane.lane, use, at.follows(stamp)});
+      state_of(tenant).inherited.push_back({track.track, use, at.follows(stamp)});
     }
   }
 }
@@ -109,21 +109,21 @@ void Hazards::inherit(BlockId tenant, BlockId previous, Row row, const Point& at
 void Hazards::expose(Row row, const Point& at) {
   const auto found = unexposed_.find({e_.pool[row], e_.stream[row]});
   if (found == unexposed_.end()) return;
-  for (const auto& [index, stamp] : found->second) pairs[index].exposed = !timeline_.precedes(stamp, at);
+  for (const auto& [index, stamp] : found->second) pairs[index].exposed = !clocks_.precedes(stamp, at);
   unexposed_.erase(found);
 }
 
 void Hazards::access(int32_t index, Row row, const Point& at) {
   State& state = state_of(accesses_[index].block);
-  if (timeline_.lane(at.own.lane).capture == kNone) check_inherited(state, index, row, at);
+  if (clocks_.track(at.own.track).capture == kNone) check_inherited(state, index, row, at);
   check_races(state, index, row, at);
   remember(state, index, at);
 }
 
 void Hazards::check_inherited(State& state, int32_t index, Row row, const Point& at) {
   erase_if(state.inherited, [&](const Inherited& before) {
-    const Stamp stamp{before.lane, before.use.tick};
-    if (timeline_.precedes(stamp, at)) return timeline_.is_finished(stamp);
+    const Stamp stamp{before.track, before.use.tick};
+    if (clocks_.precedes(stamp, at)) return clocks_.is_finished(stamp);
     const Hazard hazard = before.use.access == kNone ? Hazard::Alloc : Hazard::Reuse;
     add(hazard, accesses_[index].block, before.use, index, row).before_allocation = before.before_allocation;
     return true;  // once is enough
@@ -133,15 +133,15 @@ void Hazards::check_inherited(State& state, int32_t index, Row row, const Point&
 void Hazards::check_races(State& state, int32_t index, Row row, const Point& at) {
   const Access& access = accesses_[index];
   if (!access.writes && !state.last_write) return;
-  const CaptureId capture = at.own.lane == kNone ? kNone : timeline_.lane(at.own.lane).capture;
+  const CaptureId capture = at.own.track == kNone ? kNone : clocks_.track(at.own.track).capture;
   size_t found = 0;
   bool write_pending = false;
-  erase_if(state.lanes, [&](const LaneUses& other) {
-    if (timeline_.is_finished({other.lane, other.uses.back().tick})) return true;
+  erase_if(state.tracks, [&](const TrackUses& other) {
+    if (clocks_.is_finished({other.track, other.uses.back().tick})) return true;
     write_pending |= other.uses.front().tick <= state.last_write;
-    if (other.lane == at.own.lane || timeline_.lane(other.lane).capture != capture) return false;
+    if (other.track == at.own.track || clocks_.track(other.track).capture != capture) return false;
     for (auto use = other.uses.rbegin(); use != other.uses.rend() && found < kMaxPairsPerAccess; ++use) {
-      if (timeline_.precedes({other.lane, use->tick}, at)) break;
+      if (clocks_.precedes({other.track, use->tick}, at)) break;
       const Access& earlier = accesses_[use->access];
       if (!(earlier.writes || access.writes) || !overlap(earlier, access, strides_)) continue;
       add(Hazard::Data, access.block, *use, index, row);
@@ -155,28 +155,29 @@ void Hazards::check_races(State& state, int32_t index, Row row, const Point& at)
 void Hazards::remember(State& state, int32_t index, const Point& at) {
   const Access& access = accesses_[index];
   if (access.writes) state.last_write = at.own.tick;
-  auto lane = std::find_if(state.lanes.rbegin(), state.lanes.rend(), [&](auto& l) { return l.lane == at.own.lane; });
-  if (lane == state.lanes.rend()) {
-    // Dropping finished lanes as the list doubles keeps it short for a block that many streams only read.
-    if (state.lanes.size() == state.lanes.capacity()) {
-      erase_if(state.lanes, [&](auto& l) { return timeline_.is_finished({l.lane, l.uses.back().tick}); });
+  auto track =
+      std::find_if(state.tracks.rbegin(), state.tracks.rend(), [&](auto& l) { return l.track == at.own.track; });
+  if (track == state.tracks.rend()) {
+    // Dropping finished tracks as the list doubles keeps it short for a block that many streams only read.
+    if (state.tracks.size() == state.tracks.capacity()) {
+      erase_if(state.tracks, [&](auto& l) { return clocks_.is_finished({l.track, l.uses.back().tick}); });
     }
-    if (state.lanes.size() == 2 * kMaxLanesPerBlock) {
-      state.lanes.erase(state.lanes.begin(), state.lanes.begin() + kMaxLanesPerBlock);
+    if (state.tracks.size() == 2 * kMaxTracksPerBlock) {
+      state.tracks.erase(state.tracks.begin(), state.tracks.begin() + kMaxTracksPerBlock);
     }
-    state.lanes.push_back({at.own.lane, {}});
-    lane = state.lanes.rbegin();
+    state.tracks.push_back({at.own.track, {}});
+    track = state.tracks.rbegin();
     if (!spare_uses_.empty()) {
-      lane->uses = std::move(spare_uses_.back());
-      lane->uses.clear();
+      track->uses = std::move(spare_uses_.back());
+      track->uses.clear();
       spare_uses_.pop_back();
     }
-    if (const CaptureId capture = timeline_.lane(at.own.lane).capture; capture != kNone) {
+    if (const CaptureId capture = clocks_.track(at.own.track).capture; capture != kNone) {
       captured_[capture].push_back(access.block);
     }
   }
-  std::vector<Use>& uses = lane->uses;
-  if (!uses.empty() && timeline_.is_finished({lane->lane, uses.back().tick})) uses.clear();
+  std::vector<Use>& uses = track->uses;
+  if (!uses.empty() && clocks_.is_finished({track->track, uses.back().tick})) uses.clear();
   // Whatever races with an earlier access of the same bytes races with this one too.
   const auto recent = uses.end() - std::min(uses.size(), kRecentUses);
   const auto is_outdone = [&](Use use) {
@@ -184,31 +185,31 @@ void Hazards::remember(State& state, int32_t index, const Point& at) {
     return same_bytes(earlier, access) && earlier.writes <= access.writes && earlier.trust <= access.trust;
   };
   uses.erase(std::remove_if(recent, uses.end(), is_outdone), uses.end());
-  if (uses.size() == 2 * kMaxUsesPerLane) uses.erase(uses.begin(), uses.begin() + kMaxUsesPerLane);
+  if (uses.size() == 2 * kMaxUsesPerTrack) uses.erase(uses.begin(), uses.begin() + kMaxUsesPerTrack);
   uses.push_back({at.own.tick, index});
 }
 
 void Hazards::release(BlockId block, Row row, const Point* at) {
   if (!slots_[block]) return;
   State& state = state_of(block);
-  erase_if(state.lanes, [&](const LaneUses& lane) {
-    return timeline_.is_finished({lane.lane, lane.uses.back().tick}) || timeline_.lane(lane.lane).capture != kNone;
+  erase_if(state.tracks, [&](const TrackUses& track) {
+    return clocks_.is_finished({track.track, track.uses.back().tick}) || clocks_.track(track.track).capture != kNone;
   });
-  for (LaneUses& lane : state.lanes) {
-    lane.uses.erase(lane.uses.begin(), lane.uses.end() - 1);
-    const Stamp stamp{lane.lane, lane.uses.back().tick};
+  for (TrackUses& track : state.tracks) {
+    track.uses.erase(track.uses.begin(), track.uses.end() - 1);
+    const Stamp stamp{track.track, track.uses.back().tick};
     if (!at || at->follows(stamp)) continue;
-    add(Hazard::Free, block, lane.uses.back(), kNone, row);
+    add(Hazard::Free, block, track.uses.back(), kNone, row);
     const Row alloc = blocks_[block].alloc;
     unexposed_[{e_.pool[alloc], e_.stream[alloc]}].emplace_back(pairs.size() - 1, stamp);
   }
-  if (!heirs_[block] || state.lanes.empty()) forget(block);
+  if (!pending_tenants_[block] || state.tracks.empty()) forget(block);
 }
 
 void Hazards::end_capture(CaptureId capture) {
   for (BlockId block : captured_[capture]) {
     if (!slots_[block]) continue;
-    erase_if(state_of(block).lanes, [&](auto& uses) { return timeline_.lane(uses.lane).capture == capture; });
+    erase_if(state_of(block).tracks, [&](auto& uses) { return clocks_.track(uses.track).capture == capture; });
   }
   captured_.erase(capture);
 }

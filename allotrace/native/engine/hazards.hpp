@@ -12,7 +12,7 @@ namespace allotrace {
 class Hazards {
  public:
   Hazards(const Columns& events, const View<Block>& blocks, const View<Handover>& handovers,
-          const View<Access>& accesses, const View<Strides>& strides, const Timeline& timeline);
+          const View<Access>& accesses, const View<Strides>& strides, const StreamClocks& clocks);
 
   // `at` is where the block is valid from; `ordered` if CUDA itself makes it no earlier than that.
   void allocate(BlockId block, Row row, const Point& at, bool ordered);
@@ -25,7 +25,7 @@ class Hazards {
   void end_capture(CaptureId capture);
 
   // A wait that we cannot pair may order anything that comes before it ends.
-  void unknown_wait(Stamp wait) { unknown_waits_[wait.lane].push_back(wait.tick); }
+  void unknown_wait(Stamp wait) { unknown_waits_[wait.track].push_back(wait.tick); }
   void unknown_sync(Row row) { unknown_until_ = row; }
 
   std::vector<Pair> pairs;
@@ -36,19 +36,19 @@ class Hazards {
     int32_t access;  // kNone for a stream-ordered allocation
   };
 
-  struct LaneUses {
-    LaneId lane;
+  struct TrackUses {
+    TrackId track;
     std::vector<Use> uses;  // oldest first
   };
 
   struct Inherited {
-    LaneId lane;
+    TrackId track;
     Use use;
     bool before_allocation;
   };
 
   struct State {
-    std::vector<LaneUses> lanes;
+    std::vector<TrackUses> tracks;
     std::vector<Inherited> inherited;  // what every use must follow: the allocation, and earlier tenants' last uses
     Tick last_write = 0;
   };
@@ -67,18 +67,18 @@ class Hazards {
   const View<Handover>& handovers_;
   const View<Access>& accesses_;
   const View<Strides>& strides_;
-  const Timeline& timeline_;
+  const StreamClocks& clocks_;
 
   std::vector<int32_t> slots_;  // for each block, its place in `states_`, or 0
   std::vector<std::unique_ptr<State>> states_;
   std::vector<std::vector<Use>> spare_uses_;
   std::vector<int32_t> spare_slots_;
-  std::vector<int32_t> heirs_;  // how many tenants have yet to take over each block's bytes
+  std::vector<int32_t> pending_tenants_;  // how many tenants have yet to take over each block's bytes
   int64_t next_handover_ = 0;
   std::map<CaptureId, std::vector<BlockId>> captured_;
   // By pool and stream: the Free pairs since that stream last allocated from it.
   std::map<std::pair<int16_t, int32_t>, std::vector<std::pair<size_t, Stamp>>> unexposed_;
-  std::map<LaneId, std::deque<Tick>> unknown_waits_;
+  std::map<TrackId, std::deque<Tick>> unknown_waits_;
   Row unknown_until_ = kNone;
 };
 

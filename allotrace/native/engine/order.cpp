@@ -1,4 +1,4 @@
-// The second pass: walks the events, and tells the timeline and the hazards what each one means.
+// The second pass: walks the events, and tells the clocks and the hazards what each one means.
 #include <queue>
 
 #include "hazards.hpp"
@@ -45,8 +45,8 @@ class OrderPass {
       : in_(in),
         e_(in.events),
         capture_(capture),
-        timeline_(done),
-        hazards_(e_, in.blocks, in.handovers, in.accesses, in.strides, timeline_) {}
+        clocks_(done),
+        hazards_(e_, in.blocks, in.handovers, in.accesses, in.strides, clocks_) {}
 
   void run() {
     for (Row row = 0; row < e_.count; ++row) {
@@ -79,12 +79,12 @@ class OrderPass {
       case Op::Reclaim:
         return free(row);
       case Op::StreamCreate:
-        return timeline_.create_stream(e_.stream[row], e_.device[row], e_.flags[row]);
+        return clocks_.create_stream(e_.stream[row], e_.device[row], e_.flags[row]);
       case Op::StreamDestroy:
-        return timeline_.destroy_stream(e_.stream[row]);
+        return clocks_.destroy_stream(e_.stream[row]);
       case Op::StreamSync:
       case Op::StreamQuery:
-        return on_return(row, timeline_.act(lane_of(row), row));
+        return on_return(row, clocks_.act(track_of(row), row));
       case Op::EventCreate:
         if (e_.has(row, flag::External)) events_[e_.cuda_event[row]].is_foreign = true;
         return;
@@ -98,10 +98,10 @@ class OrderPass {
         return on_return(row, events_[e_.cuda_event[row]].point);
       case Op::DeviceSync:
       case Op::DeviceReset:
-        return on_return(row, timeline_.everything(e_.device[row]));
+        return on_return(row, clocks_.everything(e_.device[row]));
       case Op::HostFunction:
         // It may signal the host, by means that we cannot see, at any time after the work before it.
-        if (!is_captured(row)) timeline_.host_learns(timeline_.act(lane_of(row), row), row);
+        if (!is_captured(row)) clocks_.host_learns(clocks_.act(track_of(row), row), row);
         return;
       case Op::HostRead:
       case Op::HostWrite:
@@ -113,7 +113,7 @@ class OrderPass {
       case Op::CaptureBegin:
         capture_[row] = works_.size();
         works_.emplace_back();
-        return timeline_.begin_capture(e_.stream[row], e_.device[row], capture_[row]);
+        return clocks_.begin_capture(e_.stream[row], e_.device[row], capture_[row]);
       case Op::GraphInstantiate:
         executables_[e_.graph[row]].is_edited = e_.value[row] == kNone;
         if (e_.value[row] != kNone) executables_[e_.graph[row]].work = work_of_graph(e_.value[row]);
@@ -125,7 +125,7 @@ class OrderPass {
     }
   }
 
-  LaneId lane_of(Row row) { return timeline_.lane_of(e_.stream[row], e_.device[row]); }
+  TrackId track_of(Row row) { return clocks_.track_of(e_.stream[row], e_.device[row]); }
 
   void on_return(Row row, const Point& learned, BlockId released = kNone) {
     if (e_.succeeded(row)) returns_.push({e_.time[row] + e_.duration[row], row, released, learned});
@@ -134,23 +134,23 @@ class OrderPass {
   void return_until(int64_t time) {
     for (; !returns_.empty() && returns_.top().time <= time; returns_.pop()) {
       const Return& done = returns_.top();
-      done.released == kNone ? timeline_.host_learns(done.learned, done.row) : release(done.released, done.row);
+      done.released == kNone ? clocks_.host_learns(done.learned, done.row) : release(done.released, done.row);
     }
   }
 
   // Work ------------------------------------------------------------------------------------------------------------
 
   void work(Row row) {
-    const LaneId lane = lane_of(row);
+    const TrackId track = track_of(row);
     const bool captured = is_captured(row);
     const Blocks blocks = captured ? Blocks::No : blocking(row);
     const bool is_barrier = !captured && e_.has(row, flag::Peer) && !e_.has(row, flag::Async);
     if (blocks == Blocks::Before && e_.succeeded(row)) {
-      timeline_.host_learns(timeline_.next_on(lane), row);
+      clocks_.host_learns(clocks_.next_on(track), row);
     }
-    const Point all = is_barrier ? timeline_.everything(kNone) : Point{};
-    const Point& at = timeline_.act(lane, row, true);
-    if (is_barrier) timeline_.wait(lane, all), timeline_.barrier(kNone, at, row);
+    const Point all = is_barrier ? clocks_.everything(kNone) : Point{};
+    const Point& at = clocks_.act(track, row, true);
+    if (is_barrier) clocks_.wait(track, all), clocks_.barrier(kNone, at, row);
     for (int64_t index = first_access_; index < end_access_; ++index) hazards_.access(index, row, at);
     if (blocks == Blocks::Yes) on_return(row, at);
     if (blocks == Blocks::Weakly) {
@@ -180,18 +180,18 @@ class OrderPass {
     const BlockId block = in_.target[row];
     // The waits that followed an older block's allocation are not in the trace.
     if (e_.stream[row] == kNone || e_.has(row, flag::Implicit)) return hazards_.allocate(block, row, {}, false);
-    const LaneId lane = lane_of(row);
+    const TrackId track = track_of(row);
     const bool is_ordered = !is_captured(row) && !e_.pool[row] && e_.has(row, flag::Async);
-    hazards_.allocate(block, row, is_ordered ? timeline_.act(lane, row) : timeline_.next_on(lane), is_ordered);
+    hazards_.allocate(block, row, is_ordered ? clocks_.act(track, row) : clocks_.next_on(track), is_ordered);
   }
 
   void free(Row row) {
     const BlockId block = in_.target[row];
     const bool is_captured_free = e_.stream[row] != kNone && is_captured(row);
     if (!e_.pool[row] && e_.has(row, flag::Async)) {
-      timeline_.act(lane_of(row), row);
+      clocks_.act(track_of(row), row);
     } else if (!e_.pool[row] && !e_.has(row, flag::Virtual | flag::External) && !is_stream_ordered(block)) {
-      timeline_.host_learns(timeline_.everything(kNone), row);  // cudaFree and cudaFreeHost wait for the device
+      clocks_.host_learns(clocks_.everything(kNone), row);  // cudaFree and cudaFreeHost wait for the device
     }
     if (block == kNone || in_.blocks[block].reclaim != row || !in_.blocks[block].freed_by_call) return;
     // A pool's own calls come inside its free, and may be what makes the block safe to reuse.
@@ -211,11 +211,11 @@ class OrderPass {
   void release(BlockId block, Row row) {
     const Row alloc = in_.blocks[block].alloc;
     const int32_t stream = e_.stream[row] != kNone || !e_.pool[row] ? e_.stream[row] : e_.stream[alloc];
-    const LaneId lane = stream == kNone ? kNone : timeline_.lane_of(stream, e_.device[row]);
-    const Point at = lane == kNone ? Point{} : timeline_.next_on(lane);
+    const TrackId track = stream == kNone ? kNone : clocks_.track_of(stream, e_.device[row]);
+    const Point at = track == kNone ? Point{} : clocks_.next_on(track);
     // A pinned pool has no stream, and may hold a block back by means of its own: only the next tenant tells.
     const bool is_unknown =
-        lane == kNone ? e_.pool[row] || e_.has(row, flag::External) : timeline_.lane(lane).capture != kNone;
+        track == kNone ? e_.pool[row] || e_.has(row, flag::External) : clocks_.track(track).capture != kNone;
     hazards_.release(block, row, is_unknown ? nullptr : &at);
   }
 
@@ -224,40 +224,40 @@ class OrderPass {
   void record(Row row) {
     Event& event = events_[e_.cuda_event[row]];
     if (e_.stream[row] == kNone) {
-      event.point = timeline_.everything(e_.device[row]);
+      event.point = clocks_.everything(e_.device[row]);
     } else if (!is_captured(row) || !e_.has(row, flag::External)) {
-      event.point = timeline_.act(lane_of(row), row);
+      event.point = clocks_.act(track_of(row), row);
     }
   }
 
   CaptureId capture_of(const Point& point) const {
-    return point.own.lane == kNone ? kNone : timeline_.lane(point.own.lane).capture;
+    return point.own.track == kNone ? kNone : clocks_.track(point.own.track).capture;
   }
 
   void wait(Row row) {
     const Event& event = events_[e_.cuda_event[row]];
-    if (e_.stream[row] == kNone) return timeline_.barrier(e_.device[row], event.point, row);
+    if (e_.stream[row] == kNone) return clocks_.barrier(e_.device[row], event.point, row);
     const CaptureId from = e_.has(row, flag::External) ? kNone : capture_of(event.point);
     // Waiting for a captured event draws the stream into that capture.
-    if (from != kNone && !has_ended_[from] && timeline_.lane(lane_of(row)).capture == kNone) {
-      timeline_.begin_capture(e_.stream[row], e_.device[row], from);
+    if (from != kNone && !has_ended_[from] && clocks_.track(track_of(row)).capture == kNone) {
+      clocks_.begin_capture(e_.stream[row], e_.device[row], from);
     }
-    const LaneId lane = lane_of(row);
-    if (const CaptureId into = timeline_.lane(lane).capture; into != kNone) {
+    const TrackId track = track_of(row);
+    if (const CaptureId into = clocks_.track(track).capture; into != kNone) {
       capture_[row] = into;
       if (from != into) return works_[into].waits.push_back(e_.cuda_event[row]);
     } else if (capture_of(event.point) != kNone) {
       return;
     }
-    const Stamp stamp = timeline_.act(lane, row).own;
-    timeline_.wait(lane, event.point);
-    if (event.is_foreign && timeline_.lane(lane).capture == kNone) hazards_.unknown_wait(stamp);
+    const Stamp stamp = clocks_.act(track, row).own;
+    clocks_.wait(track, event.point);
+    if (event.is_foreign && clocks_.track(track).capture == kNone) hazards_.unknown_wait(stamp);
   }
 
   void value(Row row) {
     if (is_captured(row)) return;
-    const LaneId lane = lane_of(row);
-    const Point& at = timeline_.act(lane, row);
+    const TrackId track = track_of(row);
+    const Point& at = clocks_.act(track, row);
     if (e_.op[row] == Op::WriteValue) {
       written_[e_.address[row]] = {e_.value[row], at};
       return;
@@ -265,14 +265,14 @@ class OrderPass {
     const auto found = written_.find(e_.address[row]);
     const uint64_t ahead = found == written_.end() ? 0 : uint64_t(found->second.first) - uint64_t(e_.value[row]);
     const bool is_met = found != written_.end() && (e_.size[row] == 4 ? int32_t(ahead) >= 0 : int64_t(ahead) >= 0);
-    is_met ? timeline_.wait(lane, found->second.second) : hazards_.unknown_wait(at.own);
+    is_met ? clocks_.wait(track, found->second.second) : hazards_.unknown_wait(at.own);
   }
 
   // Graphs ----------------------------------------------------------------------------------------------------------
 
   // If the row's stream is being captured, adds the row to that capture.
   bool is_captured(Row row) {
-    const CaptureId into = timeline_.lane(lane_of(row)).capture;
+    const CaptureId into = clocks_.track(track_of(row)).capture;
     if (into != kNone && capture_[row] == kNone) capture(row, into);
     return into != kNone;
   }
@@ -287,11 +287,11 @@ class OrderPass {
   }
 
   void end_capture(Row row) {
-    const CaptureId ended = capture_[row] = timeline_.lane(lane_of(row)).capture;
+    const CaptureId ended = capture_[row] = clocks_.track(track_of(row)).capture;
     if (ended == kNone) return;
     has_ended_[ended] = true;
     hazards_.end_capture(ended);
-    timeline_.end_capture(ended);
+    clocks_.end_capture(ended);
     if (e_.graph[row] != kNone) graphs_[e_.graph[row]] = ended;
   }
 
@@ -306,11 +306,11 @@ class OrderPass {
     if (is_captured(row)) return;  // a graph inside a graph is not followed
     static const Work unknown;
     const Work& work = executable.work == kNone ? unknown : works_[executable.work];
-    const LaneId lane = lane_of(row);
-    const Point& at = timeline_.act(lane, row, true);
-    timeline_.wait(lane, executable.last_launch);
+    const TrackId track = track_of(row);
+    const Point& at = clocks_.act(track, row, true);
+    clocks_.wait(track, executable.last_launch);
     for (int32_t event : work.waits) {
-      if (capture_of(events_[event].point) == kNone) timeline_.wait(lane, events_[event].point);
+      if (capture_of(events_[event].point) == kNone) clocks_.wait(track, events_[event].point);
     }
     for (size_t i = 0; !executable.is_edited && i < work.accesses.size(); ++i) {
       const Row freed = in_.blocks[in_.accesses[work.accesses[i]].block].free;
@@ -318,7 +318,7 @@ class OrderPass {
     }
     for (int32_t event : work.records) events_[event].point = at;
     executable.last_launch = at;
-    if (work.calls_host) timeline_.host_learns(at, row);
+    if (work.calls_host) clocks_.host_learns(at, row);
     if (!executable.is_edited) capture_[row] = executable.work;
   }
 
@@ -330,7 +330,7 @@ class OrderPass {
   const Inputs& in_;
   const Columns& e_;
   CaptureId* const capture_;
-  Timeline timeline_;
+  StreamClocks clocks_;
   Hazards hazards_;
   int64_t first_access_ = 0, end_access_ = 0;
   std::priority_queue<Return> returns_;

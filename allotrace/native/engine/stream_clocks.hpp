@@ -14,32 +14,32 @@ namespace allotrace {
 
 using CaptureId = int32_t;
 
-struct Lane {
+struct Track {
   Point now;
   int16_t device = 0;
   bool is_legacy = false, is_blocking = true;
-  CaptureId capture = kNone;                    // captured work gets lanes of its own, which the host never waits for
+  CaptureId capture = kNone;                    // captured work gets tracks of its own, which the host never waits for
   bool is_busy = false, awaits_legacy = false;  // whether it is in its device's lists
   Tick floor = 0;                               // of the last barrier that it has joined
   std::vector<Row> unfinished;
   size_t finished = 0;
 };
 
-class Timeline {
+class StreamClocks {
  public:
   // `done[row]` receives the row at which the host learned that this work had finished.
-  explicit Timeline(Row* done) : done_(done) {}
+  explicit StreamClocks(Row* done) : done_(done) {}
 
   void create_stream(int32_t stream, int16_t device, uint32_t flags);
   void destroy_stream(int32_t stream);
-  LaneId lane_of(int32_t stream, int16_t device);
-  const Lane& lane(LaneId id) const { return *lanes_[id]; }
+  TrackId track_of(int32_t stream, int16_t device);
+  const Track& track(TrackId id) const { return *tracks_[id]; }
 
-  // Puts an action on a lane, after all that CUDA orders before it without being asked. Returns where it stands.
-  const Point& act(LaneId id, Row row, bool is_work = false);
-  void wait(LaneId id, const Point& point);
-  // What an action on the lane would follow, if there were one now. It is for asking `precedes`, not for waiting on.
-  Point next_on(LaneId id) const;
+  // Puts an action on a track, after all that CUDA orders before it without being asked. Returns where it stands.
+  const Point& act(TrackId id, Row row, bool is_work = false);
+  void wait(TrackId id, const Point& point);
+  // What an action on the track would follow, if there were one now. It is for asking `precedes`, not for waiting on.
+  Point next_on(TrackId id) const;
 
   // All the work so far, on one device or (kNone) on every one.
   Point everything(int device);
@@ -47,7 +47,7 @@ class Timeline {
   void barrier(int device, const Point& point, Row row);
 
   void host_learns(const Point& point, Row row);
-  bool is_finished(Stamp stamp) const { return stamp.tick <= host_[stamp.lane]; }
+  bool is_finished(Stamp stamp) const { return stamp.tick <= host_[stamp.track]; }
   bool precedes(Stamp stamp, const Point& point) const { return is_finished(stamp) || point.follows(stamp); }
 
   void begin_capture(int32_t stream, int16_t device, CaptureId capture);
@@ -55,32 +55,32 @@ class Timeline {
 
  private:
   struct Device {
-    LaneId legacy = kNone;
-    std::vector<LaneId> busy;             // may have work that the host does not know to be finished
-    std::vector<LaneId> awaiting_legacy;  // blocking lanes that have acted since the legacy lane last did
-    std::deque<LaneId> retired[2];        // of destroyed streams, oldest first: non-blocking, then blocking
+    TrackId legacy = kNone;
+    std::vector<TrackId> busy;             // may have work that the host does not know to be finished
+    std::vector<TrackId> awaiting_legacy;  // blocking tracks that have acted since the legacy track last did
+    std::deque<TrackId> retired[2];        // of destroyed streams, oldest first: non-blocking, then blocking
     Point floor;
     Tick floor_tick = 0;
   };
 
   struct Recent {
     int32_t stream = kNone;
-    LaneId lane = kNone;
+    TrackId track = kNone;
   };
 
   // Spares most events a lookup in `streams_`.
   Recent& recent(int32_t stream) { return recent_[static_cast<uint32_t>(stream) % std::size(recent_)]; }
-  LaneId add_lane(int16_t device);
-  LaneId spare_lane(int16_t device, bool is_blocking);
+  TrackId add_track(int16_t device);
+  TrackId spare_track(int16_t device, bool is_blocking);
   Device& device(int index);
   void follow(Point& point, const Point* others, size_t count) const;
-  void follow_implicit(const Lane& lane, Point& point) const;
+  void follow_implicit(const Track& track, Point& point) const;
 
   Row* const done_;
-  std::vector<std::unique_ptr<Lane>> lanes_;  // references to them outlive the adding of more
+  std::vector<std::unique_ptr<Track>> tracks_;  // references to them outlive the adding of more
   std::vector<Tick> host_;
   std::vector<Device> devices_;
-  std::unordered_map<int32_t, LaneId> streams_, capturing_;
+  std::unordered_map<int32_t, TrackId> streams_, capturing_;
   Recent recent_[256];
 };
 

@@ -1,4 +1,5 @@
-// Sparse vector clocks. A lane is a stream; a tick is a row plus one, so ticks rise on every lane.
+// Sparse vector clocks. A track is the sequence of work on one stream; a tick is a row plus one, so ticks rise on every
+// track.
 #pragma once
 
 #include <algorithm>
@@ -8,34 +9,34 @@
 
 namespace allotrace {
 
-using LaneId = int32_t;
+using TrackId = int32_t;
 using Tick = int32_t;
 
 struct Stamp {
-  LaneId lane = kNone;
+  TrackId track = kNone;
   Tick tick = 0;
 };
 
-// Sorted by lane, and shared between a lane and the events recorded on it. It leaves out whatever the host already
+// Sorted by track, and shared between a track and the events recorded on it. It leaves out whatever the host already
 // knew to be finished, since that precedes all later work; so it stays short however many streams there have been.
 using Clock = std::shared_ptr<const std::vector<Stamp>>;
 
-// A moment on a lane, with all that is known to precede it.
+// A moment on a track, with all that is known to precede it.
 struct Point {
   Stamp own;
   Clock learned;
 
   bool follows(Stamp other) const {
-    if (other.lane == own.lane) return other.tick <= own.tick;
+    if (other.track == own.track) return other.tick <= own.tick;
     if (!learned) return false;
-    const auto found = std::lower_bound(learned->begin(), learned->end(), other.lane,
-                                        [](const Stamp& stamp, LaneId lane) { return stamp.lane < lane; });
-    return found != learned->end() && found->lane == other.lane && other.tick <= found->tick;
+    const auto found = std::lower_bound(learned->begin(), learned->end(), other.track,
+                                        [](const Stamp& stamp, TrackId track) { return stamp.track < track; });
+    return found != learned->end() && found->track == other.track && other.tick <= found->tick;
   }
 
   template <class Visit>
   void each(Visit&& visit) const {
-    if (own.lane != kNone) visit(own);
+    if (own.track != kNone) visit(own);
     if (learned) std::for_each(learned->begin(), learned->end(), visit);
   }
 };
@@ -45,19 +46,19 @@ template <class Finished>
 void join(Point& point, const Point* others, size_t count, Finished&& is_finished) {
   std::vector<Stamp> stamps;
   const auto keep = [&](Stamp stamp) {
-    if (stamp.lane != point.own.lane && !is_finished(stamp)) stamps.push_back(stamp);
+    if (stamp.track != point.own.track && !is_finished(stamp)) stamps.push_back(stamp);
   };
   for (const Point* other = others; other != others + count; ++other) {
     // To follow a moment is to follow all that it did.
-    if (other->own.lane == kNone || !(point.follows(other->own) || is_finished(other->own))) other->each(keep);
+    if (other->own.track == kNone || !(point.follows(other->own) || is_finished(other->own))) other->each(keep);
   }
   if (stamps.empty()) return;
-  const auto latest_first = [](Stamp a, Stamp b) { return a.lane != b.lane ? a.lane < b.lane : a.tick > b.tick; };
+  const auto latest_first = [](Stamp a, Stamp b) { return a.track != b.track ? a.track < b.track : a.tick > b.tick; };
   std::sort(stamps.begin(), stamps.end(), latest_first);
   const size_t fresh = stamps.size();
   Point{{}, point.learned}.each(keep);
   std::inplace_merge(stamps.begin(), stamps.begin() + fresh, stamps.end(), latest_first);
-  stamps.erase(std::unique(stamps.begin(), stamps.end(), [](Stamp a, Stamp b) { return a.lane == b.lane; }),
+  stamps.erase(std::unique(stamps.begin(), stamps.end(), [](Stamp a, Stamp b) { return a.track == b.track; }),
                stamps.end());
   point.learned = std::make_shared<const std::vector<Stamp>>(std::move(stamps));
 }
