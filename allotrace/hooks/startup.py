@@ -41,7 +41,7 @@ def _start(mode: str) -> None:
     native.note("run", run.name)
     native.start(run.target, is_main=run.is_main_process(), late=False, with_cupti=mode != "pools")
     if mode == "deep" and not other_tool:
-        native.recorder().allotrace_go_deep()
+        native.recorder().allotrace_enable_deep()
     if other_tool and mode != "pools":
         native.notice(f"{other_tool} is attached to CUDA. Recording the pools alone, so races cannot be checked.")
     registry.attach_all()

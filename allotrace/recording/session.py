@@ -55,7 +55,7 @@ class Recording:
         if started:
             native.note("run", os.urandom(8).hex(), lasting=False)
             if self._deep:
-                native.recorder().allotrace_go_deep()
+                native.recorder().allotrace_enable_deep()
             registry.attach_all()
         else:
             self._mark, self._offset = os.urandom(7), 0

@@ -57,7 +57,7 @@ def logging_callbacks(upstream: Any) -> tuple[Callable[..., int], Callable[..., 
         return int(stream[0].__cuda_stream__()[1]) if stream else native.NO_STREAM
 
     def logged_allocate(size: int, *stream: Any) -> int:
-        outer = recorder.allotrace_pool_at_work(pool)
+        outer = recorder.allotrace_set_active_pool(pool)
         address, result = 0, native.OTHER_FAILURE
         try:
             address, result = upstream.allocate(size, *stream), 0
@@ -66,19 +66,19 @@ def logging_callbacks(upstream: Any) -> tuple[Callable[..., int], Callable[..., 
             result = native.OUT_OF_MEMORY
             raise
         finally:
-            recorder.allotrace_pool_at_work(outer)
+            recorder.allotrace_set_active_pool(outer)
             if outer != pool:
                 recorder.allotrace_pool_alloc(pool, address, size, handle(stream), result)
 
     def logged_deallocate(address: int, size: int, *stream: Any) -> None:
-        outer = recorder.allotrace_pool_at_work(0)
+        outer = recorder.allotrace_set_active_pool(0)
         if outer != pool:
             recorder.allotrace_pool_free(pool, address, size, handle(stream), True)
-        recorder.allotrace_pool_at_work(pool)
+        recorder.allotrace_set_active_pool(pool)
         try:
             upstream.deallocate(address, size, *stream)
         finally:
-            recorder.allotrace_pool_at_work(outer)
+            recorder.allotrace_set_active_pool(outer)
             if outer != pool:
                 recorder.allotrace_pool_freed()
 

@@ -85,7 +85,7 @@ ALLOTRACE_EXPORT void allotrace_stop(int at_exit, char* path, int size) {
 }
 
 // For the recording that has just been started.
-ALLOTRACE_EXPORT void allotrace_go_deep() { deep::set_enabled(true); }
+ALLOTRACE_EXPORT void allotrace_enable_deep() { deep::set_enabled(true); }
 
 ALLOTRACE_EXPORT int allotrace_is_on() { return Recorder::get().is_on(); }
 
@@ -115,8 +115,8 @@ ALLOTRACE_EXPORT int allotrace_pool(const char* library, const char* kind, uint6
   return Recorder::get().pool(library, kind, instance);
 }
 
-// Returns the pool that was at work before, to be put back.
-ALLOTRACE_EXPORT int allotrace_pool_at_work(int pool) { return std::exchange(Thread::get().within, pool); }
+// This thread's CUDA calls are attributed to that pool from now on. Returns the previous one.
+ALLOTRACE_EXPORT int allotrace_set_active_pool(int pool) { return std::exchange(Thread::get().within, pool); }
 
 // A negative stream is none.
 ALLOTRACE_EXPORT void allotrace_pool_alloc(int pool, uint64_t address, uint64_t size, int64_t stream, int result) {

@@ -13,7 +13,7 @@ ALLOTRACE_EXPORT void allotrace_mark(const char* label, int64_t id, int begins) 
   hook([&](Thread& thread) {
     if (!Recorder::get().takes_marks(Lock(Recorder::get().mutex()))) return;
     Event event;
-    stamp(event, thread, begins ? Op::MarkBegin : Op::MarkEnd);
+    init_event(event, thread, begins ? Op::MarkBegin : Op::MarkEnd);
     event.stack = capture_stack(thread, Native::IfNoPython);
     event.value = id;
     event.result = 0;

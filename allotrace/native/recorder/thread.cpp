@@ -38,8 +38,8 @@ Thread& Thread::get() {
     thread.context = nullptr;
     thread.legacy_streams.clear();
     thread.own_streams.clear();
-    thread.not_ready = {Op::Call, kNone};
-    thread.owes_error = false;
+    thread.spinning_query = {Op::Call, kNone};
+    thread.has_uncollected_error = false;
     thread.torch_free = thread.open_free = {};
   }
   return thread;
@@ -50,7 +50,7 @@ void abandon(const char* why) noexcept {
   std::fprintf(stderr, "allotrace: recording failed (%s). The program goes on, and its trace ends here.\n", why);
 }
 
-void stamp(Event& event, Thread& thread, Op op) {
+void init_event(Event& event, Thread& thread, Op op) {
   static_cast<EventSlot&>(event) = {};
   event.pointers.clear();
   event.shape.reset();

@@ -31,22 +31,22 @@ struct Thread {
   std::array<OpenCall, 4> calls;
   size_t depth = 0;
 
-  int16_t within = 0;  // the pool at work
+  int16_t within = 0;  // the pool whose code is running
   int32_t origin = kNone;
 
   const void* context = nullptr;
   int16_t device = 0;
   std::vector<int32_t> legacy_streams, own_streams;  // by device
 
-  std::pair<Op, int32_t> not_ready{Op::Call, kNone};  // the query that this thread is spinning on
-  bool owes_error = false;                            // a runtime call failed, and the error is not yet collected
+  std::pair<Op, int32_t> spinning_query{Op::Call, kNone};  // the query that this thread is spinning on
+  bool has_uncollected_error = false;                      // a runtime call failed, and the error is not yet collected
 
   NativePaths paths;
   std::array<std::pair<uint64_t, int32_t>, 256> recent_stacks{};  // hash and id, to spare the lock
   std::array<std::pair<uint64_t, Memory>, 64> probed_pages{};
 
   struct {
-    int depth = 0;  // resources that are at work, the outermost of which logs
+    int depth = 0;  // nested resource calls, the outermost of which logs
     int prefetching = 0;
     uint64_t failures = 0, instance = 0;
     const char* kind = nullptr;
@@ -88,6 +88,6 @@ void hook(Work&& work) noexcept {
 void start_if_asked();
 
 // Makes `event` a new one, by this thread.
-void stamp(Event& event, Thread& thread, Op op);
+void init_event(Event& event, Thread& thread, Op op);
 
 }  // namespace allotrace

@@ -1,10 +1,10 @@
 // Gets CuPy's pool to tell us of each block.
 //
 // CuPy's memory hooks belong to one thread. Its pool asks "has this thread any hooks?" before every allocation and
-// free, through a pointer that Cython keeps; we stand in that pointer, and add our hook to each thread that asks.
+// free, through a pointer that Cython keeps; we replace that pointer, and add our hook to each thread that asks.
 //
-// Calling a hook costs CuPy more than all the rest of recording. So we also stand in front of the two ways in that
-// nearly every block takes, and for those answer "none" and log the block ourselves, unless the program has hooks too.
+// Calling a hook costs CuPy more than all the rest of recording. So we also wrap the two entry points that
+// nearly every block passes, and for those answer "none" and log the block ourselves, unless the program has hooks too.
 #include "cupy.hpp"
 
 #include <algorithm>
@@ -21,7 +21,7 @@ PyObject *our_name, *our_hook, *block_address;
 Method pool_malloc;
 destructor block_dealloc;
 
-// A call that offers to log its block. The pool's next question takes up the offer or leaves it.
+// A wrapped call that can log its block itself. Whether it does is settled when the pool next asks for hooks.
 struct Shortcut {
   static inline thread_local Shortcut* offered = nullptr;
 

@@ -36,7 +36,7 @@ struct Python {
 
 #undef PYTHON
 
-// Set once the hook's methods have been asked for.
+// Set by the first call of allotrace_cupy_method.
 extern const Python* python;
 
 // An address of 0 is a failure.

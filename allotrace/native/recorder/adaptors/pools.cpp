@@ -31,10 +31,10 @@ Memory memory_of_block(const PoolCall& call) {
 
 void describe(Thread& thread, Event& event, Op op, const PoolCall& call) {
   if (op == Op::Alloc && !thread.context) find_driver();
-  if (!thread.context || call.device != thread.device) follow_current_context(thread);
+  if (!thread.context || call.device != thread.device) track_current_context(thread);
   // A default stream is that of the block's device, which need not be the current one.
   const int16_t current = std::exchange(thread.device, call.device == kNone ? thread.device : call.device);
-  stamp(event, thread, op);
+  init_event(event, thread, op);
   if (call.stream) set_stream(event, thread, *call.stream);
   thread.device = current;
   event.pool = call.pool;
@@ -77,7 +77,7 @@ void log_pool_event(Thread& thread, Op op, const PoolCall& call) {
   log_pool_event(thread, event, op, call);
 }
 
-int16_t allocator_at_work(const Thread& thread) {
+int16_t active_allocator(const Thread& thread) {
   return thread.within ? thread.within : thread.rmm.prefetching ? thread.rmm.pool : 0;
 }
 

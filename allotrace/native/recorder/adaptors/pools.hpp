@@ -13,9 +13,9 @@ struct PoolCall {
   Name& name;
   uint64_t address, size;
   std::optional<const void*> stream;
-  Memory memory = Memory::Device;  // where CUDA's own calls do not tell
+  Memory memory = Memory::Device;  // used if CUDA's own calls do not show it
   uint32_t flags = 0;
-  int device = kNone;           // the current one
+  int device = kNone;           // kNone for the current device
   bool is_from_python = false;  // the native frames would be those of ctypes
 };
 
@@ -23,11 +23,11 @@ struct PoolCall {
 void log_pool_alloc(Thread& thread, const PoolCall& call, int result = 0);
 // Before the pool is asked. Finish `event` once it has returned.
 void begin_pool_event(Thread& thread, Event& event, Op op, const PoolCall& call);
-// For a call that takes no time.
+// Writes an event that is already complete.
 void log_pool_event(Thread& thread, Event& event, Op op, const PoolCall& call);
 void log_pool_event(Thread& thread, Op op, const PoolCall& call);
 
-// CUDA calls made while this lives are the pool's own.
+// CUDA calls made during this object's lifetime are attributed to the pool.
 class Within {
  public:
   explicit Within(int16_t pool) : thread_(Thread::get()), outer_(std::exchange(thread_.within, pool)) {}
@@ -39,7 +39,7 @@ class Within {
   const int16_t outer_;
 };
 
-int16_t allocator_at_work(const Thread& thread);
+int16_t active_allocator(const Thread& thread);
 
 // For an allocator that cannot be wrapped: CUDA calls that come from this code are its own.
 void set_allocator_code(Span code, int16_t pool);

@@ -84,7 +84,7 @@ struct Request {
   size_t size;
 };
 
-// Runs `forward` as the resource's own work. It returns the block's address, and may throw.
+// Runs `forward`, and attributes its CUDA calls to the resource. It returns the block's address, and may throw.
 template <class Forward>
 void* allocate(const Request& request, Forward forward) {
   if (!Recorder::get().is_on()) return forward();

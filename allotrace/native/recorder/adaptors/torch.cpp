@@ -84,7 +84,7 @@ constexpr size_t kAllocateSlot = 2;  // after the two destructors
 HostAllocate host_allocate;
 std::atomic<void (*)(void*)> host_delete;
 
-// A deleter is told only its context.
+// A deleter gets only its context pointer, so each block's address and size are kept here.
 struct PinnedBlocks : std::unordered_map<void*, std::pair<uint64_t, uint64_t>> {};
 
 void delete_pinned(void* context) {

@@ -148,8 +148,8 @@ void resolve(Thread& thread, PointerWord& pointer) {
   // enough for a word inside a struct; a whole parameter is asked about again unless it was the host's.
   const uint64_t page = pointer.address >> 12;
   auto& [probed, memory] = thread.probed_pages[page % thread.probed_pages.size()];
-  const bool was_cudas = std::exchange(pointer.flags, 0);
-  if (probed == page && !was_cudas && (memory == Memory::Pageable || pointer.parameter_size > 8)) {
+  const bool was_cuda_memory = std::exchange(pointer.flags, 0);
+  if (probed == page && !was_cuda_memory && (memory == Memory::Pageable || pointer.parameter_size > 8)) {
     pointer.memory = memory;
   } else if (const Region region = ask_driver(pointer.address); region.memory != Memory::Unknown) {
     pointer.memory = region.memory;

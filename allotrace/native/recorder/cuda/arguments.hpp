@@ -9,7 +9,7 @@ namespace allotrace {
 void scan_launch(Thread& thread, Event& launch, CUfunction function, const char* symbol, void** parameters,
                  void** extra);
 
-// Whether a word has the look of an address in the host's own memory.
+// Whether a word could be an address of ordinary host memory.
 bool may_be_host_address(uint64_t word);
 
 // Function handles are reused after their module is unloaded.

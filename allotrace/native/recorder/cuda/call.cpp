@@ -7,7 +7,7 @@ namespace allotrace {
 Event& Call::add(Op op, uint32_t flags) {
   if (open_.events.size() == open_.count) open_.events.emplace_back();
   Event& event = open_.events[open_.count++];
-  stamp(event, thread, op);
+  init_event(event, thread, op);
   event.flags = flags | (open_.count > 1 ? flag::Batch : 0);
   event.graph = graph;
   return event;
@@ -51,7 +51,7 @@ Event& Call::free(uint64_t address) {
   event.address = address;
   event.memory = region_at(address).memory;
   // Taken off the map before the call: once it is under way, another thread may be given the address. If the free
-  // fails, the driver still answers for the block.
+  // fails, later lookups get the block from the driver.
   if (!open_.api->is_runtime) {
     const Lock lock(Recorder::get().mutex());
     state<MemoryMap>(lock).remove(address);

@@ -16,7 +16,7 @@ OpenCall* runtime_call_around(Thread& thread, const OpenCall& call) {
 }
 
 // The calls that an allocator makes for itself.
-bool may_be_allocators(Op op) {
+bool may_be_allocator_call(Op op) {
   return op == Op::Alloc || op == Op::Free || op == Op::Virtual || (op >= Op::EventCreate && op <= Op::EventQuery);
 }
 
@@ -28,9 +28,9 @@ void attribute(Thread& thread, OpenCall& call, bool failed) {
   const bool wants_native = failed || op == Op::Alloc || (op == Op::Copy && deep::is_enabled());
   const Generation generation = Recorder::get().generation();
   if (!owner.has_stack || owner.stack_generation != generation || (wants_native && !owner.has_native_frames)) {
-    const bool ask_who = !thread.within && may_be_allocators(op) && has_allocator_code();
-    const NativePath* native = ask_who ? &native_path(thread) : nullptr;
-    owner.within = native ? allocator_in(*native) : allocator_at_work(thread);
+    const bool find_allocator = !thread.within && may_be_allocator_call(op) && has_allocator_code();
+    const NativePath* native = find_allocator ? &native_path(thread) : nullptr;
+    owner.within = native ? allocator_in(*native) : active_allocator(thread);
     owner.stack = capture_stack(thread, wants_native ? Native::Always : Native::IfNoPython, native);
     owner.has_stack = true;
     owner.stack_generation = generation;
@@ -66,14 +66,14 @@ void begin(Thread& thread, OpenCall& call) {
 bool is_spinning(Thread& thread, const OpenCall& call, int result) {
   const Event& event = call.events[0];
   const std::pair query(event.op, event.op == Op::EventQuery ? event.cuda_event : event.stream);
-  const bool again = result == CUDA_ERROR_NOT_READY && thread.not_ready == query;
-  thread.not_ready = result == CUDA_ERROR_NOT_READY ? query : std::pair(Op::Call, kNone);
+  const bool again = result == CUDA_ERROR_NOT_READY && thread.spinning_query == query;
+  thread.spinning_query = result == CUDA_ERROR_NOT_READY ? query : std::pair(Op::Call, kNone);
   return again;
 }
 
 void fail(Thread& thread, OpenCall& call, const CUpti_CallbackData& data, int result) {
   if (!call.count) {
-    follow_context(thread, data.context);
+    track_context(thread, data.context);
     Call(thread, call, false, nullptr).add(Op::Call);
   }
   attribute(thread, call, true);
@@ -86,10 +86,10 @@ void fail(Thread& thread, OpenCall& call, const CUpti_CallbackData& data, int re
 }
 
 void collect_error(Thread& thread, Api& api, int error) {
-  if (!error || !thread.owes_error) return;
-  thread.owes_error = api.text == "cudaPeekAtLastError";  // which leaves it there
+  if (!error || !thread.has_uncollected_error) return;
+  thread.has_uncollected_error = api.text == "cudaPeekAtLastError";  // which leaves it there
   Event event;
-  stamp(event, thread, Op::LastError);
+  init_event(event, thread, Op::LastError);
   event.name = Recorder::get().id_of(api.name);
   event.stack = capture_stack(thread, Native::Always);
   event.result = 0;
@@ -115,7 +115,7 @@ void complete(Thread& thread, OpenCall& call, const CUpti_CallbackData& data, in
   }
   if (call.count && !api.is_runtime && deep::is_enabled()) deep::after_call(thread, call, result);
   if (failed && api.is_runtime) {
-    thread.owes_error = true;
+    thread.has_uncollected_error = true;
     watch_last_error();
   }
   const bool spinning = call.count && is_spinning(thread, call, result);
@@ -140,7 +140,7 @@ void on_enter(Thread& thread, Api& api, const CUpti_CallbackData& data) {
   OpenCall& call = push(thread, api);
   deep::try_counters();
   if (!api.decoder) return;
-  follow_context(thread, data.context);
+  track_context(thread, data.context);
   Call decoding(thread, call, api.per_thread, data.symbolName);
   api.decoder->before(decoding, data.functionParams);
   if (!call.count) return;

@@ -12,7 +12,7 @@ namespace {
 constexpr const char* kSoname = "libcupti.so.13";
 constexpr CUpti_CallbackId kMaxCallbacks = 2048;
 
-// Questions that frameworks ask many times a launch, and functions that return no error code.
+// Getters that frameworks call many times a launch, and functions that return no error code.
 constexpr std::string_view kIgnored[] = {"__cudaRegister",
                                          "__cudaUnregister",
                                          "__cudaPush",

@@ -8,7 +8,7 @@ namespace {
 
 constexpr int kMaxNesting = 8;
 
-// A call that edits a node does not name its graph, so it spoils every capture.
+// A call that edits a node does not name its graph, so any captured graph may have changed.
 struct UneditedCaptures : std::unordered_map<CUgraph, int32_t> {};
 
 void describe_nodes(Call& call, CUgraph graph, int nesting);

@@ -77,7 +77,7 @@ void add_virtual_memory(Decoders& decoders) {
       [](Call& c, auto& p) { c.first().address = *p.ptr, c.changed = true; });
   ON(cuMemAddressFree, [=](Call& c, auto& p) { virtual_call(c, p.ptr, p.size, 0); });
   ON(cuMemRelease, [=](Call& c, auto& p) { virtual_call(c, 0, 0, p.handle); });
-  // This is where a device runs out of memory, so a failure is an allocation's. A success is a block only once mapped.
+  // A failure here is a failed allocation. On success, the memory becomes a block only when it is mapped.
   ON(
       cuMemCreate, [](Call& c, auto& p) { c.alloc(p.size, Memory::Device, flag::Virtual); },
       [](Call& c, auto& p) { c.first().op = Op::Virtual, c.first().value = *p.handle, c.changed = true; });

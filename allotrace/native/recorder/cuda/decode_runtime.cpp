@@ -61,7 +61,7 @@ void add_streams(Decoders& decoders) {
   decoders.on<char>({"cudaDeviceSynchronize_v3020"}, [](Call& c, auto&) { c.add(Op::DeviceSync); });
   decoders.on<char>({"cudaDeviceReset_v3020"}, [](Call& c, auto&) { c.add(Op::DeviceReset); });
 
-  // The arguments' layout is the driver's to tell.
+  // Only the driver knows the arguments' layout, so they are not scanned here.
   const auto launch = [](Call& c, auto& p) { c.add(Op::Launch, p.stream, flag::Truncated); };
   ON(cudaLaunchKernel_v7000, launch);
   ON(cudaLaunchCooperativeKernel_v9000, launch);

@@ -62,7 +62,7 @@ void add_streams(Decoders& decoders) {
   const auto reset = [](Call&, auto&) {
     forget_kernels();
     const Lock lock(Recorder::get().mutex());
-    state<MemoryMap>(lock).remove(0, UINT64_MAX);  // the driver answers for whatever survives
+    state<MemoryMap>(lock).remove(0, UINT64_MAX);  // whatever survives is looked up in the driver again
   };
   ON(cuDevicePrimaryCtxReset_v2, [](Call& c, auto& p) { c.add(Op::DeviceReset).device = p.dev; }, reset);
   ON(cuDevicePrimaryCtxReset, [](Call& c, auto& p) { c.add(Op::DeviceReset).device = p.dev; }, reset);
@@ -81,7 +81,7 @@ void add_events(Decoders& decoders) {
   ON(cuEventDestroy_v2, [](Call& c, auto& p) { c.on_event(Op::EventDestroy, p.hEvent); });
   ON(cuEventSynchronize, [](Call& c, auto& p) { c.on_event(Op::EventSync, p.hEvent); });
   ON(cuEventQuery, [](Call& c, auto& p) { c.on_event(Op::EventQuery, p.hEvent); });
-  // A time can be had only once both events are done.
+  // It succeeds only if both events are done, so it counts as a query of each.
   const auto elapsed = [](Call& c, auto& p) {
     c.on_event(Op::EventQuery, p.hStart), c.on_event(Op::EventQuery, p.hEnd);
   };

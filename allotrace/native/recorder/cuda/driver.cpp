@@ -70,7 +70,7 @@ bool find_driver() {
   return true;
 }
 
-void follow_context(Thread& thread, CUcontext context) {
+void track_context(Thread& thread, CUcontext context) {
   CUdevice device;
   if (!context || context == thread.context || driver().cuCtxGetDevice(&device) != CUDA_SUCCESS) return;
   thread.context = context;
@@ -79,9 +79,9 @@ void follow_context(Thread& thread, CUcontext context) {
   describe_device(device);
 }
 
-void follow_current_context(Thread& thread) {
+void track_current_context(Thread& thread) {
   CUcontext context;
-  if (driver().cuCtxGetCurrent(&context) == CUDA_SUCCESS) follow_context(thread, context);
+  if (driver().cuCtxGetCurrent(&context) == CUDA_SUCCESS) track_context(thread, context);
 }
 
 int64_t free_bytes() {

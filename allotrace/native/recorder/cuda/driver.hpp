@@ -75,8 +75,8 @@ bool find_driver();
 const Driver& driver();
 
 // Sets `thread.device`, and describes a device in the trace when it is first met.
-void follow_context(Thread& thread, CUcontext context);
-void follow_current_context(Thread& thread);
+void track_context(Thread& thread, CUcontext context);
+void track_current_context(Thread& thread);
 
 // In the strict modes, a call that CUDA thinks unsafe would invalidate a capture that is under way, on any thread.
 class RelaxedCapture {

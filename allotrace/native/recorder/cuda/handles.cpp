@@ -22,11 +22,11 @@ struct Handles {
   std::unordered_set<const void*> announced;
 };
 
-// Says that something was there before we saw it made.
+// Writes an implicit create event for an object whose creation we did not see.
 void introduce(Thread& thread, Op op, int32_t id, const void* handle, uint32_t flags, int16_t device,
                const Lock& lock) {
   Event event;
-  stamp(event, thread, op);
+  init_event(event, thread, op);
   (op == Op::StreamCreate ? event.stream : event.cuda_event) = id;
   event.address = reinterpret_cast<uint64_t>(handle);
   event.flags = flags | flag::Implicit;
@@ -66,7 +66,7 @@ int32_t stream_id(Thread& thread, const void* handle, bool per_thread) {
     if (const int32_t id = handles.streams.find(handle); id != kNone) return id;
     is_real |= handles.announced.erase(handle);
   }
-  // The driver follows a handle blindly, so we ask only about one that we have reason to trust. The rest count as
+  // The driver crashes on an invalid handle, so we ask only about one that is known to be good. The rest count as
   // blocking streams, which can hide a race and cannot invent one.
   unsigned flags = 0;
   CUdevice device = thread.device;

@@ -56,16 +56,16 @@ Memory probe_host(uint64_t address) {
 }
 
 Region region_at(uint64_t address) {
-  bool was_cudas;
+  bool was_cuda_memory;
   {
     const Lock lock(Recorder::get().mutex());
     MemoryMap& map = state<MemoryMap>(lock);
     if (const Region* region = map.find(address)) return *region;
-    was_cudas = map.has_seen(address);
+    was_cuda_memory = map.has_seen(address);
   }
   if (!address) return {0, Memory::Unmapped};
   if (const Region region = ask_driver(address); region.memory != Memory::Unknown) return region;
-  return {0, was_cudas ? probe_host(address) : Memory::Pageable};
+  return {0, was_cuda_memory ? probe_host(address) : Memory::Pageable};
 }
 
 }  // namespace allotrace

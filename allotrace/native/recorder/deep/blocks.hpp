@@ -11,8 +11,8 @@ struct Block {
   uint64_t start = 0, end = 0;
   Memory memory = Memory::Unknown;
   int device = kNone;
-  bool is_plain = false;       // only a free that waits for the device can unmap it
-  bool is_slab = false;        // a pool holds it
+  bool is_freed_synchronously = false;  // only a free that waits for the device can unmap it
+  bool is_slab = false;                 // a pool holds it
   bool is_usable = true;       // false for a mapping, which may have no access yet, and for another process's block
   int32_t stream = kNone;      // that it was allocated on
   CUevent poisoned = nullptr;  // while its poison may still be on its way
@@ -21,8 +21,8 @@ struct Block {
 // Get it with state<Blocks>(lock).
 class Blocks {
  public:
-  void add(const Block& block, bool is_pools);
-  void remove(uint64_t start, uint64_t size, bool is_pools);
+  void add(const Block& block, bool in_pool);
+  void remove(uint64_t start, uint64_t size, bool in_pool);
   // The innermost block at an address: a slab where no block of its pool is.
   Block* find(uint64_t address);
   // Whether the program has any bytes in this range.

@@ -37,7 +37,7 @@ int device_of(uint64_t address) {
 }
 
 void add(Thread& thread, const Event& event, const Block& block, bool is_fresh) {
-  // A new neighbour on a guarded page is the program's to use.
+  // A new block may share a page with a guarded one, and the program may use it at once.
   if (block.memory == Memory::Pinned) release_guards(block.start, block.end);
   if (block.memory == Memory::Managed) note_managed_memory();
   state<Blocks>(Lock(Recorder::get().mutex())).add(block, event.pool);
@@ -47,10 +47,10 @@ void add(Thread& thread, const Event& event, const Block& block, bool is_fresh) 
 void allocated(Thread& thread, const Event& event) {
   if (!event.address || !event.size) return;
   Block block{event.address, end_of(event.address, event.size), event.memory, device_of(event.address)};
-  block.is_plain = !(event.flags & (flag::Async | flag::Virtual));
+  block.is_freed_synchronously = !(event.flags & (flag::Async | flag::Virtual));
   block.is_slab = event.within;
-  // A captured allocation is an address and nothing more until its graph runs.
-  const bool is_captured = event.stream != kNone && !runs_at_once(static_cast<CUstream>(event.stream_handle));
+  // A captured allocation has no memory behind it until its graph runs.
+  const bool is_captured = event.stream != kNone && !is_outside_capture(static_cast<CUstream>(event.stream_handle));
   block.is_usable = !(event.flags & (flag::Virtual | flag::External)) && !is_captured;
   block.stream = event.stream;
   add(thread, event, last_from_cuda = block, true);
@@ -73,7 +73,7 @@ void before_work(Thread& thread, OpenCall& call) {
     for (uint64_t address : {work.address, work.source}) wait_for_poison(work, address);
     for (const PointerWord& pointer : work.pointers) wait_for_poison(work, pointer.address);
   }
-  if (!runs_at_once(stream)) return;
+  if (!is_outside_capture(stream)) return;
   if (Device* device = first.op == Op::GraphLaunch ? Device::current() : nullptr) {
     for (CUevent poisoned : device->stream_events()) driver().cuStreamWaitEvent(stream, poisoned, 0);
   }
@@ -113,14 +113,14 @@ void after_call(Thread& thread, OpenCall& call, int result) {
   // After a device fault no stream reaches its gate.
   if (result >= CUDA_ERROR_ILLEGAL_ADDRESS || result == CUDA_ERROR_ECC_UNCORRECTABLE) release_guards();
   if (!result && first.op == Op::Alloc) allocated(thread, first);
-  if (!result && first.op == Op::Copy && runs_at_once(static_cast<CUstream>(first.stream_handle))) {
+  if (!result && first.op == Op::Copy && is_outside_capture(static_cast<CUstream>(first.stream_handle))) {
     for (size_t i = 0; i < call.count; ++i) {
       for (const PointerWord& carried : call.events[i].pointers) wait_for_poison(first, carried.address);
       guard(call.events[i]);
     }
   }
   Device::collect(thread);
-  // A context takes the records that it has not handed over with it.
+  // Flush at each device sync, since undelivered records are lost when a context is destroyed.
   collect_counters(thread, first.op == Op::DeviceSync);
 }
 
@@ -129,18 +129,18 @@ void pool_allocated(Thread& thread, const Event& event) {
   const RelaxedCapture relaxed;
   Block block{event.address, end_of(event.address, event.size), event.memory, event.device};
   if (const std::optional<Block> slab = block_at(event.address))
-    block.is_plain = slab->is_plain, block.device = slab->device;
+    block.is_freed_synchronously = slab->is_freed_synchronously, block.device = slab->device;
   block.stream = event.stream;
   // A resource that only passes requests on gives a block that every stream may use at once, and that is filled.
   const Block fresh = std::exchange(last_from_cuda, {});
-  const bool is_passed_on = fresh.start == block.start && fresh.end == block.end;
-  block.is_usable = !is_passed_on || fresh.is_usable;
-  add(thread, event, block, !is_passed_on);
+  const bool is_forwarded = fresh.start == block.start && fresh.end == block.end;
+  block.is_usable = !is_forwarded || fresh.is_usable;
+  add(thread, event, block, !is_forwarded);
 }
 
 void pool_freeing(const Event& event) {
   const RelaxedCapture relaxed;
-  // A block that is freed on another stream, unused, may go to a new tenant there before its poison has landed.
+  // A block that is freed on another stream, unused, may go to a new owner there before its poison has landed.
   if (event.stream != kNone) wait_for_poison(event, event.address);
   freeing(event);
 }

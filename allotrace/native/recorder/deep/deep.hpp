@@ -1,4 +1,4 @@
-// Deep recording: where the rest of the recorder hands over to it.
+// The entry points of deep recording.
 //
 // Our own CUDA calls are made inside a hook, so they never enter the trace, and order is judged by the program's alone.
 #pragma once
@@ -20,7 +20,7 @@ void pool_freeing(const Event& event);
 // Unified memory's counters can be switched on only between the driver's start and its first context.
 void try_counters();
 
-// Collects what is still on its way, and takes every guard off the program's memory.
+// Collects the probes' outstanding results, and unprotects the program's memory.
 void finish();
 
 }  // namespace allotrace::deep

@@ -62,21 +62,21 @@ Device* Device::current() {
   return entry->second.get();
 }
 
-bool Device::collect(Thread& thread, bool thoroughly) {
+bool Device::collect(Thread& thread, bool out_of_order) {
   bool awaits = false;
   const Lock lock(devices().mutex);
   for (const auto& entry : devices().by_context)
-    awaits |= entry.second && entry.second->collect_own(thread, thoroughly);
+    awaits |= entry.second && entry.second->collect_answers(thread, out_of_order);
   return awaits;
 }
 
-bool Device::collect_own(Thread& thread, bool thoroughly) {
+bool Device::collect_answers(Thread& thread, bool out_of_order) {
   const Lock lock(mutex_);
   bool awaits = false;
   for (auto it = awaited_.begin(); it != awaited_.end();) {
     if (!__atomic_load_n(&answers_[it->index].is_done, __ATOMIC_ACQUIRE)) {
       awaits |= it++->epoch == thread.epoch;
-      if (thoroughly) continue;
+      if (out_of_order) continue;
       break;
     }
     if (it->epoch == thread.epoch) it->reader(thread, answers_[it->index]);
@@ -87,7 +87,7 @@ bool Device::collect_own(Thread& thread, bool thoroughly) {
 }
 
 Device::Slot Device::take_slot(Thread& thread) {
-  if ((Lock(mutex_), free_.empty())) collect_own(thread, true);
+  if ((Lock(mutex_), free_.empty())) collect_answers(thread, true);
   const Lock lock(mutex_);
   if (free_.empty()) return {};
   const int index = free_.back();
@@ -121,15 +121,15 @@ std::vector<CUevent> Device::stream_events() {
   return events;
 }
 
-bool runs_at_once(CUstream stream) {
+bool is_outside_capture(CUstream stream) {
   CUstreamCaptureStatus status;
   return !driver().cuStreamIsCapturing(stream, &status) && status == CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
-void write_fact(Thread& thread, Op op, int64_t time, uint64_t address, uint64_t size, int64_t value, Memory memory,
-                const std::string& label) {
+void write_observation(Thread& thread, Op op, int64_t time, uint64_t address, uint64_t size, int64_t value,
+                       Memory memory, const std::string& label) {
   Event event;
-  stamp(event, thread, op);
+  init_event(event, thread, op);
   event.source = time, event.address = address, event.size = size, event.value = value, event.memory = memory;
   event.result = event.within = 0;
   const Lock lock(Recorder::get().mutex());

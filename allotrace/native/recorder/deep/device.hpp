@@ -22,10 +22,11 @@ class Device {
     int index = kNone;
   };
 
-  // That of the current context; null if our kernels cannot run there.
+  // The current context's; null if our kernels cannot run there.
   static Device* current();
-  // Reads the answers that have come, in every context. Returns whether any is still awaited.
-  static bool collect(Thread& thread, bool thoroughly = false);
+  // Reads the answers that have come, in every context. Returns whether any is still awaited. It stops at the first
+  // that has not come, unless `out_of_order`.
+  static bool collect(Thread& thread, bool out_of_order = false);
 
   // Empty when all are in use.
   Slot take_slot(Thread& thread);
@@ -54,7 +55,7 @@ class Device {
   };
 
   bool set_up();
-  bool collect_own(Thread& thread, bool thoroughly);
+  bool collect_answers(Thread& thread, bool out_of_order);
 
   CUfunction kernels_[kKernels] = {};
   Scratch* scratch_ = nullptr;
@@ -66,10 +67,10 @@ class Device {
 };
 
 // False while the stream is being captured, or while using it would break another's capture.
-bool runs_at_once(CUstream stream);
+bool is_outside_capture(CUstream stream);
 
-// A fact about the event that began at `time`.
-void write_fact(Thread& thread, Op op, int64_t time, uint64_t address, uint64_t size, int64_t value = 0,
-                Memory memory = Memory::Unknown, const std::string& label = "");
+// Records what a probe saw of the event that began at `time`.
+void write_observation(Thread& thread, Op op, int64_t time, uint64_t address, uint64_t size, int64_t value = 0,
+                       Memory memory = Memory::Unknown, const std::string& label = "");
 
 }  // namespace allotrace::deep

@@ -1,4 +1,4 @@
-// Sees CUDA's memory given to free(), and so to delete, before the C library crashes on it. We stand in each binary's
+// Sees CUDA's memory given to free(), and so to delete, before the C library crashes on it. We patch each binary's
 // import table, which works in a process that is already running.
 #include <dlfcn.h>
 #include <elf.h>
@@ -31,7 +31,7 @@ void record(Thread& thread, uint64_t address) {
   if (!block || block->memory == Memory::Registered || block->memory == Memory::Pageable) return;
   static Name name("free");
   Event event;
-  stamp(event, thread, Op::HostFree);
+  init_event(event, thread, Op::HostFree);
   event.address = address, event.memory = block->memory, event.result = 0;
   event.name = Recorder::get().id_of(name);
   event.stack = capture_stack(thread, Native::Always);
@@ -87,7 +87,7 @@ void patch_new_modules() {
 }  // namespace
 
 void watch_host_frees(const Block& block) {
-  if (block.memory == Memory::Registered) return;  // which is the C library's to free
+  if (block.memory == Memory::Registered) return;  // free() is the right way to release it
   for (uint64_t at = block.start >> kStretchBits; at <= (block.end - 1) >> kStretchBits; ++at) {
     filter(at << kStretchBits).store(true, std::memory_order_relaxed);
   }

@@ -32,14 +32,14 @@ uint64_t readable(const Thread& thread, const Block& block, uint64_t address) {
   return concurrent ? size : 0;
 }
 
-// Unknown for a word that is no pointer, or one that is in order.
-Memory suspicion(uint64_t word, const std::optional<Block>& block) {
+// The kind of memory behind a word that points to host or freed memory. Unknown for any other word.
+Memory suspect_memory(uint64_t word, const std::optional<Block>& block) {
   if (block) return block->is_slab && word % 256 == 0 ? block->memory : Memory::Unknown;
-  const bool was_cudas = state<MemoryMap>(Lock(Recorder::get().mutex())).has_seen(word);
-  if (!was_cudas && !may_be_host_address(word)) return Memory::Unknown;
-  if (ask_driver(word).memory != Memory::Unknown) return was_cudas ? Memory::Device : Memory::Unknown;
+  const bool was_cuda_memory = state<MemoryMap>(Lock(Recorder::get().mutex())).has_seen(word);
+  if (!was_cuda_memory && !may_be_host_address(word)) return Memory::Unknown;
+  if (ask_driver(word).memory != Memory::Unknown) return was_cuda_memory ? Memory::Device : Memory::Unknown;
   const Memory memory = probe_host(word);
-  return was_cudas || memory == Memory::Pageable ? memory : Memory::Unknown;
+  return was_cuda_memory || memory == Memory::Pageable ? memory : Memory::Unknown;
 }
 
 }  // namespace
@@ -60,8 +60,8 @@ void follow_structures(Thread& thread, const Event& launch) {
       if (word < 1 << 20) continue;
       const std::optional<Block> block = block_at(word);
       const auto path = [&] { return at.path + (at.path.empty() ? "+" : ", +") + std::to_string(offset); };
-      if (const Memory memory = suspicion(word, block); memory != Memory::Unknown) {
-        write_fact(thread, Op::Reached, launch.time, word, 0, at.parameter, memory, path());
+      if (const Memory memory = suspect_memory(word, block); memory != Memory::Unknown) {
+        write_observation(thread, Op::Reached, launch.time, word, 0, at.parameter, memory, path());
         ++reports;
       } else if (block) {
         wait_for_poison(launch, word);

@@ -150,7 +150,7 @@ bool on_fault(const Fault& fault) {
   hook([&](Thread& thread) {
     if (thread.depth || fault.is_in_driver()) return;
     Event event;
-    stamp(event, thread, writes ? Op::HostWrite : Op::HostRead);
+    init_event(event, thread, writes ? Op::HostWrite : Op::HostRead);
     event.address = fault.address, event.size = 1, event.memory = Memory::Pinned, event.result = 0;
     event.stack = capture_stack(thread, Native::Always);
     Recorder::get().write(event, thread.epoch);
@@ -178,7 +178,7 @@ void guard(const Event& copy) {
   }
   const uint64_t start = is_download ? copy.address : copy.source;
   const std::optional<Block> block = block_at(start);
-  // The gaps of a pitched copy are the program's to use.
+  // The program may use the gaps between the rows of a pitched copy.
   const bool is_flat =
       !copy.shape ||
       (copy.shape->depth == 1 && copy.shape->width == (is_download ? copy.shape->pitch : copy.shape->source_pitch));

@@ -15,7 +15,7 @@ constexpr uint64_t kShortestGap = 2;        // words; real data holds one word o
 void fill_on_stream(Device& device, const Event& allocation, const Block& block) {
   const Driver& d = driver();
   const auto stream = static_cast<CUstream>(allocation.stream_handle);
-  if (!runs_at_once(stream)) return;
+  if (!is_outside_capture(stream)) return;
   // CUDA's own stream-ordered block may not be used anywhere before this point on its stream.
   const bool is_ordered = !allocation.pool;
   const bool was_idle = !is_ordered && d.cuStreamQuery(stream) == CUDA_SUCCESS;
@@ -42,7 +42,7 @@ void report(Thread& thread, const Scan& scan, int64_t time, const Edges& edges) 
   for (size_t i = 0; i + 1 < at.size(); i += 2) {
     if (at[i + 1] - at[i] < std::min(kShortestGap, scan.count)) continue;
     const uint64_t start = address_of(scan, at[i]);
-    write_fact(thread, Op::Unwritten, time, start, address_of(scan, at[i + 1] - 1) + 4 - start);
+    write_observation(thread, Op::Unwritten, time, start, address_of(scan, at[i + 1] - 1) + 4 - start);
   }
 }
 
@@ -58,7 +58,7 @@ void poison(Thread& thread, const Event& allocation, const Block& block) {
   } else if (Device* device = Device::current();
              device && block.memory == Memory::Device && block.device == thread.device) {
     if (allocation.stream != kNone) return fill_on_stream(*device, allocation, block);
-    if (allocation.pool) return;  // without its stream, we cannot tell when the last tenant is done
+    if (allocation.pool) return;  // without its stream, we cannot tell when the previous owner's work is done
     driver().cuMemsetD32Async(block.start, kPoison, words, device->own_stream);
     driver().cuStreamSynchronize(device->own_stream);
   }
@@ -69,7 +69,7 @@ void wait_for_poison(const Event& use, uint64_t address) {
   if (!block || !block->poisoned || block->stream == use.stream) return;
   const auto stream = static_cast<CUstream>(use.stream_handle);
   // A capture may not wait for an event outside it, and its graph may be launched anywhere.
-  if (use.stream != kNone && runs_at_once(stream)) {
+  if (use.stream != kNone && is_outside_capture(stream)) {
     driver().cuStreamWaitEvent(stream, block->poisoned, 0);
   } else {
     driver().cuEventSynchronize(block->poisoned);

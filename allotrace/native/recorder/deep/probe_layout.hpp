@@ -10,10 +10,10 @@ constexpr uint32_t kPoison = 0x1A2B0BAD;
 
 constexpr uint32_t kSamples = 256;  // words sampled for each pointer, and threads in a probe
 constexpr uint32_t kMaxTargets = 16, kMaxKeys = 32;
-constexpr uint32_t kCounters = 4096, kWildKey = 0;  // the key of work that may write any block
+constexpr uint32_t kCounters = 4096, kAnyBlockKey = 0;  // the key of work that may write any block
 constexpr uint32_t kWindows = 4, kWindowShift = 5, kMaxEdges = 256;
 
-// Work that is running on the blocks with one key, and how much ever has.
+// For the blocks that hash to one key: how many operations are running on them, and how many have ever begun.
 struct Counter {
   uint32_t running, begun;
 };

@@ -45,8 +45,8 @@ extern "C" __global__ void before_work(const __grid_constant__ Watch watch) {
     const uint32_t ticket = atomicAdd(&counter.begun, 1) + 1;
     if (watch.scratch) watch.scratch->tickets[i] = is_shared ? kShared : ticket;
   } else if (i == kMaxKeys && watch.scratch) {
-    const uint32_t ticket = read(&watch.counters[kWildKey].begun);
-    watch.scratch->tickets[i] = read(&watch.counters[kWildKey].running) ? kShared : ticket;
+    const uint32_t ticket = read(&watch.counters[kAnyBlockKey].begun);
+    watch.scratch->tickets[i] = read(&watch.counters[kAnyBlockKey].running) ? kShared : ticket;
   }
   __threadfence();
   __syncthreads();
@@ -85,7 +85,7 @@ extern "C" __global__ void after_work(const __grid_constant__ Watch watch) {
   if (i < watch.target_count) {
     const uint32_t key = watch.key_of[i], *tickets = watch.scratch->tickets;
     const bool was_alone = tickets[key] == read(&watch.counters[watch.keys[key]].begun) &&
-                           tickets[kMaxKeys] == read(&watch.counters[kWildKey].begun);
+                           tickets[kMaxKeys] == read(&watch.counters[kAnyBlockKey].begun);
     const uint8_t lanes = bytes[i] * 0x01010101u >> 24;
     watch.answer->changes[i] = {first[i], last[i], was_alone ? counts[i] : 0, !has_hole[i], lanes};
   }

@@ -69,7 +69,7 @@ void write(Thread& thread, const Record& record, int64_t age) {
   const bool is_gpus = record.counterKind == CUPTI_ACTIVITY_UNIFIED_MEMORY_COUNTER_KIND_GPU_PAGE_FAULT;
   const bool to_host = record.counterKind == CUPTI_ACTIVITY_UNIFIED_MEMORY_COUNTER_KIND_BYTES_TRANSFER_DTOH;
   Event event;
-  stamp(event, thread, is_cpus || is_gpus ? Op::PageFault : Op::Migration);
+  init_event(event, thread, is_cpus || is_gpus ? Op::PageFault : Op::Migration);
   event.address = record.address, event.memory = Memory::Managed;
   event.result = event.within = 0;
   event.device = is_cpus ? kNone : (is_gpus || to_host ? record.srcId : record.dstId) % 1024;

@@ -9,12 +9,12 @@
 namespace allotrace::deep {
 namespace {
 
-constexpr uint32_t kFewestDense = 8;  // fewer changed samples say nothing of the words between them
+constexpr uint32_t kMinDenseSamples = 8;  // fewer changed samples say nothing of the words between them
 
 uint8_t add_key(Watch& watch, uint16_t key) {
   const uint16_t* found = std::find(watch.keys, watch.keys + watch.key_count, key);
   if (found != watch.keys + watch.key_count) return found - watch.keys;
-  if (watch.key_count >= kMaxKeys - 1 && key != kWildKey) return add_key(watch, kWildKey);
+  if (watch.key_count >= kMaxKeys - 1 && key != kAnyBlockKey) return add_key(watch, kAnyBlockKey);
   watch.keys[watch.key_count] = key;
   return watch.key_count++;
 }
@@ -27,12 +27,14 @@ void add_argument(Watch& watch, const Thread& thread, const Event& launch, const
                   const Block& block) {
   const uint8_t key = add_block(watch, block);
   // A word deep in a struct may be stale, and another stream may unmap its block while we read it.
-  const bool stays_mapped = block.is_plain || block.stream == launch.stream || pointer.parameter_size == 8;
+  const bool stays_mapped =
+      block.is_freed_synchronously || block.stream == launch.stream || pointer.parameter_size == 8;
   const auto* start = reinterpret_cast<const uint32_t*>(pointer.address & -4);
   const uint64_t words = (block.end - (pointer.address & -4)) / 4;
   const uint32_t** const end = watch.starts + watch.target_count;
   if (!stays_mapped || !block.is_usable || block.is_slab || block.device != thread.device || !words) return;
-  if (watch.target_count == kMaxTargets || watch.keys[key] == kWildKey || std::find(watch.starts, end, start) != end)
+  if (watch.target_count == kMaxTargets || watch.keys[key] == kAnyBlockKey ||
+      std::find(watch.starts, end, start) != end)
     return;
   watch.key_of[watch.target_count] = key;
   watch.words[watch.target_count] = words;
@@ -44,9 +46,9 @@ void report(Thread& thread, const Watch& watch, int64_t time, const Answer& answ
     const Change& change = answer.changes[t];
     if (!change.count) continue;
     const uint64_t words = change.last - change.first + 1;
-    const bool is_range = change.is_dense && (change.count >= kFewestDense || watch.words[t] <= kSamples);
+    const bool is_range = change.is_dense && (change.count >= kMinDenseSamples || watch.words[t] <= kSamples);
     const auto address = reinterpret_cast<uint64_t>(watch.starts[t] + change.first);
-    write_fact(thread, Op::Wrote, time, address, is_range ? 4 * words : 0, change.bytes);
+    write_observation(thread, Op::Wrote, time, address, is_range ? 4 * words : 0, change.bytes);
   }
 }
 
@@ -62,7 +64,7 @@ void begin_watch(Thread& thread, const OpenCall& call, OpenWatch& open) {
     };
     for (size_t i = 0; i < call.count; ++i) {
       const Event& work = call.events[i];
-      if (work.op == Op::GraphLaunch || work.flags & flag::Truncated) add_key(watch, kWildKey);
+      if (work.op == Op::GraphLaunch || work.flags & flag::Truncated) add_key(watch, kAnyBlockKey);
       if (const Block* block = work.op == Op::Copy || work.op == Op::Memset ? on_device(work.address) : nullptr) {
         add_block(watch, *block);
       }

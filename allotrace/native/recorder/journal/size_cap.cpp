@@ -13,7 +13,7 @@
 namespace allotrace {
 namespace {
 
-constexpr size_t kFewestChunks = 2;
+constexpr size_t kMinChunks = 2;
 constexpr size_t kHeaderBytes = 64 << 10;  // the largest page. It is written through a mapping, so it is never a hole
 constexpr size_t kLargestGeneration = 1 << 17;
 
@@ -54,7 +54,7 @@ uint64_t SizeCap::in_environment() {
 // Two generations may be kept at once, and a third's worth is left for the rest. All must fit beside the fewest chunks,
 // and in half of the cap.
 int32_t SizeCap::generation_slots(uint64_t cap) {
-  const uint64_t room = std::min(cap / 2, cap - kFewestChunks * Chunk::kBytes);
+  const uint64_t room = std::min(cap / 2, cap - kMinChunks * Chunk::kBytes);
   return cap ? std::min(room / 3 / kSlotBytes, kLargestGeneration) : kLargestGeneration;
 }
 
@@ -77,7 +77,7 @@ SizeCap::SizeCap(uint64_t bytes, HeaderSlot& header)
 // The kept slots count against the cap, but leave the latest events half of it.
 bool SizeCap::is_over() const {
   const uint64_t cap = header_.cap, kept = std::min(header_.cut.kept * kSlotBytes + kHeaderBytes, cap / 2);
-  return chunks_.size() > kFewestChunks && chunks_.size() * Chunk::kBytes + kept > cap;
+  return chunks_.size() > kMinChunks && chunks_.size() * Chunk::kBytes + kept > cap;
 }
 
 int SizeCap::make_room(int file, const std::shared_ptr<Chunk>& newest) {

@@ -59,7 +59,7 @@ void record_crash(const Fault& fault, const Registers& registers) {
       if (thread.depth) return;  // it is in the journal already
       static Name name("a CUDA call");
       Event event;
-      stamp(event, thread, Op::Call);
+      init_event(event, thread, Op::Call);
       event.name = Recorder::get().id_of(name);
       event.stream = stream_id(thread, reinterpret_cast<const void*>(handle));
       event.stack = capture_stack(thread, Native::Always);

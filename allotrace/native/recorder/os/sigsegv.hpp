@@ -14,7 +14,7 @@ struct Fault {
   bool is_in_driver() const;
 };
 
-// `handle` returns whether the instruction can be tried again. `leave` is called before we hand over for good.
+// `handle` returns whether the instruction can be tried again. `leave` is called before a fault is passed on.
 void catch_faults(bool (*handle)(const Fault&), void (*leave)());
 
 // The runtime follows a stream's handle before it tells CUPTI of the call, so a crash on a destroyed one would leave no
