@@ -89,7 +89,11 @@ RESIDENT = "int(open('/proc/self/statm').read().split()[1]) * os.sysconf('SC_PAG
 # What grows, and how many turns of it far exceed the cap.
 GROWTH = {
     "marks": ("with allotrace.mark(f'step {turn} ' + 'of many ' * (turn % 30)): pass", 30_000),
-    "stacks": ("exec(compile('cu.call(\"cuCtxSynchronize\")', f'generated{turn}.py', 'exec'))", 30_000),
+    # Each code object stays alive, so that none has another's address.
+    "stacks": (
+        "codes.append(compile('cu.call(\"cuCtxSynchronize\")', f'made{turn}', 'exec')), exec(codes[-1])",
+        30_000,
+    ),
     "kernels": ("cu.Kernel(f'kernel{turn}' * 20, 8)(stream, block); cu.call('cuModuleUnload', 1)", 15_000),
     "notes": ("native.note('version.torch', '2'), native.notice('hello'), cu.call('cuCtxSynchronize')", 30_000),
     "pools": ("native.recorder().allotrace_pool(b'rmm', b'pool', turn), cu.call('cuCtxSynchronize')", 30_000),
@@ -102,7 +106,7 @@ def test_the_cap_holds_whatever_grows(program, kind):
     source = f"""
         import allotrace
         from allotrace.hooks import native
-        stream, block, most = cu.stream(), cu.malloc(111), 0
+        stream, block, most, codes = cu.stream(), cu.malloc(111), 0, []
         with allotrace.mark("a long name " * 20):
             for turn in range({turns}):
                 {step}
@@ -123,6 +127,9 @@ def test_the_cap_holds_whatever_grows(program, kind):
     expected = {"marks": lambda n: f"step {n} " + "of many " * (n % 30), "kernels": lambda n: f"kernel{n}" * 20}
     assert labels == [expected[kind](turns - 1 - back) for back in range(len(labels))]
     assert bool(labels) == (kind in expected)
+    if kind == "stacks":
+        files = [trace.stack(row)[-2].file for row in events.where(Op.DEVICE_SYNC)]
+        assert files == [f"made{turn}" for turn in range(turns - len(files), turns)]
 
 
 def test_what_was_learned_of_a_kernel_outlives_its_first_name(program):
