@@ -12,7 +12,7 @@ from typing import Any, Final, Self
 from allotrace.dask.plugin import RecorderPlugin, discard, list_traces, read_chunk, topic_of
 from allotrace.errors import TraceError, UserError
 from allotrace.hooks.messages import current_folder, say, shell_path
-from allotrace.multiprocess.dask_version import require_allotrace as require_allotrace
+from allotrace.multiprocess.dask_version import require_allotrace
 from allotrace.terminal import plural
 from allotrace.trace.arrow.reader import read_meta
 
