@@ -50,6 +50,11 @@ void Chunk::move(int from, int to) {
 int Journal::restore() {
   if (!is_ours(file_)) return EBADF;
   if (!move_to(file_, path_)) {
+    // Held from before the copy: a chunk whose last open call ends meanwhile would be unmapped, and that end lost.
+    std::vector<std::shared_ptr<Chunk>> chunks;
+    for (const std::weak_ptr<Chunk>& mapped : mapped_) {
+      if (auto chunk = mapped.lock()) chunks.push_back(std::move(chunk));
+    }
     const int copy = create_draft(path_);
     if (copy < 0) return errno;
     if (const int error = fill_draft(file_, copy, path_)) {
@@ -57,9 +62,7 @@ int Journal::restore() {
       close(copy);
       return error;
     }
-    for (const std::weak_ptr<Chunk>& mapped : mapped_) {
-      if (const auto chunk = mapped.lock()) chunk->move(file_, copy);
-    }
+    for (const auto& chunk : chunks) chunk->move(file_, copy);
     close(std::exchange(file_, copy));
     id_ = FileId::of(copy);
     tell_launcher();
