@@ -39,6 +39,14 @@ class OpenTrace:
         opened._path, opened._run = process.path, Run([process])
         return opened
 
+    @classmethod
+    def of_analysis(cls, analysis: Analysis) -> "OpenTrace":
+        """For a trace that is already in memory."""
+        path = analysis.trace.path or Path()
+        opened = cls._unread(Process(path, path.name))
+        opened._analysis = analysis
+        return opened
+
     def __repr__(self) -> str:
         if self._has_several_processes:
             return f"<run {self._path}: {len(self._run.processes):,} processes>"

@@ -155,7 +155,7 @@ class RunReplayer:
         """For each allocator, the processes that could be replayed."""
         processes = self._run.processes
         works = [partial(work, mr=mr, settings=self._settings) for mr in mrs]
-        tasks = [Task(process.path, each, Workload.REPLAY) for each in works for process in processes]
+        tasks = [Task(process.path, each, Workload.REPLAY, self._run.part) for each in works for process in processes]
         results = run_tasks(tasks, self._jobs, self._scheduler, self._progress)
         answers, found = iter(results), []
         for _ in mrs:

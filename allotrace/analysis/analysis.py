@@ -18,6 +18,7 @@ from allotrace.analysis.access.kernel_arguments import Arguments, factorize
 from allotrace.analysis.access.observed_writes import ObservedWrites
 from allotrace.analysis.describe import describe_block, describe_event
 from allotrace.analysis.findings.finding import Finding, Operation, Severity, fold_repeats
+from allotrace.analysis.findings.part_findings import confirmed, unconfirmed
 from allotrace.analysis.model.accounting import Accounts
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.call_sites import Sites
@@ -111,8 +112,15 @@ class Analysis:
     @cached_property
     def findings(self) -> list[Finding]:
         """Most severe first, with repeats folded."""
-        rules = [] if self.trace.meta.is_altered else _rules()
-        return fold_repeats((finding for rule in rules for finding in rule(self)), self.identity)
+        meta = self.trace.meta
+        rules = [] if meta.is_altered else _rules()
+        found = fold_repeats((finding for rule in rules for finding in rule(self)), self.identity)
+        if self.trace.whole is not None:
+            whole = Analysis(self.trace.whole)
+            return fold_repeats(
+                confirmed(self.trace, found, whole.findings, whole.blocks, whole.identity), self.identity
+            )
+        return fold_repeats(unconfirmed(meta, found), self.identity) if meta.first_event or meta.ends_early else found
 
     def identity(self, finding: Finding) -> object:
         """Equal for repeats of one bug. That is its first two operations; later ones are context, which differs."""

@@ -11,6 +11,7 @@ import typer
 from allotrace.cli._output import check_stdout, inputs_of
 
 if TYPE_CHECKING:
+    from allotrace.analysis.model.part import Part
     from allotrace.multiprocess.run_summary import RunSummary
     from allotrace.trace.discovery import Process, Run
     from allotrace.trace.trace import Trace
@@ -39,12 +40,15 @@ SuppressionsOption = Annotated[
 AllFramesOption = Annotated[bool, typer.Option("--all-frames", help="Show library frames too.")]
 
 
-def open_run(path: Path, suppressions: Iterable[Path] | None = None) -> "tuple[Run, list[Path]]":
+def open_run(
+    path: Path, suppressions: Iterable[Path] | None = None, part: "Part | None" = None
+) -> "tuple[Run, list[Path]]":
     """The run that TRACE names, and the files that the command reads, as `inputs_of` gives them."""
     from allotrace.trace.discovery import find_run
 
     inputs = inputs_of(run := find_run(path), suppressions)
     check_stdout(inputs)
+    run.part = part and part.of_run(run)
     return run, inputs
 
 
@@ -59,7 +63,7 @@ def work_on(
     if run.is_single and scheduler is None:
         (process,) = run.processes
         with progress_bar(f"Reading {process.path.name}") as progress:
-            return [(process, work(load_trace(process.path, progress)))], []
+            return [(process, work(load_trace(process.path, progress, run.part)))], []
     with progress_bar(f"Reading {len(run.processes):,} traces") as progress:
         return map_run(run, work, jobs, scheduler, progress)
 

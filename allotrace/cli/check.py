@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from allotrace.cli._options import JsonOption, TraceArgument
+from allotrace.cli._part import EventsOption, MarkOption, TimeOption, part_of
 from allotrace.cli._runs import (
     AllFramesOption,
     FailOnOption,
@@ -28,6 +29,9 @@ def check(
     all_frames: AllFramesOption = False,
     jobs: JobsOption = None,
     scheduler: SchedulerOption = None,
+    events: EventsOption = None,
+    time: TimeOption = None,
+    mark: MarkOption = None,
 ) -> None:
     """Find races and invalid calls in a trace."""
     from allotrace.analysis.analysis import NOT_CHECKED
@@ -40,7 +44,7 @@ def check(
     if json and sarif:
         raise UserError("give --json or --sarif, not both.")
     policy = load_policy(suppressions or (), fail_on)
-    run, _ = open_run(path, suppressions or ())
+    run, _ = open_run(path, suppressions or (), part_of(events, time, mark))
     if run.is_single:
         [(_, (findings, limits))], problems = work_on(run, findings_and_limits, jobs, scheduler)
     else:

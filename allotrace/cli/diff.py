@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from allotrace.cli._options import JsonOption
+from allotrace.cli._part import EventsOption, MarkOption, TimeOption, part_of
 from allotrace.cli._runs import (
     AllFramesOption,
     FailOnOption,
@@ -40,6 +41,9 @@ def diff(
     all_frames: AllFramesOption = False,
     jobs: JobsOption = None,
     scheduler: SchedulerOption = None,
+    events: EventsOption = None,
+    time: TimeOption = None,
+    mark: MarkOption = None,
 ) -> None:
     """Compare two runs: the peak by call site, and new and fixed findings. Only new findings fail."""
     from allotrace.analysis.findings.suppressions import load_policy
@@ -49,7 +53,7 @@ def diff(
     from allotrace.terminal import console, print_json
 
     allowance, policy = _allowance(max_growth), load_policy(suppressions or (), fail_on)
-    runs = [open_run(path, suppressions or ())[0] for path in (before, after)]
+    runs = [open_run(path, suppressions or (), part_of(events, time, mark))[0] for path in (before, after)]
     old, new = (summarize_run(run, jobs, scheduler, findings=True) for run in runs)
     found = difference(old, new, *(policy.apply(run_findings(run))[0] for run in (old, new)))
     growth = found.after - found.before

@@ -6,12 +6,13 @@ from contextlib import ExitStack, nullcontext
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, TypeVar
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from allotrace.cli._options import TraceArgument
 from allotrace.cli._output import ForceOption, refuse_unless, say_written
+from allotrace.cli._part import EventsOption, MarkOption, TimeOption, part_of
 from allotrace.cli._runs import open_run
 from allotrace.errors import TraceError, UserError, exhausted_resource
 from allotrace.output import Output
@@ -19,8 +20,6 @@ from allotrace.output import Output
 if TYPE_CHECKING:
     from allotrace.analysis import Analysis
     from allotrace.trace.discovery import Process, Run
-
-T = TypeVar("T")
 
 
 class Format(StrEnum):
@@ -46,6 +45,9 @@ def export(
     format: Annotated[Format | None, typer.Option(help="The format, whatever the ending.")] = None,
     table: Annotated[Table | None, typer.Option(help="For Parquet: a row for each event (default) or block.")] = None,
     force: ForceOption = False,
+    events: EventsOption = None,
+    time: TimeOption = None,
+    mark: MarkOption = None,
 ) -> None:
     """Write a trace for Perfetto, as Parquet, or as the CSV log that RMM's replay benchmark reads."""
     from allotrace.cli._progress import progress_bar
@@ -57,7 +59,7 @@ def export(
     if table and format != Format.PARQUET:
         raise UserError("--table is for Parquet alone.")
     output = output or Path(f"{path.resolve().stem or 'trace'}{_SUFFIXES[format][0]}")
-    run, inputs = open_run(path)
+    run, inputs = open_run(path, part=part_of(events, time, mark))
     output_at = partial(Output, inputs=inputs, if_exists=refuse_unless(force))
     target = output_at(output)
     with progress_bar(f"Writing {output.name}"):
@@ -75,19 +77,15 @@ def export(
     raise typer.Exit(2 if run.problems else 0)
 
 
-def _analyse(path: Path) -> "Analysis":
+def _analyse_each(run: "Run") -> Iterator[tuple["Process", "Analysis"]]:
+    """One process at a time. Those that cannot be read join the run's problems."""
     from allotrace.analysis import Analysis
     from allotrace.trace.loading import load_trace
 
-    return Analysis(load_trace(path))
-
-
-def _read_each(run: "Run", read: Callable[[Path], T]) -> Iterator[tuple["Process", T]]:
-    """One process at a time. Those that cannot be read join the run's problems."""
     failures = []
     for process in run.processes:
         try:
-            yield process, read(process.path)
+            yield process, Analysis(load_trace(process.path, part=run.part))
         except TraceError as error:
             if exhausted_resource(error):
                 raise
@@ -106,8 +104,7 @@ def _write_perfetto(run: "Run", output: Output) -> None:
 
     first = min((process.started for process in run.processes if process.started), default=0)
     timelines = (
-        timeline_of(analysis, process.name, max(process.started - first, 0))
-        for process, analysis in _read_each(run, _analyse)
+        timeline_of(analysis, process.name, max(process.started - first, 0)) for process, analysis in _analyse_each(run)
     )
     with output.open() as raw:
         packed = gzip.GzipFile("", "wb", 3, raw) if output.path.suffix.lower() == ".gz" else nullcontext(raw)
@@ -120,11 +117,11 @@ def _write_parquet(run: "Run", output: Output, table: Table | None) -> None:
     from allotrace.export.parquet import write_parquet
     from allotrace.export.prepare import event_table
 
-    def tabulate(path: Path) -> object:
-        return OpenTrace(path).blocks if table == Table.BLOCKS else event_table(_analyse(path))
+    def tabulate(analysis: "Analysis") -> object:
+        return OpenTrace.of_analysis(analysis).blocks if table == Table.BLOCKS else event_table(analysis)
 
     with output.open() as file:
-        write_parquet(((process.name, rows) for process, rows in _read_each(run, tabulate)), file)
+        write_parquet(((process.name, tabulate(analysis)) for process, analysis in _analyse_each(run)), file)
 
 
 def _write_logs(run: "Run", base: Path, output_at: Callable[[Path], Output]) -> list[Output]:
@@ -133,7 +130,7 @@ def _write_logs(run: "Run", base: Path, output_at: Callable[[Path], Output]) -> 
 
     outputs: dict[Path, Output] = {}
     with ExitStack() as pending:
-        for process, analysis in _read_each(run, _analyse):
+        for process, analysis in _analyse_each(run):
             devices = analysis.accounts.devices or [0]
             for device in devices:
                 tags = [re.sub(r"[^\w.]+", "-", process.name).strip("-")] if len(run.processes) > 1 else []

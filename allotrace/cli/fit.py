@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from allotrace.cli._options import JsonOption, TraceArgument
+from allotrace.cli._part import EventsOption, MarkOption, TimeOption, part_of
 from allotrace.cli._runs import JobsOption, SchedulerOption, mention_others, open_run
 from allotrace.errors import UserError
 
@@ -20,6 +21,9 @@ def fit(
     json: JsonOption = False,
     jobs: JobsOption = None,
     scheduler: SchedulerOption = None,
+    events: EventsOption = None,
+    time: TimeOption = None,
+    mark: MarkOption = None,
 ) -> None:
     """Find the smallest pool or card that holds a run, under each allocator."""
     from allotrace.analysis.findings.suppressions import load_policy
@@ -33,13 +37,13 @@ def fit(
 
     specs = [parse_spec(text) for text in mr or fitting.CANDIDATES]
     settings = Settings(backend, load_policy())
-    run, _ = open_run(path, ())
+    run, _ = open_run(path, (), part_of(events, time, mark))
     with progress_bar("Fitting") as progress:
         sweep = RunReplayer(run, settings, jobs, scheduler, progress)
         if needs_run_replayer(run, len(specs), settings, jobs, scheduler):
             fits, notices = sweep.fit([str(spec) for spec in specs])
         else:
-            replayer = settings.replayer(load_trace(run.processes[0].path))
+            replayer = settings.replayer(load_trace(run.processes[0].path, part=run.part))
             if not replayer.plan.devices:
                 raise UserError(f"{path} has no block that an allocator could serve, so there is nothing to fit.")
             fits, notices = [], fit_notices(replayer)

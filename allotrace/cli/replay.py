@@ -8,6 +8,7 @@ import typer
 
 from allotrace.cli._options import JsonOption, TraceArgument
 from allotrace.cli._output import ForceOption, say_set_aside, set_aside_unless, write_trace_to
+from allotrace.cli._part import EventsOption, MarkOption, TimeOption, part_of
 from allotrace.cli._runs import AllFramesOption, JobsOption, SchedulerOption, mention_others, open_run
 from allotrace.errors import UserError
 from allotrace.output import Output, Seal
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from allotrace.replay.multiprocess import Settings
     from allotrace.replay.result import Result
     from allotrace.trace.arrow.reader import Progress
+    from allotrace.trace.discovery import Run
 
 _MR_HELP = (
     "An allocator, as NAME[,key=value...][:UPSTREAM]: managed, pool,max=8GiB or prefetch:managed. The names are cuda, "
@@ -46,6 +48,9 @@ def replay(
     all_frames: AllFramesOption = False,
     jobs: JobsOption = None,
     scheduler: SchedulerOption = None,
+    events: EventsOption = None,
+    time: TimeOption = None,
+    mark: MarkOption = None,
 ) -> None:
     """Run a trace under other allocators: what breaks, and what it costs."""
     from allotrace.analysis.findings.suppressions import load_policy
@@ -60,7 +65,7 @@ def replay(
         parse_spec(text)
     size = None if device_memory is None else parse_bytes(device_memory)
     policy = load_policy()
-    run, inputs = open_run(path, ())
+    run, inputs = open_run(path, (), part_of(events, time, mark))
     outputs = _outputs(output, len(mr or [None]), inputs, force)
     if output and (not run.is_single or scheduler is not None):
         raise UserError("-o saves the replay of one trace, made here. Name one trace, and leave out --scheduler.")
@@ -70,7 +75,7 @@ def replay(
         if not output and needs_run_replayer(run, len(outputs), settings, jobs, scheduler):
             results = sweep.replay(mr or [])
         else:
-            results = _replay_here(run.processes[0].path, mr, outputs, settings, progress)
+            results = _replay_here(run, mr, outputs, settings, progress)
     if json:
         print_json({"results": [result.to_json() for result in results]})
     else:
@@ -82,13 +87,13 @@ def replay(
 
 
 def _replay_here(
-    path: Path, mrs: list[str] | None, outputs: list[Output | None], settings: "Settings", progress: "Progress"
+    run: "Run", mrs: list[str] | None, outputs: list[Output | None], settings: "Settings", progress: "Progress"
 ) -> "list[Result]":
     from allotrace.replay.recorded_allocator import recorded_spec
     from allotrace.terminal import print_notice
     from allotrace.trace.loading import load_trace
 
-    replayer = settings.replayer(load_trace(path))
+    replayer = settings.replayer(load_trace(run.processes[0].path, part=run.part))
     results: list[Result] = []
     for text, target in zip(mrs or [str(recorded_spec(replayer.analysis))], outputs, strict=True):
         result = replayer.run(

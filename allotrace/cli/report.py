@@ -7,6 +7,7 @@ import typer
 
 from allotrace.cli._options import TraceArgument
 from allotrace.cli._output import ForceOption, refuse_unless, say_written
+from allotrace.cli._part import EventsOption, MarkOption, TimeOption, part_of
 from allotrace.cli._runs import JobsOption, SchedulerOption, SuppressionsOption, mention_others, open_run, summarize_run
 from allotrace.output import IfExists, Output, Seal
 
@@ -18,6 +19,9 @@ def report(
     suppressions: SuppressionsOption = None,
     jobs: JobsOption = None,
     scheduler: SchedulerOption = None,
+    events: EventsOption = None,
+    time: TimeOption = None,
+    mark: MarkOption = None,
 ) -> None:
     """Write one offline HTML page with the memory chart, the holders and the findings."""
     from allotrace.analysis.findings.suppressions import load_policy
@@ -25,7 +29,7 @@ def report(
     from allotrace.report.html.page import is_page, render_page
 
     policy, seal = load_policy(suppressions or ()), Seal("report")
-    run, inputs = open_run(path, suppressions or ())
+    run, inputs = open_run(path, suppressions or (), part_of(events, time, mark))
     # A page of ours whose seal is broken or absent may have been edited.
     if_exists = IfExists.SET_ASIDE if not force and is_page(output) else refuse_unless(force)
     file = Output(output, inputs, if_exists, seal=seal)

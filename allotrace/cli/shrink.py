@@ -10,6 +10,7 @@ import typer
 
 from allotrace.cli._options import JsonOption, TraceArgument
 from allotrace.cli._output import ForceOption, say_set_aside, set_aside_unless, write_trace_to
+from allotrace.cli._part import EventsOption, MarkOption, TimeOption, part_of
 from allotrace.cli._runs import JobsOption, open_run, summarize_run
 from allotrace.errors import UserError
 from allotrace.output import Output, Seal
@@ -39,6 +40,9 @@ def shrink(
     force: ForceOption = False,
     json: JsonOption = False,
     jobs: JobsOption = None,
+    events: EventsOption = None,
+    time_range: TimeOption = None,
+    mark: MarkOption = None,
 ) -> None:
     """Cut a trace to the few events that show a finding, and write them as a Python program."""
     started = time.monotonic()
@@ -57,7 +61,7 @@ def shrink(
         raise UserError("--device-memory needs --mr.")
     setting = minimize.Setting(parse_spec(mr) if mr else None, parse_bytes(device_memory) if device_memory else None)
     policy, seal = load_policy(), Seal("shrink")
-    run, inputs = open_run(path, ())
+    run, inputs = open_run(path, (), part_of(events, time_range, mark))
     names = (Path("reproducer.py" if number == 1 else f"reproducer-{number}.py") for number in count(1))
     output = output or next(name for name in names if not os.path.lexists(name))
     program = Output(output, inputs, set_aside_unless(force), seal=seal)
@@ -70,7 +74,7 @@ def shrink(
         return _same_as(chosen, findings) if chosen else _choose(policy.apply(findings)[0], finding, bool(mr))
 
     with progress_bar(f"Reading {process.path.name}") as progress:
-        analysis = Analysis(load_trace(process.path, progress))
+        analysis = Analysis(load_trace(process.path, progress, run.part))
     with progress_bar("Shrinking") as progress:
         shrunk = minimize.shrink(analysis, setting, choose, progress, started)
         code = write_reproducer(shrunk, analysis)

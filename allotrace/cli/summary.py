@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from allotrace.cli._options import JsonOption, TraceArgument
+from allotrace.cli._part import EventsOption, MarkOption, TimeOption, part_of
 from allotrace.cli._runs import JobsOption, SchedulerOption, mention_others, open_run, summarize_run, work_on
 
 
@@ -14,6 +15,9 @@ def summary(
     top: Annotated[int, typer.Option("--top", min=1, metavar="N", help="Rows in each list.")] = 8,
     jobs: JobsOption = None,
     scheduler: SchedulerOption = None,
+    events: EventsOption = None,
+    time: TimeOption = None,
+    mark: MarkOption = None,
 ) -> None:
     """Show where the memory went."""
     from functools import partial
@@ -22,7 +26,7 @@ def summary(
     from allotrace.report.text.summary import summarize
     from allotrace.terminal import console, print_json
 
-    run, _ = open_run(path)
+    run, _ = open_run(path, part=part_of(events, time, mark))
     out = console()
     if json:
         whole = summarize_run(run, jobs, scheduler, summary=True)

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from allotrace.cli._output import ForceOption, say_set_aside, set_aside_unless
+from allotrace.cli._part import EventsOption, MarkOption, TimeOption, part_of
 from allotrace.cli._runs import open_run
 from allotrace.errors import UserError, system_reason
 from allotrace.output import Output
@@ -25,12 +26,17 @@ def view(
         typer.Option(metavar="FILE.png", help="Save a picture of the window and exit. This needs no display."),
     ] = None,
     force: ForceOption = False,
+    events: EventsOption = None,
+    time: TimeOption = None,
+    mark: MarkOption = None,
 ) -> None:
     """Open a trace in the desktop viewer."""
     from importlib.util import find_spec
 
     if not (find_spec("PySide6") and find_spec("pyqtgraph")):
         raise UserError("the viewer needs PySide6 and pyqtgraph. Install them with: pip install 'allotrace[viewer]'")
+    if (part := part_of(events, time, mark)) and not path:
+        raise UserError("--events, --time and --mark need a TRACE.")
     if screenshot:
         if not path:
             raise UserError("--screenshot needs a TRACE to show.")
@@ -54,7 +60,7 @@ def view(
         raise UserError(f"cannot read {path}: {system_reason(error)}") from error
     inputs = open_run(path, ())[1] if path and screenshot else []
     # A large trace is read while Qt loads.
-    reading = Reading(path) if path else None
+    reading = Reading(path, part) if path else None
     os.environ["PYQTGRAPH_QT_LIB"] = "PySide6"
     try:
         import PySide6.QtWidgets  # noqa: F401

@@ -9,6 +9,7 @@ import pyarrow as pa
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import kernel_name
 from allotrace.analysis.model.accounting import HOST
+from allotrace.analysis.model.part import is_blank
 from allotrace.export.perfetto import Counter, Instant, Span, Timeline
 from allotrace.export.rmm_log import write_rmm_log
 from allotrace.trace.arrow.schema import COUNT_COLUMN
@@ -48,7 +49,7 @@ def event_table(analysis: Analysis) -> pa.Table:
         values = [getattr(frame, name) for frame in frames]
         column = pa.array(values, pa.int32()) if name == "line" else pa.array(values, pa.string()).dictionary_encode()
         table = table.append_column(name, column.take(sites))
-    return table
+    return table.filter(~is_blank(analysis.events)) if analysis.trace.meta.first_event else table
 
 
 def write_device_log(analysis: Analysis, device: int, file: BinaryIO) -> None:

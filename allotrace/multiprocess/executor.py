@@ -26,7 +26,8 @@ def map_run(
     progress: Progress | None = None,
 ) -> tuple[list[tuple[Process, T]], list[str]]:
     """Each process that could be read, with its result; and why the others could not. Raises if none could."""
-    results = run_tasks([Task(process.path, work) for process in run.processes], jobs, scheduler, progress)
+    tasks = [Task(process.path, work, part=run.part) for process in run.processes]
+    results = run_tasks(tasks, jobs, scheduler, progress)
     reasons = [result.reason for result in results if isinstance(result, Failed)]
     if len(reasons) == len(results):
         raise TraceError(reasons[0])

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from allotrace.errors import UserError, exhausted_resource
 from allotrace.multiprocess.budget import Workload
 from allotrace.trace.loading import load_trace
-from allotrace.trace.trace import Trace
+from allotrace.trace.trace import TakePart, Trace
 
 T = TypeVar("T")
 
@@ -25,11 +25,12 @@ class Task(Generic[T]):
     path: Path
     work: Callable[[Trace], T]  # it and its result must be picklable
     workload: Workload = Workload.ANALYSIS
+    part: TakePart | None = None
 
     def run(self, copy: Path | None = None) -> T | Failed:
         """`copy` is where the file is on this machine, if not at `path`."""
         try:
-            trace = load_trace(copy or self.path)
+            trace = load_trace(copy or self.path, part=self.part)
             trace.path = self.path
             return self.work(trace)
         except Exception as error:

@@ -17,6 +17,7 @@ from allotrace.trace.journal.reader import Journal
 from allotrace.trace.journal.recovery import journals_in, recover_for
 from allotrace.trace.metadata import Meta
 from allotrace.trace.record_count import estimate_records
+from allotrace.trace.trace import TakePart
 
 EXCERPT_SETTING: Final = "shrink.finding"
 """In the settings of a trace that `shrink` cut from a longer one."""
@@ -38,6 +39,7 @@ class Run:
     processes: list[Process]
     problems: list[str] = field(default_factory=list)  # why files that look like the run's cannot be read
     files: list[Path] = field(default_factory=list)  # all its traces and journals, unreadable ones and copies included
+    part: TakePart | None = None  # what to take of each trace; None for all of it
 
     @property
     def is_single(self) -> bool:
@@ -105,7 +107,8 @@ def list_names(names: Iterable[str], most: int = 6) -> str:
 
 def _is_recording(meta: Meta) -> bool:
     """A whole process's trace. A replay or an excerpt of it carries the same run and pid, and must not stand for it."""
-    return meta.source == "recording" and EXCERPT_SETTING not in meta.settings
+    is_excerpt = EXCERPT_SETTING in meta.settings or meta.first_event or meta.ends_early
+    return meta.source == "recording" and not is_excerpt
 
 
 def _identity(meta: Meta) -> tuple[str, int, int]:

@@ -13,21 +13,22 @@ from allotrace.trace.discovery import find_run
 from allotrace.trace.importers.formats import import_foreign
 from allotrace.trace.journal import records
 from allotrace.trace.journal.recovery import read_journal
-from allotrace.trace.trace import Trace
+from allotrace.trace.trace import TakePart, Trace
 from allotrace.units import GIB, MIB
 
 STDIN = Path("-")
 MAX_PIPED_BYTES = 4 * GIB
 
 
-def load_trace(path: str | os.PathLike[str], progress: Progress | None = None) -> Trace:
+def load_trace(path: str | os.PathLike[str], progress: Progress | None = None, part: TakePart | None = None) -> Trace:
     """One process's trace, from a trace, a journal, another tool's file, or a folder whose latest run has one trace."""
     paths = trace_paths(path)
     if len(paths) > 1:
         raise TraceError(f"{path} holds {len(paths)} traces of one run. Name one of them, such as {paths[0]}.")
     path = paths[0]
     try:
-        return _load_piped(path, progress) if _is_piped(path) else _load(path, progress)
+        trace = _load_piped(path, progress) if _is_piped(path) else _load(path, progress)
+        return part(trace) if part else trace
     except Exception as error:
         # A reader may have taken the lack of memory for damage to the file.
         if exhausted := exhausted_resource(error):

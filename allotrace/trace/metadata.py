@@ -52,6 +52,8 @@ class Meta:
     settings: dict[str, str] = field(default_factory=dict)  # allocator and rank settings
     is_cut: bool = False  # a size cap dropped the oldest events, and kept the state that they left
     is_altered: bool = False  # another program removed events, columns or metadata, so no finding can be trusted
+    first_event: int = 0  # in a part of a trace: the rows before this one hold only the state at its start
+    ends_early: bool = False  # this is a part of a trace, which went on after it
 
     def device(self, index: int) -> Device:
         """The device with that index; one with default attributes if the trace does not describe it."""

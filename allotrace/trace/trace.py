@@ -29,6 +29,7 @@ class Trace:
     path: Path | None = None
     side_tables: dict[str, Table] = field(default_factory=dict)  # ask `table` for one, since empty ones may be absent
     texts: list[str] = field(default_factory=lambda: [""])  # of the side tables
+    whole: "Trace | None" = None  # the trace that this is a part of, with the same rows
 
     def __len__(self) -> int:
         return len(self.events)
@@ -59,11 +60,16 @@ class Trace:
         """The trace with other events. `convert` fits each side table to them."""
         pointers, shapes = convert(self.pointers), convert(self.shapes)
         others = {name: convert(table) for name, table in self.side_tables.items()}
-        return replace(self, events=events, pointers=pointers, shapes=shapes, side_tables=others, path=None)
+        tables: dict[str, Any] = {"pointers": pointers, "shapes": shapes, "side_tables": others}
+        return replace(self, events=events, **tables, path=None, whole=None)
 
     def take(self, rows: Rows) -> Self:
         """A trace of these rows, which must rise. Its blocks keep the ids they had here until it is written."""
         return self.with_events(self.events[rows], lambda table: _renumbered(table, rows))
+
+
+TakePart = Callable[[Trace], Trace]
+"""Gives the part of a trace that the user asked for. It must be picklable."""
 
 
 def span_of(table: NDArray[np.void], start: int, stop: int) -> slice:

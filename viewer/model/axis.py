@@ -29,13 +29,15 @@ def is_mostly_idle(events: Events) -> bool:
 
 
 class Axis:
-    def __init__(self, events: Events, by_time: bool) -> None:
+    def __init__(self, events: Events, by_time: bool, first_row: int = 0) -> None:
         self._events = events
+        self.first_row = max(min(first_row, len(events) - 1), 0)
+        """In a part of a trace, the rows before this one hold only the state at its start."""
         self.by_time = by_time and len(events) > 0
         self._last_time = float(events.time[-1]) if len(events) else 0.0
         self.shortest = 50.0 if self.by_time else 4.0
         last = float(events.time[-1] + events.duration[-1]) if self.by_time else float(len(events))
-        first = float(events.time[0]) if self.by_time else 0.0
+        first = float(events.time[self.first_row] if self.by_time else self.first_row)
         # Beyond this a float cannot tell one pixel from the next.
         self.shortest = max(self.shortest, last * 1e-12)
         length = max(last - first, self.shortest)

@@ -39,8 +39,8 @@ class Parts:
     stopped: str = ""  # why the missing parts will not come
 
     def __post_init__(self) -> None:
-        events = self.analysis.events
-        self.axis = Axis(events, has_times(events) and not is_mostly_idle(events))
+        events, first_row = self.analysis.events, self.analysis.trace.meta.first_event
+        self.axis = Axis(events, has_times(events) and not is_mostly_idle(events), first_row)
 
     def take(self, made: dict[str, object]) -> None:
         vars(self).update(made)

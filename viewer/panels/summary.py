@@ -40,7 +40,7 @@ class Summary(Document):
             self.line(gap=8).add("Drop a trace, an RMM log or a PyTorch snapshot here, or use File > Open.")
             self.line(gap=8).add("To record one:").line(12).add("ALLOTRACE=1 python app.py", fixed=True)
             return
-        meta, events = parts.analysis.trace.meta, parts.analysis.events
+        meta, events = parts.analysis.trace.meta, parts.analysis.events[parts.axis.first_row :]
         self.line().add(session.path.name if session.path else "Trace", bold=True, scale=1.25)
         if meta.command:
             words = [word.rpartition("/")[2] if word.startswith("/") else word for word in meta.command]

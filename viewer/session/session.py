@@ -71,7 +71,7 @@ class Session(QObject):
         self._reset()
         if continues and head:
             # Rows and blocks have the same numbers in the whole as in its head, so the user keeps their place.
-            parts.axis = Axis(parts.analysis.events, head.axis.by_time)
+            parts.axis = Axis(parts.analysis.events, head.axis.by_time, parts.axis.first_row)
             self.view, self.range = parts.axis.whole if view == head.axis.whole else view, span
         self.opened.emit()
         self.filled.emit()
@@ -110,7 +110,7 @@ class Session(QObject):
     def set_by_time(self, by_time: bool) -> None:
         if not (parts := self.parts) or by_time == parts.axis.by_time or not len(parts.analysis.events):
             return
-        old, parts.axis = parts.axis, Axis(parts.analysis.events, by_time)
+        old, parts.axis = parts.axis, Axis(parts.analysis.events, by_time, parts.axis.first_row)
 
         def convert(span: Span) -> Span:
             first, stop = old.rows(span).tolist()
@@ -167,7 +167,7 @@ class Session(QObject):
         if not self.parts:
             return 0, 0
         start, stop = self.parts.axis.rows(self.range or self.parts.axis.whole).tolist()
-        return start, stop
+        return min(max(start, self.parts.axis.first_row), stop), stop
 
     @property
     def cursor(self) -> Row:

@@ -63,7 +63,10 @@ class MemorySummary:
     def totals(self) -> Totals:
         events, meta, accounts = self.analysis.events, self.analysis.trace.meta, self.accounts
         # The rows that an importer adds, to introduce streams and older blocks, were not in the file.
-        added = np.count_nonzero(events.has(Flag.IMPLICIT)) if meta.source in IMPORTED else 0
+        # Nor are those before a part's first event in the part.
+        added = np.count_nonzero(
+            events.has(Flag.IMPLICIT, slice(None if meta.source in IMPORTED else meta.first_event))
+        )
         return Totals(
             len(events) - int(added),
             int(np.count_nonzero(accounts.is_new)),

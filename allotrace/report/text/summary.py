@@ -67,7 +67,8 @@ def _totals(summary: MemorySummary) -> Iterator[Text]:
     trace, totals, accounts = summary.analysis.trace, summary.totals, summary.accounts
     meta, live = trace.meta, accounts.live()
     what = _SOURCES.get(meta.source, meta.source) + (f" of {' '.join(meta.command)[:100]}" if meta.command else "")
-    span = f", {duration(int(trace.events.time[-1]))}" if _is_timed(summary) else ""
+    began = int(trace.events.time[: meta.first_event + 1].max(initial=0)) if meta.first_event else 0
+    span = f", {duration(int(trace.events.time[-1]) - began)}" if _is_timed(summary) else ""
     yield heading(f"{trace.path.name}: {what}" if trace.path else what)
     yield Text(f"  {counts(totals)}{span}")
     if meta.is_altered:
