@@ -7,8 +7,9 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from pathlib import Path
 
-from PySide6.QtCore import QSettings, QTimer, QtMsgType, qInstallMessageHandler
+from PySide6.QtCore import QLibraryInfo, QSettings, QTimer, QtMsgType, qInstallMessageHandler
 from PySide6.QtWidgets import QApplication
 
 from allotrace.analysis import Severity
@@ -16,6 +17,7 @@ from allotrace.errors import UserError
 from allotrace.output import Output
 from allotrace.signals import unwinding_on_stop
 from allotrace.viewer.loading.preview import Reading
+from allotrace.viewer.missing_libraries import why_no_window
 from allotrace.viewer.png import render_png
 from allotrace.viewer.session import navigation
 from allotrace.viewer.window import Window
@@ -28,9 +30,10 @@ def start_qt() -> QApplication:
         messages.append(" ".join(message.split()))
         # Qt aborts as soon as this returns, so no exception could carry the message out.
         if kind == QtMsgType.QtFatalMsg:
+            plugins = Path(QLibraryInfo.path(QLibraryInfo.LibraryPath.PluginsPath), "platforms")
             print(
-                f"allotrace: the window cannot be opened: {messages[0].rstrip('.')}. Check the display, and on Debian "
-                "or Ubuntu install libxcb-cursor0. `allotrace view TRACE --screenshot FILE.png` needs no display.",
+                f"allotrace: the window cannot be opened: {why_no_window(messages, plugins)} "
+                "`allotrace view TRACE --screenshot FILE.png` needs no display.",
                 file=sys.stderr,
                 flush=True,
             )

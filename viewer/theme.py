@@ -1,4 +1,7 @@
-"""Light and dark colours. Those that carry meaning are Okabe and Ito's, which colour-blind people can tell apart."""
+"""Light and dark colours. Each has one meaning: strong for groups of blocks, pale for calls, and others for replays.
+
+The strong ones are Okabe and Ito's, which colour-blind people can tell apart.
+"""
 
 from dataclasses import dataclass
 from typing import Final
@@ -26,25 +29,22 @@ class Theme:
     warning: str
     other: str
     slab: str
+    overlays: tuple[str, ...]  # lines from other traces
 
     @property
     def bands(self) -> list[str]:
         """Indexed by `ScopeMemory.colour`."""
         return [BLUE, ORANGE, GREEN, PINK, SKY, YELLOW, self.other, self.slab]
 
-    @property
-    def overlays(self) -> list[str]:
-        return [self.error, self.link, GREEN, PINK, ORANGE, self.dim]
-
     def kind(self, kind: int) -> str:
         return {
-            Family.ALLOCATE: GREEN,
-            Family.FREE: ORANGE,
-            Family.LAUNCH: BLUE,
-            Family.COPY: SKY,
-            Family.PREFETCH: YELLOW,
-            Family.SYNC: PINK,
-            Family.OTHER: self.other,
+            Family.ALLOCATE: "#a9cf8e",
+            Family.FREE: "#d9bc9c",
+            Family.LAUNCH: "#a9a6e0",
+            Family.COPY: "#8fd3cb",
+            Family.PREFETCH: "#c9c77f",
+            Family.SYNC: "#eab5c0",
+            Family.OTHER: "#c3c8cf",
             Family.FAILED: self.error,
         }[Family(kind)]
 
@@ -82,6 +82,7 @@ LIGHT: Final = Theme(
     warning="#8a6100",
     other="#9aa1ab",
     slab="#e4e7ec",
+    overlays=("#7a1fa2", "#00565c", "#1a237e", "#5d4037", "#556b00", "#a0006e"),
 )
 DARK: Final = Theme(
     "dark",
@@ -97,6 +98,7 @@ DARK: Final = Theme(
     warning="#f2c14e",
     other="#737b87",
     slab="#31353d",
+    overlays=("#d08bff", "#19f0e0", "#7c8cff", "#c9a88f", "#b6f03c", "#ff5ed2"),
 )
 THEMES: Final = {theme.name: theme for theme in (LIGHT, DARK)}
 

@@ -26,7 +26,7 @@ from allotrace.viewer.panels.details import Details
 from allotrace.viewer.panels.events import Events
 from allotrace.viewer.panels.findings import Findings
 from allotrace.viewer.panels.flame_graph import FlamePage
-from allotrace.viewer.panels.sites import Sites
+from allotrace.viewer.panels.groups import Groups
 from allotrace.viewer.panels.summary import Summary
 from allotrace.viewer.panels.toolbars import StatusBar, ToolBar
 from allotrace.viewer.panels.what_if import WhatIf
@@ -38,6 +38,8 @@ from allotrace.viewer.theme import DARK, LIGHT, THEMES
 
 SIZE: Final = (1600, 1000)
 ROOM_FOR_TWO_SIDES: Final = 1550
+TABLE_LINES: Final = 15
+"""The least height of the panes below the plots."""
 RECENT_FILES: Final = 10
 FILE_TYPES: Final = "Traces, RMM logs and PyTorch snapshots (*.arrow *.csv *.pickle *.pkl *.gz);;All files (*)"
 
@@ -52,7 +54,7 @@ class Workspace(QMainWindow):
         self.plots, self.bar, self.status = Plots(session), ToolBar(session), StatusBar(session)
         self.summary, self.findings, self.what_if = Summary(session), Findings(session), WhatIf(session)
         self.details, self.events = Details(session), Events(session)
-        self.sites, self.flame = Sites(session), FlamePage(session)
+        self.groups, self.flame = Groups(session), FlamePage(session)
         self.docks = {
             name: self._dock(name, widget)
             for name, widget in {
@@ -61,12 +63,12 @@ class Workspace(QMainWindow):
                 "What if": self.what_if,
                 "Details": self.details,
                 "Events": self.events,
-                "Call sites": self.sites,
+                "Groups": self.groups,
                 "Flame graph": self.flame,
             }.items()
         }
         # Qt calls a widget behind another tab visible, and these two are costly to keep up to date.
-        self.docks["Call sites"].visibilityChanged.connect(self.sites.set_on_show)
+        self.docks["Groups"].visibilityChanged.connect(self.groups.set_on_show)
         self.docks["Flame graph"].visibilityChanged.connect(self.flame.set_on_show)
         self.menu_actions = self.add_menus()
         self.setWindowTitle("allotrace")
@@ -96,7 +98,14 @@ class Workspace(QMainWindow):
         dock.setFeatures(
             QDockWidget.DockWidgetFeature.DockWidgetMovable | QDockWidget.DockWidgetFeature.DockWidgetClosable
         )
+        dock.dockLocationChanged.connect(lambda area: self._place_title(dock, area))
         return dock
+
+    def _place_title(self, dock: QDockWidget, area: Qt.DockWidgetArea) -> None:
+        """Below the plots, a title at the side leaves a table one more row."""
+        sideways = QDockWidget.DockWidgetFeature.DockWidgetVerticalTitleBar
+        is_low = area == Qt.DockWidgetArea.BottomDockWidgetArea
+        dock.setFeatures(dock.features() | sideways if is_low else dock.features() & ~sideways)
 
     def reset_layout(self) -> None:
         area, docks = Qt.DockWidgetArea, list(self.docks.values())
@@ -115,7 +124,9 @@ class Workspace(QMainWindow):
             self._raise(first.objectName())
         widths = [round(self.width() * share) for share in shares]
         self.resizeDocks([group[0] for group in groups.values()], widths, Qt.Orientation.Horizontal)
-        self.resizeDocks([docks[4]], [self.height() // 5], Qt.Orientation.Vertical)
+        self.resizeDocks(
+            [docks[4]], [max(self.height() // 4, TABLE_LINES * self.fontMetrics().height())], Qt.Orientation.Vertical
+        )
         for name in self.plots.titled:
             self.menu_actions[name].setChecked(True)
         self.plots.reset()

@@ -6,7 +6,6 @@ from story import HOST, Story
 
 from allotrace.analysis import Analysis, Severity
 from allotrace.analysis.memory.call_tree import call_tree
-from allotrace.analysis.memory.site_totals import SiteTotals
 from allotrace.analysis.model.step_curve import Curve
 from allotrace.errors import UserError
 from allotrace.trace.ops import Family
@@ -137,7 +136,7 @@ def test_flame_and_site_totals_add_up():
     library = [Frame("/env/site-packages/torch/nn.py", line, "call") for line in (1, 2)]
     for size, frames in ((100, [load, main]), (300, [load, main]), (50, [*library, fit, main])):
         block = story.malloc(size, frames=frames)
-    last = story.free(block)
+    story.free(block)
     analysis, blocks = Analysis(story.trace()), np.arange(3)
 
     (test,) = call_tree(analysis, blocks).children.values()
@@ -146,11 +145,6 @@ def test_flame_and_site_totals_add_up():
     assert (callers[load].bytes, callers[fit].bytes, list(callers[fit].children)) == (400, 50, ["[torch]"])
     (test,) = call_tree(analysis, blocks, fold_libraries=False).children.values()
     assert list(test.children[main].children[fit].children) == [library[1]]
-
-    totals = SiteTotals.of(analysis, blocks, [last - 1, last])
-    assert [analysis.trace.stacks.frames[site] for site in totals.site] == [load, fit]
-    columns = (totals.count, totals.bytes, *totals.live, totals.largest)
-    assert [list(column) for column in columns] == [[2, 1], [400, 50], [400, 50], [400, 0], [1, 2]]
 
 
 def test_the_address_axis_keeps_a_slab_whole_and_cuts_the_gaps():

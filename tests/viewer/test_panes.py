@@ -151,10 +151,10 @@ def test_call_sites_and_the_flame_graph_follow_the_cursor(viewer):
     assert widths() == {load: 1}
 
     viewer.press("Ctrl+6")
-    assert viewer.cells(window.sites, "Live at the peak") == ["6 MiB", "2 MiB"]
-    viewer.sort(window.sites, "Live at the end")
-    assert viewer.cells(window.sites, "Live at the end") == ["0 B", "2 MiB"]
-    viewer.click(window.sites, window.sites.visualRect(window.sites.content.index(1, 0)).center())
+    assert viewer.cells(window.groups, "Live at the peak") == ["6 MiB", "2 MiB"]
+    viewer.sort(window.groups, "Live at the end")
+    assert viewer.cells(window.groups, "Live at the end") == ["0 B", "2 MiB"]
+    viewer.click(window.groups, window.groups.visualRect(window.groups.content.index(1, 0)).center())
     assert viewer.session.selection.block == 0
     viewer.press("Ctrl+7")
     assert window.flame.caption.text() == "Live at event 1: 1 MiB in 1 block"

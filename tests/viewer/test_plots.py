@@ -186,7 +186,7 @@ def test_a_range_filters_the_other_panes_says_so_and_clears(viewer, qt_core):
 
     def check():
         assert list(window.events.table.content.items) == list(range(start, end + 1))
-        assert viewer.cells(window.sites, "Allocated in all") == ["2 MiB"]
+        assert viewer.cells(window.groups, "Allocated in all") == ["2 MiB"]
         assert "Peak live: 2 MiB" in window.summary.toPlainText()
         assert "4 events" in window.bar.range.text()
 
@@ -196,7 +196,7 @@ def test_a_range_filters_the_other_panes_says_so_and_clears(viewer, qt_core):
     assert not viewer.parts.axis.by_time
     check()
     viewer.press("Esc")
-    assert sorted(viewer.cells(window.sites, "Allocated in all")) == ["2 MiB", "4 MiB", "9 MiB"]
+    assert sorted(viewer.cells(window.groups, "Allocated in all")) == ["2 MiB", "4 MiB", "9 MiB"]
     assert window.bar.range.text() == ""
     viewer.click(memory, viewer.at_row(memory, start + 1, 6))  # the marked range
     check()
@@ -220,7 +220,7 @@ def test_a_huge_pool_does_not_flatten_its_blocks(viewer):
     story.sync()
     viewer.tell(story)
     memory, blue = viewer.plots.memory, viewer.session.theme.bands[0]
-    assert "8 GiB, is off the scale" in memory.remark
+    assert "8 GiB that is off the scale" in memory.remark
     for pane in (memory, viewer.plots.addresses):
         assert viewer.painted(pane, blue).any(axis=1).mean() > 0.5
     viewer.press("R")

@@ -38,6 +38,14 @@ class AddressSpace:
         self.length = float(self._offsets[-1])
         self.position = self.position_of(table.address[self.blocks])
 
+        self.first_positions = (0.0, self.length)
+        """Where the address map starts out: on the program's blocks, if they keep to a corner of a large pool."""
+        if (used := ~table.is_slab[self.blocks]).any():
+            low = float(self.position.min(where=used, initial=np.inf))
+            high = float((self.position + table.size[self.blocks]).max(where=used, initial=0))
+            if (high - low) * 8 < self.length:
+                self.first_positions = (max(low - (high - low) / 8, 0), min(high + (high - low) / 8, self.length))
+
     def __len__(self) -> int:
         return len(self.blocks)
 

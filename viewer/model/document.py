@@ -7,7 +7,10 @@ from pathlib import Path
 import pyarrow as pa
 
 from allotrace.analysis import Analysis, Finding
+from allotrace.analysis.memory.summary import MemorySummary, Totals
 from allotrace.analysis.model.accounting import Accounts
+from allotrace.trace.ids import BlockId, StackId
+from allotrace.trace.stacks import Frame
 from allotrace.viewer.model.axis import Axis, has_times, is_mostly_idle
 from allotrace.viewer.model.event_waits import Waits
 from allotrace.viewer.model.lanes import Lanes
@@ -30,6 +33,7 @@ class Parts:
     is_head: bool = False  # only the start of a large file, shown while the rest loads
     axis: Axis = field(init=False)
     lanes: Lanes | None = None
+    totals: Totals | None = None
     waits: Waits | None = None
     accounts: Accounts | None = None
     scopes: dict[Scope, str] | None = None
@@ -42,6 +46,10 @@ class Parts:
         events, first_row = self.analysis.events, self.analysis.trace.meta.first_event
         self.axis = Axis(events, has_times(events) and not is_mostly_idle(events), first_row)
 
+    def site_of(self, block: BlockId) -> Frame | None:
+        """Where the block was allocated."""
+        return self.analysis.sites.frame(StackId(self.analysis.events.stack[self.analysis.blocks.alloc[block]]))
+
     def take(self, made: dict[str, object]) -> None:
         vars(self).update(made)
 
@@ -53,7 +61,8 @@ class Parts:
         # These are worked out here, and not at the first paint or click.
         len(accounts.marks), len(self.analysis.arguments.pointer_is_use), len(self.analysis.uploads.row)
         holdings = ScopeMemory(self.analysis, accounts, Scope(accounts.fullest))
-        return {"accounts": accounts, "scopes": scopes_of(self.analysis, accounts), "holdings": holdings}
+        scopes, totals = scopes_of(self.analysis, accounts), MemorySummary(self.analysis).totals
+        return {"accounts": accounts, "scopes": scopes, "totals": totals, "holdings": holdings}
 
     def check(self) -> dict[str, object]:
         _return_freed_memory()

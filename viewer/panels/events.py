@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 from PySide6.QtCore import Qt, QTimer
 from PySide6.QtWidgets import QHBoxLayout, QLabel, QLineEdit, QVBoxLayout, QWidget
 
-from allotrace.analysis import Analysis
 from allotrace.analysis.describe import describe_event, kernel_name
 from allotrace.analysis.model.call_sites import frame_name
 from allotrace.terminal import plural
@@ -17,6 +16,7 @@ from allotrace.trace.schema import NONE, Op
 from allotrace.units import format_bytes
 from allotrace.viewer.loading.jobs import Job
 from allotrace.viewer.model.axis import format_duration, has_times
+from allotrace.viewer.model.document import Parts
 from allotrace.viewer.model.lanes import kinds_of, on_memory
 from allotrace.viewer.model.search import search
 from allotrace.viewer.session import navigation
@@ -24,7 +24,8 @@ from allotrace.viewer.session.session import Session
 from allotrace.viewer.widgets.table import Column, Table, ranks
 
 
-def _columns(session: Session, analysis: Analysis) -> list[Column]:
+def _columns(session: Session, parts: Parts) -> list[Column]:
+    analysis, older = parts.analysis, parts.axis.older
     trace, events, timed = analysis.trace, analysis.events, has_times(analysis.events)
 
     def call_key(rows: Rows) -> NDArray[Any]:
@@ -49,7 +50,7 @@ def _columns(session: Session, analysis: Analysis) -> list[Column]:
         Column(
             "Call",
             42,
-            lambda row: describe_event(trace, Row(row)),
+            lambda row: ("earlier: " if row < older else "") + describe_event(trace, Row(row)),
             call_key,
             swatch=lambda row: session.theme.kind(kinds_of(events, slice(row, row + 1))[0]),
         ),
@@ -131,7 +132,7 @@ class Events(QWidget):
         if asked == self._asked and not session.background.is_running("events"):
             self._go_to_next(go_to_next)
             return
-        columns = _columns(session, parts.analysis)
+        columns = _columns(session, parts)
         sort = self.table.sorter(columns)
 
         def find(job: Job[Rows | range]) -> Rows | range:
@@ -147,7 +148,7 @@ class Events(QWidget):
             self.table.show_items(
                 columns, rows, f"No event{where} matches." if query else f"There are no events{where}."
             )
-            self.count.setText(plural(len(rows), "event") + where)
+            self.count.setText(plural(len(rows), "event" if parts.axis.has_history else "row") + where)
             self.table.follow(session.selection.row)
             self._go_to_next(go_to_next)
 

@@ -7,7 +7,6 @@ from PySide6.QtWidgets import QCheckBox, QFrame, QHBoxLayout, QLabel, QScrollAre
 from allotrace.analysis.memory.call_tree import CallNode, call_tree
 from allotrace.analysis.model.call_sites import frame_name, is_users
 from allotrace.terminal import plural
-from allotrace.trace.schema import NONE
 from allotrace.trace.stacks import Frame
 from allotrace.units import format_bytes
 from allotrace.viewer.plots.memory import why_no_blocks
@@ -141,21 +140,16 @@ class FlamePage(QWidget):
         if not any(parts.analysis.trace.stacks.frames):
             self._say("This file has no call stacks, so memory cannot be traced to code.")
             return
-        row, (start, stop), table = session.cursor, session.range_rows, parts.analysis.blocks
-        if not self._on_show or self._asked == (asked := (holdings, row, start, stop, fold)):
+        row = session.cursor
+        if not self._on_show or self._asked == (asked := (holdings, row, fold, session.cursor_text)):
             return
         self._asked = asked
-        when = "the peak" if session.selection.row == NONE else f"event {row:,}"
-        which = ", of the blocks allocated in the selected range" if session.range else ""
-
-        def build(_: object) -> CallNode:
-            blocks = holdings.allocated_in(start, min(stop, row + 1))
-            return call_tree(parts.analysis, blocks[table.is_live(blocks, row + 1)], fold)
+        when = session.cursor_text
 
         def show(root: CallNode) -> None:
-            frames = parts.analysis.trace.stacks.frames
-            bands = {frames[site]: band for site, band in holdings.band_of_site.items() if site >= 0}
-            self.caption.setText(f"Live at {when}{which}: {format_bytes(root.bytes)} in {plural(root.count, 'block')}")
-            self.graph.show_tree(root, f"Nothing is live at {when}{which}.", bands)
+            by_site = holdings.bands if holdings.grouping == "site" else []
+            bands = {site: k for k, band in enumerate(by_site) if (site := parts.site_of(band.largest))}
+            self.caption.setText(f"Live at {when}: {format_bytes(root.bytes)} in {plural(root.count, 'block')}")
+            self.graph.show_tree(root, f"Nothing is live at {when}.", bands)
 
-        session.background.run("flame", build, show)
+        session.background.run("flame", lambda _: call_tree(parts.analysis, holdings.live_at(row), fold), show)

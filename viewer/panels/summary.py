@@ -7,15 +7,16 @@ from typing import Final
 import numpy as np
 
 from allotrace.analysis import Severity
-from allotrace.analysis.memory.site_totals import SiteTotals
+from allotrace.analysis.memory.bands import GROUPINGS, groups_of
+from allotrace.analysis.model.accounting import Group
 from allotrace.report.text.findings import tally
 from allotrace.terminal import plural
-from allotrace.trace.ids import BlockId, Row, SiteId
+from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer.model.axis import format_duration, has_times
 from allotrace.viewer.model.document import Parts
-from allotrace.viewer.model.scope import OTHER_SITES, ScopeMemory
+from allotrace.viewer.model.scope import ScopeMemory
 from allotrace.viewer.session import navigation
 from allotrace.viewer.session.session import Session
 from allotrace.viewer.widgets.rich_text import Document, sentence
@@ -28,14 +29,14 @@ class Summary(Document):
     def __init__(self, session: Session) -> None:
         super().__init__(session, "Summary")
         self._asked: object = None
-        self._totals: SiteTotals | None = None
+        self._groups: list[Group] = []
         session.filled.connect(self.rewrite)
         session.ranged.connect(self.rewrite)
 
     def write(self) -> None:
         session, theme = self.session, self.session.theme
         if not (parts := session.parts):
-            self._asked = self._totals = None
+            self._asked, self._groups = None, []
             self.line().add(session.why_missing(), bold=True, scale=1.1)
             self.line(gap=8).add("Drop a trace, an RMM log or a PyTorch snapshot here, or use File > Open.")
             self.line(gap=8).add("To record one:").line(12).add("ALLOTRACE=1 python app.py", fixed=True)
@@ -45,8 +46,10 @@ class Summary(Document):
         if meta.command:
             words = [word.rpartition("/")[2] if word.startswith("/") else word for word in meta.command]
             self.line().add(shlex.join(words)[:200], theme.dim, fixed=True, tip=shlex.join(meta.command))
+        count = plural(parts.totals.events if parts.totals else len(events), "event")
+        count = count if parts.axis.has_history else "with no history"
         length = f" in {format_duration(int(events.time[-1] - events.time[0]))}" if has_times(events) else ""
-        self.line().dim(f"{SOURCES.get(meta.source, 'Recording')}, {plural(len(events), 'event')}{length}")
+        self.line().dim(f"{SOURCES.get(meta.source, 'Recording')}, {count}{length}")
         if parts.is_head:
             rest = "" if parts.stopped else " The rest is loading."
             self.line(gap=6).add(f"Only the start of the trace is shown.{rest}", theme.warning, bold=True)
@@ -102,24 +105,20 @@ class Summary(Document):
         if peak == NONE or not live:
             return
 
-        self.heading("Held at the peak")
+        self.heading(f"Held at the peak, by {GROUPINGS[holdings.grouping]}")
         if self._asked != (holdings, peak):
-            self._asked, self._totals = (holdings, peak), None
-            accounts, scope = parts.accounts, holdings.scope
-            assert accounts
+            self._asked, self._groups = (holdings, peak), []
             session.background.run(
                 "holders",
-                lambda _: SiteTotals.of(parts.analysis, accounts.live_at(Row(peak), scope.device, scope.pool), []),
-                self._take_totals,
+                lambda _: groups_of(parts.analysis, holdings.live_at(Row(peak)), holdings.grouping),
+                self._take,
             )
-        if totals := self._totals:
-            for k in np.argsort(-totals.bytes, kind="stable")[: SHOWN + 3].tolist():
-                site, held = SiteId(totals.site[k]), int(totals.bytes[k])
-                self.line(gap=4).add("■ ", theme.bands[holdings.band_of_site.get(site, OTHER_SITES)])
-                self.add(format_bytes(held), bold=True).dim(f" {held / live:.0%}, {plural(totals.count[k], 'block')}")
-                show = partial(navigation.show_block, session, BlockId(totals.largest[k]))
-                self.line(15).add(parts.analysis.sites.name(site)[:120], link=show)
+        for group in self._groups[: SHOWN + 3]:
+            self.line(gap=4).add("■ ", theme.bands[holdings.colour[group.largest]])
+            self.add(format_bytes(group.bytes), bold=True)
+            self.dim(f" {group.bytes / live:.0%}, {plural(len(group.blocks), 'block')}")
+            self.line(15).add(group.name[:120], link=partial(navigation.show_block, session, group.largest))
 
-    def _take_totals(self, totals: SiteTotals) -> None:
-        self._totals = totals
+    def _take(self, groups: list[Group]) -> None:
+        self._groups = groups
         self.rewrite()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Final
 
 import numpy as np
@@ -18,6 +19,9 @@ from allotrace.viewer.widgets.drawing import Pixels, fill_boxes
 _CHUNK: Final = 1 << 16
 _BITS: Final = 14
 _WAITING: Final = SLAB + 1
+_SLIVER: Final = _WAITING + 1
+"""Added to the colour of a block that holds no pixel's sample. It is painted beneath those that do."""
+_GOLDEN: Final = (5**0.5 - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,20 @@ class Sheet:
 
     def y_of(self, positions: Pixels) -> Pixels:
         return (self.positions[1] - positions) * (self.height / (self.positions[1] - self.positions[0]))
+
+    @cached_property
+    def samples(self) -> Pixels:
+        """The height in each row of pixels that decides its colour. Even steps would beat with equal blocks."""
+        rows = np.arange(self.height)
+        return np.asarray(rows + (0.5 + rows * _GOLDEN) % 1)
+
+    def sampled(self, starts: Rows, ends: Rows, positions: Pixels, sizes: Pixels) -> list[Pixels]:
+        """Left, top, right and bottom of the pixels whose samples each block holds. That may be none."""
+        left, right = self.x_of(self.axis.start(starts)), self.x_of(self.axis.start(ends))
+        sides = (left, np.where(ends == NONE, self.width, right))
+        left, right = (np.ceil(side - 0.5).clip(0, self.width).astype(np.int64) for side in sides)
+        top, bottom = (self.samples.searchsorted(self.y_of(at), "right") for at in (positions + sizes, positions))
+        return [left, top, right, bottom]
 
     def boxes(self, starts: Rows, ends: Rows, positions: Pixels, sizes: Pixels) -> list[Pixels]:
         """Left, top, right and bottom. However brief or small a block is, it gets a pixel."""
@@ -64,16 +82,19 @@ def paint_blocks(
         some = holdings.space.within(places[start : start + _CHUNK], *sheet.positions)
         blocks, positions = holdings.space.blocks[some], holdings.space.position[some]
         sizes, free, reclaim = table.size[blocks], table.free[blocks], table.reclaim[blocks]
-        keys = _packed(holdings.colour[blocks], sheet.boxes(table.alloc[blocks], free, positions, sizes))
+        keys = _keys(sheet, holdings.colour[blocks], table.alloc[blocks], free, positions, sizes)
         pieces.append(_distinct(keys[table.is_live(blocks, first_row)]))
         if len(held := np.flatnonzero(free != reclaim)):
-            boxes = sheet.boxes(free[held], reclaim[held], positions[held], sizes[held])
-            pieces.append(_distinct(_packed(np.full(len(held), _WAITING), boxes)))
+            waiting = np.full(len(held), _WAITING)
+            pieces.append(_distinct(_keys(sheet, waiting, free[held], reclaim[held], positions[held], sizes[held])))
     keys = _distinct(np.concatenate(pieces))
-    cuts = keys.searchsorted(np.arange(_WAITING + 2) << 4 * _BITS)
-    for colour in (SLAB, _WAITING, *reversed(range(SLAB))):
+    cuts = keys.searchsorted(np.arange(2 * _SLIVER + 1) << 4 * _BITS)
+    inner = [_WAITING, *reversed(range(SLAB))]
+    for layer in (SLAB + _SLIVER, SLAB, *(colour + _SLIVER for colour in inner), *inner):
         checkpoint()
-        keys_here = keys[cuts[colour] : cuts[colour + 1]]
+        colour, keys_here = layer % _SLIVER, keys[cuts[layer] : cuts[layer + 1]]
+        if not len(keys_here):
+            continue
         left, top, right, bottom = (keys_here >> shift * _BITS & (1 << _BITS) - 1 for shift in (3, 2, 1, 0))
         if colour == SLAB:
             fill_boxes(painter, theme.slab, left, top, right, bottom)
@@ -97,10 +118,13 @@ def render_blocks(
     return image
 
 
-def _packed(colours: Pixels, boxes: list[Pixels]) -> Pixels:
-    keys = colours.astype(np.int64)
-    for side in boxes:
-        keys = keys << _BITS | side
+def _keys(sheet: Sheet, colours: Pixels, starts: Rows, ends: Rows, positions: Pixels, sizes: Pixels) -> Pixels:
+    """Each block's layer and box, in one number. Sampling gives each colour its true share of a crowded picture."""
+    left, top, right, bottom = sampled = sheet.sampled(starts, ends, positions, sizes)
+    is_sliver = (left >= right) | (top >= bottom)
+    keys = colours.astype(np.int64) + is_sliver * _SLIVER
+    for side, widened in zip(sampled, sheet.boxes(starts, ends, positions, sizes), strict=True):
+        keys = keys << _BITS | np.where(is_sliver, widened, side)
     return keys
 
 

@@ -7,6 +7,7 @@ import numpy as np
 from PySide6.QtCore import QPointF, QRectF
 from PySide6.QtGui import QImage, QPainter
 
+from allotrace.analysis.memory.bands import GROUPINGS
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import BlockId, Row, SiteId
 from allotrace.trace.schema import NONE
@@ -97,15 +98,18 @@ class AddressPane(Pane):
         assert parts.holdings
         space = parts.holdings.space
         if parts.holdings is not self._holdings:
-            self._holdings, self.positions = parts.holdings, parts.holdings.first_positions
+            self._holdings, self.positions = parts.holdings, space.first_positions
             if self.session.selection.finding:
                 self._reveal()
         if (style := (parts.holdings, parts.axis, self.session.theme)) != self._style:
             self._style, self._pictures, self._asked = style, {}, {}
             self.session.background.cancel("map of all", "map of view")
         self._places = space.during(int(self.edges[0]), int(self.edges[-1]), MOST_AT_ONCE)
+        self.remark = ""
         if self._places is None:
             sheet = self.sheet(parts)
+            is_sharp = any(old == sheet for old, _ in self._pictures.values())
+            self.remark = "Blocks merged: zoom in." if is_sharp else "Drawing…"
             whole = replace(sheet, times=parts.axis.whole, positions=(0, space.length))
             self._ask("map of all", whole, parts)
             if sheet != whole:
@@ -139,14 +143,18 @@ class AddressPane(Pane):
 
         def keep(image: QImage) -> None:
             self._pictures[purpose] = (sheet, image)
-            self.redraw()
+            self.refresh()
 
         background.run(purpose, render, keep)
 
     def legend(self, parts: Parts) -> list[Entry]:
         assert parts.holdings
         slabs = [Entry("unused part of a slab", self.session.theme.slab)] * parts.holdings.knows_reserved
-        return [*slabs, Entry("Colours are call sites."), Entry(self._zoom_text(parts.holdings))]
+        return [
+            *slabs,
+            Entry(self._zoom_text(parts.holdings)),
+            Entry(f"Colours are {GROUPINGS[parts.holdings.grouping]}s."),
+        ]
 
     def _zoom_text(self, holdings: ScopeMemory) -> str:
         shown, whole = round(self.positions[1] - self.positions[0]), round(holdings.space.length)
@@ -157,7 +165,6 @@ class AddressPane(Pane):
         assert parts.holdings
         sheet, theme = self.sheet(parts), self.session.theme
         if self._places is not None:
-            self.remark = ""
             paint_blocks(painter, sheet, parts.analysis.blocks, parts.holdings, self._places, theme)
             self._paint_labels(painter, parts, parts.holdings.space.within(self._places, *self.positions))
             return
@@ -165,8 +172,6 @@ class AddressPane(Pane):
         for _, (old, image) in pictures:
             (left, right), (bottom, top) = old.x_of(np.array(sheet.times)), old.y_of(np.array(sheet.positions))
             painter.drawImage(self.area, image, QRectF(left, top, right - left, bottom - top))
-        sharp = any(old == sheet for old, _ in self._pictures.values())
-        self.remark = "blocks merged: zoom in" if sharp else "drawing…"
 
     def _paint_labels(self, painter: QPainter, parts: Parts, places: Rows) -> None:
         assert parts.holdings
@@ -214,11 +219,12 @@ class AddressPane(Pane):
         assert parts.holdings
         space, table = parts.holdings.space, parts.analysis.blocks
         slab: BlockId = NONE
+        x, y = int(point.x()) + 0.5, self.sheet(parts).samples[min(int(point.y()), self.height() - 1)]
         for reach in (0, 2):
-            start, stop = parts.axis.rows(self.place_at(point.x() + np.array([-reach, reach]))).tolist()
+            start, stop = parts.axis.rows(self.place_at(x + np.array([-reach, reach]))).tolist()
             places = space.during(start, stop)
             assert places is not None
-            blocks = space.blocks[space.within(places, *(self.position_at(point.y() + d) for d in (reach, -reach)))]
+            blocks = space.blocks[space.within(places, *(self.position_at(y + d) for d in (reach, -reach)))]
             if len(inner := blocks[parts.holdings.colour[blocks] != SLAB]):
                 return BlockId(inner[table.size[inner].argmax()])
             slab = BlockId(blocks[-1]) if len(blocks) and slab == NONE else slab

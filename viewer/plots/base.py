@@ -16,10 +16,10 @@ from allotrace.viewer.model.document import Parts
 from allotrace.viewer.plots.legend import Entry
 from allotrace.viewer.session.session import Session
 from allotrace.viewer.theme import faded
-from allotrace.viewer.widgets.drawing import Pixels, draw_notice, draw_preview, draw_tag, draw_upright, pen
+from allotrace.viewer.widgets.drawing import Pixels, draw_notice, draw_preview, draw_upright, pen
 
 MARGIN: Final = 16
-LEAST_HEIGHT: Final = 60
+LEAST_HEIGHT: Final = 50
 FAR: Final = 1e6
 """Pixels. Qt's coordinates overflow not far beyond this."""
 
@@ -48,7 +48,7 @@ class Pane(QGraphicsView):
         self.area = QRectF(0, 0, 2, 2)
         self.notice = ""
         self.remark = ""
-        """Says what the picture merges or leaves out."""
+        """Says what the picture merges or leaves out. It is shown in the legend, where it covers nothing."""
         self.edges: Rows = np.zeros(2, np.int32)
         """The first row of each column of pixels, and the one after the last column."""
         self._picture: QPixmap | None = None
@@ -194,8 +194,6 @@ class Pane(QGraphicsView):
         if session.selection.row != NONE:
             draw_upright(painter, pen(theme.text), self.x_of_row(parts, session.selection.row), 0, area.height())
         self.paint_selection(painter, parts)
-        if self.remark:
-            draw_tag(painter, theme.window, area.bottomRight(), self.remark, area, [])
         if self._mouse is not None and self._pressed is None and (lines := self.preview(parts, self._mouse)):
             draw_preview(painter, theme, self._mouse, lines, area)
         painter.restore()

@@ -1,13 +1,14 @@
 """A lane for each stream and host thread."""
 
 from functools import lru_cache
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import numpy as np
-from PySide6.QtCore import QPointF, QRectF, Qt
+from PySide6.QtCore import QLineF, QPointF, QRectF, Qt
 from PySide6.QtGui import QColor, QPainter, QPen, QResizeEvent
 from PySide6.QtWidgets import QScrollBar
 
+from allotrace.analysis import Finding
 from allotrace.analysis.describe import call_name, kernel_name
 from allotrace.terminal import plural, printable
 from allotrace.trace.events import Rows
@@ -17,15 +18,31 @@ from allotrace.trace.schema import NONE, Op
 from allotrace.trace.trace import Trace
 from allotrace.viewer.model.document import Parts
 from allotrace.viewer.model.lanes import Lane, kinds_of
-from allotrace.viewer.plots.base import MARGIN, Pane
+from allotrace.viewer.plots.base import LEAST_HEIGHT, MARGIN, Pane
 from allotrace.viewer.plots.legend import Entry
 from allotrace.viewer.session.session import Session
 from allotrace.viewer.theme import ink_on
-from allotrace.viewer.widgets.drawing import Pixels, draw_arrow, draw_outline, draw_tag, draw_text, fill_boxes, pen
+from allotrace.viewer.widgets.drawing import (
+    Pixels,
+    draw_arrow,
+    draw_outline,
+    draw_text,
+    fill_boxes,
+    fill_tag,
+    pen,
+    place_tag,
+    tag_size,
+)
 
 MOST_ARROWS: Final = 80
 PIXELS_PER_BOX: Final = 7
 """A lane with less room than this for each event is drawn as stripes, one for each kind."""
+
+
+class Tag(NamedTuple):
+    text: str
+    box: QRectF
+    about: QPointF  # a line leads here if the box had to step aside
 
 
 def _short_name(trace: Trace, row: Row) -> str:
@@ -51,7 +68,10 @@ class LanesPane(Pane):
         self.shown: dict[int, Rows | None] = {}
         """The lanes in view, each with its events in view; None where they are too many to draw one by one."""
         self.arrows: Rows = np.zeros(0, np.int32)
-        self._arrows_hidden = False
+        self.tags: list[Tag] = []
+        """The selected finding's labels."""
+        self.names: list[QRectF] = []
+        """Where calls' names were written."""
         self._partners: list[int] = []
         session.selected.connect(self._reveal)
         session.opened.connect(lambda: self.bar.setValue(0))
@@ -59,9 +79,13 @@ class LanesPane(Pane):
     def why_empty(self, parts: Parts) -> str:
         if parts.lanes is None:
             return self.session.why_missing()
+        if not parts.axis.has_history:
+            return "This file holds only the final state, and no calls."
         return "" if parts.lanes else "This trace has no events."
 
     def useful_height(self, parts: Parts) -> int | None:
+        if not parts.axis.has_history:
+            return LEAST_HEIGHT
         return max(len(parts.lanes), 2) * self._widest_pitch if parts.lanes else None
 
     def resizeEvent(self, event: QResizeEvent) -> None:
@@ -82,6 +106,8 @@ class LanesPane(Pane):
             for row in [*rows, selection.row]:
                 top = parts.lanes.of(row) * self._pitch
                 self.bar.setValue(min(max(self.bar.value(), top + self._pitch - self.height()), top))
+        if self.tags or selection.finding:
+            self.refresh()
 
     def middle_of(self, lane: Any) -> Any:
         return (lane + 0.5) * self._pitch - self.bar.value()
@@ -105,7 +131,11 @@ class LanesPane(Pane):
             self.arrows = self.arrows[:0]
         else:
             self.arrows = self.arrows[[lanes.of(row) not in merged for row in parts.waits.wait[self.arrows].tolist()]]
-        self._arrows_hidden = len(self.arrows) < wanted
+        remarks = ["calls merged"] * bool(merged) + ["waits' arrows hidden"] * (len(self.arrows) < wanted)
+        self.remark = f"{', '.join(remarks).capitalize()}: zoom in." if remarks else ""
+        if self.edges[0] == self.edges[-1]:
+            self.remark = "No call began here: Right goes to the next."
+        self.tags = self._lay_out_tags(parts, finding) if (finding := self.session.selection.finding) else []
 
     def _in_view(self, lane: Lane) -> Rows | None:
         ends = self.edges[[0, -1]]
@@ -128,7 +158,7 @@ class LanesPane(Pane):
 
     def paint_picture(self, painter: QPainter, parts: Parts) -> None:
         assert parts.lanes
-        theme, area = self.session.theme, self.area
+        theme, area, self.names = self.session.theme, self.area, []
         for number in self.shown:
             top = self.middle_of(number) - self._pitch / 2
             if number % 2:
@@ -141,11 +171,6 @@ class LanesPane(Pane):
             ends = (self.boxes_of(parts, rows[self.arrows]) for rows in (parts.waits.record, parts.waits.wait))
             for record, wait in zip(*ends, strict=True):
                 self._paint_arrow(painter, pen(theme.dim), record, wait)
-        remarks = ["calls merged"] * any(rows is None for rows in self.shown.values())
-        remarks += ["waits' arrows hidden"] * self._arrows_hidden
-        self.remark = f"{', '.join(remarks)}: zoom in" if remarks else ""
-        if self.edges[0] == self.edges[-1]:
-            self.remark = "no call began here: Right goes to the next"
 
     def _paint_stripes(self, painter: QPainter, parts: Parts, numbers: list[int]) -> None:
         assert parts.lanes
@@ -201,7 +226,13 @@ class LanesPane(Pane):
                 colour, start, room = ink_on(theme.kind(kinds[k])), left[k], inside[k]
             else:
                 colour, start, room = theme.dim, right[k], beside[k]
-            draw_text(painter, colour, QRectF(start + 3, top[k], room - 4, self._box_height), name)
+            box = QRectF(start + 3, top[k], room - 4, self._box_height)
+            for tag in self.tags:
+                if box.intersects(tag.box):
+                    box.setRight(max(tag.box.left() - 2, box.left()))
+            if box.width() > 20:
+                self.names.append(box)
+                draw_text(painter, colour, box, name)
 
     def boxes_of(self, parts: Parts, rows: Rows | list[int]) -> list[QRectF]:
         assert parts.lanes
@@ -212,8 +243,12 @@ class LanesPane(Pane):
             QRectF(x, y, width, self._box_height) for x, y, width in np.column_stack([left, top, right - left]).tolist()
         ]
 
-    def _paint_arrow(self, painter: QPainter, line: QPen, first: QRectF, second: QRectF) -> QRectF:
-        """From the end of one call to the start of another. Returns the room that the arrow takes."""
+    def _paint_arrow(self, painter: QPainter, line: QPen, first: QRectF, second: QRectF) -> None:
+        arrow = self.arrow_between(first, second)
+        draw_arrow(painter, line, arrow.p1(), arrow.p2())
+
+    def arrow_between(self, first: QRectF, second: QRectF) -> QLineF:
+        """From the end of one call to the start of another."""
         down = np.sign(second.top() - first.top()) * first.height() / 2
         tail = QPointF(min(first.right(), second.left()), first.center().y() + down)
         head = QPointF(second.left(), second.center().y() - down)
@@ -221,8 +256,30 @@ class LanesPane(Pane):
             # Qt would lay dashes along all the part that is out of view.
             along = head - tail
             tail, head = (tail + along * min(max((x - tail.x()) / run, 0), 1) for x in (-20, self.area.width() + 20))
-        draw_arrow(painter, line, tail, head)
-        return QRectF(tail, head).normalized().adjusted(-2, 0, 2, 0)
+        return QLineF(tail, head)
+
+    def _lay_out_tags(self, parts: Parts, finding: Finding) -> list[Tag]:
+        metrics, area, tags = self.fontMetrics(), self.area, []
+        boxes = self.boxes_of(parts, [op.event for op in finding.ops])
+        taken = list(boxes)
+        if finding.missing_wait:
+            arrow = self.arrow_between(*self.boxes_of(parts, list(finding.missing_wait)))
+            size, room = tag_size(metrics, "missing wait"), QRectF(arrow.p1(), arrow.p2()).normalized()
+            if area.contains(middle := arrow.center()):
+                # A long arrow can carry its label. A short one would be hidden by it.
+                is_long, aside = room.width() > 2 * size.width(), QPointF((size.width() + room.width()) / 2 + 5, 0)
+                spots = [middle] if is_long else [middle + aside, middle - aside]
+                taken += [] if is_long else [room.adjusted(-4, 0, 4, 0)]
+                tags.append(Tag("missing wait", place_tag(size, spots, area, taken), middle))
+        # Labels go on the outer side of their lanes, which leaves the space between to the arrow.
+        lowest = max((box.top() for box in boxes), default=0)
+        for number, (op, box) in enumerate(zip(finding.ops, boxes, strict=True), 1):
+            text = f"{'← ' * (box.right() < 0)}{number}. {op.role}{' →' * (box.left() > area.width())}"
+            middle = QPointF(min(max((box.intersected(area) or box).center().x(), 0), area.width()), box.center().y())
+            down = QPointF(0, (self._line + 4) * (-1 if self._line < box.top() < lowest else 1))
+            place = place_tag(tag_size(metrics, text), [middle + down, middle - down], area, taken)
+            tags.append(Tag(text, place, QPointF(middle.x(), box.top() if place.top() < box.top() else box.bottom())))
+        return tags
 
     def paint_selection(self, painter: QPainter, parts: Parts) -> None:
         assert parts.lanes
@@ -241,33 +298,16 @@ class LanesPane(Pane):
             return
         colour = theme.severity(finding.severity)
         boxes = self.boxes_of(parts, [op.event for op in finding.ops])
-        taken = list(boxes)
         for box in boxes:
             draw_outline(painter, pen(colour, 2), box.intersected(bounds).adjusted(-2, -1, 2, 1))
-        arrow = None
         if finding.missing_wait:
-            ends = self.boxes_of(parts, list(finding.missing_wait))
-            taken.append(arrow := self._paint_arrow(painter, pen(colour, 2, dashed=True), *ends))
-        # Labels go on the outer side of their lanes, which leaves the space between to the arrow.
-        lowest = max((box.top() for box in boxes), default=0)
-        for number, (op, box) in enumerate(zip(finding.ops, boxes, strict=True), 1):
-            text = f"{'← ' * (box.right() < 0)}{number}. {op.role}{' →' * (box.left() > area.width())}"
-            above = box.top() < lowest and box.top() > self._line
-            at = QPointF(
-                (box.intersected(area) or box).center().x(), box.center().y() + (self._line + 4) * (-1 if above else 1)
-            )
-            draw_tag(painter, colour, at, text, area, taken)
-        if arrow is not None and area.contains(arrow.center()):
-            half = self.fontMetrics().horizontalAdvance("missing wait") / 2 + 16
-            x = arrow.center().x() if arrow.width() > 6 * half else arrow.right() + half
-            draw_tag(
-                painter,
-                colour,
-                QPointF(x, arrow.center().y()),
-                "missing wait",
-                area,
-                [box for box in taken if box is not arrow],
-            )
+            self._paint_arrow(painter, pen(colour, 2, dashed=True), *self.boxes_of(parts, list(finding.missing_wait)))
+        painter.setPen(pen(colour))
+        for _, box, about in self.tags:
+            x, y = min(max(about.x(), box.left()), box.right()), min(max(about.y(), box.top()), box.bottom())
+            painter.drawLine(about, QPointF(x, y))
+        for tag in self.tags:
+            fill_tag(painter, colour, tag.box, tag.text)
 
     def row_at(self, parts: Parts, point: QPointF) -> Row:
         assert parts.lanes

@@ -1,7 +1,8 @@
-"""The strip above a plot: its title, then what its colours mean. It wraps, so nothing is cut off."""
+"""The strip above a plot: its title, then what its colours mean. The colours wrap, so none is cut off."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Final
 
 from PySide6.QtCore import QRectF
 from PySide6.QtGui import QColor, QFont, QFontMetrics, QMouseEvent, QPainter, QPaintEvent, QResizeEvent
@@ -10,6 +11,10 @@ from PySide6.QtWidgets import QWidget
 from allotrace.terminal import printable
 from allotrace.viewer.session.session import Session
 from allotrace.viewer.widgets.drawing import draw_outline, draw_text, pen
+from allotrace.viewer.widgets.rich_text import tooltip
+
+REMARKS_ROOM: Final = 22
+"""Characters. Remarks get what the colours leave, so that the strip keeps its height as they come and go."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Legend(QWidget):
         self._session, self._title = session, title
         self.entries: list[Entry] = []
         self._boxes: list[QRectF] = []
+        self._remarks_box = QRectF()
         self._bold = QFont(self.font())
         self._bold.setBold(True)
 
@@ -34,17 +40,26 @@ class Legend(QWidget):
         if changed:
             self._flow()
 
+    def _keys(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.colour]
+
+    def _remarks(self) -> str:
+        return " ".join(entry.text for entry in self.entries if entry.text and not entry.colour)
+
     def _flow(self) -> None:
         metrics, line = self.fontMetrics(), self.fontMetrics().height() + 2
         x, y = QFontMetrics(self._bold).horizontalAdvance(self._title) + 22, 3
         self._boxes = []
-        for entry in self.entries:
-            width = metrics.horizontalAdvance(printable(entry.text[:300])) + 2
-            width = min(width, 260) + 15 if entry.colour else min(width, self.width() - 16)
+        for entry in self._keys():
+            width = min(metrics.horizontalAdvance(printable(entry.text[:300])) + 2, 200) + 15
             if x + width > self.width() - 4:
                 x, y = 8, y + line
             self._boxes.append(QRectF(x, y, width, line))
             x += width + 11
+        if self._remarks() and x + REMARKS_ROOM * metrics.averageCharWidth() > self.width():
+            x, y = 8, y + line
+        self._remarks_box = QRectF(x, y, self.width() - x - 4, line)
+        self.setToolTip(tooltip(self._remarks()) if self._remarks() else "")
         self.setFixedHeight(y + line + 3)
         self.update()
 
@@ -54,20 +69,19 @@ class Legend(QWidget):
     def paintEvent(self, event: QPaintEvent) -> None:
         theme = self._session.theme
         with QPainter(self) as painter:
-            for entry, box in zip(self.entries, self._boxes, strict=True):
-                if entry.colour:
-                    height = 3 if entry.is_line else 10
-                    swatch = QRectF(box.left(), round(box.center().y()) - height // 2, 10, height)
-                    painter.fillRect(swatch, QColor(entry.colour))
-                    if entry.colour == theme.slab:
-                        draw_outline(painter, pen(theme.other), swatch)
-                colour, indent = (theme.text, 15) if entry.colour else (theme.dim, 0)
-                draw_text(painter, colour, box.adjusted(indent, 0, 0, 0), entry.text)
+            for entry, box in zip(self._keys(), self._boxes, strict=True):
+                height = 3 if entry.is_line else 10
+                swatch = QRectF(box.left(), round(box.center().y()) - height // 2, 10, height)
+                painter.fillRect(swatch, QColor(entry.colour))
+                if entry.colour == theme.slab:
+                    draw_outline(painter, pen(theme.other), swatch)
+                draw_text(painter, theme.text, box.adjusted(15, 0, 0, 0), entry.text)
+            draw_text(painter, theme.dim, self._remarks_box, self._remarks())
             painter.setFont(self._bold)
             draw_text(painter, theme.text, QRectF(8, 3, self.width(), self.fontMetrics().height() + 2), self._title)
 
     def mousePressEvent(self, event: QMouseEvent) -> None:
-        for entry, box in zip(self.entries, self._boxes, strict=True):
+        for entry, box in zip(self._keys(), self._boxes, strict=True):
             if entry.action and box.contains(event.position()):
                 entry.action()
                 return

@@ -1,5 +1,6 @@
 """Memory over time."""
 
+import re
 from functools import partial
 from typing import Any, Final
 
@@ -7,15 +8,16 @@ import numpy as np
 from PySide6.QtCore import QLineF, QPointF, QRectF
 from PySide6.QtGui import QColor, QPainter
 
+from allotrace.analysis.memory.bands import GROUPINGS
 from allotrace.analysis.model.marks import Marks
 from allotrace.trace.events import Rows
-from allotrace.trace.ids import Row
+from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer.model.document import Parts
 from allotrace.viewer.model.max_pyramid import MaxPyramid
 from allotrace.viewer.model.overlays import Overlay
-from allotrace.viewer.model.scope import OTHER_SITES
+from allotrace.viewer.model.scope import OTHERS
 from allotrace.viewer.plots.base import Pane
 from allotrace.viewer.plots.legend import Entry
 from allotrace.viewer.session import navigation
@@ -41,6 +43,11 @@ def why_no_blocks(session: Session) -> str:
     if not (parts := session.parts) or not parts.holdings:
         return session.why_missing()
     return "The program got no block here." if len(parts.analysis.blocks) else "This trace has no allocations."
+
+
+def _brief(name: str) -> str:
+    """A call site without its function, and a native function without its namespace and library."""
+    return re.sub(r"(?<=\d) in .*|(?<=\w) \(lib.*|^[\w:]*::", "", name)
 
 
 class MemoryPane(Pane):
@@ -90,7 +97,7 @@ class MemoryPane(Pane):
         is_dwarfed = 0 < DWARFED * holdings.peak < holdings.most_reserved and not (len(holdings.failures) or has_replay)
         self.fits_reserved = not is_dwarfed if self._wants_reserved is None else self._wants_reserved
         highest = max(16, live, reserved * self.fits_reserved, *(int(some.max()) for some in self.overlays.values()))
-        self.remark = f"reserved, {format_bytes(reserved)}, is off the scale: press R" if reserved > highest else ""
+        self.remark = f"R shows the {format_bytes(reserved)} that is off the scale." if reserved > highest else ""
         self._top = float(holdings.capacity if highest < holdings.capacity < 1.5 * highest else highest)
         lines = max((self.height() - self._ceiling) / (1.2 * self._line), 1)
         step = 2 ** max(int(np.ceil(np.log2(self._top / lines))), 0)
@@ -115,15 +122,15 @@ class MemoryPane(Pane):
         assert parts.holdings
         holdings, theme = parts.holdings, self.session.theme
         entries = [
-            Entry(band.brief, colour, action=partial(navigation.show_block, self.session, band.largest))
+            Entry(_brief(band.name), colour, action=partial(navigation.show_block, self.session, band.largest))
             for band, colour in zip(holdings.bands, theme.bands, strict=False)
         ]
-        if len(entries) == OTHER_SITES:
-            entries.append(Entry("other sites", theme.other))
+        if holdings.has_others:
+            entries.append(Entry("others", theme.other))
         entries.append(
             Entry("reserved", theme.text, True, self.toggle_scale)
             if holdings.knows_reserved
-            else Entry("reserved: not in this file")
+            else Entry("Reserved bytes are not in this file.")
         )
         return entries + [Entry(name, colour, True) for name, colour in self._overlay_colours().items()]
 
@@ -246,12 +253,15 @@ class MemoryPane(Pane):
         lines = [f"live {format_bytes(int(self.live[column]))} ({int(self.live[column]):,} bytes)"]
         if parts.holdings.knows_reserved:
             lines.append(f"reserved {format_bytes(int(self.reserved[column]))}")
-        total = 0
-        for band, values in zip(parts.holdings.bands, self._bands, strict=True):
-            total += int(values[column])
-            if self.y_of(total) <= point.y():
-                lines.append(f"{band.name}: {format_bytes(int(values[column]))}")
-                break
+        if (band := self._band_at(column, point.y())) != NONE:
+            others = f"other {GROUPINGS[parts.holdings.grouping]}s"
+            name = others if band == OTHERS else parts.holdings.bands[band].name
+            size = (
+                self.live[column] - sum(values[column] for values in self._bands)
+                if band == OTHERS
+                else self._bands[band][column]
+            )
+            lines.append(f"{name}: {format_bytes(int(size))}")
         near = sorted(self.overlays, key=lambda name: abs(float(self.y_of(self.overlays[name][column])) - point.y()))
         return lines + [f"{name}: {format_bytes(int(self.overlays[name][column]))}" for name in near[:4]]
 
@@ -267,4 +277,20 @@ class MemoryPane(Pane):
         else:
             # A spike is one pixel wide, and a hand is not that exact.
             near = np.arange(max(column - 2, 0), min(column + 3, len(self.live)))
-            self.session.select(Row(self.rows[near[self.live[near].argmax()]]))
+            top, band = int(near[self.live[near].argmax()]), self._band_at(column, point.y())
+            if band in (NONE, self._band_at(top, point.y())):
+                column, band = top, self._band_at(top, point.y())
+            self.session.select(row := Row(self.rows[column]), self._largest_block(parts, band, row))
+
+    def _band_at(self, column: int, y: float) -> int:
+        """A band, OTHERS, or NONE above the live bytes."""
+        tops = np.cumsum([values[column] for values in self._bands], dtype=np.int64)
+        below = np.flatnonzero((self.y_of(tops) <= y) & (tops > 0))
+        has_others = self.live[column] > tops.max(initial=0) and self.y_of(self.live[column]) <= y
+        return int(below[0]) if len(below) else OTHERS if has_others else NONE
+
+    def _largest_block(self, parts: Parts, band: int, row: Row) -> BlockId:
+        assert parts.holdings
+        blocks = parts.holdings.live_at(row)
+        blocks = blocks[parts.holdings.colour[blocks] == band]
+        return BlockId(blocks[parts.analysis.blocks.size[blocks].argmax()]) if len(blocks) else NONE

@@ -7,14 +7,14 @@ from PySide6.QtGui import QPainter, QWheelEvent
 from allotrace.viewer.model.document import Parts
 from allotrace.viewer.plots.base import Pane
 from allotrace.viewer.session.session import Session
-from allotrace.viewer.theme import BLUE, faded
+from allotrace.viewer.theme import faded
 from allotrace.viewer.widgets.drawing import draw_outline, draw_tag, fill_boxes, fill_columns, pen
 
 
 class Overview(Pane):
     def __init__(self, session: Session) -> None:
         super().__init__(session, "Overview")
-        self.setFixedHeight(40)
+        self.setFixedHeight(2 * self.fontMetrics().height())
         # Its picture does not depend on the view.
         session.moved.disconnect(self.refresh)
         session.moved.connect(self.viewport().update)
@@ -32,7 +32,7 @@ class Overview(Pane):
         if holdings := parts.holdings:
             layers = [
                 (theme.grid, holdings.reserved.highest(self.edges)[1]),
-                (BLUE, holdings.live.highest(self.edges)[1]),
+                (theme.dim, holdings.live.highest(self.edges)[1]),
             ]
         else:
             layers = [(theme.other, np.diff(self.edges).astype(np.int64))]

@@ -8,7 +8,7 @@ from PySide6.QtWidgets import QSplitter, QVBoxLayout, QWidget
 from allotrace.viewer.plots.address_map import AddressPane
 from allotrace.viewer.plots.base import Pane
 from allotrace.viewer.plots.lanes import LanesPane
-from allotrace.viewer.plots.legend import Legend
+from allotrace.viewer.plots.legend import Entry, Legend
 from allotrace.viewer.plots.memory import MemoryPane
 from allotrace.viewer.plots.overview import Overview, Ruler
 from allotrace.viewer.session.session import Session
@@ -39,7 +39,8 @@ class Titled(QWidget):
 
     def _describe(self) -> None:
         parts = self._pane.session.parts
-        self.legend.set_entries(self._pane.legend(parts) if parts and not self._pane.notice else [])
+        shown = parts and not self._pane.notice
+        self.legend.set_entries([Entry(self._pane.remark), *self._pane.legend(parts)] if parts and shown else [])
         useful = parts and self._pane.useful_height(parts)
         self.setMaximumHeight(useful + self.legend.height() if useful and self.has_company() else _UNLIMITED)
 

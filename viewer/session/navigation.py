@@ -98,7 +98,7 @@ def step_in_life(session: Session, step: int) -> None:
 
 def show_peak(session: Session) -> None:
     if session.parts and (holdings := session.parts.holdings):
-        show_event(session, Row(holdings.live.highest(np.array(session.range_rows))[0][0]))
+        show_event(session, holdings.peak_between(*session.range_rows))
 
 
 def zoom_to_selection(session: Session) -> None:

@@ -174,7 +174,13 @@ class Session(QObject):
         """The selected row; until there is one, the peak of the range."""
         if self.selection.row != NONE or not self.parts or not self.parts.holdings:
             return self.selection.row
-        return Row(self.parts.holdings.live.highest(np.array(self.range_rows))[0][0])
+        return self.parts.holdings.peak_between(*self.range_rows)
+
+    @property
+    def cursor_text(self) -> str:
+        if self.selection.row != NONE:
+            return f"event {self.selection.row:,}"
+        return "the peak of the selected range" if self.range else "the peak"
 
     def select(self, row: Row = NONE, block: BlockId = NONE, finding: Finding | None = None, source: str = "") -> None:
         """An event alone brings its first block with it, and a block alone its allocation."""

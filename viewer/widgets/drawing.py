@@ -1,20 +1,23 @@
 """Painting in pixels. Text goes through QPainter, which knows no markup."""
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from pyqtgraph.Qt.internals import PrimitiveArray
-from PySide6.QtCore import QPointF, QRectF, Qt
-from PySide6.QtGui import QColor, QPainter, QPen, QPolygonF
+from PySide6.QtCore import QPointF, QRectF, QSizeF, Qt
+from PySide6.QtGui import QColor, QFontMetrics, QPainter, QPen, QPolygonF
 
 from allotrace.terminal import printable
 from allotrace.viewer.theme import Theme, faded, ink_on
 
 Pixels = NDArray[Any]
 Colour = QColor | str
+
+_SITE = re.compile(r"(.+?)(:\d+)(?= |$)")
 
 
 def fill_boxes(painter: QPainter, colour: Colour, left: Pixels, top: Any, right: Any, bottom: Any) -> None:
@@ -60,9 +63,19 @@ def draw_outline(painter: QPainter, line: QPen, box: QRectF) -> None:
     painter.drawRect(box)
 
 
+def fit_text(metrics: QFontMetrics, text: str, width: int, mode: Qt.TextElideMode = Qt.TextElideMode.ElideRight) -> str:
+    """Cut short to fit. A call site gives up its function and then part of its file's name, but never its line."""
+    if not (site := _SITE.match(text)):
+        return metrics.elidedText(text, mode, width)
+    if metrics.horizontalAdvance(site[0] + " in m…") <= width or metrics.horizontalAdvance(text) <= width:
+        return metrics.elidedText(text, Qt.TextElideMode.ElideRight, width)
+    room = width - metrics.horizontalAdvance(site[2])
+    return metrics.elidedText(site[1], Qt.TextElideMode.ElideMiddle, room) + site[2] if room >= 0 else ""
+
+
 def draw_text(painter: QPainter, colour: Colour, box: QRectF, text: str) -> None:
     """One line, cut short to fit the box."""
-    fitted = painter.fontMetrics().elidedText(printable(text[:300]), Qt.TextElideMode.ElideRight, int(box.width()))
+    fitted = fit_text(painter.fontMetrics(), printable(text[:300]), int(box.width()))
     if len(fitted) > 3 or not fitted.endswith("…"):
         painter.setPen(QColor(colour))
         painter.drawText(box, Qt.AlignmentFlag.AlignVCenter | Qt.TextFlag.TextSingleLine, fitted)
@@ -76,18 +89,31 @@ def draw_notice(painter: QPainter, theme: Theme, box: QRectF, text: str) -> None
     )
 
 
-def draw_tag(painter: QPainter, colour: str, at: QPointF, text: str, bounds: QRectF, taken: list[QRectF]) -> None:
-    """A filled label centred on a point. It stays within bounds, and steps aside from those already placed."""
-    metrics = painter.fontMetrics()
-    box = QRectF(0, 0, min(metrics.horizontalAdvance(printable(text)) + 11, bounds.width()), metrics.height() + 2)
-    line = box.height() + 1
-    for down, across in ((0, 0), (0, 0.55), (0, -0.55), (1, 0), (-1, 0), (0, 1.1), (0, -1.1), (2, 0), (-2, 0)):
-        box.moveCenter(at + QPointF(across * box.width(), down * line))
+def tag_size(metrics: QFontMetrics, text: str) -> QSizeF:
+    return QSizeF(metrics.horizontalAdvance(printable(text)) + 11, metrics.height() + 2)
+
+
+def place_tag(size: QSizeF, spots: Sequence[QPointF], bounds: QRectF, taken: list[QRectF]) -> QRectF:
+    """A box within bounds, on the first spot that is free, or else as near the first as can be. It joins `taken`."""
+    width, line = min(size.width(), bounds.width()), size.height() + 1
+    steps = [QPointF(across * width / 4, down * line) for down in (0, 1, -1, 2, -2) for across in range(-8, 9)]
+    for spot in [*spots, *(spots[0] + step for step in sorted(steps, key=QPointF.manhattanLength)), spots[0]]:
+        box = QRectF(0, 0, width, size.height())
+        box.moveCenter(spot)
         box.moveLeft(round(max(min(box.left(), bounds.right() - box.width()), bounds.left())))
         box.moveTop(round(max(min(box.top(), bounds.bottom() - box.height()), bounds.top())))
         if not any(box.intersects(other) for other in taken):
             break
     taken.append(box)
+    return box
+
+
+def draw_tag(painter: QPainter, colour: str, at: QPointF, text: str, bounds: QRectF, taken: list[QRectF]) -> None:
+    """A filled label centred on a point. It stays within bounds, and steps aside from those already placed."""
+    fill_tag(painter, colour, place_tag(tag_size(painter.fontMetrics(), text), [at], bounds, taken), text)
+
+
+def fill_tag(painter: QPainter, colour: str, box: QRectF, text: str) -> None:
     painter.save()
     painter.setRenderHint(QPainter.RenderHint.Antialiasing)
     painter.setPen(Qt.PenStyle.NoPen)

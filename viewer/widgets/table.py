@@ -1,4 +1,4 @@
-"""What the two tables share."""
+"""What the tables share."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 from PySide6.QtCore import QAbstractTableModel, QModelIndex, QPersistentModelIndex, QRectF, Qt, Signal
 from PySide6.QtGui import QColor, QPainter, QPaintEvent, QResizeEvent
-from PySide6.QtWidgets import QFrame, QHeaderView, QTableView
+from PySide6.QtWidgets import QFrame, QHeaderView, QStyledItemDelegate, QStyleOptionViewItem, QTableView
 
 from allotrace.terminal import printable
 from allotrace.trace.events import Rows
 from allotrace.viewer.session.session import Session
-from allotrace.viewer.widgets.drawing import draw_notice
+from allotrace.viewer.widgets.drawing import draw_notice, fit_text
 from allotrace.viewer.widgets.rich_text import tooltip
 
 WIDE: Final = 20
@@ -92,6 +92,15 @@ class Model(QAbstractTableModel):
         return printable(column.text(item)[:300]) if role == _TEXT else tooltip(column.text(item))
 
 
+class _Names(QStyledItemDelegate):
+    """Cuts a name to its cell, and keeps a call site's line number."""
+
+    def initStyleOption(self, option: QStyleOptionViewItem, index: Index) -> None:
+        super().initStyleOption(option, index)
+        room = option.rect.width() - 8 - (0 if option.icon.isNull() else option.decorationSize.width() + 7)
+        option.text = fit_text(option.fontMetrics, option.text, room, Qt.TextElideMode.ElideMiddle)
+
+
 class Table(QTableView):
     chosen = Signal(int)
     resorted = Signal()
@@ -111,12 +120,12 @@ class Table(QTableView):
         self.setAlternatingRowColors(True)
         self.setShowGrid(False)
         self.setWordWrap(False)
-        self.setTextElideMode(Qt.TextElideMode.ElideMiddle)  # a call site's line number is at its end
+        self._names = _Names(self)
         self.setTabKeyNavigation(False)
         self.setIconSize(self.iconSize().scaled(10, 10, Qt.AspectRatioMode.IgnoreAspectRatio))
         self.verticalHeader().hide()
         self.verticalHeader().setMinimumSectionSize(1)
-        self.verticalHeader().setDefaultSectionSize(self.fontMetrics().height() + 5)
+        self.verticalHeader().setDefaultSectionSize(self.fontMetrics().height() + 4)
         header: QHeaderView = self.horizontalHeader()
         header.setHighlightSections(False)
         header.setSortIndicatorShown(True)
@@ -150,11 +159,16 @@ class Table(QTableView):
     def _fit_columns(self) -> None:
         """The wide columns share what the narrow ones leave."""
         columns, digit = self.content.columns, self.fontMetrics().horizontalAdvance("0")
-        wide = sum(column.characters for column in columns if column.characters >= WIDE)
-        room = self.viewport().width() - sum(digit * c.characters + 10 for c in columns if c.characters < WIDE)
-        for number, column in enumerate(columns):
-            share = max(room * column.characters // wide, 14 * digit)
-            self.setColumnWidth(number, share if column.characters >= WIDE else digit * column.characters + 10)
+        widths = [digit * column.characters + 10 for column in columns]
+        wide = sorted((column.characters, number) for number, column in enumerate(columns) if column.characters >= WIDE)
+        room = self.viewport().width() - sum(widths) + sum(widths[number] for _, number in wide)
+        for done, (characters, number) in enumerate(wide):
+            widths[number] = max(room * characters // sum(each for each, _ in wide[done:]), 14 * digit)
+            room -= widths[number]
+            if not self.itemDelegateForColumn(number):
+                self.setItemDelegateForColumn(number, self._names)
+        for number, width in enumerate(widths):
+            self.setColumnWidth(number, width)
 
     def resizeEvent(self, event: QResizeEvent) -> None:
         super().resizeEvent(event)
