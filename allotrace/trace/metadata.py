@@ -2,7 +2,10 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Self
+from typing import Final, Self
+
+TORCH_SETTINGS: Final = "torch.allocator"
+"""The key in `Meta.settings` of the options that PyTorch's allocator had in force, however they were set."""
 
 
 @dataclass(frozen=True)

@@ -47,3 +47,19 @@ def defaults(dtype: np.dtype[np.void], count: int) -> Table:
         if field.default:
             table[name] = field.default
     return table
+
+
+NO_LIMIT: Final = -1
+_LIMIT: Final = Field("i8", default=NO_LIMIT)
+
+POOL_LIMITS: Final = side_table("pool_limits", max_bytes=_LIMIT, upstream_bytes=_LIMIT, live_bytes=_LIMIT)
+"""On a pool's request that took a slab or failed: the pool's own maximum, and limiting adaptors under and over it."""
+
+DEVICE_MEMORY: Final = side_table("device_memory", free_bytes="i8")
+"""What the event's device had free when the call returned."""
+
+SEGMENTS: Final = side_table("segments", stream_handle="u8", is_small="?")
+"""On a slab of PyTorch's that is older than a snapshot's history: whose requests it serves."""
+
+PRIVATE_POOLS: Final = side_table("private_pools", first="u8", second="u8")
+"""On the allocation of a block or slab in one of PyTorch's private pools: the two halves of that pool's id."""

@@ -7,6 +7,7 @@ from types import GetSetDescriptorType, MethodDescriptorType, ModuleType
 from typing import Any
 
 from allotrace.hooks import native
+from allotrace.hooks.adaptors import limits
 from allotrace.hooks.adaptors.compatibility import UnknownVersionError, notice_on_failure
 
 TITLE = "CuPy"
@@ -53,6 +54,7 @@ def _attach_device(cupy: ModuleType) -> None:
         has_hooks and get_hooks and recorder.allotrace_watch_cupy(alloc_function, has_hooks, get_hooks, hook.name, hook)
     ):
         raise UnknownVersionError("its memory hooks have changed")
+    limits.watch_cupy(cupy)
     get_stream = _exported("cupy_backends.cuda.stream", "get_current_stream_ptr", b"intptr_t (void)")
     malloc, address = memory.MemoryPool.malloc, getattr(memory.PooledMemory, "ptr", None)
     if get_stream and isinstance(malloc, MethodDescriptorType) and isinstance(address, GetSetDescriptorType):

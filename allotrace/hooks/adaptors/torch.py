@@ -5,6 +5,7 @@ import os
 from types import ModuleType
 
 from allotrace.hooks import native
+from allotrace.hooks.adaptors import limits
 from allotrace.hooks.adaptors.compatibility import UnknownVersionError, notice_on_failure, release
 from allotrace.native.elf import Elf
 
@@ -55,6 +56,7 @@ def _attach_device(torch: ModuleType) -> None:
     # The async backend, a pluggable allocator and no caching at all show each block through CUDA's or RMM's calls.
     if torch.cuda.get_allocator_backend() != "native" or os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
         return
+    limits.watch_torch(torch)
     library = _loaded("libc10_cuda.so")
     allocator = ctypes.c_void_p.in_dll(library, _ALLOCATOR)
     # The function is virtual and not exported. Its place in the table differs between releases; its name does not.

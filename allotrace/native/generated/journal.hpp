@@ -236,4 +236,48 @@ static_assert(offsetof(SideRecordSlot, table) == 4);
 static_assert(offsetof(SideRecordSlot, time) == 8);
 static_assert(offsetof(SideRecordSlot, record) == 16);
 
+struct __attribute__((packed)) PoolLimitsRecord {
+  static constexpr uint64_t kLayout = 1885657694;
+  Row row = -1;
+  int64_t max_bytes = -1;
+  int64_t upstream_bytes = -1;
+  int64_t live_bytes = -1;
+};
+static_assert(sizeof(PoolLimitsRecord) == 28);
+static_assert(offsetof(PoolLimitsRecord, row) == 0);
+static_assert(offsetof(PoolLimitsRecord, max_bytes) == 4);
+static_assert(offsetof(PoolLimitsRecord, upstream_bytes) == 12);
+static_assert(offsetof(PoolLimitsRecord, live_bytes) == 20);
+
+struct __attribute__((packed)) DeviceMemoryRecord {
+  static constexpr uint64_t kLayout = 2757024256;
+  Row row = -1;
+  int64_t free_bytes = {};
+};
+static_assert(sizeof(DeviceMemoryRecord) == 12);
+static_assert(offsetof(DeviceMemoryRecord, row) == 0);
+static_assert(offsetof(DeviceMemoryRecord, free_bytes) == 4);
+
+struct __attribute__((packed)) SegmentsRecord {
+  static constexpr uint64_t kLayout = 954378739;
+  Row row = -1;
+  uint64_t stream_handle = {};
+  bool is_small = {};
+};
+static_assert(sizeof(SegmentsRecord) == 13);
+static_assert(offsetof(SegmentsRecord, row) == 0);
+static_assert(offsetof(SegmentsRecord, stream_handle) == 4);
+static_assert(offsetof(SegmentsRecord, is_small) == 12);
+
+struct __attribute__((packed)) PrivatePoolsRecord {
+  static constexpr uint64_t kLayout = 4227216029;
+  Row row = -1;
+  uint64_t first = {};
+  uint64_t second = {};
+};
+static_assert(sizeof(PrivatePoolsRecord) == 20);
+static_assert(offsetof(PrivatePoolsRecord, row) == 0);
+static_assert(offsetof(PrivatePoolsRecord, first) == 4);
+static_assert(offsetof(PrivatePoolsRecord, second) == 12);
+
 }  // namespace allotrace

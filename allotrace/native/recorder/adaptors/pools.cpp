@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "limits.hpp"
 #include "recorder/cuda/cupti.hpp"
 #include "recorder/cuda/handles.hpp"
 #include "recorder/cuda/memory_map.hpp"
@@ -58,6 +59,7 @@ void log_pool_alloc(Thread& thread, const PoolCall& call, int result) {
   event.result = result;
   if (result) event.value = free_bytes();
   Recorder::get().write(event, thread.epoch);
+  limits::after_request(event);
   if (deep::is_enabled()) deep::pool_allocated(thread, event);
 }
 

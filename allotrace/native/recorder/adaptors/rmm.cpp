@@ -9,6 +9,7 @@
 #include <new>
 #include <set>
 
+#include "limits.hpp"
 #include "pools.hpp"
 
 namespace allotrace {
@@ -90,6 +91,7 @@ void* allocate(const Request& request, Forward forward) {
   if (!Recorder::get().is_on()) return forward();
   Thread& thread = Thread::get();
   const Kind& kind = request.kind;
+  const limits::RmmResource passing(kind.name, request.resource, thread.rmm.depth);
   if (thread.rmm.depth) return forward();
   if (kind.role == Role::Prefetches) return Counted(thread.rmm.prefetching), forward();
   if (const char* owner = pool_code_at(request.caller)) {
@@ -206,7 +208,10 @@ const Kind* kind_named(const std::string& type) {
   for (const Kind& kind : kKinds) {
     const std::string end = "2mr" + std::to_string(std::strlen(kind.type)) + kind.type + "E";
     const size_t at = type.rfind(end);
-    if (type.rfind("N3rmm", 0) == 0 && at != type.npos && at + end.size() == type.size()) return &kind;
+    if (type.rfind("N3rmm", 0) == 0 && at != type.npos && at + end.size() == type.size()) {
+      limits::learn_rmm_type(type);
+      return &kind;
+    }
   }
   return nullptr;
 }

@@ -3,6 +3,7 @@
 #include "callbacks.hpp"
 
 #include "cupti.hpp"
+#include "recorder/adaptors/limits.hpp"
 #include "recorder/adaptors/pools.hpp"
 #include "recorder/deep/deep.hpp"
 #include "recorder/stacks/frames.hpp"
@@ -114,6 +115,7 @@ void complete(Thread& thread, OpenCall& call, const CUpti_CallbackData& data, in
     }
   }
   if (call.count && !api.is_runtime && deep::is_enabled()) deep::after_call(thread, call, result);
+  if (call.count && !result) limits::after_call(call.events[0]);
   if (failed && api.is_runtime) {
     thread.has_uncollected_error = true;
     watch_last_error();
