@@ -4,12 +4,12 @@ A snapshot holds the final state and the latest entries, of which whole kinds ma
 backwards to the state before the first entry, and then yields entries in which every block begins and ends once.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Final
 
-from allotrace.trace.importers.torch_records import Entry
+from allotrace.trace.importers.torch_records import DEFAULT_POOL, Entry
 from allotrace.trace.schema import NONE, Flag
 
 _SEGMENT_ALLOCS: Final = ("segment_alloc", "segment_map")
@@ -43,6 +43,19 @@ class History:
             self.segments = [piece for entry in self.segments for piece in pieces(entry)]
             self.entries = [piece for entry in self.entries for piece in pieces(entry)]
 
+    def name_private_pools(self) -> None:
+        """Older releases name a pool only on its final segments. What happened in one since it was made is its too."""
+        private = [segment for segment in self.segments if segment.private_pool != DEFAULT_POOL]
+        private.sort(key=lambda segment: segment.address)
+        starts, unmade = [segment.address for segment in private], set()
+        for index in reversed(range(len(self.entries) if private else 0)):
+            entry = self.entries[index]
+            segment = private[place := bisect_right(starts, entry.address) - 1]
+            if place not in unmade and segment.address <= entry.address < segment.address + segment.size:
+                self.entries[index] = entry._replace(private_pool=segment.private_pool)
+                if entry.action in _SEGMENT_ALLOCS:
+                    unmade.add(place)
+
     def initial_entries(self) -> list[Entry]:
         """The segments and blocks that are older than the first entry."""
         segments = {segment.address: segment for segment in self.segments}
@@ -64,7 +77,7 @@ class History:
                 segments[entry.address] = entry._replace(
                     action=_SEGMENT_ALLOCS[_SEGMENT_FREES.index(entry.action)], stack=NONE
                 )
-        entries = sorted(segments.values())
+        entries = sorted(segments.values(), key=lambda segment: (segment.action, segment.address))
         # Blocks that were already given up come first, where they cannot add to the peak.
         for block in sorted(blocks.values(), key=lambda block: (block.action != "pending", block.address)):
             entries.append(block._replace(action="alloc"))

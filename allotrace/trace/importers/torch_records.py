@@ -8,11 +8,12 @@ from typing import Any, Final, NamedTuple
 from allotrace.trace.arrow.reader import MAX_DEVICES
 from allotrace.trace.builder import TraceBuilder
 from allotrace.trace.importers.safe_pickle import BadPickle
-from allotrace.trace.schema import NONE, Flag
+from allotrace.trace.schema import NONE
 from allotrace.trace.stacks import Frame
 
 MAX_TEXT: Final = 1000
 MAX_NUMBER: Final = 1 << 63
+DEFAULT_POOL: Final = (0, 0)
 
 _PENDING: Final = ("active_pending_free", "active_awaiting_free")
 _NATIVE: Final = re.compile(r"^(?:\?\?)?$|\.(?:c|cc|cpp|cxx|cu|cuh|h|hpp|inc|tcc|S|o|so[.\d]*)$")
@@ -32,6 +33,8 @@ class Entry(NamedTuple):
     time: int = 0  # microseconds since the Unix epoch; 0 when unknown
     value: int = 0  # the device's free bytes for `oom`, and the pairing id for a mark
     label: str = ""
+    private_pool: tuple[int, int] = DEFAULT_POOL
+    is_small: bool | None = None  # whether a segment is for small requests; only the final state says
 
 
 class RecordParser:
@@ -62,9 +65,10 @@ class RecordParser:
         address, stream = _number(segment, "address"), _number(segment, "stream", 0)
         if (device := _number(segment, "device", 0)) >= MAX_DEVICES:
             raise BadPickle(f"is not a PyTorch snapshot: it has a segment on device {device}")
-        flags = _graph_pool_flag(segment.get("segment_pool_id"))
+        pool = _pool_id(segment.get("segment_pool_id"))
         action = "segment_map" if segment.get("is_expandable") else "segment_alloc"
-        whole = Entry(action, address, _number(segment, "total_size"), stream, self._stack(segment), flags)
+        whole = Entry(action, address, _number(segment, "total_size"), stream, self._stack(segment))
+        whole = whole._replace(private_pool=pool, is_small=segment.get("segment_type") == "small")
         blocks = []
         for block in self.dicts(segment.get("blocks"), "blocks"):
             address, size = _number(block, "address", address), _number(block, "size")
@@ -73,7 +77,7 @@ class RecordParser:
                 latest = next(iter(self.dicts(block.get("history"), "histories")), block)
                 asked = _number(block, "requested_size", 0) or _number(latest, "real_size", size)
                 action = "pending" if state in _PENDING else "alloc"
-                blocks.append(Entry(action, address, asked, stream, self._stack(latest), flags))
+                blocks.append(Entry(action, address, asked, stream, self._stack(latest), private_pool=pool))
             address = min(address + size, MAX_NUMBER - 1)
         return device, whole, blocks
 
@@ -85,8 +89,8 @@ class RecordParser:
                 continue
             time = max(time, _time(entry))
             address, size, stream = _number(entry, "addr", 0), _number(entry, "size", 0), _number(entry, "stream", 0)
-            flags, free = _graph_pool_flag(entry.get("pool_id")), _number(entry, "device_free", 0)
-            yield Entry(action, address, size, stream, self._stack(entry), flags, time, free)
+            pool, free = _pool_id(entry.get("pool_id")), _number(entry, "device_free", 0)
+            yield Entry(action, address, size, stream, self._stack(entry), 0, time, free, "", pool)
 
     def marks(self, annotations: Any) -> Iterator[Entry]:
         """The ranges of `torch.profiler.record_function`."""
@@ -145,5 +149,8 @@ def _time(record: dict[str, Any]) -> int:
     return time if type(time) is int and 0 < time < 1 << 52 else 0
 
 
-def _graph_pool_flag(pool_id: Any) -> int:
-    return Flag.GRAPH_POOL.value if type(pool_id) is list and any(pool_id[:2]) else 0
+def _pool_id(value: Any) -> tuple[int, int]:
+    if type(value) not in (list, tuple) or len(value) != 2 or not any(value):
+        return DEFAULT_POOL
+    first, second = (half if type(half) is int and 0 <= half < MAX_NUMBER else 1 for half in value)
+    return first, second

@@ -12,8 +12,8 @@ from allotrace.trace.importers.input_stream import InputStream
 from allotrace.trace.importers.safe_pickle import BadPickle, load_plain
 from allotrace.trace.importers.stream_handles import stream_flags
 from allotrace.trace.importers.torch_history import History
-from allotrace.trace.importers.torch_records import Entry, RecordParser, text_of
-from allotrace.trace.metadata import Meta
+from allotrace.trace.importers.torch_records import DEFAULT_POOL, Entry, RecordParser, text_of
+from allotrace.trace.metadata import TORCH_SETTINGS, Meta
 from allotrace.trace.schema import Flag, Memory, Op, Result
 from allotrace.trace.trace import Trace
 from allotrace.units import GIB, MIB, format_bytes
@@ -22,6 +22,7 @@ PICKLE_MAGICS: Final = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 MAX_BYTES: Final = 4 * GIB
 
 _POOL: Final = 1
+_SMALL_SEGMENT: Final = 2 * MIB
 _CALLS: Final = {
     "alloc": (Op.ALLOC, "allocate", 0),
     "oom": (Op.ALLOC, "allocate", 0),
@@ -45,12 +46,13 @@ def import_torch_snapshot(source: InputStream) -> Trace:
     data = b"".join(pieces)
     pieces.clear()
     try:
-        return _convert(load_plain(data), len(data))
+        return snapshot_to_trace(load_plain(data), len(data))
     except BadPickle as error:
         raise TraceError(f"{source.path} {error}.") from None
 
 
-def _convert(snapshot: Any, file_bytes: int) -> Trace:
+def snapshot_to_trace(snapshot: Any, file_bytes: int) -> Trace:
+    """From plain dicts and lists. `file_bytes` bounds the work. Raises BadPickle, whose text follows a file's name."""
     if type(snapshot) is list:
         snapshot = {"segments": snapshot}
     if type(snapshot) is not dict or not snapshot.keys() & {"segments", "device_traces"}:
@@ -89,8 +91,18 @@ def _convert(snapshot: Any, file_bytes: int) -> Trace:
 
 def _settings(snapshot: dict[str, Any]) -> dict[str, str]:
     settings = snapshot.get("allocator_settings")
-    names = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF") if type(settings) is dict else ()
-    return {name: text for name in names if (text := text_of(snapshot["allocator_settings"], name))}
+    if type(settings) is not dict:
+        return {}
+    found = {
+        name: text for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF") if (text := text_of(settings, name))
+    }
+    # The texts are only the latest that were given. The values beside them are those in force.
+    options = list(found.values())[:1]
+    if type(size := settings.get("max_split_size")) is int and 0 < size < 1 << 50:
+        options.append(f"max_split_size_mb:{size // MIB}")
+    if type(threshold := settings.get("garbage_collection_threshold")) is float and 0 < threshold < 1:
+        options.append(f"garbage_collection_threshold:{threshold}")
+    return found | ({TORCH_SETTINGS: ",".join(options)} if options != list(found.values())[:1] else {})
 
 
 def _histories(snapshot: dict[str, Any], records: RecordParser) -> dict[int, History]:
@@ -106,6 +118,7 @@ def _histories(snapshot: dict[str, Any], records: RecordParser) -> dict[int, His
         histories[device].entries = list(records.entries(entries))
     for history in histories.values():
         history.split_mappings(records.charge)
+        history.name_private_pools()
     return dict(sorted(histories.items()))
 
 
@@ -129,7 +142,14 @@ class _Writer:
         if entry.action == "oom":
             columns |= {"result": Result.OUT_OF_MEMORY, "value": entry.value}
         columns |= {"device": device, "address": entry.address, "size": entry.size, "memory": Memory.DEVICE}
-        self._builder.add(op, name, time=time, stack=entry.stack, flags=flags | entry.flags, **columns)
+        is_private = entry.private_pool != DEFAULT_POOL
+        flags |= entry.flags | (Flag.GRAPH_POOL.value if is_private else 0)
+        row = self._builder.add(op, name, time=time, stack=entry.stack, flags=flags, **columns)
+        if op == Op.ALLOC and is_private:
+            self._builder.add_record("private_pools", row, first=entry.private_pool[0], second=entry.private_pool[1])
+        if op == Op.ALLOC and "within" in columns and flags & Flag.IMPLICIT.value:
+            is_small = entry.size == _SMALL_SEGMENT if entry.is_small is None else entry.is_small
+            self._builder.add_record("segments", row, stream_handle=entry.stream, is_small=is_small)
 
     def _stream(self, device: int, handle: int) -> int:
         key = (device, max(handle, 1))  # 0 and 1 are one stream
