@@ -3,7 +3,8 @@
 Each record names its event in `row`, and a table is sorted by that. A fact about a block or a stream goes on the event
 that made it; or, if it is learned later, on the latest event, with the address in a field of its own.
 
-A table that is declared here is written, read, cut and replayed with no further code. A file that lacks it gives an
+A table that is declared here is written, read, cut and replayed with no further code. A size cap keeps the records that
+the recorder gave a particular event for as long as it keeps that event. A file that lacks a table gives an
 empty one. Add fields only at the end: a journal's shorter record takes the defaults for them.
 """
 

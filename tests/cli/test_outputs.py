@@ -154,7 +154,7 @@ def test_an_edited_output_is_the_users_work(write, tmp_path, writer, edit):
     write(writer, "out.png")
     edit(tmp_path / "out.png")
     edited = (tmp_path / "out.png").read_bytes()
-    assert write(writer, "out.png").returncode < 2
+    assert write(writer, "out.png").returncode in (0, 1)
     assert (tmp_path / "out.earlier-1.png").read_bytes() == edited
 
 

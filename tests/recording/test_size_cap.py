@@ -5,6 +5,7 @@ import random
 import signal
 import sys
 import time
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -266,3 +267,19 @@ def test_a_block_inside_a_capped_run_holds_its_own_calls(program):
     assert program.record(source, **CAP).meta.is_cut
     part = program.trace("part.arrow")
     assert (sizes(part), part.label(len(part) - 1), len(part.events.where(Op.STREAM_CREATE))) == ([7], "fill", 1)
+
+
+def test_a_kept_event_keeps_its_side_records_until_it_ends(program):
+    """The recorder gives an allocation the device's free memory, at most ten times a second."""
+    source = f"""
+    import time
+    kept = cu.malloc(1)
+    time.sleep(0.15)
+    freed = cu.malloc(2)
+    {CHURN}
+    cu.call("cuMemFree_v2", freed)
+    {CHURN}"""
+    trace = program.record(source, **CAP)
+    rows = trace.table("device_memory")["row"]
+    assert trace.events.size[rows[trace.events.has(Flag.IMPLICIT, rows)]].tolist() in ([1], [1, ANY])
+    assert 2 not in sizes(trace)

@@ -149,7 +149,11 @@ class Journal:
         first_chunk = Piece(os.pread(self._file, CHUNK_BYTES, self._start))
         later, later_texts = first_chunk.records(SlotType.EVENT), first_chunk.records(SlotType.TEXT)
         is_copy = np.isin(kept.slots.view(LAYOUTS[SlotType.TEXT])["id"], later_texts["id"])
-        others = kept.slots[(kept.types != SlotType.EVENT) & ~((kept.types == SlotType.TEXT) & is_copy)]
+        is_copy &= kept.types == SlotType.TEXT
+        later_records = set(first_chunk.slots[first_chunk.types == SlotType.SIDE_RECORD].tolist())
+        side = np.flatnonzero(kept.types == SlotType.SIDE_RECORD)
+        is_copy[side] = [record in later_records for record in kept.slots[side].tolist()]
+        others = kept.slots[(kept.types != SlotType.EVENT) & ~is_copy]
         rows, events = np.flatnonzero(kept.types == SlotType.EVENT), kept.records(SlotType.EVENT)
         order = np.argsort(events["time"])
         order = order[~np.isin(events["time"][order], later["time"])]

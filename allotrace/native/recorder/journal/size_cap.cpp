@@ -14,6 +14,7 @@ namespace allotrace {
 namespace {
 
 constexpr size_t kMinChunks = 2;
+constexpr size_t kMaxRecords = 8;          // kept for one event
 constexpr size_t kHeaderBytes = 64 << 10;  // the largest page. It is written through a mapping, so it is never a hole
 constexpr size_t kLargestGeneration = 1 << 17;
 
@@ -106,6 +107,9 @@ int SizeCap::drop_oldest(int file) {
       definitions_.declare(oldest_[i]);
     }
   }
+  for (const Slot& slot : oldest_) {
+    if (Begun* subject = subject_of(slot)) Definitions::add_references(slot, subject->references);
+  }
   if (const int error = remove_old_definitions(file, cut.chunk + 1)) return error;
   for (const Slot& slot : oldest_) {
     int error = 0;
@@ -113,6 +117,8 @@ int SizeCap::drop_oldest(int file) {
       error = store(file, cut.kept++, slot);  // at the end, since their order matters
     } else if (std::vector<uint32_t>* kept = definitions_.kept_slots(slot)) {
       error = store(file, kept->emplace_back(take_slot(cut)), slot);
+    } else if (Begun* subject = subject_of(slot)) {
+      error = store(file, subject->records.emplace_back(take_slot(cut)), slot);
     }
     if (error) return error;
   }
@@ -154,7 +160,8 @@ void SizeCap::track(const EventSlot& event, uint32_t index) {
     if (event.result) return;
     const Key key{event.op, what, pool};
     end(key);
-    open_[key] = {0, index, event.device, event.size, {event.name, event.label, event.stack}};
+    open_[key] = {0, index, event.device, event.size, event.time, {event.name, event.label, event.stack}, {}};
+    by_time_[event.time] = &open_[key];
     new_keys_.push_back(key);
   };
   if (event.op == Op::CaptureEnd) return end({Op::CaptureBegin, event.stream, 0});  // a failure ends it too
@@ -189,6 +196,14 @@ void SizeCap::track(const EventSlot& event, uint32_t index) {
   }
 }
 
+// The kept event that a side record is about. Null for any other slot, and once that event has its share of records.
+SizeCap::Begun* SizeCap::subject_of(const Slot& slot) {
+  if (slot.type != SlotType::SideRecord) return nullptr;
+  const auto side = slot.as<SideRecordSlot>();
+  const auto found = side.is_exact ? by_time_.find(side.time) : by_time_.end();
+  return found == by_time_.end() || found->second->records.size() >= kMaxRecords ? nullptr : found->second;
+}
+
 // CUDA's own block takes with it the pools' blocks inside, and one call may unmap many.
 void SizeCap::end_block(const EventSlot& event) {
   const auto named = open_.find({Op::Alloc, event.address, event.pool});
@@ -202,6 +217,8 @@ void SizeCap::end_block(const EventSlot& event) {
 
 SizeCap::Open::iterator SizeCap::end(Open::iterator entry) {
   if (entry->second.slot) ended_.push_back(entry->second.slot);
+  ended_.insert(ended_.end(), entry->second.records.begin(), entry->second.records.end());
+  by_time_.erase(entry->second.time);
   return open_.erase(entry);
 }
 

@@ -47,7 +47,9 @@ class SizeCap {
     uint32_t source;  // its slot in the chunk that is being dropped
     int16_t device;
     uint64_t size;
-    std::array<int32_t, 3> references;  // its name, label and stack
+    int64_t time;
+    std::vector<int32_t> references;  // its name, label and stack, and its records' texts
+    std::vector<uint32_t> records;    // the kept slots of the side records that are about it
   };
   using Open = std::map<Key, Begun>;
 
@@ -56,6 +58,7 @@ class SizeCap {
   int remove_old_definitions(int file, uint32_t next_chunk);
   uint32_t take_slot(Cut& cut);
   void track(const EventSlot& event, uint32_t index);
+  Begun* subject_of(const Slot& slot);
   void end_block(const EventSlot& event);
   Open::iterator end(Open::iterator entry);
   void end(const Key& key);
@@ -66,6 +69,7 @@ class SizeCap {
   HeaderSlot& header_;
   std::deque<std::weak_ptr<Chunk>> chunks_;
   Open open_;
+  std::map<int64_t, Begun*> by_time_;
   std::vector<Slot> oldest_;
   std::vector<Key> new_keys_;
   std::vector<uint32_t> ended_;  // kept slots that are emptied once the cut has moved
