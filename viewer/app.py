@@ -12,14 +12,13 @@ from pathlib import Path
 from PySide6.QtCore import QLibraryInfo, QSettings, QTimer, QtMsgType, qInstallMessageHandler
 from PySide6.QtWidgets import QApplication
 
-from allotrace.analysis import Severity
 from allotrace.errors import UserError
 from allotrace.output import Output
 from allotrace.signals import unwinding_on_stop
 from allotrace.viewer.loading.preview import Reading
 from allotrace.viewer.missing_libraries import why_no_window
 from allotrace.viewer.png import render_png
-from allotrace.viewer.session import navigation
+from allotrace.viewer.start import Start
 from allotrace.viewer.window import Window
 
 
@@ -64,13 +63,27 @@ def run_until(done: Callable[[], object]) -> None:
         time.sleep(0.002)
 
 
-def show_window(reading: Reading | None) -> None:
+def show_window(reading: Reading | None, start: Start) -> None:
     application = start_qt()
     window = Window(QSettings("allotrace", "viewer"))
     refusals: list[str] = []
     window.session.loader.refused.connect(refusals.append)
+    window.session.source_root = start.source_root or window.session.source_root
     if reading:
         window.session.loader.open(reading)
+    steps, waiting = start.steps(window, is_picture=False), QTimer(window, interval=20)
+
+    def step() -> None:
+        try:
+            if not window.session.background.is_running():
+                next(steps)
+        except StopIteration:
+            waiting.stop()
+        except UserError as error:
+            window.complain("That cannot be shown.", str(error))
+
+    waiting.timeout.connect(step)
+    waiting.start()
     window.show()
     # Qt would swallow an exception from a handler. Python runs the handler by the collector's next tick at the latest.
     with unwinding_on_stop(application.exit):
@@ -82,30 +95,29 @@ def show_window(reading: Reading | None) -> None:
         os._exit(0)
 
 
-def take_screenshot(reading: Reading, output: Output) -> None:
-    """Saves the window once it has loaded, showing the worst finding or else the peak. No settings are used."""
+def take_screenshot(reading: Reading, output: Output, start: Start) -> None:
+    """Saves the window once it has loaded. No settings are used."""
     reading.whole.thread.join()
     trace = reading.whole.result()
     start_qt()
     qInstallMessageHandler(lambda *_: None)  # the offscreen platform remarks on each thing that it does not support
     window = Window()
     session = window.session
+    session.source_root = start.source_root
 
     def wait_for_jobs() -> None:
         stopped = threading.Event()
         with unwinding_on_stop(stopped.set):
-            run_until(lambda: stopped.is_set() or not session.background.is_running())
+            for _ in range(2):  # the last job's result may queue a signal, which may start another job
+                run_until(lambda: stopped.is_set() or not session.background.is_running())
 
     window.show()
-    session.loader.start(trace, reading.path)
+    session.loader.start(trace, reading)
     wait_for_jobs()
     assert session.parts
     if session.parts.stopped:
         raise UserError(session.parts.stopped)
-    if (findings := session.parts.findings) and findings[0].severity != Severity.NOTE:
-        navigation.show_finding(session, findings[0])
-    else:
-        navigation.show_peak(session)
-    wait_for_jobs()
+    for _ in start.steps(window, is_picture=True):
+        wait_for_jobs()
     output.write(render_png(window, sealed=True))
     window.close()

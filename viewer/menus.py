@@ -49,6 +49,12 @@ class Menus:
         self.recent.aboutToShow.connect(self._list_recent)
         self._add(menu, "Reload", window.reload, "F5")
         menu.addSeparator()
+        self._add(menu, "Compare with an earlier trace…", window.ask_to_compare)
+        self._add(menu, "Compare with an earlier run's folder…", partial(window.ask_to_compare, folder=True))
+        menu.addSeparator()
+        self._add(menu, "Source root…", window.sources.ask_for_root)
+        self._add(menu, "Editor…", window.sources.ask_for_editor)
+        menu.addSeparator()
         self._add(menu, "Export the window as PNG…", partial(window.ask_to_export, window), "Ctrl+E")
         self._add(menu, "Export the plots as PNG…", partial(window.ask_to_export, window.plots), "Ctrl+Shift+E")
         menu.addSeparator()
@@ -86,6 +92,7 @@ class Menus:
         self._add(menu, "Scroll the lanes down", partial(window.plots.lanes.scroll_by, -40), "Ctrl+Down")
         menu.addSeparator()
         self._add(menu, "Scale memory to live or to reserved", window.plots.memory.toggle_scale, "R")
+        self._add(menu, "Colour and group by the next thing", window.bar.next_grouping, "G")
         self._add(menu, "Next device or pool", window.bar.next_scope, "M")
         self._add(menu, "Next process of the run", window.bar.processes.next_process, "Shift+M")
         self._add(menu, "Overlay the other processes", window.bar.processes.overlay.toggle, "O")
@@ -109,6 +116,7 @@ class Menus:
             self._add(menu, f"Previous {what}", partial(move, session, -1), earlier)
         self._add(menu, "Peak", partial(navigation.show_peak, session), "P")
         self._add(menu, "Search", self._window.start_search, "Ctrl+F", "/")
+        self._add(menu, "Open the call site in the editor", self._window.sources.edit_selection, "E")
         menu.addSeparator()
         self._add(menu, "Start the range at the selected event", partial(navigation.bound_range, session, False), "[")
         self._add(menu, "End the range at the selected event", partial(navigation.bound_range, session, True), "]")
@@ -117,7 +125,7 @@ class Menus:
     def _panes(self, menu: QMenu) -> None:
         window = self._window
         for number, name in enumerate(window.docks, 1):
-            self._add(menu, name, partial(window.bring_up, name), f"Ctrl+{number}")
+            self._add(menu, name, partial(window.bring_up, name), f"Ctrl+{number % 10}" if number <= 10 else "Ctrl+B")
         menu.addSeparator()
         for number, (name, titled) in enumerate(window.plots.titled.items(), 1):
             action = self._add(menu, name, lambda: None, f"Alt+{number}")

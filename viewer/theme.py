@@ -9,6 +9,7 @@ from typing import Final
 from PySide6.QtGui import QColor, QPalette
 
 from allotrace.analysis import Severity
+from allotrace.report.run_overview import Standing
 from allotrace.trace.ops import Family
 
 BLUE, ORANGE, GREEN, PINK, SKY, YELLOW = "#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#f0e442"
@@ -50,6 +51,9 @@ class Theme:
 
     def severity(self, severity: Severity) -> str:
         return {Severity.ERROR: self.error, Severity.WARNING: self.warning, Severity.NOTE: self.link}[severity]
+
+    def standing(self, standing: Standing) -> str:
+        return {Standing.FAILED: self.error, Standing.UNUSUAL: self.warning, Standing.HEALTHY: self.dim}[standing]
 
     def palette(self) -> QPalette:
         palette, role = QPalette(QColor(self.window), QColor(self.window)), QPalette.ColorRole

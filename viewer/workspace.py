@@ -10,6 +10,7 @@ from PySide6.QtWidgets import (
     QApplication,
     QDockWidget,
     QFileDialog,
+    QLineEdit,
     QMainWindow,
     QMessageBox,
     QTabBar,
@@ -22,11 +23,16 @@ from allotrace.output import IfExists, Output
 from allotrace.terminal import printable
 from allotrace.trace.schema import NONE
 from allotrace.viewer.loading.preview import Reading
+from allotrace.viewer.panels.blocks import LiveBlocks
+from allotrace.viewer.panels.bottom_up import BottomUp
+from allotrace.viewer.panels.compare import Compare
 from allotrace.viewer.panels.details import Details
 from allotrace.viewer.panels.events import Events
 from allotrace.viewer.panels.findings import Findings
 from allotrace.viewer.panels.flame_graph import FlamePage
 from allotrace.viewer.panels.groups import Groups
+from allotrace.viewer.panels.page import Page
+from allotrace.viewer.panels.run import RunPage
 from allotrace.viewer.panels.summary import Summary
 from allotrace.viewer.panels.toolbars import StatusBar, ToolBar
 from allotrace.viewer.panels.what_if import WhatIf
@@ -34,12 +40,17 @@ from allotrace.viewer.plots.stack import Plots
 from allotrace.viewer.png import render_png
 from allotrace.viewer.session import navigation
 from allotrace.viewer.session.session import Session
+from allotrace.viewer.sources import Sources
 from allotrace.viewer.theme import DARK, LIGHT, THEMES
 
 SIZE: Final = (1600, 1000)
 ROOM_FOR_TWO_SIDES: Final = 1550
 TABLE_LINES: Final = 15
 """The least height of the panes below the plots."""
+LEFT, RIGHT = ("Summary", "Findings"), ("Details",)
+BELOW: Final = ("Events", "Live blocks", "Groups", "Flame graph", "Bottom up", "What if", "Run", "Compare")
+LAYOUT_VERSION: Final = 1
+"""A saved layout with other panes than today's is not restored."""
 RECENT_FILES: Final = 10
 FILE_TYPES: Final = "Traces, RMM logs and PyTorch snapshots (*.arrow *.csv *.pickle *.pkl *.gz);;All files (*)"
 
@@ -55,6 +66,9 @@ class Workspace(QMainWindow):
         self.summary, self.findings, self.what_if = Summary(session), Findings(session), WhatIf(session)
         self.details, self.events = Details(session), Events(session)
         self.groups, self.flame = Groups(session), FlamePage(session)
+        self.blocks, self.bottom_up = LiveBlocks(session), BottomUp(session)
+        self.run, self.compare = RunPage(session), Compare(session)
+        self.sources = Sources(self, session, settings)
         self.docks = {
             name: self._dock(name, widget)
             for name, widget in {
@@ -65,11 +79,12 @@ class Workspace(QMainWindow):
                 "Events": self.events,
                 "Groups": self.groups,
                 "Flame graph": self.flame,
+                "Live blocks": self.blocks,
+                "Run": self.run,
+                "Compare": self.compare,
+                "Bottom up": self.bottom_up,
             }.items()
         }
-        # Qt calls a widget behind another tab visible, and these two are costly to keep up to date.
-        self.docks["Groups"].visibilityChanged.connect(self.groups.set_on_show)
-        self.docks["Flame graph"].visibilityChanged.connect(self.flame.set_on_show)
         self.menu_actions = self.add_menus()
         self.setWindowTitle("allotrace")
         self.setCentralWidget(self.plots)
@@ -83,6 +98,10 @@ class Workspace(QMainWindow):
 
         session.opened.connect(self._opened)
         session.selected.connect(self._selected)
+        session.loader.read.connect(self._read)
+        self.summary.run_requested.connect(lambda: self.bring_up("Run"))
+        self.compare.choose.clicked.connect(lambda: self.ask_to_compare())
+        self.sources.failed.connect(lambda why: self.complain("The source cannot be opened.", why))
         session.loader.refused.connect(lambda why: self.complain("This file cannot be opened.", why))
         session.background.failed.connect(lambda why: self.complain("Something could not be shown.", why))
         QGuiApplication.styleHints().colorSchemeChanged.connect(self._apply_theme)
@@ -98,6 +117,9 @@ class Workspace(QMainWindow):
         dock.setFeatures(
             QDockWidget.DockWidgetFeature.DockWidgetMovable | QDockWidget.DockWidgetFeature.DockWidgetClosable
         )
+        if isinstance(widget, Page | Groups):
+            # Qt calls a widget behind another tab visible, and these are costly to keep up to date.
+            dock.visibilityChanged.connect(widget.set_on_show)
         dock.dockLocationChanged.connect(lambda area: self._place_title(dock, area))
         return dock
 
@@ -111,11 +133,11 @@ class Workspace(QMainWindow):
         area, docks = Qt.DockWidgetArea, list(self.docks.values())
         for dock in docks:
             self.removeDockWidget(dock)
-        groups = {area.LeftDockWidgetArea: docks[:3], area.RightDockWidgetArea: docks[3:4]}
-        shares = [0.18, 0.25]
+        left, right, below = ([self.docks[name] for name in names] for names in (LEFT, RIGHT, BELOW))
+        groups, shares = {area.LeftDockWidgetArea: left, area.RightDockWidgetArea: right}, [0.18, 0.25]
         if self.width() < ROOM_FOR_TWO_SIDES:
-            groups, shares = {area.RightDockWidgetArea: docks[:4]}, [0.29]
-        for side, (first, *others) in {**groups, area.BottomDockWidgetArea: docks[4:]}.items():
+            groups, shares = {area.RightDockWidgetArea: left + right}, [0.29]
+        for side, (first, *others) in {**groups, area.BottomDockWidgetArea: below}.items():
             self.addDockWidget(side, first)
             for dock in others:
                 self.tabifyDockWidget(first, dock)
@@ -125,7 +147,7 @@ class Workspace(QMainWindow):
         widths = [round(self.width() * share) for share in shares]
         self.resizeDocks([group[0] for group in groups.values()], widths, Qt.Orientation.Horizontal)
         self.resizeDocks(
-            [docks[4]], [max(self.height() // 4, TABLE_LINES * self.fontMetrics().height())], Qt.Orientation.Vertical
+            below[:1], [max(self.height() // 4, TABLE_LINES * self.fontMetrics().height())], Qt.Orientation.Vertical
         )
         for name in self.plots.titled:
             self.menu_actions[name].setChecked(True)
@@ -156,21 +178,26 @@ class Workspace(QMainWindow):
         self._raise(name)
         if widget := self.docks[name].widget():
             widget.setFocus()
+        if isinstance(field := self.focusWidget(), QLineEdit):
+            field.selectAll()
 
     def _selected(self) -> None:
         if self.session.selection.row != NONE:
             self._raise("Details")
 
     def start_search(self) -> None:
-        self.bring_up("Events")
-        self.events.query.setFocus()
-        self.events.query.selectAll()
+        page = next((page for page in (self.blocks, self.run) if not page.visibleRegion().isEmpty()), self.events)
+        if page is self.events:
+            self.bring_up("Events")
+        page.query.setFocus()
+        page.query.selectAll()
 
     def escape(self) -> None:
         if self.session.background.status()[0]:
             self.session.cancel()
-        elif self.events.query.hasFocus():
-            self.events.query.clear()
+        elif isinstance(field := self.focusWidget(), QLineEdit):
+            if field.isClearButtonEnabled():
+                field.clear()
             self.plots.lanes.setFocus()
         else:
             navigation.clear(self.session)
@@ -196,7 +223,10 @@ class Workspace(QMainWindow):
         if isinstance(geometry := self._recall("geometry"), QByteArray):
             self.restoreGeometry(geometry)
         self.reset_layout()
-        for key, restore in (("docks", self.restoreState), ("plots", self.plots.splitter.restoreState)):
+        for key, restore in (
+            ("docks", lambda state: self.restoreState(state, LAYOUT_VERSION)),
+            ("plots", self.plots.splitter.restoreState),
+        ):
             if isinstance(state := self._recall(key), QByteArray):
                 restore(state)
         for name in self.plots.titled.keys() & self._recall_list("hidden"):
@@ -205,7 +235,7 @@ class Workspace(QMainWindow):
     def closeEvent(self, event: QCloseEvent) -> None:
         self.session.background.cancel_all()
         self._remember("geometry", self.saveGeometry())
-        self._remember("docks", self.saveState())
+        self._remember("docks", self.saveState(LAYOUT_VERSION))
         self._remember("plots", self.plots.splitter.saveState())
         self._remember("hidden", [name for name, titled in self.plots.titled.items() if titled.isHidden()])
         if self._settings:
@@ -232,7 +262,15 @@ class Workspace(QMainWindow):
 
     def reload(self) -> None:
         if self.session.path:
-            self.open(self.session.path)
+            self.session.run.forget_overview()
+            self.session.loader.open(self.session.run.read(self.session.path))
+
+    def _read(self, reading: Reading) -> None:
+        """A run opens on its overview, with the worst process's worst finding selected."""
+        if reading.overview:
+            self.bring_up("Run")
+            if finding := navigation.worst_finding(reading.overview.rows[0]):
+                self.session.when_drawn(reading.path, lambda: navigation.show_finding(self.session, finding))
 
     def _opened(self) -> None:
         if path := self.session.path:
@@ -244,13 +282,24 @@ class Workspace(QMainWindow):
     def _folder(self) -> Path:
         return self.session.path.parent if self.session.path else Path()
 
-    def ask_to_open(self, folder: bool = False) -> None:
+    def _ask_for_run(self, folder: bool) -> Path | None:
         if folder:
             name = QFileDialog.getExistingDirectory(self, "Open a run's folder", str(self._folder()))
         else:
             name, _ = QFileDialog.getOpenFileName(self, "Open a trace", str(self._folder()), FILE_TYPES)
-        if name:
-            self.open(Path(name))
+        return Path(name) if name else None
+
+    def ask_to_open(self, folder: bool = False) -> None:
+        if path := self._ask_for_run(folder):
+            self.open(path)
+
+    def ask_to_compare(self, folder: bool = False) -> None:
+        if path := self._ask_for_run(folder):
+            self.compare_with(path)
+
+    def compare_with(self, other: Path) -> None:
+        self.bring_up("Compare")
+        self.compare.compare_with(other)
 
     def ask_to_export(self, widget: QWidget) -> None:
         suggestion = self._folder() / f"{self.session.path.stem if self.session.path else 'allotrace'}.png"

@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Final
 
 import typer
 
@@ -12,6 +12,20 @@ from allotrace.cli._part import EventsOption, MarkOption, TimeOption, part_of
 from allotrace.cli._runs import open_run
 from allotrace.errors import UserError, system_reason
 from allotrace.output import Output
+
+PANES: Final = (
+    "summary",
+    "findings",
+    "what-if",
+    "details",
+    "events",
+    "groups",
+    "flame-graph",
+    "live-blocks",
+    "run",
+    "compare",
+    "bottom-up",
+)
 
 
 def view(
@@ -25,6 +39,21 @@ def view(
         Path | None,
         typer.Option(metavar="FILE.png", help="Save a picture of the window and exit. This needs no display."),
     ] = None,
+    finding: Annotated[
+        str | None, typer.Option(metavar="N|KIND", help="Show this finding: its place in `check`, from 1, or its kind.")
+    ] = None,
+    pane: Annotated[
+        str | None, typer.Option(metavar="NAME", help=f"Bring a pane to the front: {', '.join(PANES)}.")
+    ] = None,
+    by: Annotated[
+        str | None, typer.Option("--by", metavar="WHAT", help="Colour and group by role, module, site or stream.")
+    ] = None,
+    compare: Annotated[
+        Path | None, typer.Option(metavar="BEFORE", help="Show an earlier trace or run beside this one.")
+    ] = None,
+    source_root: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Where the program's source is on this machine.")
+    ] = None,
     force: ForceOption = False,
     events: EventsOption = None,
     time: TimeOption = None,
@@ -37,6 +66,17 @@ def view(
         raise UserError("the viewer needs PySide6 and pyqtgraph. Install them with: pip install 'allotrace[viewer]'")
     if (part := part_of(events, time, mark)) and not path:
         raise UserError("--events, --time and --mark need a TRACE.")
+    if (finding or compare) and not path:
+        raise UserError("--finding and --compare need a TRACE.")
+    from allotrace.analysis.findings.suppressions import load_policy
+    from allotrace.analysis.memory.bands import GROUPINGS
+
+    for option, value, known in (("--pane", pane, PANES), ("--by", by, GROUPINGS)):
+        if value is not None and value not in known:
+            raise UserError(f"{option} is {value!r}, and must be one of {', '.join(known)}.")
+    if source_root and not os.path.isdir(source_root):
+        raise UserError(f"--source-root is {source_root}, which is not a folder.")
+    policy = load_policy(()) if finding else None
     if screenshot:
         if not path:
             raise UserError("--screenshot needs a TRACE to show.")
@@ -58,7 +98,7 @@ def view(
             os.stat(recover_for(path))
     except OSError as error:
         raise UserError(f"cannot read {path}: {system_reason(error)}") from error
-    inputs = open_run(path, ())[1] if path and screenshot else []
+    inputs = [file for run in (path, compare) if run and screenshot for file in open_run(run, ())[1]]
     # A large trace is read while Qt loads.
     reading = Reading(path, part) if path else None
     os.environ["PYQTGRAPH_QT_LIB"] = "PySide6"
@@ -71,9 +111,12 @@ def view(
         ) from error
     from allotrace.viewer import app
     from allotrace.viewer.png import is_own_png
+    from allotrace.viewer.start import Start
 
+    start = Start(finding or "", policy, pane or "", by or "", compare, source_root)
     if screenshot and reading:
-        app.take_screenshot(reading, output := Output(screenshot, inputs, set_aside_unless(force), is_own=is_own_png))
+        output = Output(screenshot, inputs, set_aside_unless(force), is_own=is_own_png)
+        app.take_screenshot(reading, output, start)
         say_set_aside(output)
     else:
-        app.show_window(reading)
+        app.show_window(reading, start)

@@ -26,7 +26,7 @@ def small():
 
 def visit_everything(viewer):
     viewer.press("N", "Z", "P", "Ctrl+Right", "Shift+Right", "Right", "L", "[", "T", "W", "Shift+W", "M", "]")
-    viewer.press(*(f"Ctrl+{number}" for number in (3, 2, 1, 6, 7, 5)), "Esc", "0")
+    viewer.press(*(f"Ctrl+{number}" for number in (2, 1, 6, 7, 8, 9, 0, 5)), "Ctrl+B", "Esc", "0")
     for pane in (viewer.plots.memory, viewer.plots.lanes, viewer.plots.addresses):
         for x in (0, 300, pane.area.width() - 1):
             viewer.move(pane, viewer.point(pane, x, pane.height() / 2))
@@ -76,7 +76,7 @@ def test_pictures_come_before_findings_and_cancel_keeps_them(viewer, qtbot, trai
 def test_cancel_stops_the_reading_and_keeps_the_open_trace(viewer, qtbot, monkeypatch):
     path, ended = viewer.tell(small()), threading.Event()
 
-    def endless(_, progress):
+    def endless(_, progress, part):
         try:
             while not ended.wait(0.01):
                 progress(0.4)
@@ -199,19 +199,19 @@ def test_a_runs_processes_are_switched_and_overlaid_on_one_clock(viewer, tmp_pat
 
     viewer.open(paths[0])
     viewer.press("O")
-    assert list(memory.overlays) == ["rank 1, live", "rank 10, live"]
+    assert list(memory.overlays) == ["rank 1", "rank 10"]
     at = [int(memory.x_of(time)) for time in (50_000, 80_000)]
-    assert (list(memory.live[at]), list(memory.overlays["rank 1, live"][at])) == ([2 * MIB, 0], [0, 8 * MIB])
+    assert (list(memory.live[at]), list(memory.overlays["rank 1"][at])) == ([2 * MIB, 0], [0, 8 * MIB])
 
     viewer.press("Shift+M")
     assert (viewer.session.path, choice.currentText(), memory.live.max()) == (paths[1], "rank 1", 8 * MIB)
-    assert list(memory.overlays) == ["rank 0, live", "rank 10, live"]
+    assert sorted(memory.overlays) == ["rank 0", "rank 10"]
+    paths[2].write_bytes(b"")
+    viewer.press("F5")
+    assert list(memory.overlays) == ["rank 0"]
+    assert "is empty" in viewer.window.summary.toPlainText()
     viewer.press("O")
     assert memory.overlays == {}
-    paths[2].write_bytes(b"")
-    viewer.press("O")
-    assert list(memory.overlays) == ["rank 0, live"]
-    assert "is empty" in viewer.complaint().text()
 
 
 def test_a_folder_of_rmm_logs_is_a_run(viewer, tmp_path):
@@ -318,7 +318,7 @@ def test_theme_layout_and_recent_files_are_remembered(new_viewer):
     window.menus.actions["Reset the layout"].trigger()
     second.settle()
     assert window.details.isVisible() and second.plots.addresses.isVisible()
-    assert window.docks["What if"] in window.tabifiedDockWidgets(window.docks["Summary"])
+    assert window.docks["Findings"] in window.tabifiedDockWidgets(window.docks["Summary"])
     assert tab_bars(window) == ["Events", "Summary"]
 
 
@@ -358,6 +358,9 @@ class TestCommand:
             (["trace.arrow", "--screenshot", "trace.arrow"], "must end in .png"),
             (["trace.arrow", "--screenshot", "missing/a.png"], "cannot write"),
             (["absent.arrow", "--screenshot", "a.png"], "No such file"),
+            (["trace.arrow", "--screenshot", "a.png", "--finding", "2"], "no finding '2'. The trace has none"),
+            (["trace.arrow", "--pane", "pain"], "one of summary, findings"),
+            (["trace.arrow", "--source-root", "absent"], "not a folder"),
             ([__file__, "--screenshot", "a.png"], "not a"),
         ],
     )

@@ -1,6 +1,5 @@
 """Takes a trace from its file to its findings, and hands each part to the panes as it is ready."""
 
-from pathlib import Path
 from typing import Final
 
 from PySide6.QtCore import QObject, Signal
@@ -19,6 +18,7 @@ class Loader(QObject):
     """The trace that is open stays so until there is something of the new one to show."""
 
     ready = Signal(Parts, bool)  # the flag: these parts carry on from the head that is on show
+    read = Signal(Reading)  # just before the whole of it is shown
     filled = Signal()
     refused = Signal(str)
 
@@ -27,14 +27,12 @@ class Loader(QObject):
         self._background = background
         self._shown: Parts | None = None
         self._head: Parts | None = None
-        self.folder: Path | None = None
-        """The run's folder, if that is what was last asked for."""
+        self.grouping = "site"
 
     def open(self, reading: Reading) -> None:
         title, self._head = f"Reading {reading.path.name or reading.path}", None
-        self.folder = reading.folder
         self._background.run("head", reading.head, self._show_head, lambda _: None)
-        self._background.run("read", reading.whole, lambda trace: self.start(trace, reading.path), self._refuse, title)
+        self._background.run("read", reading.whole, lambda trace: self.start(trace, reading), self._refuse, title)
         self.filled.emit()
 
     def _show_head(self, parts: Parts | None) -> None:
@@ -57,8 +55,8 @@ class Loader(QObject):
             self._shown.stopped = why
         self.filled.emit()
 
-    def start(self, trace: Trace, path: Path | None = None) -> None:
-        parts, run = Parts(Analysis(trace), path), self._background.run
+    def start(self, trace: Trace, reading: Reading) -> None:
+        parts, run, grouping = Parts(Analysis(trace), reading.path), self._background.run, self.grouping
         self._background.cancel(*PURPOSES)
 
         def take(made: dict[str, object]) -> None:
@@ -72,8 +70,9 @@ class Loader(QObject):
                 self._show(parts)
                 self._head = None
 
-        run("accounts", lambda _: parts.account(), take, self._stop, "Following every block")
+        run("accounts", lambda _: parts.account(grouping), take, self._stop, "Following every block")
         run("lanes", lambda _: parts.sort(), take, self._stop, "Sorting events into lanes")
+        self.read.emit(reading)
         if not self._head:
             self._show(parts)
 

@@ -5,12 +5,15 @@ from pathlib import Path
 from typing import Final
 
 from allotrace.analysis import Analysis
+from allotrace.analysis.model.part import Part
 from allotrace.errors import TraceError
+from allotrace.report.run_overview import RunOverview
 from allotrace.trace.arrow.reader import read_preview
+from allotrace.trace.discovery import Run, find_run
 from allotrace.trace.loading import load_trace
-from allotrace.trace.trace import TakePart, Trace
+from allotrace.trace.trace import Trace
 from allotrace.viewer.loading.jobs import Job
-from allotrace.viewer.loading.run_files import first_trace
+from allotrace.viewer.loading.run_files import survey
 from allotrace.viewer.model.document import Parts
 
 HEAD_BATCHES: Final = 2
@@ -18,23 +21,34 @@ LARGE_BATCHES: Final = 12
 
 
 class Reading:
-    """Two jobs: the start of the file with all its pictures, if the file is large, and then the whole."""
+    """Two jobs: the start of the file with all its pictures, if the file is large, and then the whole.
 
-    def __init__(self, path: Path, part: TakePart | None = None) -> None:
+    For a run of several processes, the second job surveys them all and then reads the worst.
+    """
+
+    def __init__(self, path: Path, part: Part | None = None) -> None:
         self.path = path
         """For a folder, this becomes the trace that is shown first."""
-        self.folder = path if os.path.isdir(path) else None
-        self._part = part
-        self.head: Job[Parts | None] = Job(lambda _: None if part else _head_of(first_trace(path)))
+        self.part = part
+        self.run: Run | None = None
+        """What the folder holds, if `path` is one."""
+        self.overview: RunOverview | None = None
+        self.head: Job[Parts | None] = Job(lambda _: None if part else _head_of(path))
         self.whole: Job[Trace] = Job(self._read, self.head.thread)
 
     def _read(self, job: Job[Trace]) -> Trace:
-        self.path = first_trace(self.path)
-        return load_trace(self.path, job.progress, self._part)
+        if os.path.isdir(self.path):
+            self.run = run = find_run(self.path)
+            run.part = self.part = self.part and self.part.of_run(run)
+            self.overview = None if run.is_single else survey(run, job.progress)
+            self.path = self.overview.rows[0].process.path if self.overview else run.processes[0].path
+        return load_trace(self.path, job.progress, self.part)
 
 
 def _head_of(path: Path) -> Parts | None:
     try:
+        if os.path.isdir(path) and (run := find_run(path)).is_single:
+            path = run.processes[0].path
         # Opening a pipe would use it up.
         trace = read_preview(path, HEAD_BATCHES, LARGE_BATCHES) if os.path.isfile(path) else None
     except TraceError:

@@ -1,37 +1,18 @@
-"""The traces of a run's other processes. There is no Qt here."""
+"""Reads all the traces of a run. There is no Qt here."""
 
-import os
-from pathlib import Path
+from dataclasses import replace
+from functools import partial
 
-import numpy as np
-
-from allotrace.analysis import Analysis
-from allotrace.analysis.model.step_curve import Curve
-from allotrace.errors import TraceError
+from allotrace.multiprocess.executor import map_run
+from allotrace.multiprocess.merge_findings import run_findings
+from allotrace.multiprocess.process_summary import summarize_trace
+from allotrace.multiprocess.run_summary import RunSummary
+from allotrace.report.run_overview import RunOverview
 from allotrace.trace.arrow.reader import Progress
-from allotrace.trace.discovery import find_run
-from allotrace.trace.loading import load_trace
-from allotrace.viewer.model.max_pyramid import MaxPyramid
-from allotrace.viewer.model.overlays import Overlay
+from allotrace.trace.discovery import Run
 
 
-def first_trace(path: Path) -> Path:
-    """Of a folder's traces, the largest: a launcher's own is nearly empty."""
-    if not os.path.isdir(path):
-        return path
-    try:
-        return max((process.path for process in find_run(path).processes), key=lambda file: file.stat().st_size)
-    except OSError as error:
-        raise TraceError(f"cannot read {path}: {error.strerror}") from error
-
-
-def live_overlay(file: Path, started: int, progress: Progress) -> Overlay:
-    """The live bytes on a process's fullest device, on the clock of a trace that began at `started`."""
-    trace = load_trace(file, progress)
-    curve = Analysis(trace).accounts.live()
-    shift = max(min(trace.meta.started - started, 1 << 61), -1 << 61) if started and trace.meta.started else 0
-    # Whatever it still held went back when it ended.
-    ended = trace.events.time[-1:] + trace.events.duration[-1:] // 2 + 1
-    values = np.append(curve.bytes, np.zeros(len(ended), np.int64))
-    steps = MaxPyramid(Curve(np.arange(len(values), dtype=np.int32), values))
-    return Overlay({None: steps}, np.append(trace.events.time[curve.rows], ended) + shift)
+def survey(run: Run, progress: Progress) -> RunOverview:
+    done, problems = map_run(run, partial(summarize_trace, findings=True), progress=progress)
+    whole = RunSummary([replace(each, name=process.name) for process, each in done], problems)
+    return RunOverview(whole, run_findings(whole))

@@ -56,11 +56,11 @@ class Parts:
     def sort(self) -> dict[str, object]:
         return {"lanes": Lanes(self.analysis), "waits": Waits(self.analysis.events)}
 
-    def account(self) -> dict[str, object]:
+    def account(self, grouping: str = "site") -> dict[str, object]:
         accounts = self.analysis.accounts
         # These are worked out here, and not at the first paint or click.
         len(accounts.marks), len(self.analysis.arguments.pointer_is_use), len(self.analysis.uploads.row)
-        holdings = ScopeMemory(self.analysis, accounts, Scope(accounts.fullest))
+        holdings = ScopeMemory(self.analysis, accounts, Scope(accounts.fullest), grouping)
         scopes, totals = scopes_of(self.analysis, accounts), MemorySummary(self.analysis).totals
         return {"accounts": accounts, "scopes": scopes, "totals": totals, "holdings": holdings}
 

@@ -28,7 +28,7 @@ def kinds_of(events: Events, rows: Rows | slice) -> NDArray[np.uint8]:
     return kinds
 
 
-def on_memory(events: Events, rows: Rows | int) -> Mask:
+def on_memory(events: Events, rows: Rows | int | slice) -> Mask:
     """Whether `address` and `size` mean bytes. A launch has its threads there, and a new stream its handle."""
     return np.asarray(_ON_MEMORY[events.op[rows]])
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.model.accounting import HOST
 from allotrace.analysis.model.step_curve import Curve
+from allotrace.report.run_overview import ProcessRow, Standing
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE
 from allotrace.trace.trace import Trace
@@ -19,9 +20,20 @@ class Overlay:
     curves: dict[int | None, MaxPyramid]  # by device; None is for any
     times: NDArray[np.int64] | None = None  # of each step; without them, a step's row is the recording's
     failed_row: Row = NONE
+    standing: Standing | None = None  # of another process; None for a replay
 
     def curve_on(self, device: int) -> MaxPyramid | None:
         return None if device == HOST else self.curves.get(device, self.curves.get(None))
+
+    @classmethod
+    def of_process(cls, row: ProcessRow, started: int) -> Self:
+        """Its live bytes, on the clock of a trace that began at `started`. Without both clocks, they begin together."""
+        assert row.live
+        own = max(row.process.meta.started, 0)
+        steps = MaxPyramid(Curve(np.arange(len(row.live.bytes), dtype=np.int32), row.live.bytes))
+        return cls(
+            {None: steps}, row.live.times - min(started if own and started > 0 else own, 1 << 62), NONE, row.standing
+        )
 
     @classmethod
     def of_replay(cls, replayed: Trace, curves: dict[int, Curve], failed_row: Row | None) -> Self:

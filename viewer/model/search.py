@@ -1,25 +1,50 @@
-"""Finds events by address, kernel, call or source file."""
+"""Finds events by address, size, kernel, call or source file."""
 
+import operator
 import re
+from typing import Final
 
 import numpy as np
 
 from allotrace.analysis.analysis import Analysis
 from allotrace.errors import UserError
 from allotrace.trace.events import Mask, Rows
-from allotrace.trace.schema import Op, Result
+from allotrace.trace.schema import NONE, Op, Result
+from allotrace.units import parse_bytes
+from allotrace.viewer.model.lanes import on_memory
+
+_COMPARISONS: Final = {">=": operator.ge, "<=": operator.le, ">": operator.gt, "<": operator.lt, "=": operator.eq}
+_WORD: Final = re.compile(r"[<>=]=?\s*[\d.]\S*(?:\s+(?:[kmgt]i?)?b\b)?|\S+")
+_SIZE: Final = re.compile(r"(>=|<=|[<>=])\s*([\d.].*)")
 
 
 def search(analysis: Analysis, query: str) -> Rows:
     """The rows that match every word of the query, whatever its case.
 
-    A word is an address (`0x7f00…`), `#ROW`, `stream:N`, `thread:N`, `block:N`, `failed`, `FILE:LINE`, or a part of the
-    name of a call, kernel, mark, function or file.
+    A word is an address (`0x7f00…`), a size (`>1MiB`), `#ROW`, `stream:N`, `thread:N`, `block:N`, `failed`,
+    `FILE:LINE`, or a part of the name of a call, kernel, mark, function or file.
     """
     found = np.ones(len(analysis.events), bool)
-    for word in query.lower().split():
+    for word in _WORD.findall(query.lower()):
         found &= _match(analysis, word)
     return np.flatnonzero(found).astype(np.int32)
+
+
+def search_blocks(analysis: Analysis, blocks: Rows, query: str) -> Rows:
+    """Those of the blocks whose allocations match every word of the query."""
+    for word in _WORD.findall(query.lower()):
+        blocks = blocks[_match(analysis, word)[analysis.blocks.alloc[blocks]]]
+    return blocks
+
+
+def _of_size(analysis: Analysis, sign: str, size: int) -> Mask:
+    events, blocks = analysis.events, analysis.blocks
+    compare, size = _COMPARISONS[sign], min(size, 1 << 62)
+    found: Mask = compare(events.size, size) & on_memory(events, slice(None))
+    # Most frees do not say how large their block is.
+    freed = np.flatnonzero(blocks.freed_by_call & (blocks.free != NONE))
+    found[blocks.free[freed]] = compare(blocks.size[freed], size)
+    return found
 
 
 def _match(analysis: Analysis, word: str) -> Mask:
@@ -28,6 +53,8 @@ def _match(analysis: Analysis, word: str) -> Mask:
         if not re.fullmatch(r"0x[0-9a-f]{1,16}", word):
             raise UserError(f"{word} is not an address: write 0x and up to 16 hexadecimal digits.")
         return _at_address(analysis, np.uint64(int(word, 16)))
+    if match := _SIZE.fullmatch(word):
+        return _of_size(analysis, match[1], parse_bytes(match[2]))
     if word == "failed":
         return np.asarray((events.result > 0) & (events.result != Result.NOT_READY))
     if match := re.fullmatch(r"(#|stream:|thread:|block:)(\d[\d,]{0,17})", word):

@@ -154,18 +154,25 @@ class Details(Document):
                 self._write_frame(frame, (owner, place), place == first, 12 if users or first is None else 24)
 
     def _write_frame(self, frame: Frame, key: object, opens: bool, indent: int) -> None:
-        theme, (lines, stand_in) = self.session.theme, find_source(frame.file, self.session.path)
+        theme, (lines, stand_in) = (
+            self.session.theme,
+            find_source(frame.file, self.session.path, self.session.source_root),
+        )
         known = 0 < frame.line <= len(lines)
         link = partial(self._toggle, key) if known else None
         self.line(indent, hang=12).add(
             frame_name(frame)[:160], link=link, tip=f"{frame.file}:{frame.line} in {frame.function}"
         )
+        edit = partial(self.session.edit_requested.emit, frame)
         if opens and frame.line > 0 and not known:
-            self.dim("  (source not found)")
+            self.add(
+                "  find\N{NO-BREAK SPACE}source", theme.dim, link=edit, tip="It is not here. Choose a source root."
+            )
         if known and opens != (key in self._toggled):
             if stand_in:
-                tip = f"{frame.file} is not on this machine. This is {stand_in}, which may differ."
+                tip = f"This is {stand_in}, which may differ from the {frame.file} that was run."
                 self.add("  (local copy)", theme.dim, tip=tip)
+            self.add("  edit", link=edit, tip="Open it in your editor.")
             start = max(frame.line - 1 - CONTEXT, 0)
             excerpt = "\n".join(line[:200].expandtabs(4) for line in lines[start : frame.line + CONTEXT])
             for number, line in enumerate(textwrap.dedent(excerpt).rstrip().split("\n"), start + 1):

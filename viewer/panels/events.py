@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 from PySide6.QtCore import Qt, QTimer
-from PySide6.QtWidgets import QHBoxLayout, QLabel, QLineEdit, QVBoxLayout, QWidget
+from PySide6.QtWidgets import QLabel
 
 from allotrace.analysis.describe import describe_event, kernel_name
 from allotrace.analysis.model.call_sites import frame_name
@@ -19,8 +19,10 @@ from allotrace.viewer.model.axis import format_duration, has_times
 from allotrace.viewer.model.document import Parts
 from allotrace.viewer.model.lanes import kinds_of, on_memory
 from allotrace.viewer.model.search import search
+from allotrace.viewer.panels.page import Page
 from allotrace.viewer.session import navigation
 from allotrace.viewer.session.session import Session
+from allotrace.viewer.widgets.controls import search_field
 from allotrace.viewer.widgets.table import Column, Table, ranks
 
 
@@ -83,27 +85,15 @@ def _columns(session: Session, parts: Parts) -> list[Column]:
     ]
 
 
-class Events(QWidget):
+class Events(Page):
     def __init__(self, session: Session) -> None:
-        super().__init__()
-        self._session = session
-        self._asked: object = None
-        self.query = QLineEdit(clearButtonEnabled=True)
-        self.query.setAcceptDrops(False)
-        self.query.setPlaceholderText(
-            "Search: 0x address (interior pointers too), kernel, call, file.py:12, stream:2, failed"
+        super().__init__(session)
+        self.query = search_field(
+            "Search: 0x address (interior pointers too), >1MiB, kernel, file.py:12, stream:2, failed"
         )
         self.count = QLabel(textFormat=Qt.TextFormat.PlainText)
         self.table = Table(session, "Events", 0, Qt.SortOrder.AscendingOrder)
-        bar, layout = QHBoxLayout(), QVBoxLayout(self)
-        bar.setContentsMargins(4, 3, 8, 3)
-        bar.setSpacing(10)
-        bar.addWidget(self.query, 1)
-        bar.addWidget(self.count)
-        layout.setContentsMargins(0, 0, 0, 0)
-        layout.setSpacing(0)
-        layout.addLayout(bar)
-        layout.addWidget(self.table)
+        self.lay_out(self.table, (self.query, 1), (self.count, 0))
 
         self._typing = QTimer(self, singleShot=True, interval=200)
         self._typing.timeout.connect(self.refresh)

@@ -1,15 +1,15 @@
 """A flame graph of the bytes that are live at the cursor, callers above callees."""
 
-from PySide6.QtCore import QEvent, QPointF, QRectF, Qt
+from PySide6.QtCore import QEvent, QPointF, QRectF
 from PySide6.QtGui import QColor, QMouseEvent, QPainter, QPaintEvent, QResizeEvent
-from PySide6.QtWidgets import QCheckBox, QFrame, QHBoxLayout, QLabel, QScrollArea, QVBoxLayout, QWidget
+from PySide6.QtWidgets import QFrame, QScrollArea, QWidget
 
-from allotrace.analysis.memory.call_tree import CallNode, call_tree
+from allotrace.analysis.memory.call_tree import CallNode
 from allotrace.analysis.model.call_sites import frame_name, is_users
 from allotrace.terminal import plural
 from allotrace.trace.stacks import Frame
 from allotrace.units import format_bytes
-from allotrace.viewer.plots.memory import why_no_blocks
+from allotrace.viewer.panels.stack_page import StackPage
 from allotrace.viewer.session.session import Session
 from allotrace.viewer.theme import ink_on
 from allotrace.viewer.widgets.drawing import draw_notice, draw_preview, draw_text
@@ -98,58 +98,16 @@ class FlameGraph(QWidget):
             self._session.select(self._session.cursor, path[-1].largest)
 
 
-class FlamePage(QWidget):
+class FlamePage(StackPage):
     def __init__(self, session: Session) -> None:
-        super().__init__()
-        self._session = session
-        self._on_show = False
-        self._asked: object = None
         self.graph = FlameGraph(session)
-        self.caption = QLabel(textFormat=Qt.TextFormat.PlainText)
-        self.fold = QCheckBox("Fold library frames")
-        self.fold.setChecked(True)
         scroll = QScrollArea(widgetResizable=True)
         scroll.setFrameShape(QFrame.Shape.NoFrame)
         scroll.setWidget(self.graph)
-        bar, layout = QHBoxLayout(), QVBoxLayout(self)
-        bar.setContentsMargins(8, 3, 8, 3)
-        bar.addWidget(self.caption, 1)
-        bar.addWidget(self.fold)
-        layout.setContentsMargins(0, 0, 0, 0)
-        layout.setSpacing(0)
-        layout.addLayout(bar)
-        layout.addWidget(scroll)
-        for signal in (session.filled, session.selected, session.ranged, self.fold.toggled):
-            signal.connect(self.refresh)
-        session.opened.connect(lambda: self._say("Working…"))
+        super().__init__(session, scroll)
 
-    def set_on_show(self, on_show: bool) -> None:
-        self._on_show = on_show
-        self.refresh()
-
-    def _say(self, notice: str) -> None:
-        self._asked = None
-        self.caption.clear()
-        self.graph.show_tree(None, notice)
-
-    def refresh(self) -> None:
-        session, fold = self._session, self.fold.isChecked()
-        if not (parts := session.parts) or not (holdings := parts.holdings) or not len(holdings.blocks):
-            self._say(why_no_blocks(session))
-            return
-        if not any(parts.analysis.trace.stacks.frames):
-            self._say("This file has no call stacks, so memory cannot be traced to code.")
-            return
-        row = session.cursor
-        if not self._on_show or self._asked == (asked := (holdings, row, fold, session.cursor_text)):
-            return
-        self._asked = asked
-        when = session.cursor_text
-
-        def show(root: CallNode) -> None:
-            by_site = holdings.bands if holdings.grouping == "site" else []
-            bands = {site: k for k, band in enumerate(by_site) if (site := parts.site_of(band.largest))}
-            self.caption.setText(f"Live at {when}: {format_bytes(root.bytes)} in {plural(root.count, 'block')}")
-            self.graph.show_tree(root, f"Nothing is live at {when}.", bands)
-
-        session.background.run("flame", lambda _: call_tree(parts.analysis, holdings.live_at(row), fold), show)
+    def show_tree(self, root: CallNode | None, notice: str) -> None:
+        bands = {}
+        if (parts := self._session.parts) and parts.holdings and parts.holdings.grouping == "site":
+            bands = {site: k for k, band in enumerate(parts.holdings.bands) if (site := parts.site_of(band.largest))}
+        self.graph.show_tree(root, notice, bands)

@@ -71,7 +71,7 @@ class Groups(Table):
             return Column(title, 14, lambda item: format_bytes(int(values[item])), values.__getitem__, True)
 
         def swatch(item: int) -> str:
-            return self._session.theme.bands[holdings.colour[largest[item]]]
+            return self._session.theme.bands[int(holdings.colour[largest[item]])]
 
         counts = totals.allocations
         return [

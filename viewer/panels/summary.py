@@ -5,6 +5,7 @@ from functools import partial
 from typing import Final
 
 import numpy as np
+from PySide6.QtCore import Signal
 
 from allotrace.analysis import Severity
 from allotrace.analysis.memory.bands import GROUPINGS, groups_of
@@ -26,12 +27,15 @@ SHOWN: Final = 5
 
 
 class Summary(Document):
+    run_requested = Signal()
+
     def __init__(self, session: Session) -> None:
         super().__init__(session, "Summary")
         self._asked: object = None
         self._groups: list[Group] = []
         session.filled.connect(self.rewrite)
         session.ranged.connect(self.rewrite)
+        session.run.changed.connect(self.rewrite)
 
     def write(self) -> None:
         session, theme = self.session, self.session.theme
@@ -55,6 +59,7 @@ class Summary(Document):
             self.line(gap=6).add(f"Only the start of the trace is shown.{rest}", theme.warning, bold=True)
         if not meta.complete:
             self.line(gap=6).add("Incomplete: the run was killed, or events were lost.", theme.warning, bold=True)
+        self._write_run()
         self._write_findings(parts)
         self.heading("Memory in the selected range" if session.range else "Memory")
         if parts.holdings:
@@ -66,9 +71,26 @@ class Summary(Document):
             for limit in limits:
                 self.line(gap=4).dim(limit)
 
+    def _write_run(self) -> None:
+        """One process's findings must not pass for the run's."""
+        session, run = self.session, self.session.run
+        if session.path not in run.names:
+            return
+        self.heading("The run").line().add(f"This is {run.names[session.path]}, of {len(run.names):,} processes. ")
+        if not run.overview:
+            self.add("Check the others", link=self.run_requested.emit)
+            return
+        self.add(f"Together they have {tally(run.overview.findings)}.", link=self.run_requested.emit)
+        for row in [row for row in run.overview.rows if row.alarms][:3]:
+            self.line(gap=3).add(f"{row.process.name[:80]}: ", link=partial(navigation.show_process, session, row))
+            self.add(row.verdict, session.theme.standing(row.standing), bold=True)
+        for problem in run.overview.run.problems[:3]:
+            self.line(gap=3).add(f"Left out: {problem}", session.theme.warning)
+
     def _write_findings(self, parts: Parts) -> None:
         session = self.session
-        self.heading("Findings in the selected range" if session.range else "Findings")
+        whose = f" of {session.run.names[session.path][:80]}" if session.path in session.run.names else ""
+        self.heading(f"Findings{whose} in the selected range" if session.range else f"Findings{whose}")
         if parts.findings is None:
             self.line().dim(session.why_missing())
             return

@@ -3,6 +3,7 @@
 from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QLabel, QProgressBar, QPushButton, QSizePolicy, QStatusBar, QToolBar, QWidget
 
+from allotrace.analysis.memory.bands import GROUPINGS
 from allotrace.terminal import plural, printable
 from allotrace.viewer.model.axis import has_times
 from allotrace.viewer.model.scope import Scope
@@ -18,15 +19,19 @@ class ToolBar(QToolBar):
         self._session = session
         self._scopes: list[Scope] = []
         self.scope, self.axis = chooser("Device or pool"), chooser("Axis")
+        self.grouping = chooser("Colour and group by")
+        self.grouping.addItems([noun.capitalize() for noun in GROUPINGS.values()])
         self.axis.addItems(["Time", "Event order"])
         self.range, self.clear_range = label(), QPushButton("Clear (Esc)")
         self.processes = Processes(session)
         spacer = QWidget()
         spacer.setSizePolicy(QSizePolicy.Policy.Expanding, QSizePolicy.Policy.Preferred)
-        for widget in (label("Memory"), self.scope, label("  Axis"), self.axis, self.processes, spacer, self.range):
+        choices = (label("Memory"), self.scope, label("  by"), self.grouping, label("  Axis"), self.axis)
+        for widget in (*choices, self.processes, spacer, self.range):
             self.addWidget(widget)
         self._clear = self.addWidget(self.clear_range)
         self.scope.activated.connect(lambda index: session.set_scope(self._scopes[index]))
+        self.grouping.activated.connect(lambda index: session.set_grouping(list(GROUPINGS)[index]))
         self.axis.activated.connect(lambda index: session.set_by_time(index == 0))
         self.clear_range.clicked.connect(lambda: session.set_range(None))
         session.filled.connect(self._refresh)
@@ -34,6 +39,9 @@ class ToolBar(QToolBar):
 
     def next_scope(self) -> None:
         choose_next(self.scope)
+
+    def next_grouping(self) -> None:
+        choose_next(self.grouping)
 
     def next_axis(self) -> None:
         choose_next(self.axis)
@@ -49,6 +57,7 @@ class ToolBar(QToolBar):
         self.scope.setEnabled(bool(scopes))
         if parts and parts.holdings and not session.background.is_running("scope"):
             self.scope.setCurrentIndex(self._scopes.index(parts.holdings.scope))
+        self.grouping.setCurrentIndex(list(GROUPINGS).index(session.loader.grouping))
         self.axis.setEnabled(bool(parts and has_times(parts.analysis.events)))
         self.axis.setCurrentIndex(int(bool(parts and not parts.axis.by_time)))
         self._clear.setVisible(bool(session.range))

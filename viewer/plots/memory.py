@@ -10,6 +10,7 @@ from PySide6.QtGui import QColor, QPainter
 
 from allotrace.analysis.memory.bands import GROUPINGS
 from allotrace.analysis.model.marks import Marks
+from allotrace.trace.discovery import list_names
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE
@@ -132,7 +133,14 @@ class MemoryPane(Pane):
             if holdings.knows_reserved
             else Entry("Reserved bytes are not in this file.")
         )
-        return entries + [Entry(name, colour, True) for name, colour in self._overlay_colours().items()]
+        lines: dict[str, list[str]] = {}
+        for name, colour in self._overlay_colours().items():
+            lines.setdefault(colour, []).append(name)
+        in_order = {name: place for place, name in enumerate(self.session.run.names.values())}
+        for colour, names in lines.items():
+            text = list_names(sorted(names, key=lambda name: in_order.get(name, 0)))
+            entries.append(Entry(f"{text}, live" if names[0] in in_order else text, colour, True))
+        return entries
 
     def paint_picture(self, painter: QPainter, parts: Parts) -> None:
         assert parts.holdings and parts.accounts
@@ -168,7 +176,7 @@ class MemoryPane(Pane):
                 QRectF(4, y - self._line, 300, self._line),
                 f"the card: {format_bytes(holdings.capacity)}",
             )
-        for name, colour in self._overlay_colours().items():
+        for name, colour in reversed(self._overlay_colours().items()):  # the worst process lies on top
             draw_steps(painter, colour, self.y_of(self.overlays[name]), 2)
         self._paint_marks(painter, parts, parts.accounts.marks)
 

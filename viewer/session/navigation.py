@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from allotrace.analysis import Finding
+from allotrace.report.run_overview import ProcessRow, trace_of
 from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE
 from allotrace.viewer.session.session import Session
@@ -57,6 +59,23 @@ def show_finding(session: Session, finding: Finding, source: str = "") -> None:
                 core.append(row)
         frame(session, core, 0.35)
     session.select(rows[0] if rows else NONE, finding.blocks[0] if finding.blocks else NONE, finding, source)
+
+
+def show_run_finding(session: Session, finding: Finding) -> None:
+    """In the process whose events it names."""
+    session.open_process(Path(trace_of(finding, session.path)), lambda: show_finding(session, finding))
+
+
+def worst_finding(row: ProcessRow) -> Finding | None:
+    """The process's worst error or warning, on its own events. The run's wording knows of the other processes."""
+    own = [finding for finding in row.alarms[:1] if trace_of(finding, row.process.path) == str(row.process.path)]
+    own += [each.finding for each in row.process.occurrences[:1] if row.alarms]
+    return own[0] if own else None
+
+
+def show_process(session: Session, row: ProcessRow) -> None:
+    finding = worst_finding(row)
+    session.open_process(row.process.path, lambda: show_finding(session, finding) if finding else None)
 
 
 def findings_in_range(session: Session) -> list[Finding]:

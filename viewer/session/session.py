@@ -1,11 +1,13 @@
 """What all panes share: the trace, the stretch in view, and the selection. Panes talk to this, never to each other."""
 
 import gc
+import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PySide6.QtCore import QObject, QTimer, Signal
+from PySide6.QtCore import QObject, Qt, QTimer, Signal
 
 from allotrace.analysis import Finding
 from allotrace.trace.ids import BlockId, Row
@@ -17,6 +19,7 @@ from allotrace.viewer.model.block_history import BlockHistory, blocks_of, histor
 from allotrace.viewer.model.document import Parts
 from allotrace.viewer.model.overlays import Overlay
 from allotrace.viewer.model.scope import Scope, ScopeMemory
+from allotrace.viewer.session.run import SURVEY, OpenRun
 from allotrace.viewer.theme import LIGHT
 
 Span = tuple[float, float]
@@ -41,6 +44,7 @@ class Session(QObject):
     selected = Signal()
     hovered = Signal()
     ranged = Signal()
+    edit_requested = Signal(object)  # a Frame
 
     def __init__(self, parent: QObject) -> None:
         super().__init__(parent)
@@ -48,7 +52,12 @@ class Session(QObject):
         self.loader = Loader(self.background)
         self.loader.ready.connect(self._adopt)
         self.loader.filled.connect(self.filled)
+        self.run = OpenRun(self.background)
+        self.loader.read.connect(self.run.follow)
         self.theme = LIGHT
+        self.source_root: Path | None = None
+        self._wanted: tuple[Path, Callable[[], object]] | None = None
+        self.filled.connect(self._go_on, Qt.ConnectionType.QueuedConnection)
         self.parts: Parts | None = None
         self._reset()
 
@@ -65,7 +74,7 @@ class Session(QObject):
         return self.parts.path if self.parts else None
 
     def _adopt(self, parts: Parts, continues: bool) -> None:
-        self.background.cancel_all(sparing=PURPOSES)
+        self.background.cancel_all(sparing=(*PURPOSES, SURVEY, "run"))
         head, view, span, selection = self.parts, self.view, self.range, self.selection
         self.parts = parts
         self._reset()
@@ -81,7 +90,25 @@ class Session(QObject):
         if continues:
             self.select(selection.row, selection.block)
 
+    def open_process(self, path: Path, then: Callable[[], object] = lambda: None) -> None:
+        """One of the run's traces. `then` is called once it is drawn."""
+        if path != self.path or self.background.is_running("read"):
+            self.loader.open(self.run.read(path))
+        self.when_drawn(path, then)
+
+    def when_drawn(self, path: Path, then: Callable[[], object]) -> None:
+        self._wanted = (path, then)
+        self._go_on()
+
+    def _go_on(self) -> None:
+        wanted, is_busy = self._wanted, self.background.is_running("read", "accounts", "lanes")
+        if wanted and self.path == wanted[0] and not is_busy:
+            self._wanted = None
+            wanted[1]()
+
     def cancel(self) -> None:
+        if self.background.is_running(SURVEY):
+            self.run.stop("Reading the run was cancelled. File > Reload starts it again.")
         self.loader.cancel()
         self.background.cancel_titled()
         self.filled.emit()
@@ -93,19 +120,31 @@ class Session(QObject):
         return "Reading…" if self.background.is_running("read") else "No trace is open."
 
     def overlay_colours(self) -> dict[str, str]:
-        colours = self.theme.overlays
-        return {name: colours[number % len(colours)] for number, name in enumerate(self.overlays)}
+        colours, replays = self.theme.overlays, itertools.count()
+        return {
+            name: self.theme.standing(each.standing) if each.standing else colours[next(replays) % len(colours)]
+            for name, each in self.overlays.items()
+        }
 
     def set_scope(self, scope: Scope) -> None:
         if (parts := self.parts) and (accounts := parts.accounts):
+            grouping = self.loader.grouping
 
             def take(holdings: ScopeMemory) -> None:
                 parts.holdings = holdings
                 self.filled.emit()
 
             self.background.run(
-                "scope", lambda _: ScopeMemory(parts.analysis, accounts, scope), take, title="Adding up memory"
+                "scope",
+                lambda _: ScopeMemory(parts.analysis, accounts, scope, grouping),
+                take,
+                title="Adding up memory",
             )
+
+    def set_grouping(self, grouping: str) -> None:
+        self.loader.grouping = grouping
+        if self.parts and self.parts.holdings:
+            self.set_scope(self.parts.holdings.scope)
 
     def set_by_time(self, by_time: bool) -> None:
         if not (parts := self.parts) or by_time == parts.axis.by_time or not len(parts.analysis.events):

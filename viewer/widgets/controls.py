@@ -1,11 +1,18 @@
-"""The tool bar's small controls."""
+"""Small controls."""
 
 from PySide6.QtCore import Qt
-from PySide6.QtWidgets import QComboBox, QLabel
+from PySide6.QtWidgets import QComboBox, QLabel, QLineEdit
 
 
 def label(text: str = "") -> QLabel:
     return QLabel(text, textFormat=Qt.TextFormat.PlainText, margin=4)
+
+
+def search_field(hint: str) -> QLineEdit:
+    field = QLineEdit(clearButtonEnabled=True, placeholderText=hint)
+    field.setAccessibleName(hint)
+    field.setAcceptDrops(False)  # the window takes them
+    return field
 
 
 def chooser(name: str) -> QComboBox:

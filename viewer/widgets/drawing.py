@@ -42,6 +42,16 @@ def fill_columns(painter: QPainter, colour: Colour, top: Pixels, bottom: Pixels)
     fill_boxes(painter, colour, starts, top[starts], ends[shown], bottom[starts])
 
 
+def fill_curve(painter: QPainter, colour: Colour, box: QRectF, values: Pixels, highest: int) -> None:
+    """Evenly spread values, as an area that fills the box at `highest`. Each column shows the most of its values."""
+    if (width := int(box.width())) > 0:
+        most = np.maximum.reduceat(values, np.arange(width) * len(values) // width)
+        heights, floor = np.ceil(most / max(highest, 1) * box.height()), np.full(width, round(box.height()))
+        painter.translate(corner := box.topLeft().toPoint())
+        fill_columns(painter, colour, floor - heights, floor)
+        painter.translate(-corner)
+
+
 def draw_steps(painter: QPainter, colour: Colour, heights: Pixels, thickness: int = 1) -> None:
     """A stepped line through one height for each column."""
     before = np.append(heights[:1], heights[:-1])

@@ -43,6 +43,7 @@ class Column:
     key: Callable[[Rows], NDArray[Any]] | None  # None: the items are in this order already
     is_number: bool = False
     swatch: Callable[[int], str] | None = None
+    paint: Callable[[QPainter, QRectF, int], None] | None = None  # for a wide column of pictures
 
 
 def ranks(texts: Sequence[str]) -> NDArray[np.int32]:
@@ -92,13 +93,20 @@ class Model(QAbstractTableModel):
         return printable(column.text(item)[:300]) if role == _TEXT else tooltip(column.text(item))
 
 
-class _Names(QStyledItemDelegate):
+class NameDelegate(QStyledItemDelegate):
     """Cuts a name to its cell, and keeps a call site's line number."""
 
     def initStyleOption(self, option: QStyleOptionViewItem, index: Index) -> None:
         super().initStyleOption(option, index)
         room = option.rect.width() - 8 - (0 if option.icon.isNull() else option.decorationSize.width() + 7)
         option.text = fit_text(option.fontMetrics, option.text, room, Qt.TextElideMode.ElideMiddle)
+
+
+class _PictureDelegate(QStyledItemDelegate):
+    def paint(self, painter: QPainter, option: QStyleOptionViewItem, index: Index) -> None:
+        super().paint(painter, option, index)
+        if isinstance(model := index.model(), Model) and (paint := model.columns[index.column()].paint):
+            paint(painter, QRectF(option.rect), int(model.items[index.row()]))
 
 
 class Table(QTableView):
@@ -120,7 +128,7 @@ class Table(QTableView):
         self.setAlternatingRowColors(True)
         self.setShowGrid(False)
         self.setWordWrap(False)
-        self._names = _Names(self)
+        self._names, self._pictures = NameDelegate(self), _PictureDelegate(self)
         self.setTabKeyNavigation(False)
         self.setIconSize(self.iconSize().scaled(10, 10, Qt.AspectRatioMode.IgnoreAspectRatio))
         self.verticalHeader().hide()
@@ -142,18 +150,18 @@ class Table(QTableView):
         """Sorts items as the header now asks. What this returns may run on any thread."""
         header = self.horizontalHeader()
         column, descending = (
-            columns[header.sortIndicatorSection()],
+            columns[min(header.sortIndicatorSection(), len(columns) - 1)],
             header.sortIndicatorOrder() == Qt.SortOrder.DescendingOrder,
         )
         return lambda items: in_order(items, column, descending)
 
     def show_items(self, columns: list[Column], items: Rows | range, notice: str) -> None:
         """The notice is shown if there are no items."""
-        first = not self.content.columns
+        before = [column.title for column in self.content.columns]
         self.content.beginResetModel()
         self.content.columns, self.content.items, self._notice = columns or self.content.columns, items, notice
         self.content.endResetModel()
-        if first:
+        if before != [column.title for column in self.content.columns]:
             self._fit_columns()
 
     def _fit_columns(self) -> None:
@@ -165,8 +173,7 @@ class Table(QTableView):
         for done, (characters, number) in enumerate(wide):
             widths[number] = max(room * characters // sum(each for each, _ in wide[done:]), 14 * digit)
             room -= widths[number]
-            if not self.itemDelegateForColumn(number):
-                self.setItemDelegateForColumn(number, self._names)
+            self.setItemDelegateForColumn(number, self._pictures if columns[number].paint else self._names)
         for number, width in enumerate(widths):
             self.setColumnWidth(number, width)
 
