@@ -52,8 +52,13 @@ _RESULTS: Final = {
     801: "not supported",
     900: "not allowed during stream capture",
     901: "stream capture invalidated",
+    902: "it would merge two captures",
+    903: "the capture began on another stream",
+    904: "a captured stream was not joined",
+    905: "it would make the capture depend on work outside it",
     906: "would make the default stream depend on a capture",
     907: "event was captured",
+    908: "the capture began on another thread",
     999: "unknown error",
 }
 

@@ -24,6 +24,7 @@ MEANINGS: Final = {
     "invalid-free": "A free is repeated, or has the wrong pointer, size or deallocator.",
     "invalid-prefetch": "A prefetch is of memory that cannot be prefetched.",
     "invalid-handle": "A stream or event is destroyed, or belongs to another device.",
+    "invalid-capture": "A call that a stream capture forbids, or that invalidated one.",
     "host-pointer": "A kernel is given host memory that the device cannot reach.",
     "ignored-error": "A call failed and the program went on.",
     "device-fault": "A kernel faulted on the device.",

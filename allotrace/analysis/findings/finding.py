@@ -18,6 +18,7 @@ KINDS: Final = (
     "invalid-free",
     "invalid-prefetch",
     "invalid-handle",
+    "invalid-capture",
     "host-pointer",
     "ignored-error",
     "device-fault",
