@@ -115,11 +115,23 @@ class Result(IntEnum):
     INVALID_HANDLE = 400
     NOT_READY = 600
     ILLEGAL_ADDRESS = 700
+    CAPTURE_UNSUPPORTED = 900
+    CAPTURE_INVALIDATED = 901
+    CAPTURE_MERGE = 902
+    CAPTURE_UNMATCHED = 903
+    CAPTURE_UNJOINED = 904
+    CAPTURE_ISOLATION = 905
+    CAPTURE_IMPLICIT = 906
+    CAPTURED_EVENT = 907
+    CAPTURE_WRONG_THREAD = 908
     UNKNOWN = 999
 
 
 STICKY_RESULTS: Final = (214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911)
 """Faults on the device. They surface at some later call, and every call after that fails too."""
+
+CAPTURE_RESULTS: Final = tuple(range(Result.CAPTURE_UNSUPPORTED, Result.CAPTURE_WRONG_THREAD + 1))
+"""The call was refused because of a stream capture."""
 
 POINTER: Final = record(
     "Pointer",

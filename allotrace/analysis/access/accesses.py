@@ -60,7 +60,7 @@ def find_accesses(
     eager = ranges.is_source & events.has(Flag.EAGER_SOURCE, ranges.row)
     sides = np.flatnonzero(ranges.is_access & ranges.is_live & is_seen[ranges.block] & ~eager)
     words = arguments.is_use & arguments.is_live & is_seen[arguments.block]
-    reached = np.flatnonzero(uploads.is_live & is_seen[uploads.block])
+    reached = np.flatnonzero(uploads.is_live & ~uploads.may_be_repointed & is_seen[uploads.block])
 
     touched_end = np.zeros(len(blocks), np.int64)
     np.maximum.at(touched_end, ranges.block[sides], ranges.end[sides])

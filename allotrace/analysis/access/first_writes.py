@@ -29,6 +29,7 @@ class FirstWrites:
         # A whole slab is shared at once. Others' blocks, older blocks and mappings may come already written.
         is_foreign = events.has(Flag.EXTERNAL | Flag.IMPLICIT | Flag.GRAPH_POOL, blocks.alloc)
         is_foreign |= np.isin(blocks.parent, blocks.target[shares]) | (events.has(Flag.VIRTUAL, blocks.alloc))
+        is_foreign |= (blocks.parent != NONE) & blocks.is_suspended[blocks.parent]  # saved and restored with their slab
         self.first_escape[is_foreign] = NONE
 
         self.first_touch: NDArray[np.int32] = self.first_escape.copy()

@@ -7,7 +7,7 @@ from allotrace.analysis.access.copy_ranges import CopyRanges
 from allotrace.analysis.access.kernel_arguments import Arguments
 from allotrace.analysis.access.kernel_signatures import Direction
 from allotrace.analysis.model.blocks import Blocks
-from allotrace.trace.events import Mask
+from allotrace.trace.events import Events, Mask, Rows
 from allotrace.trace.schema import NONE, Op
 from allotrace.trace.trace import Trace
 
@@ -60,6 +60,22 @@ class IndirectPointers:
         self.block: NDArray[np.int32] = held[entries]
         self.upload: NDArray[np.int32] = upload[entries]
         self.is_live: Mask = blocks.is_live(self.block, self.row)
+        self.may_be_repointed: Mask = np.repeat(_follows_other_kernel(events, arguments, given, last_write), counts)
+        """Since the upload, another kernel was able to write the table."""
+
+
+def _follows_other_kernel(events: Events, arguments: Arguments, given: Rows, since: NDArray[np.int64]) -> Mask:
+    """For each of these arguments: whether a kernel of another name could write its block after the key in `since`."""
+    if not len(given):
+        return np.zeros(0, bool)
+    writers = np.flatnonzero(np.isin(arguments.block, arguments.block[given]) & (arguments.direction != Direction.READ))
+    keys, order = np.unique(_keys(arguments.block[writers], arguments.row[writers]), return_index=True)
+    labels = np.append(events.label[arguments.row[writers[order]]], NONE)
+    changes = np.concatenate([[0], np.cumsum(labels[1:] != labels[:-1])])
+    first = np.searchsorted(keys, since, "right")
+    end = np.searchsorted(keys, _keys(arguments.block[given], arguments.row[given]))
+    is_mixed = changes[end - 1] != changes[first]
+    return np.asarray((end > first) & (is_mixed | (labels[first] != events.label[arguments.row[given]])))
 
 
 def _keys(blocks: NDArray[np.int32], rows: NDArray[np.int32]) -> NDArray[np.int64]:

@@ -10,7 +10,7 @@ from allotrace.native.bridge import run_pass, view_of
 from allotrace.native.layout import BLOCK_ID, ROW, record
 from allotrace.trace.events import Mask, Rows, columns_of
 from allotrace.trace.ids import Row
-from allotrace.trace.schema import NONE, Memory, Op
+from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.trace.trace import Trace
 
 BLOCK: Final = record(
@@ -50,7 +50,7 @@ class Blocks:
         self.freed_by_call: Mask = table["freed_by_call"]
         """False when it lives on, or went with its slab, with a device reset, or by a free that we did not see."""
         self.parent: NDArray[np.int32] = table["parent"]
-        """The slab that it starts in, or NONE."""
+        """The slab that it starts in, or NONE. A block outlives a slab that `is_suspended`."""
 
         rows = self.alloc.astype(np.intp)
         self.address: NDArray[np.uint64] = events.address[rows]
@@ -86,6 +86,28 @@ class Blocks:
     def on_device(self) -> Mask:
         """Device and managed memory, as against the host's page-locked memory."""
         return np.asarray((self.memory != Memory.PINNED) & (self.memory != Memory.REGISTERED))
+
+    @cached_property
+    def is_suspended(self) -> Mask:
+        """The slabs that the program unmapped behind their pool's back. Their blocks live on, and wait for a remap."""
+        slabs = np.flatnonzero(self.is_slab & (self.free != NONE))
+        events, free = self._events, self.free[slabs]
+        is_suspended = np.zeros(len(self), bool)
+        is_suspended[slabs] = (events.op[free] == Op.FREE) & events.has(Flag.VIRTUAL, free) & (events.within[free] == 0)
+        return is_suspended
+
+    def unmapped_by(self, blocks: Rows, rows: Rows) -> NDArray[np.int32]:
+        """For each live block and row, the unmap that had left the block without memory there; else NONE."""
+        unmap, parents = np.full(len(blocks), NONE, np.int32), self.parent[blocks]
+        late = np.flatnonzero((parents != NONE) & self.is_suspended[parents] & ~self.is_live(parents, rows))
+        late = late[np.argsort(parents[late], kind="stable")]
+        mappings = np.flatnonzero((self.pool == 0) & self._events.has(Flag.VIRTUAL, self.alloc))
+        for uses in np.split(late, np.flatnonzero(np.diff(parents[late])) + 1) if len(late) else ():
+            offsets = self.address[parents[uses[0]]] - self.address[mappings]
+            here = mappings[offsets < self.size[mappings].view(np.uint64)]
+            latest = here[np.searchsorted(self.alloc[here], rows[uses]) - 1] if len(here) else parents[uses]
+            unmap[uses] = np.where(self.is_live(latest, rows[uses]), NONE, self.free[latest])
+        return unmap
 
     def is_held_after(self, row: Row, blocks: Rows | slice = slice(None)) -> Mask:
         """Whether each block had been allocated, and not yet freed, just after this row."""

@@ -6,10 +6,15 @@ import numpy as np
 
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.call_sites import Sites, library_of
+from allotrace.analysis.model.libraries import library_named
 from allotrace.trace.events import Mask
-from allotrace.trace.schema import Flag
+from allotrace.trace.metadata import Meta
+from allotrace.trace.schema import NONE, Flag, Op
 from allotrace.trace.trace import Trace
 
+UNCHECKED = "were not checked: allotrace cannot see inside"
+_ADAPTOR_FAILED = re.compile(r"cannot see inside the (?!pinned)[a-z ]+ of (torch|cupy|rmm) ")
+_GRAPHS = (Op.CAPTURE_BEGIN, Op.GRAPH_INSTANTIATE)
 _POOLS = re.compile(r"/(?:xla_cuda_plugin|libjax|jaxlib/|libtensorflow|_pywrap_tensorflow|libonnxruntime|libc10_cuda)")
 # A generator's state for a graph is set on the capturing stream and again at each replay, with no wait in between.
 _PRIVATE_STATE = re.compile(r"^at::CUDAGeneratorState::|^CUDAGraph\.capture_begin$")
@@ -46,3 +51,18 @@ class OpaqueBlocks:
 
         self.in_graph_pool: Mask = trace.events.has(Flag.GRAPH_POOL, blocks.alloc)
         """A graph's private pool keeps its memory whatever is freed, and frameworks go on using it."""
+        freed = np.flatnonzero(blocks.free != NONE)
+        self.in_graph_pool[freed] |= trace.events.has(Flag.GRAPH_POOL, blocks.free[freed])  # captured into since
+        # Released recorders set the flag in every private pool. With no graph, none of them is a graph's.
+        if trace.meta.ordered and trace.meta.from_start and not len(trace.events.where(*_GRAPHS)):
+            self.in_graph_pool[:] = False
+
+
+def unchecked_pools(meta: Meta, libraries: list[str]) -> list[str]:
+    """A sentence for each of these libraries, and for each whose adaptor said that it could not attach."""
+    failed = [match[1] for notice in meta.notices if (match := _ADAPTOR_FAILED.match(notice))]
+    titles = (f"{library_named(name).title or name} {meta.versions.get(name, '')}" for name in (*libraries, *failed))
+    return [
+        f"The tensors of {title.strip()} {UNCHECKED} its pool, so their races, bounds and leaks are missed."
+        for title in dict.fromkeys(titles)
+    ]

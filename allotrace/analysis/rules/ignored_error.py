@@ -11,7 +11,7 @@ from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.rules._error_propagation import blamed, collector, later_rows
 from allotrace.trace.ids import Row, StackId
 from allotrace.trace.ops import Trait, ops_with
-from allotrace.trace.schema import NONE, Op, Result
+from allotrace.trace.schema import CAPTURE_RESULTS, NONE, Op, Result
 
 # A program that goes on after one of these fails computes something else than it meant to.
 _ESSENTIAL: Final = ops_with(Trait.WORK | Trait.ORDERS)
@@ -27,6 +27,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     rows = rows[~np.isin(events.result[rows], _ROUTINE) & (events.pool[rows] == 0) & (events.within[rows] == 0)]
     # Other rules say more about these.
     rows = rows[~np.isin(events.op[rows], (Op.PREFETCH, Op.FREE)) & (events.result[rows] != Result.INVALID_HANDLE)]
+    rows = rows[~np.isin(events.result[rows], CAPTURE_RESULTS)]
     for index, count in analysis.repeats(rows, by=(events.result[rows],)):
         if finding := _judge(analysis, Row(rows[index]), count):
             yield finding

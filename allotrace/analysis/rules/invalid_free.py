@@ -103,6 +103,10 @@ def _repeated(analysis: Analysis, row: Row, block: BlockId) -> Verdict | None:
     events, blocks, meta = analysis.events, analysis.blocks, analysis.trace.meta
     failed = events.result[row] > 0
     by_address = library_of_pool(meta.pools[events.pool[row]]).frees_by_address
+    # A pool returns its slab to the resource below it, and this block lay at the slab's start.
+    is_slab = events.pool[row] != blocks.pool[block] and events.size[row] > blocks.size[block]
+    if is_slab and not failed and blocks.parent[block] != NONE and blocks.is_live(blocks.parent[block], row):
+        return None
     # If CUDA took it, the address had a new owner: a graph's allocation, or another mapping of a shared block.
     if not (
         failed

@@ -2,20 +2,21 @@
 
 from collections.abc import Iterator
 
+import numpy as np
+
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import memory_name, result_name
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.rules._error_propagation import blamed
 from allotrace.trace.ids import BlockId, Row
-from allotrace.trace.schema import NONE, Memory, Op, Result
+from allotrace.trace.schema import CAPTURE_RESULTS, NONE, Memory, Op, Result
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
     events, blocks = analysis.events, analysis.blocks
     rows = events.where(Op.PREFETCH)
-    rows = rows[
-        (rows < analysis.first_fault) & (events.result[rows] > 0) & (events.result[rows] != Result.INVALID_HANDLE)
-    ]
+    rows = rows[(rows < analysis.first_fault) & (events.result[rows] > 0)]
+    rows = rows[~np.isin(events.result[rows], (Result.INVALID_HANDLE, *CAPTURE_RESULTS))]  # these have their own rules
     for index, count in analysis.repeats(rows, by=(events.size[rows] == 0, events.memory[rows], events.result[rows])):
         row = Row(rows[index])
         block = BlockId(blocks.target[row])

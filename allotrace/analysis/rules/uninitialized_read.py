@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from allotrace.analysis.access.interval_set import NO_SPANS, Spans, difference, padding_of, spans_of, union
+from allotrace.analysis.access.library_buffers import is_librarys_own
 from allotrace.analysis.access.observed_writes import subjects_of
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
@@ -16,6 +17,7 @@ from allotrace.units import format_bytes
 MAX_STEPS = 4096  # copies of one block that are followed
 SHOWN_GAPS = 4
 SHORTEST_ROW = 64  # with less between them, gaps are the padding of structs
+ELEMENT_SIZES = (2, 4, 8)
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
@@ -86,7 +88,13 @@ def _describe(analysis: Analysis, side: int, gaps: Spans, is_sure: bool) -> Find
     what, missing = analysis.describe_block(block), format_bytes(int((gaps[:, 1] - gaps[:, 0]).sum()))
     # Moving unset bytes about on the device is what growing or cloning a buffer does, and does no harm yet.
     is_download = events.memory[row] != Memory.DEVICE and events.source_memory[row] == Memory.DEVICE
-    if ranges.stride[side] == NONE and (padding := padding_of(gaps, start, end)):
+    ops = [("read", row)]
+    if is_download and (memset := _short_memset(analysis, side, gaps)) != NONE:
+        size, filled = int(analysis.blocks.size[block]), int(events.size[memset])
+        is_bug, ops = True, [*ops, ("memset", memset)]
+        message = f"a copy reads all of {what}, of which a memset filled only the first {format_bytes(filled)}"
+        fix = f"a memset counts bytes: pass {size:,}, not the count of {size // filled}-byte elements"
+    elif ranges.stride[side] == NONE and (padding := padding_of(gaps, start, end)):
         is_bug = padding.width >= SHORTEST_ROW
         message = f"a flat copy reads {missing} of padding between the rows of {what}"
         fix = f"use cudaMemcpy2D, with a width of {padding.width:,} bytes and a source pitch of {padding.pitch:,}"
@@ -100,6 +108,22 @@ def _describe(analysis: Analysis, side: int, gaps: Spans, is_sure: bool) -> Find
         fix = "fill the block before the copy, or check that the copy names the block that was filled"
     listed = ", ".join(f"{first:,} to {last:,}" for first, last in gaps[:SHOWN_GAPS].tolist())
     more = f", and {len(gaps) - SHOWN_GAPS:,} more gaps" if len(gaps) > SHOWN_GAPS else ""
-    severity = Severity.WARNING if is_bug and is_sure else Severity.NOTE
+    stacks = analysis.trace.stack(analysis.blocks.alloc[block]), analysis.trace.stack(Row(row))
+    severity = Severity.WARNING if is_bug and is_sure and not is_librarys_own(*stacks) else Severity.NOTE
     details = (f"Unwritten bytes: {listed}{more}.",)
-    return analysis.finding("uninitialized-read", severity, message, fix, [("read", row)], block, details=details)
+    return analysis.finding("uninitialized-read", severity, message, fix, ops, block, details=details)
+
+
+def _short_memset(analysis: Analysis, side: int, gaps: Spans) -> int:
+    """The memset that took a count of elements for bytes, in a block that this copy reads whole; or NONE."""
+    ranges, events = analysis.ranges, analysis.events
+    block = ranges.block[side]
+    size, filled = int(analysis.blocks.size[block]), int(gaps[0, 0])
+    is_whole = ranges.offset[side] == 0 and ranges.end[side] >= size and ranges.stride[side] == NONE
+    if not (is_whole and gaps[-1, 1] > size - 4 and len(gaps) == 1 and size in (filled * n for n in ELEMENT_SIZES)):
+        return NONE
+    first = int(np.searchsorted(ranges.row, analysis.blocks.alloc[block]))
+    writes = np.flatnonzero((ranges.block[first:side] == block) & ~ranges.is_source[first:side]) + first
+    writes = writes[(ranges.offset[writes] == 0) & (ranges.end[writes] == filled) & ranges.is_access[writes]]
+    memsets = ranges.row[writes][events.op[ranges.row[writes]] == Op.MEMSET]
+    return int(memsets[-1]) if len(memsets) else NONE

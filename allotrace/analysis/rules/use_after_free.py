@@ -21,6 +21,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     yield from _launches(analysis)
     yield from _tables(analysis)
     yield from _graphs(analysis)
+    yield from _unmapped(analysis)
 
 
 def _is_checked(analysis: Analysis, blocks: Rows) -> Mask:
@@ -57,6 +58,8 @@ def _report(
             if via is None
             else f"a kernel is given a table that points to {what}, which was freed"
         )
+        if via is not None and severity == Severity.NOTE:
+            message += ", unless an earlier kernel changed the table"
         yield analysis.finding(KIND, severity, message, FIX, ops, blocks[index], count=count)
 
 
@@ -98,8 +101,35 @@ def _tables(analysis: Analysis) -> Iterator[Finding]:
     uploads = analysis.uploads
     dead = np.flatnonzero(~uploads.is_live)
     dead = dead[_is_checked(analysis, uploads.block[dead])]
-    grades = np.full(len(dead), Trust.LIKELY)
+    grades = np.where(uploads.may_be_repointed[dead], Trust.DOUBTFUL, Trust.LIKELY)
     yield from _report(analysis, uploads.row[dead], uploads.block[dead], grades, uploads.upload[dead])
+
+
+def _unmapped(analysis: Analysis) -> Iterator[Finding]:
+    """A block is alive, but the program has unmapped its slab and not yet mapped it again."""
+    blocks, ranges, arguments = analysis.blocks, analysis.ranges, analysis.arguments
+    if not blocks.is_suspended.any():
+        return
+    words, sides = (
+        arguments.is_use & arguments.is_live,
+        ranges.is_live & (analysis.events.op[ranges.row] != Op.PREFETCH),
+    )
+    rows = np.concatenate([arguments.row[words], ranges.row[sides]])
+    block = np.concatenate([arguments.block[words], ranges.block[sides]])
+    is_sure = np.concatenate([arguments.trust[words] == Trust.SURE, np.ones(sides.sum(), bool)])
+    unmap = blocks.unmapped_by(block, rows)
+    late = np.flatnonzero((unmap != NONE) & (rows < analysis.first_fault) & (analysis.order.capture[rows] == NONE))
+    for index, count in analysis.repeats(rows[late], unmap[late], by=(is_sure[late],)):
+        use = late[index]
+        yield analysis.finding(
+            KIND,
+            Severity.ERROR if is_sure[use] else Severity.WARNING,
+            f"{analysis.describe_block(block[use])} is used while its memory is unmapped",
+            "map the pool's memory again before this use",
+            [("use", rows[use]), ("unmap", unmap[use])],
+            block[use],
+            count=count,
+        )
 
 
 def _graphs(analysis: Analysis) -> Iterator[Finding]:

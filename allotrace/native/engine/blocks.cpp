@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <unordered_set>
 
 #include "address_map.hpp"
 
@@ -23,10 +24,13 @@ class BlockPass {
     std::fill_n(pointee, pointers.count, kNone);
     blocks_.reserve(std::count(e_.op, e_.op + e_.count, Op::Alloc));
     handovers_.reserve(2 * blocks_.capacity());
+    for (Row row = 0; row < e_.count; ++row) {
+      if (e_.op[row] == Op::Free && is_programs_unmap(row)) unmapped_by_program_.insert(e_.address[row]);
+    }
     int64_t next = 0;
     for (Row row = 0; row < e_.count; ++row) {
       target[row] = step(row);
-      if (e_.op[row] == Op::Copy) *source++ = innermost(e_.source[row]);
+      if (e_.op[row] == Op::Copy) *source++ = holder(e_.source[row], e_.size[row]);
       for (; next < pointers.count && pointers[next].row <= row; ++next) {
         pointee[next] = innermost(pointers[next].address);
       }
@@ -49,10 +53,14 @@ class BlockPass {
         return kNone;
       case Op::Share:
         return maps_[0].at(e_.address[row]);
-      case Op::Prefetch:
-      case Op::Advise:
+      case Op::Virtual:  // the addresses are given up or reserved anew
+        each_slab(row, [&](BlockId slab) { suspended_.erase(slab); });
+        return kNone;
       case Op::Copy:
       case Op::Memset:
+        return holder(e_.address[row], e_.size[row]);
+      case Op::Prefetch:
+      case Op::Advise:
       case Op::Reached:
       case Op::HostRead:
       case Op::HostWrite:
@@ -78,6 +86,23 @@ class BlockPass {
     return kNone;
   }
 
+  // A program may unmap a pool's slab under its live blocks, and map the same addresses again later.
+  bool is_programs_unmap(Row row) const { return e_.has(row, flag::Virtual) && !e_.within[row] && !e_.pool[row]; }
+
+  template <class Visit>
+  void each_slab(Row row, Visit visit) const {
+    if (e_.address[row] && e_.size[row]) maps_[0].each(e_.address[row], end_of(e_.address[row], e_.size[row]), visit);
+  }
+
+  // Such a program saves and restores the slab whole, which is no overrun of its first block.
+  BlockId holder(uint64_t address, uint64_t size) const {
+    const BlockId block = innermost(address);
+    if (block == kNone || unmapped_by_program_.empty() || !unmapped_by_program_.count(address)) return block;
+    const BlockId slab = maps_[0].at(address);
+    const bool is_whole = is_live(slab) && start_of(slab) == address && e_.size[blocks_[slab].alloc] == size;
+    return is_whole && !(is_live(block) && e_.size[blocks_[block].alloc] == size) ? slab : block;
+  }
+
   BlockId allocate(Row row) {
     const BlockId id = blocks_.size();
     Block block{row};
@@ -97,7 +122,10 @@ class BlockPass {
     }
     blocks_.push_back(block);
     if (block.depth == 0) {
-      maps_[0].assign(start, end, id, [&](BlockId old) { close(old, row); });
+      maps_[0].assign(start, end, id, [&](BlockId old) {
+        close(old, row);
+        if (e_.has(row, flag::Virtual) && suspended_.count(old)) blocks_[id].has_children = true;
+      });
       // Pool blocks above it are stale, unless the pool has mapped more memory under a range it already uses.
       if (e_.has(row, flag::Virtual)) return id;
     } else {
@@ -142,7 +170,7 @@ class BlockPass {
     const BlockId block = named_by(row);
     if (e_.result[row] > 0) return block;
     if (e_.has(row, flag::Virtual)) {
-      maps_[0].each(e_.address[row], end_of(e_.address[row], e_.size[row]), [&](BlockId b) { release(b, row); });
+      each_slab(row, [&](BlockId mapping) { release(mapping, row); });
       return maps_[0].at(e_.address[row]);
     }
     const BlockId freed = e_.pool[row] ? block : maps_[0].at(e_.address[row]);
@@ -159,6 +187,7 @@ class BlockPass {
     block.freed_by_call = true;
     if (e_.has(row, flag::Deferred)) block.reclaim = kNone;
     if (!block.has_children) return;
+    if (is_programs_unmap(row)) return void(suspended_.insert(id));
     const uint64_t start = start_of(id), end = end_of(start, e_.size[block.alloc]);
     for (int depth = block.depth + 1; depth <= deepest_; ++depth) {
       maps_[depth].each(start, end, [&](BlockId child) { close(child, row); });
@@ -194,6 +223,8 @@ class BlockPass {
   int deepest_ = 0;
   std::vector<Block> blocks_;
   std::vector<Handover> handovers_;
+  std::unordered_set<uint64_t> unmapped_by_program_;
+  std::unordered_set<BlockId> suspended_;
 };
 
 }  // namespace

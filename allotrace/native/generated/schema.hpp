@@ -105,6 +105,15 @@ constexpr int16_t InvalidDevice = 101;
 constexpr int16_t InvalidHandle = 400;
 constexpr int16_t NotReady = 600;
 constexpr int16_t IllegalAddress = 700;
+constexpr int16_t CaptureUnsupported = 900;
+constexpr int16_t CaptureInvalidated = 901;
+constexpr int16_t CaptureMerge = 902;
+constexpr int16_t CaptureUnmatched = 903;
+constexpr int16_t CaptureUnjoined = 904;
+constexpr int16_t CaptureIsolation = 905;
+constexpr int16_t CaptureImplicit = 906;
+constexpr int16_t CapturedEvent = 907;
+constexpr int16_t CaptureWrongThread = 908;
 constexpr int16_t Unknown = 999;
 }  // namespace result
 

@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 
 #include <cstring>
+#include <map>
 #include <new>
 #include <set>
 
@@ -46,9 +47,13 @@ Name allocate_name("rmm allocate"), deallocate_name("rmm deallocate");
 Span librmm;
 std::atomic<bool> has_librmm{false};
 
+// Copies of a resource share its state, and the first word of each points there.
+uint64_t instance_of(const Kind& kind, const void* resource) {
+  return kind.role == Role::Shared ? *static_cast<const uint64_t*>(resource) : 0;
+}
+
 int16_t pool_of(Thread& thread, const Kind& kind, const void* resource) {
-  // Copies of a resource share its state, and the first word of each points there.
-  const uint64_t instance = kind.role == Role::Shared ? *static_cast<const uint64_t*>(resource) : 0;
+  const uint64_t instance = instance_of(kind, resource);
   if (thread.rmm.kind != kind.name || thread.rmm.instance != instance) {
     thread.rmm.pool = Recorder::get().pool("rmm", kind.name, instance);
     thread.rmm.kind = kind.name, thread.rmm.instance = instance;
@@ -85,6 +90,33 @@ struct Request {
   size_t size;
 };
 
+// The slabs that pools took in their constructors. A destructor that was inlined into another binary cannot be told by
+// its code, but what it gives back, and to which resource, can.
+class LentSlabs {
+ public:
+  static void add(const Request& request, const void* slab, const char* owner) {
+    lenders_ |= bit(request);
+    state<Slabs>(Lock(Recorder::get().mutex()))[{lender(request), slab}] = owner;
+  }
+
+  // The kind of pool that took this slab from this resource, if any.
+  static const char* take(const Request& request, const void* slab) {
+    if (!(lenders_.load(std::memory_order_relaxed) & bit(request))) return nullptr;
+    const auto entry = state<Slabs>(Lock(Recorder::get().mutex())).extract({lender(request), slab});
+    return entry ? entry.mapped() : nullptr;
+  }
+
+ private:
+  struct Slabs : std::map<std::pair<uint64_t, const void*>, const char*> {};
+
+  static uint64_t lender(const Request& request) {
+    return mix(reinterpret_cast<uint64_t>(&request.kind), instance_of(request.kind, request.resource));
+  }
+  static uint64_t bit(const Request& request) { return uint64_t{1} << lender(request) % 61; }
+
+  static inline std::atomic<uint64_t> lenders_{0};  // spares the other resources the lock
+};
+
 // Runs `forward`, and attributes its CUDA calls to the resource. It returns the block's address, and may throw.
 template <class Forward>
 void* allocate(const Request& request, Forward forward) {
@@ -95,7 +127,9 @@ void* allocate(const Request& request, Forward forward) {
   if (thread.rmm.depth) return forward();
   if (kind.role == Role::Prefetches) return Counted(thread.rmm.prefetching), forward();
   if (const char* owner = pool_code_at(request.caller)) {
-    return Counted(thread.rmm.depth), Within(Recorder::get().pool("rmm", owner)), forward();
+    void* slab = (Counted(thread.rmm.depth), Within(Recorder::get().pool("rmm", owner)), forward());
+    hook([&](Thread&) { LentSlabs::add(request, slab, owner); });
+    return slab;
   }
   const auto log = [&](void* block, int16_t pool, int result) {
     hook([&](Thread&) {
@@ -127,8 +161,9 @@ void deallocate(const Request& request, void* block, Forward forward) {
   if (!Recorder::get().is_on()) return forward();
   Thread& thread = Thread::get();
   const Kind& kind = request.kind;
-  if (thread.rmm.depth || kind.role == Role::Prefetches || kind.role == Role::Limits) return forward();
-  if (const char* owner = pool_code_at(request.caller)) {
+  const char* const borrower = LentSlabs::take(request, block);
+  if (thread.rmm.depth || (!borrower && (kind.role == Role::Prefetches || kind.role == Role::Limits))) return forward();
+  if (const char* owner = borrower ? borrower : pool_code_at(request.caller)) {
     return Counted(thread.rmm.depth), Within(Recorder::get().pool("rmm", owner)), forward();
   }
   const int16_t pool = pool_of(thread, kind, request.resource);
