@@ -24,7 +24,7 @@ from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.call_sites import Sites
 from allotrace.analysis.model.failed_allocations import Failures
 from allotrace.analysis.model.libraries import CUDA, library_named
-from allotrace.analysis.model.opaque_blocks import OpaqueBlocks
+from allotrace.analysis.model.opaque_blocks import OpaqueBlocks, unchecked_pools
 from allotrace.analysis.model.streams import Streams
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import BlockId, Row, StackId, StreamId
@@ -145,9 +145,12 @@ class Analysis:
             limits.append("The trace holds blocks alone, with no copies, launches or waits, so races were not checked.")
         elif not meta.from_start and not meta.is_cut:
             limits.append("The recording began while the program ran. Blocks older than it were not checked.")
-        for library in self.ownership.unseen_pools:
-            limits.append(f"The pool of {library} has no adaptor. Races, bounds and leaks inside it were not checked.")
-        return limits
+        return [*self.unchecked_pools, *limits]
+
+    @cached_property
+    def unchecked_pools(self) -> list[str]:
+        """A sentence for each library whose blocks the trace does not show. These come first in `limits`."""
+        return unchecked_pools(self.trace.meta, self.ownership.unseen_pools)
 
     def library_of(self, block: BlockId | np.integer) -> str:
         """In whose terms to give a fix: torch, cupy, rmm or cuda."""

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.model.call_sites import is_cuda_itself, is_users, library_of
+from allotrace.analysis.model.opaque_blocks import UNCHECKED
 from allotrace.report.source_lines import source_line
 from allotrace.terminal import plural, printable
 from allotrace.trace.stacks import Frame, Stack
@@ -20,10 +21,11 @@ SHOWN_FRAMES: Final = 3
 def render_report(
     findings: Sequence[Finding], limits: Sequence[str] = (), suppressed: int = 0, all_frames: bool = False
 ) -> Text:
-    """The findings, what could not be checked, and a closing count."""
+    """Whose tensors went unchecked, the findings, what else could not be checked, and a closing count."""
     count = Text(tally(findings) + (f" ({suppressed:,} suppressed)" if suppressed else ""), "bold")
-    closing = Text("\n").join([*(Text(printable(limit), "dim") for limit in limits), count])
-    return Text("\n\n").join([*(render_finding(finding, all_frames) for finding in findings), closing])
+    opening = [Text(printable(limit), STYLES[Severity.WARNING]) for limit in limits if UNCHECKED in limit]
+    closing = Text("\n").join([*(Text(printable(limit), "dim") for limit in limits if UNCHECKED not in limit), count])
+    return Text("\n\n").join([*opening, *(render_finding(finding, all_frames) for finding in findings), closing])
 
 
 def render_finding(finding: Finding, all_frames: bool = False) -> Text:

@@ -293,7 +293,7 @@ def test_a_pool_with_no_adaptor_is_left_alone_and_named(story, streams):
     for stream in streams:
         story.memset(slab, stream)
     assert graded(story) == []
-    assert "The pool of jax_plugins has no adaptor" in Analysis(story.trace()).limits[0]
+    assert "The tensors of jax_plugins were not checked" in Analysis(story.trace()).limits[0]
 
 
 def test_repeats_of_one_bug_fold_into_one_finding(story, streams):
