@@ -1,10 +1,6 @@
-"""The HTML page, SARIF and `diff`."""
+"""The report's file, SARIF and `diff`."""
 
 import json
-import os
-import shutil
-import subprocess
-from html.parser import HTMLParser
 
 import pytest
 from workers import at, fail, save, worker
@@ -18,50 +14,12 @@ from allotrace.units import GIB, MIB
 MARKUP = "</title></pre>\"'><script>document.title='run'</script><img src=x>[a](b){0}"
 
 
-class Page(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.attributes, self.text = [], [], ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.attributes += attributes
-
-    def handle_data(self, data):
-        self.text += data
-
-
 def hostile(number):
     story = worker(number, worker=f"{number}{MARKUP}", command=[MARKUP], notices=[MARKUP], settings={MARKUP: MARKUP})
     story.add(Op.MARK_BEGIN, label=MARKUP, value=1)
     story.malloc((1 + 9 * number) * GIB, **at(3, MARKUP, f"/app/{MARKUP}.py"))
     fail(story, 20 * GIB, GIB, **at(4, MARKUP))
     return story
-
-
-@pytest.mark.parametrize("processes", [1, 2])
-def test_the_page_stands_alone_and_names_stay_text(allotrace, tmp_path, processes):
-    save(tmp_path / "run", *map(hostile, range(processes)))
-    assert allotrace("report", "run").returncode == 0
-    page = Page((tmp_path / "report.html").read_text())
-    assert not {"script", "img", "link"} & set(page.tags) and page.tags.count("svg") == processes
-    assert all(value.startswith("#finding-") for name, value in page.attributes if name in ("href", "src"))
-    assert page.text.count(MARKUP) >= 6
-    assert all(words in page.text for words in ("error[out-of-memory]", "by call site", "by marked range"))
-
-
-def test_a_browser_shows_the_page(allotrace, tmp_path):
-    if not (browser := shutil.which("chromium")):
-        pytest.skip("needs chromium")
-    save(tmp_path / "run", hostile(0), hostile(1))
-    allotrace("report", "run")
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
-    flags += ["--disable-component-update", "--disable-sync", f"--user-data-dir={tmp_path}/profile", "--dump-dom"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    done = subprocess.run([browser, *flags, (tmp_path / "report.html").as_uri()], capture_output=True, text=True)
-    assert "<title>allotrace: A run of 2 processes</title>" in done.stdout
-    assert "script" not in Page(done.stdout).tags and MARKUP in Page(done.stdout).text
 
 
 def test_a_report_replaces_an_earlier_report_and_nothing_else(allotrace, tmp_path):
@@ -166,12 +124,3 @@ def test_a_table_keeps_its_cells_whole_and_aligned_at_any_width(monkeypatch, col
     long = "word " * 400 + "end"
     lines = table([["[bold]a:smile:", "1", "", long], ["漢字\n", "100", "", ""], ["", "", "", ""]], "<><<")
     assert [line.plain for line in lines] == [f"  [bold]a:smile:    1    {long}", "  漢字\\n          100", ""]
-
-
-def test_control_characters_are_spelled_out_on_the_page(allotrace, tmp_path):
-    story = worker(0, command=["a\x1b\u202eb"])
-    story.malloc(GIB, **at(3, "f\u202e"))
-    save(tmp_path / "run", story)
-    allotrace("report", "run")
-    html = (tmp_path / "report.html").read_text()
-    assert "a\\x1b\\u202eb" in html and "f\\u202e" in html and "\u202e" not in html

@@ -6,6 +6,7 @@ from story import HOST, Story
 
 from allotrace.analysis import Analysis, Severity
 from allotrace.analysis.memory.call_tree import call_tree
+from allotrace.analysis.memory.max_pyramid import MaxPyramid
 from allotrace.analysis.model.step_curve import Curve
 from allotrace.errors import UserError
 from allotrace.trace.ops import Family
@@ -15,7 +16,6 @@ from allotrace.viewer.model.address_space import AddressSpace
 from allotrace.viewer.model.block_history import blocks_of, history_of
 from allotrace.viewer.model.event_waits import Waits
 from allotrace.viewer.model.lanes import Lane, Lanes
-from allotrace.viewer.model.max_pyramid import MaxPyramid
 from allotrace.viewer.model.search import search
 
 

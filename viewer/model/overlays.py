@@ -6,13 +6,13 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.analysis.memory.max_pyramid import MaxPyramid
 from allotrace.analysis.model.accounting import HOST
 from allotrace.analysis.model.step_curve import Curve
 from allotrace.report.run_overview import ProcessRow, Standing
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE
 from allotrace.trace.trace import Trace
-from allotrace.viewer.model.max_pyramid import MaxPyramid
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
 from allotrace.analysis.memory.bands import MOST_BANDS, chief_bands, groups_of
+from allotrace.analysis.memory.max_pyramid import MaxPyramid
 from allotrace.analysis.model.accounting import HOST, Accounts
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import PoolId, Row
 from allotrace.viewer.model.address_space import AddressSpace
-from allotrace.viewer.model.max_pyramid import MaxPyramid
 
 OTHERS: Final = MOST_BANDS
 SLAB: Final = MOST_BANDS + 1

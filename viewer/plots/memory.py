@@ -9,6 +9,7 @@ from PySide6.QtCore import QLineF, QPointF, QRectF
 from PySide6.QtGui import QColor, QPainter
 
 from allotrace.analysis.memory.bands import GROUPINGS
+from allotrace.analysis.memory.max_pyramid import MaxPyramid
 from allotrace.analysis.model.marks import Marks
 from allotrace.trace.discovery import list_names
 from allotrace.trace.events import Rows
@@ -16,7 +17,6 @@ from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer.model.document import Parts
-from allotrace.viewer.model.max_pyramid import MaxPyramid
 from allotrace.viewer.model.overlays import Overlay
 from allotrace.viewer.model.scope import OTHERS
 from allotrace.viewer.plots.base import Pane

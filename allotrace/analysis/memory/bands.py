@@ -24,6 +24,10 @@ class Band(Group):
     curve: Curve
 
 
+def groupings_of(analysis: Analysis) -> list[str]:
+    return list(GROUPINGS)
+
+
 def groups_of(analysis: Analysis, blocks: Rows, grouping: str) -> list[Group]:
     """Largest first."""
     return analysis.accounts.by_site(blocks)

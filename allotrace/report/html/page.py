@@ -1,76 +1,83 @@
-"""`allotrace report`: one page that needs no network and runs no script. templates/page.html lays it out."""
+"""`allotrace report`: one page that needs no network. templates/page.html lays it out, and page.js draws its charts."""
 
+import base64
+import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from importlib.metadata import distribution
 from pathlib import Path
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
-import numpy as np
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
 
+from allotrace import __version__
 from allotrace.analysis.findings.finding import Finding, Severity
-from allotrace.analysis.model.accounting import NO_MARK
-from allotrace.multiprocess.process_summary import CHART_COLUMNS, ProcessSummary, Steps
+from allotrace.analysis.memory.bands import GROUPINGS
+from allotrace.multiprocess.process_summary import ProcessSummary
 from allotrace.multiprocess.run_summary import RunSummary
-from allotrace.report.html.chart import Chart, Pin, Series
-from allotrace.report.source_lines import source_line
+from allotrace.report.html.pictures import MOST_FINDINGS, Pictures, differences, label
+from allotrace.report.html.races import race_key
+from allotrace.report.html.tables import peak_tables, process_table
+from allotrace.report.run_overview import RunOverview, trace_of
 from allotrace.report.text.findings import render_finding, tally
-from allotrace.report.text.run_summary import PROCESS_COLUMNS, process_row, ranked, run_title
-from allotrace.report.text.summary import duration
+from allotrace.report.text.run_summary import run_title
 from allotrace.terminal import console, printable
-from allotrace.trace.discovery import list_names
 from allotrace.units import format_bytes
-from allotrace.version import __version__
 
-ROWS: Final = 15
-MAX_PROCESSES: Final = 128
-MAX_FINDINGS: Final = 200
+MOST_BYTES: Final = 4_900_000
+MOST_CHARACTERS: Final = 1000
+"""Of any one text from a trace."""
 _GENERATOR: Final = b'<meta name="generator" content="allotrace">'
-_TICKS: Final = np.linspace(0, 1, 5)
+_TEMPLATES: Final = Path(__file__).with_name("templates")
 
 
-class Table(NamedTuple):
-    header: list[str]
-    rows: list[list[str]]
-    styles: list[str]  # each column's CSS class
+class Amounts(NamedTuple):
+    """How much the page shows. They are all halved until it fits."""
+
+    findings: int = MOST_FINDINGS
+    lines: int = 400  # of one finding
+    processes: int = 1024
+    in_full: int = 8  # the worst processes, which get charts of their own
+    rows: int = 200
+    limits: int = 50
+    frames: int = 2000
+
+    def halved(self) -> "Amounts":
+        return Amounts(*(max(amount // 2, 1) for amount in self))
 
 
-class ProcessesSection(NamedTuple):
-    chart: Chart | None
-    outliers: str
-    table: Table
+def chart_points(processes: int) -> int:
+    """For each process's memory chart."""
+    return 5000 // min(processes, Amounts().in_full)
 
 
-class MemorySection(NamedTuple):
-    chart: Chart
-    reserved_off_scale: str  # the peak reserved if the chart leaves that curve out, and otherwise empty
-
-
-def render_page(run: RunSummary, findings: Sequence[Finding], suppressed: int) -> str:
+def render_page(run: RunSummary, pictures: Sequence[Pictures], findings: list[Finding], suppressed: int) -> str:
+    """`pictures` are those of the run's processes in turn."""
     templates = Environment(
-        loader=FileSystemLoader(Path(__file__).with_name("templates")),
+        loader=FileSystemLoader(_TEMPLATES),
         autoescape=True,
         # Escaping leaves control characters in. A macro's result is a subclass of str, and has been through here.
-        finalize=lambda value: printable(value) if type(value) is str else value,
+        finalize=lambda value: printable(_cut(value)) if type(value) is str else value,
         undefined=StrictUndefined,
         trim_blocks=True,
         keep_trailing_newline=True,
     )
-    focus, several, shown = _focus(run, findings), len(run.summaries) > 1, findings[:MAX_FINDINGS]
-    return templates.get_template("page.html").render(
-        title=run_title(run) if several else focus.path.name,
-        focus=focus,
-        figures=_figures(run, findings, suppressed),
-        limits=run.limits,
-        processes=_processes_section(run) if several else None,
-        memory=_memory_section(focus, shown),
-        findings=[(each.severity, _styled_lines(each, False), _styled_lines(each, True)) for each in shown],
-        findings_left_out=len(findings) - len(shown),
-        peak_tables=_peak_tables(run, focus),
-        setting=_setting(focus),
-        version=__version__,
-    )
+    templates.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+    overview, scripts, amounts = RunOverview(run, findings), _scripts(), Amounts()
+    by_trace = {str(process.path): each for process, each in zip(run.summaries, pictures, strict=True)}
+    while True:
+        page = templates.get_template("page.html").render(
+            _contents(overview, by_trace, amounts),
+            figures=_figures(run, findings, suppressed),
+            scripts=[Markup(script) for script in scripts],
+            # The browser then runs these scripts and no other, whatever a trace's text may hold.
+            digests=[base64.b64encode(hashlib.sha256(script.encode()).digest()).decode() for script in scripts],
+            version=__version__,
+        )
+        if len(page.encode()) <= MOST_BYTES or amounts == (amounts := amounts.halved()):
+            return page
 
 
 def is_page(path: Path) -> bool:
@@ -82,14 +89,66 @@ def is_page(path: Path) -> bool:
     return False
 
 
-def _trace_of(finding: Finding, default: ProcessSummary) -> str:
-    return getattr(finding, "trace", str(default.path))
+def _cut(text: str) -> str:
+    return text if len(text) <= MOST_CHARACTERS else text[:MOST_CHARACTERS] + "…"
 
 
-def _focus(run: RunSummary, findings: Sequence[Finding]) -> ProcessSummary:
-    """The process to show in full: that of the first error or warning, or else the one with the highest peak."""
-    alarms = [_trace_of(finding, run.fullest) for finding in findings if finding.severity != Severity.NOTE]
-    return next((process for process in run.summaries if [str(process.path)] == alarms[:1]), run.fullest)
+def _scripts() -> list[str]:
+    folder = Path(str(distribution("bokeh").locate_file("bokeh/server/static/js")))
+    files = folder / "bokeh.min.js", folder / "bokeh-api.min.js", _TEMPLATES / "charts.js", _TEMPLATES / "page.js"
+    return [file.read_text(encoding="utf-8") for file in files]
+
+
+def _contents(overview: RunOverview, pictures: dict[str, Pictures], amounts: Amounts) -> dict[str, Any]:
+    run, findings = overview.run, overview.findings[: amounts.findings]
+    rows, several = overview.rows[: amounts.processes], len(run.summaries) > 1
+    in_full = [row.process for row in rows[: amounts.in_full]]
+    first = in_full[0]
+
+    def article(finding: Finding) -> dict[str, Any]:
+        short, full = (_styled_lines(finding, all_frames, amounts.lines) for all_frames in (False, True))
+        race = pictures[trace_of(finding, first.path)].races.get(race_key(finding))
+        return {"severity": finding.severity, "short": short, "full": full if full != short else [], "race": race}
+
+    def drawn(process: ProcessSummary) -> dict[str, Any]:
+        own = pictures[str(process.path)]
+        pins = [
+            [number, finding.ops[0].event, finding.severity.value]
+            for number, finding in enumerate(findings, 1)
+            if finding.ops
+            and finding.severity != Severity.NOTE
+            and trace_of(finding, process.path) == str(process.path)
+        ]
+        memory = own.memory and own.memory | {"pins": pins, "knowsReserved": not process.lacks_slabs}
+        return {"memory": memory, "flame": own.flame[: amounts.frames]}
+
+    curves = [
+        {"name": label(row.process.name), "standing": row.standing, "steps": differences(row.curve)} for row in rows
+    ]
+    data = {"run": {"seconds": overview.nanoseconds / 1e9, "curves": curves} if several else None}
+    charts = [drawn(process) for process in in_full]
+    return {
+        "title": run_title(run) if several else first.path.name,
+        "command": " ".join(first.meta.command)[:300],
+        "limits": run.limits[: amounts.limits],
+        "limits_left_out": max(len(run.limits) - amounts.limits, 0),
+        "process_table": process_table(rows) if several else None,
+        "processes_left_out": len(overview.rows) - len(rows),
+        "findings": [article(finding) for finding in findings],
+        "findings_left_out": len(overview.findings) - len(findings),
+        "in_full": [
+            {
+                "name": process.name,
+                "cards": len(process.cards),
+                "tables": list(peak_tables(run, process, amounts.rows)),
+                "setting": list(_setting(process)),
+            }
+            | chart
+            for process, chart in zip(in_full, charts, strict=True)
+        ],
+        "groupings": GROUPINGS,
+        "data": data | {"processes": charts},
+    }
 
 
 def _figures(run: RunSummary, findings: Sequence[Finding], suppressed: int) -> dict[str, str]:
@@ -105,83 +164,21 @@ def _figures(run: RunSummary, findings: Sequence[Finding], suppressed: int) -> d
     }
 
 
-def _processes_section(run: RunSummary) -> ProcessesSection:
-    shown = ranked(run)[:MAX_PROCESSES]
-    rows = [[*process_row(process), run.outliers.get(process.name, "")] for process in shown]
-    table = Table(["process", *PROCESS_COLUMNS, ""], rows, ["", *["number"] * len(PROCESS_COLUMNS), "error"])
-    outliers = list_names(process.name for process in run.summaries if process.name in run.outliers)
-    return ProcessesSection(_processes_chart(run, shown), outliers, table)
-
-
-def _processes_chart(run: RunSummary, shown: Sequence[ProcessSummary]) -> Chart | None:
-    curves: dict[str, Steps] = {
-        process.name: max((use.live for use in process.cards), key=lambda steps: steps.peak)
-        for process in reversed(shown)
-        if process.totals.peak_live_bytes
-    }
-    if not curves:
-        return None
-    start = min(int(steps.times[0]) for steps in curves.values())
-    length = max(int(steps.times[-1]) for steps in curves.values()) - start
-    edges = np.array([start + length * column // CHART_COLUMNS for column in range(CHART_COLUMNS + 1)])
-    series = [
-        Series(name, steps.highest(edges), "unusual" if name in run.outliers else "usual")
-        for name, steps in curves.items()
-    ]
-    return Chart(series, [duration(int(length * tick)) for tick in _TICKS])
-
-
-def _memory_section(process: ProcessSummary, findings: Sequence[Finding]) -> MemorySection | None:
-    if not process.chart:
-        return None
-    live, reserved, first, count = process.chart
-    pins = [
-        Pin(number, max(finding.ops[0].event - first + 0.5, 0) / count, finding.severity, finding.message)
-        for number, finding in enumerate(findings, 1)
-        if finding.ops and finding.severity != Severity.NOTE and _trace_of(finding, process) == str(process.path)
-    ]
-    ticks = [f"event {first + min(int(count * tick), count - 1):,}" for tick in _TICKS]
-    series = [Series("reserved", reserved, "reserved"), Series("live", live, "live")]
-    # A pool that takes most of a card at the start would flatten the program's own curve.
-    if reserved.max() > 8 * live.max() > 0:
-        return MemorySection(Chart(series[1:], ticks, pins), format_bytes(int(reserved.max())))
-    return MemorySection(Chart(series, ticks, pins), "")
-
-
-def _styled_lines(finding: Finding, all_frames: bool) -> list[list[tuple[str, str]]]:
-    """The finding as the terminal shows it. Each line is a list of (CSS classes, text)."""
+def _styled_lines(finding: Finding, all_frames: bool, most: int) -> list[list[tuple[str, str]]]:
+    """The finding as the terminal shows it. Each line is a list of (CSS classes, text). The last has the fix."""
     lines: list[list[tuple[str, str]]] = []
-    terminal = console()
-    for line in render_finding(finding, all_frames).split():
+    terminal, texts = console(), list(render_finding(finding, all_frames).split())
+    for line in texts if len(texts) <= most + 2 else [*texts[:most], texts[-1]]:
         lines.append([])
         for text, style, _ in line.render(terminal):
             classes = [style.color and style.color.name, style.bold and "bold", style.dim and "dim"] if style else []
             lines[-1].append((" ".join(str(name) for name in classes if name), text))
+    if len(lines) < len(texts):
+        lines.insert(-1, [("dim", f"  ({len(texts) - len(lines):,} more lines)")])
     return lines
 
 
-def _peak_tables(run: RunSummary, process: ProcessSummary) -> Iterator[tuple[str, Table]]:
-    several, peak = len(run.summaries) > 1, process.totals.peak_live_bytes
-    for key, grouping in (("mark", "marked range"), ("site", "call site")):
-        if not peak or {holder.name for holder in process.holders[key]} <= {NO_MARK}:
-            continue
-        rows = [
-            [
-                format_bytes(holder.bytes),
-                format_bytes(median) if several else f"{holder.bytes / peak:.0%}",
-                f"{holder.blocks:,}",
-                holder.name[:200],
-                source_line(holder.frame)[:120] if holder.frame else "",
-            ]
-            for holder, median in run.compared(process, key, ROWS)
-        ]
-        if rest := process.holders[key][ROWS:]:
-            rows.append([format_bytes(sum(holder.bytes for holder in rest)), "", "", f"({len(rest):,} more)", ""])
-        header = ["bytes", "others' median" if several else "share", "blocks", grouping, ""]
-        yield grouping, Table(header, rows, ["number", "number", "number", "", "source"])
-
-
-def _setting(process: ProcessSummary) -> list[list[str]]:
+def _setting(process: ProcessSummary) -> Iterator[tuple[str, str]]:
     meta = process.meta
     when = datetime.fromtimestamp(meta.started // 10**9, UTC).strftime("%Y-%m-%d %H:%M UTC") if meta.started > 0 else ""
     facts = {
@@ -191,4 +188,4 @@ def _setting(process: ProcessSummary) -> list[list[str]]:
         "versions": ", ".join(f"{name} {version}" for name, version in meta.versions.items()),
         "settings": " ".join(f"{name}={value}" for name, value in meta.settings.items()),
     }
-    return [[name, value[:1000]] for name, value in facts.items() if value]
+    return ((name, value) for name, value in facts.items() if value)

@@ -1,0 +1,90 @@
+"""What the page draws of one process. Each picture has a bounded size, however long the trace."""
+
+from dataclasses import dataclass
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.memory.bands import chief_bands, groupings_of, groups_of
+from allotrace.analysis.memory.call_tree import CallNode, call_tree
+from allotrace.analysis.memory.max_pyramid import MaxPyramid
+from allotrace.analysis.model.call_sites import is_users
+from allotrace.multiprocess.process_summary import ProcessSummary, summarize_process
+from allotrace.report.html.races import Race, RaceKey, race_key, race_of
+from allotrace.terminal import printable
+from allotrace.trace.trace import Trace
+
+MOST_FINDINGS: Final = 200
+MOST_FRAMES: Final = 1200
+
+
+@dataclass(frozen=True)
+class Pictures:
+    memory: dict[str, Any] | None  # this and the next are as templates/page.js reads them
+    flame: list[list[Any]]
+    races: dict[RaceKey, Race]
+
+
+def summarize_with_pictures(trace: Trace, points: int) -> tuple[ProcessSummary, Pictures]:
+    analysis = Analysis(trace)
+    process = summarize_process(analysis, findings=True)
+    races = {race_key(each): race for each in analysis.findings[:MOST_FINDINGS] if (race := race_of(analysis, each))}
+    memory = _memory(analysis, process.chart.first_row, points) if process.chart else None
+    accounts = analysis.accounts
+    return process, Pictures(memory, _flame(call_tree(analysis, accounts.live_at(accounts.live().peak_row))), races)
+
+
+def differences(values: NDArray[Any]) -> list[int]:
+    """Most steps of a curve are small or zero, so they take fewer digits than its values."""
+    return [int(step) for step in np.diff(values, prepend=0)]
+
+
+def label(name: str) -> str:
+    return printable(name[:160])
+
+
+def _memory(analysis: Analysis, first: int, points: int) -> dict[str, Any]:
+    """The fullest device. Where changes outnumber the points, each point is the moment at which most was live."""
+    accounts, count = analysis.accounts, len(analysis.events)
+    live, reserved = accounts.live(), accounts.reserved()
+    first = max(first - 1, 0)  # what is older than the trace may be its peak
+    changes = np.sort(np.concatenate([live.rows, reserved.rows]))
+    changes = changes[(changes > first) & np.append(True, changes[1:] != changes[:-1])]
+    stride = len(changes) // points + 1
+    edges = np.concatenate([[first], changes[::stride], [count]])
+    # `highest` counts the value that an interval inherits, so each is asked about from just after its first row.
+    rows, values = (
+        each[::2] for each in MaxPyramid(live).highest(np.column_stack([edges[:-1] + 1, edges[1:]]).ravel())
+    )
+    blocks = np.flatnonzero(accounts.is_programs & (accounts.place == accounts.fullest))
+    bands = {
+        key: [
+            {"name": label(band.name), "steps": differences(band.curve.sample(rows))}
+            for band in chief_bands(analysis, groups_of(analysis, blocks, key), live.peak_row)
+        ]
+        for key in groupings_of(analysis)
+    }
+    return {
+        "edges": differences(edges),
+        "live": differences(values),
+        "reserved": differences(reserved.envelope(edges)[1]),
+        "bands": bands,
+        "stride": stride,
+    }
+
+
+def _flame(root: CallNode) -> list[list[Any]]:
+    """The largest frames, each after its caller: the caller's place, name, bytes, blocks, and if it is the user's."""
+    nodes = [(-1, root)]
+    for place, (_, node) in enumerate(nodes):
+        nodes += ((place, child) for child in sorted(node.children.values(), key=lambda child: -child.bytes))
+    # No frame is larger than its caller or comes before it, so a kept frame's caller is kept.
+    kept = sorted(sorted(range(len(nodes)), key=lambda place: -nodes[place][1].bytes)[:MOST_FRAMES])
+    places = {-1: -1} | {old: new for new, old in enumerate(kept)}
+    return [
+        [places[caller], label(node.name), node.bytes, node.count, bool(node.frame and is_users(node.frame))]
+        for caller, node in (nodes[place] for place in kept)
+        if node.bytes
+    ]
