@@ -8,6 +8,7 @@ from PySide6.QtCore import QByteArray, QSettings, Qt, QTimer
 from PySide6.QtGui import QAction, QCloseEvent, QDragEnterEvent, QDropEvent, QGuiApplication, QShowEvent
 from PySide6.QtWidgets import (
     QApplication,
+    QComboBox,
     QDockWidget,
     QFileDialog,
     QLineEdit,
@@ -178,8 +179,12 @@ class Workspace(QMainWindow):
         self._raise(name)
         if widget := self.docks[name].widget():
             widget.setFocus()
-        if isinstance(field := self.focusWidget(), QLineEdit):
+        if field := self._focused_field():
             field.selectAll()
+
+    def _focused_field(self) -> QLineEdit | None:
+        widget = self.focusWidget()
+        return widget.lineEdit() if isinstance(widget, QComboBox) else widget if isinstance(widget, QLineEdit) else None
 
     def _selected(self) -> None:
         if self.session.selection.row != NONE:
@@ -195,7 +200,7 @@ class Workspace(QMainWindow):
     def escape(self) -> None:
         if self.session.background.status()[0]:
             self.session.cancel()
-        elif isinstance(field := self.focusWidget(), QLineEdit):
+        elif field := self._focused_field():
             if field.isClearButtonEnabled():
                 field.clear()
             self.plots.lanes.setFocus()

@@ -1,6 +1,5 @@
-"""Findings, details, tables, the flame graph and replays."""
+"""Findings, details, tables and the flame graph."""
 
-import numpy as np
 from story import Story
 
 from allotrace.trace.schema import Op, Result
@@ -158,56 +157,3 @@ def test_call_sites_and_the_flame_graph_follow_the_cursor(viewer):
     assert viewer.session.selection.block == 0
     viewer.press("Ctrl+7")
     assert window.flame.caption.text() == "Live at event 1: 1 MiB in 1 block"
-
-
-def replay(viewer, spec):
-    page = viewer.window.what_if
-    viewer.press("Ctrl+3")
-    page.backend.setCurrentText("On a model")
-    page.spec.setEditText(spec)
-    viewer.click(page.start, page.start.rect().center())
-    return page.page
-
-
-def test_what_if_draws_a_replays_curve_and_failure_over_the_recording(viewer):
-    story = Story()
-    pool = story.pool(size=64 * MIB)
-    story.take(pool, 10 * MIB, 0)
-    story.take(pool + 32 * MIB, 30 * MIB, 0)
-    story.sync()
-    viewer.tell(story)
-    memory = viewer.plots.memory
-    page = replay(viewer, "pool,initial=128MiB")
-    assert memory.overlays["pool,initial=128MiB"].max() == 128 * MIB
-    drawn = viewer.painted(memory, viewer.session.theme.overlays[0])
-    assert np.abs(np.nonzero(drawn[:, drawn.shape[1] // 2])[0] - memory.y_of(128 * MIB)).max() <= 2
-    assert "Runs to the end" in page.toPlainText()
-
-    replay(viewer, "pool,initial=16MiB,max=16MiB")
-    assert "Fails at event 3" in page.toPlainText()
-    viewer.follow(page, "out-of-memory")
-    assert viewer.session.selection.row == 3
-    assert "replay under pool,initial=16MiB" in viewer.window.details.toPlainText()
-    viewer.follow(page, "remove")
-    assert list(memory.overlays) == ["pool,initial=128MiB"]
-
-    replay(viewer, "poool")
-    assert "no allocator named 'poool'" in page.toPlainText()
-    assert list(memory.overlays) == ["pool,initial=128MiB"]
-
-
-def test_what_if_shows_a_race_that_only_a_pool_would_have(viewer):
-    story = Story()
-    reader, data = story.stream(), story.malloc(MIB)
-    story.memset(data, story.default)
-    story.sync()
-    use = story.launch(reader, data)
-    free = story.free(data)  # cudaFree waits for the reader
-    story.memset(story.malloc(MIB), story.default)
-    story.sync()
-    viewer.tell(story)
-    assert "free-race" not in viewer.window.summary.toPlainText()
-    viewer.follow(replay(viewer, "pool,initial=16MiB"), "free-race")
-    selection = viewer.session.selection
-    assert (selection.finding.missing_wait, selection.life.free) == ((use, free), free)
-    assert viewer.painted(viewer.plots.lanes, viewer.session.theme.severity(selection.finding.severity)).any()

@@ -220,7 +220,7 @@ def test_a_huge_pool_does_not_flatten_its_blocks(viewer):
     story.sync()
     viewer.tell(story)
     memory, blue = viewer.plots.memory, viewer.session.theme.bands[0]
-    assert "8 GiB that is off the scale" in memory.remark
+    assert "Off the scale (R): reserved, 8 GiB" in memory.remark
     for pane in (memory, viewer.plots.addresses):
         assert viewer.painted(pane, blue).any(axis=1).mean() > 0.5
     viewer.press("R")

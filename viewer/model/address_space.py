@@ -1,12 +1,12 @@
 """Lays blocks out on one axis of addresses, from which the stretches that no block ever used are cut."""
 
-from typing import Final
+from typing import Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.model.blocks import Blocks
-from allotrace.trace.events import Rows
+from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import BlockId
 from allotrace.trace.schema import NONE
 
@@ -14,18 +14,30 @@ _KEPT_GAP: Final = 4096
 NEVER: Final = np.iinfo(np.int32).max
 
 
+class BlockColumns(NamedTuple):
+    """The part of `Blocks` that the map needs. It keeps no trace in memory."""
+
+    alloc: Rows
+    free: Rows
+    reclaim: Rows
+    address: NDArray[np.uint64]
+    size: NDArray[np.int64]
+    parent: Rows
+    is_slab: Mask
+
+
 class AddressSpace:
     """Columns indexed by place in `blocks`. A position is a number of bytes along the axis."""
 
-    def __init__(self, table: Blocks, blocks: Rows) -> None:
-        self._table = table
+    def __init__(self, table: Blocks | BlockColumns, blocks: Rows) -> None:
+        self.table = table
         self.blocks: Rows = blocks[table.size[blocks] > 0].astype(np.int32)
         self.alloc = table.alloc[self.blocks]
         self.end = table.reclaim[self.blocks]
         """The row from which the block's bytes could be used again, or NEVER."""
         self.end[self.end == NONE] = NEVER
 
-        chosen = np.zeros(len(table) + 1, bool)  # the last entry serves NONE
+        chosen = np.zeros(len(table.size) + 1, bool)  # the last entry serves NONE
         chosen[self.blocks] = True
         outer = self.blocks[~chosen[table.parent[self.blocks]]]
         outer = outer[np.argsort(table.address[outer])]
@@ -75,4 +87,4 @@ class AddressSpace:
     def within(self, places: Rows, low: float, high: float) -> Rows:
         """Those of `places` that have bytes between two positions."""
         places = places[self.position[places] <= high]
-        return places[self.position[places] + self._table.size[self.blocks[places]] > low]
+        return places[self.position[places] + self.table.size[self.blocks[places]] > low]

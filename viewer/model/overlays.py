@@ -6,13 +6,14 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.analysis import Analysis
 from allotrace.analysis.memory.max_pyramid import MaxPyramid
 from allotrace.analysis.model.accounting import HOST
 from allotrace.analysis.model.step_curve import Curve
 from allotrace.report.run_overview import ProcessRow, Standing
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE
-from allotrace.trace.trace import Trace
+from allotrace.viewer.model.block_map import ReplayLayout
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,7 @@ class Overlay:
     times: NDArray[np.int64] | None = None  # of each step; without them, a step's row is the recording's
     failed_row: Row = NONE
     standing: Standing | None = None  # of another process; None for a replay
+    layout: ReplayLayout | None = None
 
     def curve_on(self, device: int) -> MaxPyramid | None:
         return None if device == HOST else self.curves.get(device, self.curves.get(None))
@@ -36,10 +38,12 @@ class Overlay:
         )
 
     @classmethod
-    def of_replay(cls, replayed: Trace, curves: dict[int, Curve], failed_row: Row | None) -> Self:
+    def of_replay(cls, replayed: Analysis, recording: Analysis, failed_row: Row | None) -> Self:
         # The allocator's own calls have no origin, and count with the last event that has one.
-        origin = np.maximum.accumulate(np.maximum(replayed.events.origin, 0))
-        moved: dict[int | None, MaxPyramid] = {
-            device: MaxPyramid(Curve(origin[curve.rows], curve.bytes)) for device, curve in curves.items()
+        origin, accounts = np.maximum.accumulate(np.maximum(replayed.events.origin, 0)), replayed.accounts
+        curves: dict[int | None, MaxPyramid] = {
+            device: MaxPyramid(Curve(origin[accounts.reserved(device).rows], accounts.reserved(device).bytes))
+            for device in accounts.devices
         }
-        return cls(moved, None, NONE if failed_row is None else failed_row)
+        layout = ReplayLayout.of(replayed, recording, origin)
+        return cls(curves, None, NONE if failed_row is None else failed_row, layout=layout)

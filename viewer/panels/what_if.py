@@ -1,157 +1,187 @@
-"""Replays the trace under another allocator."""
+"""Compares allocators on the recorded requests."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Final
 
-from PySide6.QtWidgets import QComboBox, QGridLayout, QPushButton, QWidget
+import numpy as np
+from PySide6.QtCore import Qt
+from PySide6.QtWidgets import QComboBox, QLineEdit, QPushButton, QSplitter
 
-from allotrace.analysis import Analysis, Finding
-from allotrace.replay import Result, replay
+from allotrace.errors import UserError
+from allotrace.replay import Result
+from allotrace.replay.replayer import Replayer
 from allotrace.report.text.findings import tally
-from allotrace.trace.events import Events
-from allotrace.trace.trace import Trace
-from allotrace.units import format_bytes
+from allotrace.trace.schema import NONE
+from allotrace.units import GIB, format_bytes, parse_bytes
 from allotrace.viewer.loading.jobs import Job
-from allotrace.viewer.model.overlays import Overlay
-from allotrace.viewer.panels.findings import MOST_LISTED, write_entry
-from allotrace.viewer.plots.stack import column
-from allotrace.viewer.session import navigation
+from allotrace.viewer.model.what_if import Trial, try_allocator, without_flags
+from allotrace.viewer.panels.page import Page
+from allotrace.viewer.panels.replay_details import ReplayDetails
 from allotrace.viewer.session.session import Session
-from allotrace.viewer.widgets.rich_text import Document, sentence
+from allotrace.viewer.widgets.controls import chooser, label
+from allotrace.viewer.widgets.table import Column, Table, ranks
 
 SUGGESTIONS: Final = (
-    "pool",
     "pool,initial=256MiB,max=8GiB",
     "async",
     "arena",
     "binning:pool",
-    "cuda",
     "managed",
     "prefetch:pool:managed",
-    "torch",
     "torch,expandable=true",
     "cupy",
 )
-BACKENDS: Final = {"On a GPU if there is one": "auto", "On the GPU": "gpu", "On a model": "model"}
+BACKENDS: Final = {"On a model": "model", "On a GPU if there is one": "auto", "On the GPU": "gpu"}
 
 
-Outcome = tuple[Result, Overlay]
+def _outcome(result: Result) -> str:
+    if result.failed_event is not None:
+        return f"fails at event {result.failed_event:,}"
+    return "fits" if result.ok else "refused" if result.is_refused else "fails"
 
 
-def _replay(analysis: Analysis, spec: str, backend: str, job: Job[Outcome]) -> Outcome:
-    result = replay(analysis, spec, backend, progress=job.progress)
-    accounts = Analysis(result.trace).accounts
-    curves = {device: accounts.reserved(device) for device in accounts.devices}
-    overlay = Overlay.of_replay(result.trace, curves, result.failed_event)
-    # The replayed trace is as large as the recording, and is not needed again.
-    return replace(result, trace=Trace(result.trace.meta, Events.of(0))), overlay
+class WhatIf(Page):
+    """The usual candidates are tried when the page is first shown, one after another."""
 
-
-class Results(Document):
     def __init__(self, session: Session) -> None:
-        super().__init__(session, "Replays")
-        self.results: dict[str, Result] = {}
-        self.problem = ""
-        self._lit: Finding | None = None
-        session.filled.connect(self.rewrite)
-        session.selected.connect(self._follow_selection)
-
-    def _follow_selection(self) -> None:
-        if self.session.selection.finding is not self._lit:
-            self.rewrite()
-
-    def remove(self, spec: str) -> None:
-        del self.results[spec]
-        self.session.overlays.pop(spec, None)
-        self.session.filled.emit()
-
-    def write(self) -> None:
-        session, theme = self.session, self.session.theme
-        self._lit = session.selection.finding
-        if self.problem:
-            self.line().add(self.problem, theme.error)
-        if not session.parts or not session.parts.holdings:
-            self.line().dim(session.why_missing())
-        elif not self.results:
-            self.line().dim("Pick or type an allocator, and the same requests are run against it.")
-            self.line(gap=6).dim("What it reserves is drawn over the memory plot, and its findings are listed here.")
-        for spec, result in reversed(self.results.items()):
-            self._write_result(spec, result)
-
-    def _write_result(self, spec: str, result: Result) -> None:
-        session, theme = self.session, self.session.theme
-        self.line(gap=14).add("▬ ", session.overlay_colours()[spec]).add(spec, bold=True, scale=1.1)
-        self.add("  remove", link=partial(self.remove, spec))
-        self.line().dim("On a model" if result.backend == "model" else "On the GPU")
-        self.dim(f", as {result.resolved_mr}" if result.resolved_mr != spec else "")
-        self.line(gap=4).add("Peak reserved: about " if result.is_estimate else "Peak reserved: ")
-        self.add(format_bytes(result.peak_reserved_bytes), bold=True)
-        if result.peak_other_bytes:
-            self.dim(f", beside {format_bytes(result.peak_other_bytes)} that stayed as recorded")
-        if (parts := session.parts) and parts.holdings and parts.holdings.knows_reserved:
-            self.line().dim(f"The recording reserved {format_bytes(parts.holdings.most_reserved)} in all.")
-        self.line(gap=4)
-        if (row := result.failed_event) is not None:
-            self.add("Fails at ", theme.error, bold=True)
-            self.add(f"event {row:,}", link=partial(navigation.show_event, session, row)).line()
-        self.add(sentence(result.error) or "Runs to the end.")
-        for notice in result.notices:
-            self.line(gap=4).dim(notice)
-        self.line(gap=4).add(tally(result.findings).capitalize())
-        for finding in result.findings[:MOST_LISTED]:
-            write_entry(self, finding, spec)
-
-
-class WhatIf(QWidget):
-    def __init__(self, session: Session) -> None:
-        super().__init__()
-        self._session = session
-        self.spec = QComboBox(editable=True)
+        super().__init__(session)
+        self.trials: dict[str, Trial] = {}
+        self._waiting: list[str] = []
+        self._replayer: Replayer | None = None
+        self._setting: tuple[str, int | None] | None = None
+        self._typed = ""
+        self.spec, self.field = QComboBox(editable=True), QLineEdit()
+        self.spec.setLineEdit(self.field)
         self.spec.setAccessibleName("Allocator")
         self.spec.addItems(SUGGESTIONS)
         self.spec.setCompleter(None)  # type: ignore[arg-type]
-        self.backend = QComboBox()
-        self.backend.setAccessibleName("Where to replay")
+        self.spec.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
+        self.start, self.backend = QPushButton("Add"), chooser("Where to replay")
         self.backend.addItems(list(BACKENDS))
-        for box in (self.spec, self.backend):
-            box.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
-        self.start = QPushButton("Replay")
-        self.page = Results(session)
-        form = QWidget()
-        grid = QGridLayout(form)
-        grid.setContentsMargins(6, 6, 6, 6)
-        grid.addWidget(self.spec, 0, 0, 1, 2)
-        grid.addWidget(self.backend, 1, 0)
-        grid.addWidget(self.start, 1, 1)
-        grid.setColumnStretch(0, 1)
-        column(self, form, self.page)
+        self.card = QLineEdit(
+            placeholderText="as recorded", maximumWidth=self.fontMetrics().horizontalAdvance("0") * 13
+        )
+        self.card.setAccessibleName("The card's size")
+        self.table, self.page = Table(session, "Allocators", -1, Qt.SortOrder.AscendingOrder), ReplayDetails(session)
+        halves = QSplitter(childrenCollapsible=False)
+        halves.addWidget(self.table)
+        halves.addWidget(self.page)
+        halves.setSizes([1300, 700])
+        controls = (label("Allocator"), self.spec, self.start, label("  Card"), self.card, self.backend)
+        self.lay_out(halves, *((control, int(control is self.spec)) for control in controls))
         self.setFocusProxy(self.spec)
-        self.start.clicked.connect(self._start)
-        if edit := self.spec.lineEdit():
-            edit.returnPressed.connect(self._start)
-        session.opened.connect(self._forget)
-        session.filled.connect(lambda: self.start.setEnabled(self._can_start()))
 
-    def _can_start(self) -> bool:
-        parts = self._session.parts
-        return bool(parts and parts.holdings and not parts.is_head)
+        for signal in (self.start.clicked, self.field.returnPressed):
+            signal.connect(self._add)
+        for signal in (self.card.returnPressed, self.backend.activated):
+            signal.connect(lambda: self._try())
+        self.table.chosen.connect(lambda item: self._choose(list(self.trials)[item]))
+        self.table.resorted.connect(self._list)
+        self.page.removed.connect(self._remove)
+        session.opened.connect(self._forget)
+        session.filled.connect(self.refresh)
 
     def _forget(self) -> None:
-        self.page.results, self.page.problem = {}, ""
+        self.trials, self._waiting, self._replayer, self._setting, self._asked = {}, [], None, None, None
+        self.page.problem = self.page.chosen = ""
 
-    def _start(self) -> None:
-        if (parts := self._session.parts) and self._can_start():
-            spec, backend = self.spec.currentText().strip(), BACKENDS[self.backend.currentText()]
-            self._complain("")
-            work = partial(_replay, parts.analysis, spec, backend)
-            self._session.background.run("replay", work, self._add, self._complain, f"Replaying under {spec}")
+    def refresh(self) -> None:
+        session, parts = self._session, self._session.parts
+        is_ready = bool(parts and parts.findings is not None and not parts.is_head)
+        self.start.setEnabled(is_ready)
+        if parts and is_ready and self.is_new(True):
+            self._try("pool", "async", "cuda")
+        # The address map shows a replay only while the table that says which is in sight.
+        if (shown := self.page.chosen if self._on_show else "") != session.mapped_replay:
+            session.mapped_replay = shown
+            session.filled.emit()
+        self._list()
 
-    def _complain(self, problem: str) -> None:
-        self.page.problem = problem
-        self.page.rewrite()
+    def _add(self) -> None:
+        if self.start.isEnabled() and (spec := self.field.text().strip()):
+            self._typed = spec
+            self._try(spec)
 
-    def _add(self, outcome: Outcome) -> None:
-        result, overlay = outcome
-        self.page.results[result.mr], self._session.overlays[result.mr] = result, overlay
+    def _card_size(self) -> int | None:
+        if not (text := self.card.text().strip()):
+            return None
+        if (size := parse_bytes(text)) < GIB and text.replace(".", "").isdigit():
+            raise UserError(f"A card of {text} would have {format_bytes(size)}. Add a unit, as in {text}GiB.")
+        return size
+
+    def _try(self, *specs: str) -> None:
+        """If the card or the backend has changed, every row is replayed again, so that they can be compared."""
+        if not (parts := self._session.parts) or not self.start.isEnabled():
+            return
+        self.page.problem = ""
+        try:
+            backend, card = setting = BACKENDS[self.backend.currentText()], self._card_size()
+            if setting != self._setting:
+                # A model cannot hang a GPU.
+                self._replayer = Replayer(parts.analysis, backend, device_memory=card, oversubscribe=backend == "model")
+                self._setting, self._waiting = setting, [*self.trials, *self._waiting]
+                for spec in list(self.trials):
+                    del self.trials[spec], self._session.overlays[spec]
+        except UserError as error:
+            self.page.problem = without_flags(str(error))
+        else:
+            self._waiting = list(dict.fromkeys([*self._waiting, *specs]))
+            self._next()
         self._session.filled.emit()
+
+    def _next(self) -> None:
+        if self._waiting and (replayer := self._replayer):
+            spec = self._waiting[0]
+
+            def work(job: Job[Trial]) -> Trial:
+                return try_allocator(replayer, spec, job.progress)
+
+            self._session.background.run(
+                "replay", work, partial(self._take, spec), self._fail, f"Replaying under {spec}"
+            )
+
+    def _take(self, spec: str, trial: Trial) -> None:
+        self.trials[spec], self._session.overlays[spec] = trial, trial.overlay
+        if spec == self._typed:
+            self.page.chosen, self._typed = spec, ""
+        self._go_on()
+
+    def _fail(self, why: str) -> None:
+        self.page.problem = without_flags(why)
+        self._go_on()
+
+    def _go_on(self) -> None:
+        del self._waiting[0]
+        self._next()
+        self._session.filled.emit()
+
+    def _choose(self, spec: str) -> None:
+        self.page.chosen = spec
+        self.refresh()
+
+    def _remove(self, spec: str) -> None:
+        del self.trials[spec], self._session.overlays[spec]
+        self.page.chosen = ""
+        self._session.filled.emit()
+
+    def _list(self) -> None:
+        session, specs = self._session, list(self.trials)
+        results = [trial.result for trial in self.trials.values()]
+        self.page.show_results(dict(zip(specs, results, strict=True)), is_whole=not self._waiting)
+        outcomes, tallies = [_outcome(result) for result in results], [tally(result.findings) for result in results]
+        reserved = np.array([result.peak_reserved_bytes for result in results])
+        colours = session.overlay_colours()
+
+        def size(item: int) -> str:
+            return ("≈ " if results[item].is_estimate else "") + format_bytes(int(reserved[item]))
+
+        columns = [
+            Column("Allocator", 30, specs.__getitem__, ranks(specs).__getitem__, swatch=lambda k: colours[specs[k]]),
+            Column("Outcome", 20, outcomes.__getitem__, ranks(outcomes).__getitem__),
+            Column("Reserved", 10, size, reserved.__getitem__, True),
+            Column("Findings", 12, tallies.__getitem__, ranks(tallies).__getitem__),
+        ]
+        notice = "Working…" if session.background.is_running("replay") else "Add an allocator to try."
+        items = self.table.sorter(columns)(range(len(specs)))
+        self.table.show_items(columns, items, notice if self.start.isEnabled() else session.why_missing())
+        self.table.follow(specs.index(self.page.chosen) if self.page.chosen in specs else NONE)

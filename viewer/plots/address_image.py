@@ -8,11 +8,11 @@ from typing import Final
 import numpy as np
 from PySide6.QtGui import QColor, QImage, QPainter
 
-from allotrace.analysis.model.blocks import Blocks
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE
 from allotrace.viewer.model.axis import Axis
-from allotrace.viewer.model.scope import SLAB, ScopeMemory
+from allotrace.viewer.model.block_map import BlockMap
+from allotrace.viewer.model.scope import SLAB
 from allotrace.viewer.theme import Theme, faded
 from allotrace.viewer.widgets.drawing import Pixels, fill_boxes
 
@@ -68,22 +68,22 @@ class Sheet:
 def paint_blocks(
     painter: QPainter,
     sheet: Sheet,
-    table: Blocks,
-    holdings: ScopeMemory,
+    shown: BlockMap,
     places: Rows,
     theme: Theme,
     checkpoint: Callable[[], object] = lambda: None,
 ) -> None:
-    """`places` are those of the holdings' address space."""
+    """`places` are those of the map's address space."""
+    space, table = shown.space, shown.space.table
     first_row = int(sheet.axis.rows(sheet.times[0]))
     pieces = [np.zeros(0, np.int64)]
     for start in range(0, len(places), _CHUNK):
         checkpoint()
-        some = holdings.space.within(places[start : start + _CHUNK], *sheet.positions)
-        blocks, positions = holdings.space.blocks[some], holdings.space.position[some]
+        some = space.within(places[start : start + _CHUNK], *sheet.positions)
+        blocks, positions = space.blocks[some], space.position[some]
         sizes, free, reclaim = table.size[blocks], table.free[blocks], table.reclaim[blocks]
-        keys = _keys(sheet, holdings.colour[blocks], table.alloc[blocks], free, positions, sizes)
-        pieces.append(_distinct(keys[table.is_live(blocks, first_row)]))
+        keys = _keys(sheet, shown.colour[blocks], table.alloc[blocks], free, positions, sizes)
+        pieces.append(_distinct(keys[(free == NONE) | (free >= first_row)]))
         if len(held := np.flatnonzero(free != reclaim)):
             waiting = np.full(len(held), _WAITING)
             pieces.append(_distinct(_keys(sheet, waiting, free[held], reclaim[held], positions[held], sizes[held])))
@@ -106,15 +106,13 @@ def paint_blocks(
             fill_boxes(painter, fill, left, top + (bottom - top > 3), right - (right - left > 3), bottom)
 
 
-def render_blocks(
-    sheet: Sheet, table: Blocks, holdings: ScopeMemory, theme: Theme, checkpoint: Callable[[], object]
-) -> QImage:
+def render_blocks(sheet: Sheet, shown: BlockMap, theme: Theme, checkpoint: Callable[[], object]) -> QImage:
     image = QImage(sheet.width, sheet.height, QImage.Format.Format_RGB32)
     image.fill(QColor(theme.base))
-    places = holdings.space.during(*sheet.axis.rows(sheet.times).tolist())
+    places = shown.space.during(*sheet.axis.rows(sheet.times).tolist())
     assert places is not None
     with QPainter(image) as painter:
-        paint_blocks(painter, sheet, table, holdings, places, theme, checkpoint)
+        paint_blocks(painter, sheet, shown, places, theme, checkpoint)
     return image
 
 

@@ -8,13 +8,14 @@ from PySide6.QtCore import QPointF, QRectF
 from PySide6.QtGui import QImage, QPainter
 
 from allotrace.analysis.memory.bands import GROUPINGS
+from allotrace.analysis.model.call_sites import frame_name
 from allotrace.trace.events import Rows
-from allotrace.trace.ids import BlockId, Row, SiteId
+from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer.loading.jobs import Job
+from allotrace.viewer.model.block_map import BlockMap
 from allotrace.viewer.model.document import Parts
-from allotrace.viewer.model.scope import SLAB, ScopeMemory
 from allotrace.viewer.plots.address_image import Sheet, paint_blocks, render_blocks
 from allotrace.viewer.plots.base import Pane
 from allotrace.viewer.plots.legend import Entry
@@ -31,7 +32,7 @@ class AddressPane(Pane):
     def __init__(self, session: Session) -> None:
         super().__init__(session, "Address map")
         self.positions = (0.0, 1.0)
-        self._holdings: ScopeMemory | None = None
+        self._map: BlockMap | None = None
         self._style: object = None
         self._places: Rows | None = None
         self._pictures: dict[str, tuple[Sheet, QImage]] = {}
@@ -40,7 +41,7 @@ class AddressPane(Pane):
         session.opened.connect(self._forget)
 
     def _forget(self) -> None:
-        self._holdings = self._style = None
+        self._map = self._style = None
 
     def why_empty(self, parts: Parts) -> str:
         return "" if parts.holdings and len(parts.holdings.space) else why_no_blocks(self.session)
@@ -49,9 +50,9 @@ class AddressPane(Pane):
         return Sheet(parts.axis, self.span, self.positions, int(self.area.width()), self.height())
 
     def set_positions(self, low: float, high: float) -> None:
-        if self._holdings:
-            length = min(max(high - low, 256), self._holdings.space.length)
-            low = min(max((low + high - length) / 2, 0), self._holdings.space.length - length)
+        if self._map:
+            length = min(max(high - low, 256), self._map.space.length)
+            low = min(max((low + high - length) / 2, 0), self._map.space.length - length)
             if (low, low + length) != self.positions:
                 self.positions = (low, low + length)
                 self.refresh()
@@ -64,8 +65,8 @@ class AddressPane(Pane):
         self.set_positions(around - (around - low) * factor, around + (high - around) * factor)
 
     def show_all(self) -> None:
-        if self._holdings:
-            self.set_positions(0, self._holdings.space.length)
+        if self._map:
+            self.set_positions(0, self._map.space.length)
 
     def position_at(self, y: float) -> float:
         return self.positions[1] - y / self.height() * (self.positions[1] - self.positions[0])
@@ -78,10 +79,11 @@ class AddressPane(Pane):
         self.set_positions(self.positions[0] + shift, self.positions[1] + shift)
 
     def _extent(self, block: BlockId) -> tuple[float, float] | None:
-        if not self.session.parts or not self._holdings or (place := self._holdings.space.place_of(block)) == NONE:
+        """Of one of the recording's blocks."""
+        if not (shown := self._map) or (place := shown.space.place_of(own := shown.from_recording(block))) == NONE:
             return None
-        start = float(self._holdings.space.position[place])
-        return start, start + float(self.session.parts.analysis.blocks.size[block])
+        start = float(shown.space.position[place])
+        return start, start + float(shown.space.table.size[own])
 
     def _reveal(self) -> None:
         """Scroll to the selected block. A finding's block is also made large enough to see."""
@@ -96,12 +98,17 @@ class AddressPane(Pane):
 
     def prepare(self, parts: Parts) -> None:
         assert parts.holdings
-        space = parts.holdings.space
-        if parts.holdings is not self._holdings:
-            self._holdings, self.positions = parts.holdings, space.first_positions
-            if self.session.selection.finding:
-                self._reveal()
-        if (style := (parts.holdings, parts.axis, self.session.theme)) != self._style:
+        overlay, before = self.session.overlays.get(self.session.mapped_replay), self._map
+        layout = overlay.layout if overlay else None
+        if not self._map or self._map.holdings is not parts.holdings or self._map.replay is not layout:
+            self._map = BlockMap(parts.holdings, layout)
+            # Another grouping only changes the colours.
+            if not before or before.holdings.scope != parts.holdings.scope or before.replay is not layout:
+                self.positions = self._map.space.first_positions
+                if self.session.selection.finding:
+                    self._reveal()
+        space = self._map.space
+        if (style := (self._map, parts.axis, self.session.theme)) != self._style:
             self._style, self._pictures, self._asked = style, {}, {}
             self.session.background.cancel("map of all", "map of view")
         self._places = space.during(int(self.edges[0]), int(self.edges[-1]), MOST_AT_ONCE)
@@ -111,9 +118,9 @@ class AddressPane(Pane):
             is_sharp = any(old == sheet for old, _ in self._pictures.values())
             self.remark = "Blocks merged: zoom in." if is_sharp else "Drawing…"
             whole = replace(sheet, times=parts.axis.whole, positions=(0, space.length))
-            self._ask("map of all", whole, parts)
+            self._ask("map of all", whole)
             if sheet != whole:
-                self._ask("map of view", sheet, parts)
+                self._ask("map of view", sheet)
 
         low, high = self.positions
         line = self.fontMetrics().height()
@@ -129,9 +136,9 @@ class AddressPane(Pane):
             ]
         )
 
-    def _ask(self, purpose: str, sheet: Sheet, parts: Parts) -> None:
-        holdings, theme, background = parts.holdings, self.session.theme, self.session.background
-        assert holdings
+    def _ask(self, purpose: str, sheet: Sheet) -> None:
+        shown, theme, background = self._map, self.session.theme, self.session.background
+        assert shown
         if self._asked.get(purpose) == sheet:
             return
         self._asked[purpose] = sheet
@@ -139,7 +146,7 @@ class AddressPane(Pane):
         def render(job: Job[QImage]) -> QImage:
             # While the view is moving, each request is cancelled by the next before it has begun.
             job.pause(0.06)
-            return render_blocks(sheet, parts.analysis.blocks, holdings, theme, job.progress)
+            return render_blocks(sheet, shown, theme, job.progress)
 
         def keep(image: QImage) -> None:
             self._pictures[purpose] = (sheet, image)
@@ -148,25 +155,28 @@ class AddressPane(Pane):
         background.run(purpose, render, keep)
 
     def legend(self, parts: Parts) -> list[Entry]:
-        assert parts.holdings
-        slabs = [Entry("unused part of a slab", self.session.theme.slab)] * parts.holdings.knows_reserved
-        return [
-            *slabs,
-            Entry(self._zoom_text(parts.holdings)),
-            Entry(f"Colours are {GROUPINGS[parts.holdings.grouping]}s."),
-        ]
+        assert parts.holdings and self._map
+        session, entries = self.session, []
+        if self._map.is_replay:
+            entries.append(
+                Entry(f"under {session.mapped_replay}", session.overlay_colours()[session.mapped_replay], True)
+            )
+        if parts.holdings.knows_reserved or self._map.is_replay:
+            entries.append(Entry("unused part of a slab", session.theme.slab))
+        colours = f"Colours are {GROUPINGS[parts.holdings.grouping]}s."
+        return [*entries, Entry(self._zoom_text(self._map)), Entry(colours)]
 
-    def _zoom_text(self, holdings: ScopeMemory) -> str:
-        shown, whole = round(self.positions[1] - self.positions[0]), round(holdings.space.length)
+    def _zoom_text(self, blocks: BlockMap) -> str:
+        shown, whole = round(self.positions[1] - self.positions[0]), round(blocks.space.length)
         part = f"{format_bytes(shown)} of {format_bytes(whole)}. " if shown < whole else ""
         return f"{part}Ctrl+wheel zooms."
 
     def paint_picture(self, painter: QPainter, parts: Parts) -> None:
-        assert parts.holdings
+        assert self._map
         sheet, theme = self.sheet(parts), self.session.theme
         if self._places is not None:
-            paint_blocks(painter, sheet, parts.analysis.blocks, parts.holdings, self._places, theme)
-            self._paint_labels(painter, parts, parts.holdings.space.within(self._places, *self.positions))
+            paint_blocks(painter, sheet, self._map, self._places, theme)
+            self._paint_labels(painter, parts, self._map.space.within(self._places, *self.positions))
             return
         pictures = sorted(self._pictures.items(), key=lambda item: (item[1][0] == sheet, item[0]))
         for _, (old, image) in pictures:
@@ -174,8 +184,8 @@ class AddressPane(Pane):
             painter.drawImage(self.area, image, QRectF(left, top, right - left, bottom - top))
 
     def _paint_labels(self, painter: QPainter, parts: Parts, places: Rows) -> None:
-        assert parts.holdings
-        table, space, line = parts.analysis.blocks, parts.holdings.space, self.fontMetrics().height()
+        assert self._map
+        table, space, line = self._map.space.table, self._map.space, self.fontMetrics().height()
         pixel = (self.positions[1] - self.positions[0]) / self.height()
         places = places[table.size[space.blocks[places]] > line * pixel]
         blocks = space.blocks[places]
@@ -183,11 +193,9 @@ class AddressPane(Pane):
             table.alloc[blocks], table.free[blocks], space.position[places], table.size[blocks]
         )
         for k in np.flatnonzero((right - left > 60) & (bottom - top >= line) & ~table.is_slab[blocks]).tolist():
-            site = SiteId(parts.analysis.sites.site[parts.analysis.events.stack[table.alloc[blocks[k]]]])
-            text = format_bytes(int(table.size[blocks[k]])) + (
-                f", {parts.analysis.sites.name(site)}" if site >= 0 else ""
-            )
-            ink = ink_on(self.session.theme.bands[parts.holdings.colour[blocks[k]]])
+            site = parts.site_of(block) if (block := self._map.in_recording(blocks[k])) != NONE else None
+            text = format_bytes(int(table.size[blocks[k]])) + (f", {frame_name(site)}" if site else "")
+            ink = ink_on(self.session.theme.bands[self._map.colour[blocks[k]]])
             draw_text(painter, ink, QRectF(left[k] + 5, top[k], right[k] - left[k] - 8, bottom[k] - top[k]), text)
 
     def box_of(self, parts: Parts, block: BlockId) -> QRectF | None:
@@ -215,9 +223,9 @@ class AddressPane(Pane):
                     draw_tag(painter, colour, QPointF(x, y), str(number), self.area, taken)
 
     def block_at(self, parts: Parts, point: QPointF) -> BlockId:
-        """The innermost block under the point, or within two pixels of it."""
-        assert parts.holdings
-        space, table = parts.holdings.space, parts.analysis.blocks
+        """The innermost block under the point, or within two pixels of it, by its number in the map."""
+        assert self._map
+        space, table = self._map.space, self._map.space.table
         slab: BlockId = NONE
         x, y = int(point.x()) + 0.5, self.sheet(parts).samples[min(int(point.y()), self.height() - 1)]
         for reach in (0, 2):
@@ -225,21 +233,25 @@ class AddressPane(Pane):
             places = space.during(start, stop)
             assert places is not None
             blocks = space.blocks[space.within(places, *(self.position_at(y + d) for d in (reach, -reach)))]
-            if len(inner := blocks[parts.holdings.colour[blocks] != SLAB]):
+            if len(inner := blocks[~table.is_slab[blocks]]):
                 return BlockId(inner[table.size[inner].argmax()])
             slab = BlockId(blocks[-1]) if len(blocks) and slab == NONE else slab
         return slab
 
     def preview(self, parts: Parts, point: QPointF) -> list[str]:
-        if (block := self.block_at(parts, point)) == NONE:
+        assert self._map
+        if (own := self.block_at(parts, point)) == NONE:
             return []
-        table = parts.analysis.blocks
-        what = (
-            f"unused, in a slab of {format_bytes(int(table.size[block]))}"
-            if table.is_slab[block]
-            else parts.analysis.describe_block(block)
-        )
-        return [what, f"at {int(table.address[block]):#x}", *self.describe_row(parts, Row(table.alloc[block]))[2:]]
+        table, block = self._map.space.table, self._map.in_recording(own)
+        size = format_bytes(int(table.size[own]))
+        what = f"a block of {size}" if self._map.is_replay else parts.analysis.describe_block(block)
+        site = self.describe_row(parts, Row(table.alloc[own]))[2:]
+        return [
+            f"unused, in a slab of {size}" if table.is_slab[own] else what,
+            f"at {int(table.address[own]):#x}",
+            *site,
+        ]
 
     def pick(self, parts: Parts, point: QPointF) -> None:
-        self.session.select(block=self.block_at(parts, point))
+        assert self._map
+        self.session.select(block=self._map.in_recording(self.block_at(parts, point)))

@@ -18,7 +18,7 @@ from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer.model.document import Parts
 from allotrace.viewer.model.overlays import Overlay
-from allotrace.viewer.model.scope import OTHERS
+from allotrace.viewer.model.scope import OTHERS, ScopeMemory
 from allotrace.viewer.plots.base import Pane
 from allotrace.viewer.plots.legend import Entry
 from allotrace.viewer.session import navigation
@@ -64,11 +64,15 @@ class MemoryPane(Pane):
         self._line = self.fontMetrics().height() + 2
         self._top, self._levels, self._ceiling = 1.0, 0, 0
         self._grid: list[float] = []
-        self.fits_reserved = True
-        self._wants_reserved: bool | None = None  # None until the user has chosen
+        self._is_rescaled = False
+        session.opened.connect(self._forget_scale)
+
+    def _forget_scale(self) -> None:
+        self._is_rescaled = False
 
     def toggle_scale(self) -> None:
-        self._wants_reserved = not self.fits_reserved
+        """Between the usual scale and the other: all curves if the usual one leaves any out, or else the live bytes."""
+        self._is_rescaled = not self._is_rescaled
         self.refresh()
 
     def why_empty(self, parts: Parts) -> str:
@@ -92,19 +96,30 @@ class MemoryPane(Pane):
         }
         self._levels = min(int(marks.depth.max(initial=-1)) + 1, MARK_LEVELS)
         self._ceiling = (self._levels + 1) * self._line + 6
-        live, reserved = int(self.live.max()), int(self.reserved.max())
-        # After a failure or beside a replay, what was reserved is the story.
-        has_replay = any(self.session.overlays[name].times is None for name in self.overlays)
-        is_dwarfed = 0 < DWARFED * holdings.peak < holdings.most_reserved and not (len(holdings.failures) or has_replay)
-        self.fits_reserved = not is_dwarfed if self._wants_reserved is None else self._wants_reserved
-        highest = max(16, live, reserved * self.fits_reserved, *(int(some.max()) for some in self.overlays.values()))
-        self.remark = f"R shows the {format_bytes(reserved)} that is off the scale." if reserved > highest else ""
+        curves = {"reserved": self.reserved, **self.overlays}
+        highest = max([16, int(self.live.max()), *(int(curves[name].max()) for name in self._on_the_scale(holdings))])
+        off = {name: most for name, values in curves.items() if (most := int(values.max())) > highest}
+        worst = max(off, key=off.__getitem__, default="")
+        self.remark = f"Off the scale (R): {worst}, {format_bytes(off[worst])}." if off else ""
         self._top = float(holdings.capacity if highest < holdings.capacity < 1.5 * highest else highest)
         lines = max((self.height() - self._ceiling) / (1.2 * self._line), 1)
         step = 2 ** max(int(np.ceil(np.log2(self._top / lines))), 0)
         values = range(0, int(self._top) + 1, step)
         self._grid = [float(self.y_of(float(value))) for value in values]
         self.set_ticks([(y, format_bytes(value)) for y, value in zip(self._grid[1:], values[1:], strict=True)])
+
+    def _on_the_scale(self, holdings: ScopeMemory) -> list[str]:
+        """Which of the reserved bytes and the overlays the scale makes room for."""
+        peaks = {"reserved": holdings.most_reserved if holdings.knows_reserved else 0}
+        processes = [name for name in self.overlays if self.session.overlays[name].standing]
+        for name in self.overlays.keys() - processes:
+            peaks[name] = (
+                curve.curve.peak if (curve := self.session.overlays[name].curve_on(holdings.scope.device)) else 0
+            )
+        # After a failure, what was reserved is the story.
+        limit = max(DWARFED * holdings.peak, 2 * holdings.most_reserved if len(holdings.failures) else 0)
+        usual = [name for name, peak in peaks.items() if peak <= limit or not limit]
+        return processes + (usual if not self._is_rescaled else list(peaks) if len(usual) < len(peaks) else [])
 
     def _sample(self, parts: Parts, overlay: Overlay, curve: MaxPyramid) -> Pixels:
         edges = self.edges
@@ -177,7 +192,7 @@ class MemoryPane(Pane):
                 f"the card: {format_bytes(holdings.capacity)}",
             )
         for name, colour in reversed(self._overlay_colours().items()):  # the worst process lies on top
-            draw_steps(painter, colour, self.y_of(self.overlays[name]), 2)
+            draw_steps(painter, colour, np.maximum(self.y_of(self.overlays[name]), -2), 2)
         self._paint_marks(painter, parts, parts.accounts.marks)
 
     def _visible_marks(self, marks: Marks) -> Rows:
@@ -227,8 +242,12 @@ class MemoryPane(Pane):
                 theme.error,
                 f"{format_bytes(int(parts.analysis.events.size[failures[-1]]))} failed{more}",
             )
-        for name, colour in self._overlay_colours().items():
-            flag(self.session.overlays[name].failed_row, colour, f"fails under {name}")
+        failing: dict[Row, list[str]] = {}
+        for name in self.overlays:
+            failing.setdefault(self.session.overlays[name].failed_row, []).append(name)
+        for row, names in failing.items():
+            whose = f"{len(names)} allocators" if names[1:] else names[0]
+            flag(row, theme.dim if names[1:] else self._overlay_colours()[names[0]], f"fails under {whose}")
         flag(parts.holdings.peak_row, theme.dim, f"peak {format_bytes(parts.holdings.peak)}")
 
     def paint_selection(self, painter: QPainter, parts: Parts) -> None:

@@ -67,6 +67,8 @@ class Session(QObject):
         self.hover: float | None = None
         self.selection = Selection()
         self.overlays: dict[str, Overlay] = {}
+        self.mapped_replay = ""
+        """The overlay whose blocks the address map shows in place of the recording's."""
         self._history: list[Span] = []
 
     @property

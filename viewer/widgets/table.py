@@ -149,6 +149,8 @@ class Table(QTableView):
     def sorter(self, columns: list[Column]) -> Callable[[Rows | range], Rows | range]:
         """Sorts items as the header now asks. What this returns may run on any thread."""
         header = self.horizontalHeader()
+        if header.sortIndicatorSection() < 0:
+            return lambda items: items
         column, descending = (
             columns[min(header.sortIndicatorSection(), len(columns) - 1)],
             header.sortIndicatorOrder() == Qt.SortOrder.DescendingOrder,
