@@ -86,7 +86,7 @@ LIGHT: Final = Theme(
     warning="#8a6100",
     other="#9aa1ab",
     slab="#e4e7ec",
-    overlays=("#7a1fa2", "#00565c", "#1a237e", "#5d4037", "#556b00", "#a0006e"),
+    overlays=("#9c27b0", "#008b8b", "#3d5afe", "#8d6e63", "#6f9c00", "#e0189c"),
 )
 DARK: Final = Theme(
     "dark",

@@ -46,6 +46,8 @@ from allotrace.viewer.theme import DARK, LIGHT, THEMES
 
 SIZE: Final = (1600, 1000)
 ROOM_FOR_TWO_SIDES: Final = 1550
+WIDEST_SHARED: Final = 2400
+"""What a window has beyond this width goes to the plots."""
 TABLE_LINES: Final = 15
 """The least height of the panes below the plots."""
 LEFT, RIGHT = ("Summary", "Findings"), ("Details",)
@@ -145,7 +147,7 @@ class Workspace(QMainWindow):
             for dock in (first, *others):
                 dock.setVisible(True)
             self._raise(first.objectName())
-        widths = [round(self.width() * share) for share in shares]
+        widths = [round(min(self.width(), WIDEST_SHARED) * share) for share in shares]
         self.resizeDocks([group[0] for group in groups.values()], widths, Qt.Orientation.Horizontal)
         self.resizeDocks(
             below[:1], [max(self.height() // 4, TABLE_LINES * self.fontMetrics().height())], Qt.Orientation.Vertical
@@ -160,9 +162,10 @@ class Workspace(QMainWindow):
         raise NotImplementedError
 
     def _tidy_tabs(self) -> None:
-        """When Qt rearranges docks it leaves empty tab bars on show, and may leave one that it reuses hidden."""
+        """When Qt rearranges docks it leaves old tab bars on show, and may leave one that it reuses hidden."""
+        feet = [dock.geometry().bottomLeft() for dock in self.docks.values() if dock.isVisible()]
         for bar in self.findChildren(QTabBar):
-            bar.setVisible(bar.count() > 0)
+            bar.setVisible(bar.count() > 0 and any((bar.pos() - foot).manhattanLength() < 10 for foot in feet))
 
     def showEvent(self, event: QShowEvent) -> None:
         QTimer.singleShot(0, self, self._tidy_tabs)

@@ -320,6 +320,11 @@ def test_theme_layout_and_recent_files_are_remembered(new_viewer):
     assert window.details.isVisible() and second.plots.addresses.isVisible()
     assert window.docks["Findings"] in window.tabifiedDockWidgets(window.docks["Summary"])
     assert tab_bars(window) == ["Events", "Summary"]
+    for size in ((1700, 800), (3840, 2160)):
+        window.resize(*size)
+        window.reset_layout()
+        second.settle()
+        assert tab_bars(window) == ["Events", "Summary"]
 
 
 def test_a_damaged_settings_file_is_ignored(new_viewer, tmp_path):

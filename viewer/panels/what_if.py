@@ -58,9 +58,8 @@ class WhatIf(Page):
         self.spec.setSizeAdjustPolicy(QComboBox.SizeAdjustPolicy.AdjustToMinimumContentsLengthWithIcon)
         self.start, self.backend = QPushButton("Add"), chooser("Where to replay")
         self.backend.addItems(list(BACKENDS))
-        self.card = QLineEdit(
-            placeholderText="as recorded", maximumWidth=self.fontMetrics().horizontalAdvance("0") * 13
-        )
+        self.card = QLineEdit(placeholderText="as recorded")
+        self.card.setMaximumWidth(self.fontMetrics().horizontalAdvance("0") * 13)
         self.card.setAccessibleName("The card's size")
         self.table, self.page = Table(session, "Allocators", -1, Qt.SortOrder.AscendingOrder), ReplayDetails(session)
         halves = QSplitter(childrenCollapsible=False)

@@ -127,10 +127,16 @@ class AddressPane(Pane):
         step = 2.0 ** np.ceil(np.log2(max((high - low) * 1.5 * line / self.height(), 1)))
         positions = np.arange(np.ceil(low / step), high / step) * step
         grain = 1 << max(int((high - low) / self.height()).bit_length() - 1, 0)  # finer digits are noise
+        # A replay's own addresses mean nothing to the user, so its scale is in bytes.
         heights = self.sheet(parts).y_of(positions).tolist()
         self.set_ticks(
             [
-                (y, f"{space.address_at(at) // grain * grain:#x}")
+                (
+                    y,
+                    f"+{format_bytes(int(at))}"
+                    if self._map.is_replay
+                    else f"{space.address_at(at) // grain * grain:#x}",
+                )
                 for y, at in zip(heights, positions, strict=True)
                 if line / 2 < y < self.height() - line / 2
             ]

@@ -99,7 +99,9 @@ class NameDelegate(QStyledItemDelegate):
     def initStyleOption(self, option: QStyleOptionViewItem, index: Index) -> None:
         super().initStyleOption(option, index)
         room = option.rect.width() - 8 - (0 if option.icon.isNull() else option.decorationSize.width() + 7)
-        option.text = fit_text(option.fontMetrics, option.text, room, Qt.TextElideMode.ElideMiddle)
+        gap = "  " if index.column() and option.icon.isNull() else ""  # from a figure at the left
+        room -= option.fontMetrics.horizontalAdvance(gap)
+        option.text = gap + fit_text(option.fontMetrics, option.text, room, Qt.TextElideMode.ElideMiddle)
 
 
 class _PictureDelegate(QStyledItemDelegate):
@@ -173,7 +175,9 @@ class Table(QTableView):
         wide = sorted((column.characters, number) for number, column in enumerate(columns) if column.characters >= WIDE)
         room = self.viewport().width() - sum(widths) + sum(widths[number] for _, number in wide)
         for done, (characters, number) in enumerate(wide):
-            widths[number] = max(room * characters // sum(each for each, _ in wide[done:]), 14 * digit)
+            widths[number] = min(
+                max(room * characters // sum(each for each, _ in wide[done:]), 14 * digit), 3 * characters * digit
+            )
             room -= widths[number]
             self.setItemDelegateForColumn(number, self._pictures if columns[number].paint else self._names)
         for number, width in enumerate(widths):
