@@ -35,7 +35,7 @@ class Device:
 
 @dataclass
 class Meta:
-    source: str = "recording"  # recording, replay, rmm-log or torch-snapshot
+    source: str = "recording"  # recording, replay, rmm-log, torch-snapshot or torch-profile
     command: list[str] = field(default_factory=list)
     run: str = ""  # shared by all processes of one run
     launch: str = ""  # shared by those that one command started; a job on several hosts has several

@@ -64,3 +64,6 @@ SEGMENTS: Final = side_table("segments", stream_handle="u8", is_small="?")
 
 PRIVATE_POOLS: Final = side_table("private_pools", first="u8", second="u8")
 """On the allocation of a block or slab in one of PyTorch's private pools: the two halves of that pool's id."""
+
+REPORTED_RESERVES: Final = side_table("reported_reserves", bytes="i8", device="i2")
+"""In a PyTorch profile, which has no slabs: what the allocator said that it had reserved, from this event on."""

@@ -22,7 +22,12 @@ from allotrace.viewer.session import navigation
 from allotrace.viewer.session.session import Session
 from allotrace.viewer.widgets.rich_text import Document, sentence
 
-SOURCES: Final = {"rmm-log": "RMM log", "torch-snapshot": "PyTorch snapshot", "replay": "Replay"}
+SOURCES: Final = {
+    "rmm-log": "RMM log",
+    "torch-snapshot": "PyTorch snapshot",
+    "torch-profile": "PyTorch profile",
+    "replay": "Replay",
+}
 SHOWN: Final = 5
 
 

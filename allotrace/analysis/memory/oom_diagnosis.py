@@ -127,6 +127,8 @@ class OomDiagnosis:
             or self._accounts.has_slabs(self.device, self.requesting_pool)
         ):
             return 0
+        if self._accounts.reported_reserve(self.device) is not None:
+            return max(self.reserved - self.live, 0)
         curve = self._accounts.live(self.device, self.requesting_pool)
         return int(curve.bytes[curve.rows < self.row].max(initial=0)) - curve.at(self.row)
 

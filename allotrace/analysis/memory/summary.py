@@ -16,7 +16,7 @@ from allotrace.trace.ids import PoolId, Row
 from allotrace.trace.schema import Flag
 
 JSON_GROUPS: Final = 20
-IMPORTED: Final = ("rmm-log", "torch-snapshot")
+IMPORTED: Final = ("rmm-log", "torch-snapshot", "torch-profile")
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class MemorySummary:
             row = (accounts.live(device) if accounts.live(device).peak else accounts.reserved(device)).peak_row
             for pool in accounts.pools(device):
                 live, reserved = accounts.live(device, pool), accounts.reserved(device, pool)
-                known = not pool or accounts.has_slabs(device, pool)
+                known = not pool or accounts.has_slabs(device, pool) or accounts.reported_reserve(device) is not None
                 peak, then = (reserved.peak, reserved.at(row)) if known else (None, None)
                 figures.append(
                     PoolFigures(device, pool, live.peak, peak, live.at(row), then, accounts.lent(device, pool).at(row))

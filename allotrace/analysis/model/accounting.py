@@ -104,7 +104,18 @@ class Accounts:
 
     def reserved(self, device: int | None = None, pool: PoolId | None = None) -> Curve:
         """A pool's block whose slab the trace lacks counts at its own size, so this may be a lower bound."""
+        if (reported := self.reported_reserve(device)) is not None and pool != 0:
+            return reported
         return self._curve("reserved", device, pool, self._blocks.reclaim, lambda: self._reserved(pool))
+
+    def reported_reserve(self, device: int | None) -> Curve | None:
+        """What PyTorch's allocator said that it had reserved, if the trace is a profile, which shows no slabs."""
+        meta, table = self._trace.meta, self._trace.table("reported_reserves")
+        table = table[table["device"] == (self.fullest if device is None else device)]
+        if meta.source != "torch-profile" or not len(table):  # a replay keeps the table, and has its own slabs
+            return None
+        table = table[max(np.searchsorted(table["row"], meta.first_event) - 1, 0) :]
+        return Curve(table["row"].copy(), table["bytes"].copy())
 
     def lent(self, device: int | None, pool: PoolId) -> Curve:
         """The part of a pool's reserve that other pools hold as their slabs."""

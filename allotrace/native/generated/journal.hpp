@@ -280,4 +280,15 @@ static_assert(offsetof(PrivatePoolsRecord, row) == 0);
 static_assert(offsetof(PrivatePoolsRecord, first) == 4);
 static_assert(offsetof(PrivatePoolsRecord, second) == 12);
 
+struct __attribute__((packed)) ReportedReservesRecord {
+  static constexpr uint64_t kLayout = 1533046531;
+  Row row = -1;
+  int64_t bytes = {};
+  int16_t device = {};
+};
+static_assert(sizeof(ReportedReservesRecord) == 14);
+static_assert(offsetof(ReportedReservesRecord, row) == 0);
+static_assert(offsetof(ReportedReservesRecord, bytes) == 4);
+static_assert(offsetof(ReportedReservesRecord, device) == 12);
+
 }  // namespace allotrace

@@ -20,7 +20,7 @@ from allotrace.trace.ids import StackId
 from allotrace.trace.trace import Trace
 from allotrace.units import format_bytes
 
-_SOURCES: Final = {"rmm-log": "RMM log", "torch-snapshot": "PyTorch snapshot"}
+_SOURCES: Final = {"rmm-log": "RMM log", "torch-snapshot": "PyTorch snapshot", "torch-profile": "PyTorch profile"}
 _GROUPINGS: Final = {"site": "call site", "library": "library", "mark": "marked range"}
 _WIDEST_CHART: Final = 100
 
