@@ -13,7 +13,7 @@ from allotrace.output import Output
 
 
 def convert(
-    path: Annotated[Path, typer.Argument(metavar="FILE", help="An RMM log or a PyTorch snapshot, gzipped or not.")],
+    path: Annotated[Path, typer.Argument(metavar="FILE", help="An RMM log, or a PyTorch snapshot or profile.")],
     target: Annotated[Path | None, typer.Argument(metavar="[OUTPUT]", help="The same as --output.")] = None,
     output: Annotated[
         Path | None,
@@ -24,7 +24,7 @@ def convert(
     time: TimeOption = None,
     mark: MarkOption = None,
 ) -> None:
-    """Make a trace of an RMM log or a PyTorch snapshot."""
+    """Make a trace of an RMM log, of a PyTorch snapshot or profile, or of a part of a trace."""
     from allotrace.cli._progress import progress_bar
     from allotrace.terminal import console, printable
     from allotrace.trace.loading import load_trace

@@ -13,6 +13,7 @@ from typing import Final
 
 from allotrace.errors import TraceError, exhausted_resource
 from allotrace.trace.arrow.reader import read_meta
+from allotrace.trace.importers.rank_files import rank_files
 from allotrace.trace.journal.reader import Journal
 from allotrace.trace.journal.recovery import journals_in, recover_for
 from allotrace.trace.metadata import Meta
@@ -55,8 +56,9 @@ def find_run(path: Path) -> Run:
         raise TraceError(f"cannot read {path}: {os.strerror(errno.EACCES)}")
     metas, broken = _read_folder(path)
     if not metas:
-        if logs := [Process(file, file.name) for file in _files(path) if _is_rmm_log(file)]:
-            return Run(sorted(logs, key=_natural_order), files=[log.path for log in logs])
+        others = _files(path)
+        if named := {file: file.name for file in others if _is_rmm_log(file)} or rank_files(others):
+            return Run(sorted(map(Process, named, named.values()), key=_natural_order), files=list(named))
         problem = next(iter(broken.values()), "Record one with `ALLOTRACE=1 python app.py`.")
         raise TraceError(f"{path} holds no trace. {problem}")
     # Of copies of one trace the fullest comes first, since another program may have filtered the others.

@@ -69,7 +69,8 @@ def _load_piped(path: Path, progress: Progress | None) -> Trace:
         try:
             return replace(_load(Path(copy.name), progress), path=path)
         except TraceError as error:
-            raise TraceError(str(error).replace(copy.name, str(path))) from error
+            error.args = (str(error).replace(copy.name, str(path)),)
+            raise
 
 
 def trace_paths(path: str | os.PathLike[str]) -> list[Path]:

@@ -6,7 +6,6 @@
 
 import csv
 import io
-import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -120,7 +119,7 @@ def _column_names(cells: list[str]) -> list[str]:
 class CsvTable:
     def __init__(self, source: InputStream) -> None:
         self._path = source.path
-        self._text = io.TextIOWrapper(source.stream, json.detect_encoding(source.head), errors="replace")
+        self._text = io.TextIOWrapper(source.stream, source.encoding, errors="replace")
         self._line = 0
         self._delimiter = ","
         self._header_line = ""

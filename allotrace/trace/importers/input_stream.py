@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import os
 import zlib
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any, Final
 
 from allotrace.errors import TraceError
 from allotrace.trace.arrow.reader import Progress
-from allotrace.units import MIB
+from allotrace.units import MIB, format_bytes
 
 MAX_EXPANSION: Final = 200
 """Logs and snapshots pack 5 to 50 times. gzip's own limit is about 1,000, which only a bomb comes near."""
@@ -32,6 +33,17 @@ class InputStream(io.RawIOBase):
         self._delivered = 0
         self.stream = io.BufferedReader(self, MIB)
         self.head = self.stream.peek()[:HEAD_BYTES]
+        self.encoding = json.detect_encoding(self.head)
+        self.text_head = self.head.decode(self.encoding, "replace")
+
+    def read_all(self, limit: int, what: str) -> bytes:
+        """For a format that cannot be read in pieces. `what` names it in the refusal."""
+        pieces: list[bytes] = []
+        while max(self._size, self._delivered) <= limit and (piece := self.stream.read(MIB)):
+            pieces.append(piece)
+        if max(self._size, self._delivered) > limit:
+            raise TraceError(f"{self.path} is larger than {format_bytes(limit)}, the limit for {what}.")
+        return b"".join(pieces)
 
     def readable(self) -> bool:
         return True

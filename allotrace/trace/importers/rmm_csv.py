@@ -69,7 +69,7 @@ def read_log(source: InputStream) -> Log:
     if not table.find_header(lambda names: any(len(set(names) & set(layout)) >= 3 for layout in (_ADAPTOR, _LOGGER))):
         if any(re.search(r"[,;\t]\W*(?:allocate|free)\W*[,;\t]", line, re.IGNORECASE) for line in table.skipped):
             raise table.error(1, "the log's header is missing. Put back `Thread,Time,Action,Pointer,Size,Stream`")
-        raise TraceError(f"{source.path} is not a trace, an RMM log or a PyTorch snapshot.")
+        raise TraceError(f"{source.path} is not a trace, an RMM log or a PyTorch snapshot or profile.")
     log = Log(is_old_logger=len(set(table.header) & set(_LOGGER)) >= 3)
     for name in _LOGGER if log.is_old_logger else _ADAPTOR:
         if (count := table.header.count(name)) != 1:
