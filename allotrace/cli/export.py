@@ -6,7 +6,7 @@ from contextlib import ExitStack, nullcontext
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, BinaryIO, cast
 
 import typer
 
@@ -21,11 +21,14 @@ if TYPE_CHECKING:
     from allotrace.analysis import Analysis
     from allotrace.trace.discovery import Process, Run
 
+Writer = Callable[[BinaryIO], None]
+
 
 class Format(StrEnum):
     PERFETTO = "perfetto"
     PARQUET = "parquet"
     RMM_CSV = "rmm-csv"
+    SNAPSHOT = "torch-snapshot"
 
 
 class Table(StrEnum):
@@ -33,14 +36,21 @@ class Table(StrEnum):
     BLOCKS = "blocks"
 
 
-_SUFFIXES = {Format.PERFETTO: (".json", ".json.gz"), Format.PARQUET: (".parquet", ".pq"), Format.RMM_CSV: (".csv",)}
+_SUFFIXES = {
+    Format.PERFETTO: (".json", ".json.gz"),
+    Format.PARQUET: (".parquet", ".pq"),
+    Format.RMM_CSV: (".csv",),
+    Format.SNAPSHOT: (".pickle", ".pkl"),
+}
 
 
 def export(
     path: TraceArgument,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE", help="Its ending gives the format: .json[.gz], .parquet, .csv."),
+        typer.Option(
+            "--output", "-o", metavar="FILE", help="Its ending gives the format: .json[.gz], .parquet, .csv or .pickle."
+        ),
     ] = None,
     format: Annotated[Format | None, typer.Option(help="The format, whatever the ending.")] = None,
     table: Annotated[Table | None, typer.Option(help="For Parquet: a row for each event (default) or block.")] = None,
@@ -49,13 +59,13 @@ def export(
     time: TimeOption = None,
     mark: MarkOption = None,
 ) -> None:
-    """Write a trace for Perfetto, as Parquet, or as the CSV log that RMM's replay benchmark reads."""
+    """Write a trace for Perfetto, as Parquet, as RMM's CSV log, or as a PyTorch snapshot for memory_viz."""
     from allotrace.cli._progress import progress_bar
     from allotrace.terminal import print_notice
 
     ending = (kind for kind, suffixes in _SUFFIXES.items() if output and output.name.lower().endswith(suffixes))
     if not (format := format or next(ending, None)):
-        raise UserError("say what to write: -o with a .json, .json.gz, .parquet or .csv file, or --format.")
+        raise UserError("say what to write: -o with a .json, .json.gz, .parquet, .csv or .pickle file, or --format.")
     if table and format != Format.PARQUET:
         raise UserError("--table is for Parquet alone.")
     output = output or Path(f"{path.resolve().stem or 'trace'}{_SUFFIXES[format][0]}")
@@ -69,7 +79,7 @@ def export(
         elif format == Format.PARQUET:
             _write_parquet(run, target, table)
         else:
-            written = _write_logs(run, output, output_at)
+            written = _write_files(run, output, output_at, _logs if format == Format.RMM_CSV else _snapshots)
     for problem in run.problems:
         print_notice(f"left out: {problem}")
     for file in written:
@@ -97,7 +107,6 @@ def _analyse_each(run: "Run") -> Iterator[tuple["Process", "Analysis"]]:
 
 def _write_perfetto(run: "Run", output: Output) -> None:
     import gzip
-    from typing import BinaryIO, cast
 
     from allotrace.export.perfetto import write_perfetto
     from allotrace.export.prepare import timeline_of
@@ -124,21 +133,38 @@ def _write_parquet(run: "Run", output: Output, table: Table | None) -> None:
         write_parquet(((process.name, tabulate(analysis)) for process, analysis in _analyse_each(run)), file)
 
 
-def _write_logs(run: "Run", base: Path, output_at: Callable[[Path], Output]) -> list[Output]:
-    """One log for each device of each process, named as RMM names them: `log.dev1.csv`. All appear, or none."""
+def _logs(analysis: "Analysis") -> Iterator[tuple[list[str], Writer]]:
+    """One for each device, named as RMM names them: `log.dev1.csv`."""
     from allotrace.export.prepare import write_device_log
 
+    devices = analysis.accounts.devices or [0]
+    for device in devices:
+        yield [f"dev{device}"] if len(devices) > 1 else [], partial(write_device_log, analysis, device)
+
+
+def _snapshots(analysis: "Analysis") -> Iterator[tuple[list[str], Writer]]:
+    from allotrace.export.torch_snapshot import write_snapshot
+
+    yield [], partial(write_snapshot, analysis)
+
+
+def _write_files(
+    run: "Run",
+    base: Path,
+    output_at: Callable[[Path], Output],
+    files_of: Callable[["Analysis"], Iterator[tuple[list[str], Writer]]],
+) -> list[Output]:
+    """For a format that holds one process. `files_of` gives the tags for each file's name. All appear, or none."""
     outputs: dict[Path, Output] = {}
     with ExitStack() as pending:
         for process, analysis in _analyse_each(run):
-            devices = analysis.accounts.devices or [0]
-            for device in devices:
-                tags = [re.sub(r"[^\w.]+", "-", process.name).strip("-")] if len(run.processes) > 1 else []
-                tags += [f"dev{device}"] if len(devices) > 1 else []
+            whose = [re.sub(r"[^\w.]+", "-", process.name).strip("-")] if len(run.processes) > 1 else []
+            for own_tags, write in files_of(analysis):
+                tags = whose + own_tags
                 # Two processes' names may differ only in what a file name leaves out.
                 while (path := base.with_stem(".".join([base.stem, *tags]))) in outputs:
                     tags.append(str(len(outputs)))
                 outputs[path] = output_at(path)
                 with pending.enter_context(outputs[path].open()) as file:
-                    write_device_log(analysis, device, file)
+                    write(file)
     return list(outputs.values())

@@ -57,9 +57,13 @@ def write_device_log(analysis: Analysis, device: int, file: BinaryIO) -> None:
     blocks, accounts = analysis.blocks, analysis.accounts
     ours = np.flatnonzero(accounts.is_programs & (accounts.place == device))
     failed = analysis.failures.seen_on(device)
-    handles = {
+    write_rmm_log(analysis.trace, blocks.alloc[ours], blocks.free[ours], failed, stream_handles(analysis), file)
+
+
+def stream_handles(analysis: Analysis) -> dict[int, int]:
+    """The handle that the program knew each stream by. The default stream, whose handle is 0, is left out."""
+    return {
         number: _PER_THREAD_HANDLE if Flag.PER_THREAD in stream.flags else stream.handle
         for number, stream in analysis.streams.items()
         if Flag.LEGACY not in stream.flags
     }
-    write_rmm_log(analysis.trace, blocks.alloc[ours], blocks.free[ours], failed, handles, file)
