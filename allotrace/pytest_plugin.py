@@ -8,9 +8,19 @@ import re
 import shutil
 import tempfile
 from collections.abc import Generator
+from contextlib import nullcontext
 from pathlib import Path
+from typing import TYPE_CHECKING, Final
 
 import pytest
+
+if TYPE_CHECKING:
+    from allotrace.analysis import Analysis
+
+PEAK_MARKER: Final = "allotrace_max_peak"
+_BODY: Final = "the test's body"
+"""The range that is marked around a test with a limit, so that its fixtures' blocks can be told from its own."""
+_MAX_PEAK: Final = pytest.StashKey[int]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -22,6 +32,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "no_allotrace: do not record this test under --allotrace")
+    config.addinivalue_line(
+        "markers", f"{PEAK_MARKER}(size): under --allotrace, fail if the test's own GPU memory exceeds this, as '1GiB'"
+    )
     if config.getoption("allotrace"):
         config.pluginmanager.register(Checker(config), "allotrace-checker")
 
@@ -42,55 +55,120 @@ class Checker:
         self._kept = (config.getoption("allotrace_dir") or self._scratch).absolute()
         self._recording = Recording(self._scratch / "test.arrow")
         self._suppressed = 0
+        self._unused: list[str] | None = None
+        """The suppressions that have matched nothing so far; None until a test has been checked."""
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None, None, None]:
-        if not item.get_closest_marker("no_allotrace"):
-            self._recording.start()
-        return (yield)
+        if item.get_closest_marker("no_allotrace"):
+            return (yield)
+        self._recording.start()
+        yield
+        if marker := item.get_closest_marker(PEAK_MARKER):
+            item.stash[_MAX_PEAK] = _size_of(marker)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> Generator[None, None, None]:
+        from allotrace.hooks.marks import mark
+
+        with mark(_BODY) if _MAX_PEAK in item.stash else nullcontext():
+            return (yield)
 
     # Innermost, so that xfail sees our failure as it would the test's own.
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        text = self._check(item) if call.when == "call" or call.excinfo else ""
+        analysis = self._stop() if call.when == "call" or call.excinfo else None
+        text = self._check(item, analysis) if analysis else ""
         if text and not call.excinfo:
             call.excinfo = pytest.CallInfo.from_call(lambda: pytest.fail(text, pytrace=False), call.when).excinfo
         elif text:
             item.add_report_section(call.when, "allotrace", text)
-        return (yield)
+        report = yield
+        if analysis:
+            # On the report, since under pytest-xdist only that reaches the process that prints the summary.
+            unused = [str(rule) for rule in self._policy.unused(analysis.findings)]
+            vars(report).update(allotrace_suppressed=self._policy.apply(analysis.findings)[1], allotrace_unused=unused)
+        return report
 
-    def _check(self, item: pytest.Item) -> str:
+    def _stop(self) -> "Analysis | None":
         from allotrace.analysis import Analysis
-        from allotrace.output import IfExists, Output
-        from allotrace.report.text.findings import render_report
         from allotrace.trace.loading import load_trace
 
         self._recording.stop()
-        if not (path := self._recording.path).exists():
-            return ""
-        analysis = Analysis(load_trace(path))
+        return Analysis(load_trace(self._recording.path)) if self._recording.path.exists() else None
+
+    def _check(self, item: pytest.Item, analysis: "Analysis") -> str:
+        """Why the test fails, if it does."""
+        from allotrace.report.text.findings import render_report
+
         findings, suppressed = self._policy.apply(analysis.findings)
-        self._suppressed += suppressed
-        if not (failing := [finding for finding in findings if self._policy.fails(finding)]):
-            path.unlink()
-            return ""
+        failing = [finding for finding in findings if self._policy.fails(finding)]
+        reasons = [render_report(failing, suppressed=suppressed).plain] if failing else []
+        if _MAX_PEAK in item.stash:
+            reasons += _over_the_limit(analysis, item.stash[_MAX_PEAK])
+        if reasons:
+            reasons.append(self._keep_trace(item))
+        self._recording.path.unlink()
+        return "\n".join(reasons)
+
+    def _keep_trace(self, item: pytest.Item) -> str:
+        from allotrace.output import IfExists, Output
+
         name = re.sub(r"[^\w.-]+", "_", item.name)[:100] + "-" + hashlib.sha256(item.nodeid.encode()).hexdigest()[:8]
         self._kept.mkdir(parents=True, exist_ok=True)
-        kept = Output(self._kept / f"{name}.arrow", [path], IfExists.SET_ASIDE)
-        with path.open("rb") as source, kept.open() as target:
+        kept = Output(self._kept / f"{name}.arrow", [self._recording.path], IfExists.SET_ASIDE)
+        with self._recording.path.open("rb") as source, kept.open() as target:
             shutil.copyfileobj(source, target)
-        path.unlink()
         earlier = f"\nThat of an earlier failure is now {kept.earlier}" if kept.earlier else ""
-        return f"{render_report(failing, suppressed=suppressed).plain}\nThe trace is {kept.path}{earlier}"
+        return f"The trace is {kept.path}{earlier}"
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if (unused := getattr(report, "allotrace_unused", None)) is not None:
+            self._suppressed += report.allotrace_suppressed
+            self._unused = [rule for rule in unused if self._unused is None or rule in self._unused]
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        from allotrace.terminal import printable
+
         if self._suppressed:
             terminalreporter.write_line(f"allotrace: {self._suppressed:,} suppressed")
+        for rule in self._unused or ():
+            terminalreporter.write_line(
+                printable(f"allotrace: this suppression matches no finding of these tests: {rule}")
+            )
 
     def pytest_unconfigure(self) -> None:
         self._recording.stop()
         self._recording.path.unlink(missing_ok=True)
         if not any(self._scratch.iterdir()):
             self._scratch.rmdir()
+
+
+def _size_of(marker: pytest.Mark) -> int:
+    from allotrace.errors import UserError
+    from allotrace.units import parse_bytes
+
+    sizes = [*marker.args, *marker.kwargs.values()]
+    try:
+        if len(sizes) == 1 and marker.kwargs.keys() <= {"size"}:
+            return parse_bytes(str(sizes[0]))
+        problem = "it takes one size, such as '256MiB'."
+    except UserError as error:
+        problem = str(error)
+    pytest.fail(f"@pytest.mark.{PEAK_MARKER}: {problem}", pytrace=False)
+
+
+def _over_the_limit(analysis: "Analysis", limit: int) -> list[str]:
+    """Only the body's own blocks count. A shared fixture's would fall to whichever test happened to run first."""
+    from allotrace.multiprocess.peaks import limit_later_blocks
+    from allotrace.terminal import printable
+
+    marks = analysis.accounts.marks
+    began = next((int(marks.begin[mark]) for mark in range(len(marks)) if marks.name(mark) == _BODY), 0)
+    budget = limit_later_blocks(analysis, began, limit)
+    lines = budget.lines() if budget.is_exceeded else []
+    if not analysis.trace.meta.complete:
+        lines = [*lines, "The peak cannot be told, since the recording lost events."]
+    return list(map(printable, lines))

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any, Final
@@ -14,6 +15,7 @@ from allotrace.trace.stacks import Frame
 from allotrace.version import __version__
 
 SCHEMA: Final = "https://docs.oasis-open.org/sarif/sarif/v2.1.0/errata01/os/schemas/sarif-schema-2.1.0.json"
+_SITES_KEY: Final = "allotraceSites/v1"
 MEANINGS: Final = {
     "use-after-free": "A block is used after it was freed.",
     "free-race": "A block is released while another stream may still use it.",
@@ -39,13 +41,28 @@ def to_sarif(findings: Sequence[Finding], limits: Sequence[str], trace: Path, is
     kinds = sorted({finding.kind for finding in findings})
     rules = [{"id": kind, "shortDescription": _message(MEANINGS.get(kind, kind))} for kind in kinds]
     notifications = [{"level": "note", "message": _message(limit)} for limit in limits]
+    results = [_result(finding, kinds.index(finding.kind), locations, trace) for finding in findings]
+    _add_line_hashes(results)
     run = {
         "tool": {"driver": {"name": "allotrace", "version": __version__, "rules": rules}},
         "originalUriBaseIds": {"SRCROOT": {"uri": locations.root.as_uri().rstrip("/") + "/"}},
         "invocations": [{"executionSuccessful": is_whole, "toolExecutionNotifications": notifications}],
-        "results": [_result(finding, kinds.index(finding.kind), locations, trace) for finding in findings],
+        "results": results,
     }
     return {"$schema": SCHEMA, "version": "2.1.0", "runs": [run]}
+
+
+def _add_line_hashes(results: list[dict[str, Any]]) -> None:
+    """GitHub reads only this fingerprint, and makes one alert of results that share it. So equal ones are numbered."""
+
+    def line(result: dict[str, Any]) -> int:
+        return int(result["locations"][0]["physicalLocation"].get("region", {}).get("startLine", 0))
+
+    seen: Counter[str] = Counter()
+    for result in sorted(results, key=line):
+        fingerprints = result["partialFingerprints"]
+        seen[digest := fingerprints[_SITES_KEY][:16]] += 1
+        fingerprints["primaryLocationLineHash"] = f"{digest}:{seen[digest]}"
 
 
 def _message(*lines: str) -> dict[str, str]:
@@ -75,7 +92,7 @@ def _result(finding: Finding, rule: int, locations: "_Locations", trace: Path) -
             if op.stack
         ],
         "occurrenceCount": finding.count,
-        "partialFingerprints": {"allotraceSites/v1": hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]},
+        "partialFingerprints": {_SITES_KEY: hashlib.sha256(ascii(identity).encode()).hexdigest()[:32]},
         "properties": {key: value for key, value in finding.to_json().items() if key in ("cause", "processes")},
     }
 

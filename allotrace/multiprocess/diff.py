@@ -6,13 +6,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple, Self
+from typing import Any, Final, NamedTuple, Self
 
 from allotrace.analysis.findings.finding import Finding
 from allotrace.analysis.model.call_sites import users_frames
+from allotrace.multiprocess.peaks import Estimate, Peaks, holders_at_peak
 from allotrace.multiprocess.process_summary import Holder, Site
 from allotrace.multiprocess.run_summary import RunSummary
+from allotrace.multiprocess.saved_summary import SavedSummary
 from allotrace.trace.stacks import Frame
+
+UNLISTED: Final = "(sites that the summary does not list)"
 
 
 class SiteChange(NamedTuple):
@@ -22,16 +26,29 @@ class SiteChange(NamedTuple):
     frame: Frame | None  # in the later run, if it has the site
 
 
+Side = RunSummary | SavedSummary
+
+
 @dataclass(frozen=True)
 class _Sites:
     holders: list[Holder]  # of each process at its own peak
     sites: dict[Frame, Site]
+    unlisted: int = 0  # the bytes of the sites that a saved summary leaves out
 
     @classmethod
-    def of(cls, run: RunSummary) -> Self:
+    def of(cls, run: Side, only_holders: bool) -> Self:
+        """A saved summary knows only the sites that held memory at the peak, so the other side must be seen so too."""
+        if isinstance(run, SavedSummary):
+            return cls(run.holders, _holding_sites(run.holders), run.unlisted_bytes)
+        holders = holders_at_peak(run)
+        if only_holders:
+            return cls(holders, _holding_sites(holders))
         summaries = [digest for card in run.cards[:1] for digest in run.summaries if digest.name in card.users]
-        holders = [holder for digest in summaries for holder in digest.holders["site"]]
         return cls(holders, {frame: site for digest in reversed(summaries) for frame, site in digest.sites.items()})
+
+
+def _holding_sites(holders: list[Holder]) -> dict[Frame, Site]:
+    return {holder.frame: Site(holder.name, holder.bytes) for holder in holders if holder.frame}
 
 
 @dataclass(frozen=True)
@@ -42,17 +59,34 @@ class Difference:
     new: list[Finding]
     fixed: list[Finding]
     unchanged: list[Finding]
+    reserved_before: Estimate | None = None  # the peak of reserved bytes; None when unknown
+    reserved_after: Estimate | None = None
+    uncompared: list[Finding] | None = None  # the later run's findings, when one side is a summary and has none
 
     def to_json(self) -> dict[str, Any]:
+        reserved = {"before": self.reserved_before, "after": self.reserved_after}
+        findings = {key: getattr(self, key) or [] for key in ("new", "fixed", "unchanged", "uncompared")}
         return {
             "peak_live_bytes": {"before": self.before, "after": self.after},
+            "peak_reserved_bytes": {when: size.exact if size else None for when, size in reserved.items()},
             "sites": [{"name": site.name, "before": site.before, "after": site.after} for site in self.sites],
-            **{key: [finding.to_json() for finding in getattr(self, key)] for key in ("new", "fixed", "unchanged")},
+            **{key: [finding.to_json() for finding in some] for key, some in findings.items()},
         }
 
 
-def difference(before: RunSummary, after: RunSummary, had: Sequence[Finding], has: Sequence[Finding]) -> Difference:
+def difference(before: Side, after: Side, had: Sequence[Finding], has: Sequence[Finding]) -> Difference:
     """`had` and `has` are the two runs' findings. Sites are those of the processes on each run's fullest card."""
+    is_saved = isinstance(before, SavedSummary) or isinstance(after, SavedSummary)
+    old, new = (run.peaks if isinstance(run, SavedSummary) else Peaks.of(run) for run in (before, after))
+    sites = _site_changes(_Sites.of(before, is_saved), _Sites.of(after, is_saved))
+    findings = ([], [], []) if is_saved else _match_findings(had, has)
+    return Difference(old.live, new.live, sites, *findings, old.reserved, new.reserved, list(has) if is_saved else None)
+
+
+def _match_findings(
+    had: Sequence[Finding], has: Sequence[Finding]
+) -> tuple[list[Finding], list[Finding], list[Finding]]:
+    """The new, the fixed and the unchanged."""
     fixed, new, unchanged = list(had), list(has), []
     for identity in (_at_the_same_lines, _in_the_same_functions):
         for finding in list(new):
@@ -62,8 +96,7 @@ def difference(before: RunSummary, after: RunSummary, had: Sequence[Finding], ha
                 if earlier.severity.is_at_least(finding.severity):
                     new.remove(finding)
                     unchanged.append(finding)
-    peaks = before.totals.peak_live_bytes, after.totals.peak_live_bytes
-    return Difference(*peaks, _site_changes(_Sites.of(before), _Sites.of(after)), new, fixed, unchanged)
+    return new, fixed, unchanged
 
 
 def _counterpart(finding: Finding, among: list[Finding], identity: Callable[[Finding], object]) -> Finding | None:
@@ -102,6 +135,15 @@ def _site_changes(before: _Sites, after: _Sites) -> list[SiteChange]:
                 shown[key] = (after.sites[frame].name, frame) if frame else (gone, None)
             shown.setdefault(key, (holder.name, None))
             sizes[key][side] += holder.bytes
+    for side, run in enumerate((before, after)):
+        if run.unlisted:
+            # A site that the summary does not list may have held anything up to the smallest that it does.
+            smallest = min((holder.bytes for holder in run.holders), default=run.unlisted)
+            for key in [key for key, size in sizes.items() if not size[side] and size[1 - side] <= smallest]:
+                size = sizes.pop(key)[1 - side]
+                sizes[UNLISTED][1 - side] += size
+            sizes[UNLISTED][side] += run.unlisted
+            shown[UNLISTED] = UNLISTED, None
     changes = [SiteChange(shown[key][0], old, new, shown[key][1]) for key, (old, new) in sizes.items() if old != new]
     return sorted(changes, key=lambda change: -abs(change.after - change.before))
 

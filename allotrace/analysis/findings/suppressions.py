@@ -3,7 +3,7 @@
 import os
 import tomllib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,11 @@ from allotrace.trace.stacks import Frame
 class Suppression:
     kind: str = "*"
     stack: str = "*"  # a glob for a frame's function, file, or file:line
+    source: str = field(default="", compare=False)  # the file that it is written in
+
+    def __str__(self) -> str:
+        globs = [f"{key} = {glob!r}" for key, glob in (("kind", self.kind), ("stack", self.stack)) if glob != "*"]
+        return ", ".join(globs or ["kind = '*'"]) + (f" in {self.source}" if self.source else "")
 
     def matches(self, finding: Finding) -> bool:
         frames = (frame for op in finding.ops for frame in op.stack)
@@ -40,6 +45,10 @@ class Policy:
         findings = list(findings)
         shown = [finding for finding in findings if not any(rule.matches(finding) for rule in self.suppressions)]
         return shown, len(findings) - len(shown)
+
+    def unused(self, findings: Sequence[Finding]) -> list[Suppression]:
+        """Those that match none of these findings. One that outlives its bug would hide the next."""
+        return [rule for rule in self.suppressions if not any(map(rule.matches, findings))]
 
     def fails(self, finding: Finding) -> bool:
         return self.fail_on is not None and finding.severity.is_at_least(self.fail_on)
@@ -89,7 +98,7 @@ def _suppression(entry: Any, path: Path) -> Suppression:
         raise UserError(
             f"{path}: a suppression has a `kind`, a `stack` or both, and may have a `reason`; not {entry!r}."
         )
-    rule = Suppression(entry.get("kind", "*"), entry.get("stack", "*"))
+    rule = Suppression(entry.get("kind", "*"), entry.get("stack", "*"), str(path))
     if not any(fnmatchcase(kind, rule.kind) for kind in KINDS):
         raise UserError(f"{path}: no finding is of kind {rule.kind!r}. The kinds are {', '.join(KINDS)}.")
     return rule

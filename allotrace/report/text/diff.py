@@ -6,8 +6,9 @@ from rich.text import Text
 
 from allotrace.analysis.model.call_sites import describe, users_frames
 from allotrace.multiprocess.diff import Difference
+from allotrace.multiprocess.peaks import Estimate
 from allotrace.report.source_lines import source_line
-from allotrace.report.text.findings import render_finding
+from allotrace.report.text.findings import render_finding, tally
 from allotrace.report.text.tables import heading, paragraphs, table
 from allotrace.terminal import printable
 from allotrace.units import format_bytes
@@ -17,21 +18,38 @@ def signed(size: int) -> str:
     return f"{'+' if size > 0 else ''}{format_bytes(size)}"
 
 
-def render_difference(found: Difference, limits: list[str], verdict: str, top: int, all_frames: bool) -> Text:
-    change = found.after - found.before
-    how = signed(change) + (f", {change / found.before:+.1%}" if found.before else "") if change else "no change"
-    count = f"findings: {len(found.new):,} new, {len(found.fixed):,} fixed, {len(found.unchanged):,} unchanged"
-    closing = [*(Text(printable(limit), "dim") for limit in limits), heading(count)]
+def render_difference(found: Difference, limits: list[str], verdicts: list[str], top: int, all_frames: bool) -> Text:
+    closing = [*(Text(printable(limit), "dim") for limit in limits), heading(_count(found))]
     return paragraphs(
         [
-            [heading(f"Peak live: {format_bytes(found.before)} -> {format_bytes(found.after)} ({how})")],
+            [
+                heading(f"Peak live: {describe_change(Estimate.exactly(found.before), Estimate.exactly(found.after))}"),
+                heading(f"Peak reserved: {describe_change(found.reserved_before, found.reserved_after)}"),
+            ],
             _sites(found, top),
             [heading("New findings")] if found.new else [],
             *([render_finding(finding, all_frames)] for finding in found.new),
             _fixed(found),
-            closing + ([Text(verdict, "bold red")] if verdict else []),
+            closing + [Text(printable(verdict), "bold red") for verdict in verdicts],
         ]
     )
+
+
+def describe_change(before: Estimate | None, after: Estimate | None) -> str:
+    """`100 MiB -> 110 MiB (+10 MiB, +10.0%)`."""
+    sizes = f"{before or 'unknown'} -> {after or 'unknown'}"
+    if before is None or after is None or before.exact is None or after.exact is None:
+        return sizes
+    change = after.exact - before.exact
+    how = signed(change) + (f", {change / before.exact:+.1%}" if before.exact else "") if change else "no change"
+    return f"{sizes} ({how})"
+
+
+def _count(found: Difference) -> str:
+    if found.uncompared is None:
+        return f"findings: {len(found.new):,} new, {len(found.fixed):,} fixed, {len(found.unchanged):,} unchanged"
+    later = f" The later run has {tally(found.uncompared)}: see `allotrace check`." if found.uncompared else ""
+    return f"findings: not compared, since a summary holds none.{later}"
 
 
 def _sites(found: Difference, top: int) -> Iterator[Text]:
