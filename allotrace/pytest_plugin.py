@@ -27,6 +27,11 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("allotrace")
     group.addoption("--allotrace", action="store_true", help="Record each test, and fail it on a GPU memory finding.")
     group.addoption("--allotrace-fail-on", metavar="SEVERITY", help="error, warning (the default), note or never.")
+    group.addoption(
+        "--allotrace-fail-on-unchecked",
+        action="store_true",
+        help="Also fail a test whose tensors lie in a pool that allotrace cannot see inside.",
+    )
     group.addoption("--allotrace-dir", metavar="FOLDER", type=Path, help="Where to keep the traces of failed tests.")
 
 
@@ -54,6 +59,8 @@ class Checker:
         self._scratch = Path(tempfile.mkdtemp(prefix="allotrace-"))
         self._kept = (config.getoption("allotrace_dir") or self._scratch).absolute()
         self._recording = Recording(self._scratch / "test.arrow")
+        self._fails_on_unchecked: bool = config.getoption("allotrace_fail_on_unchecked")
+        self._unchecked: dict[str, None] = {}
         self._suppressed = 0
         self._unused: list[str] | None = None
         """The suppressions that have matched nothing so far; None until a test has been checked."""
@@ -88,8 +95,11 @@ class Checker:
         report = yield
         if analysis:
             # On the report, since under pytest-xdist only that reaches the process that prints the summary.
-            unused = [str(rule) for rule in self._policy.unused(analysis.findings)]
-            vars(report).update(allotrace_suppressed=self._policy.apply(analysis.findings)[1], allotrace_unused=unused)
+            vars(report).update(
+                allotrace_suppressed=self._policy.apply(analysis.findings)[1],
+                allotrace_unused=[str(rule) for rule in self._policy.unused(analysis.findings)],
+                allotrace_unchecked=analysis.unchecked_pools,
+            )
         return report
 
     def _stop(self) -> "Analysis | None":
@@ -105,7 +115,9 @@ class Checker:
 
         findings, suppressed = self._policy.apply(analysis.findings)
         failing = [finding for finding in findings if self._policy.fails(finding)]
-        reasons = [render_report(failing, suppressed=suppressed).plain] if failing else []
+        unchecked = analysis.unchecked_pools
+        is_failed = failing or (unchecked and self._fails_on_unchecked)
+        reasons = [render_report(failing, unchecked, suppressed).plain] if is_failed else []
         if _MAX_PEAK in item.stash:
             reasons += _over_the_limit(analysis, item.stash[_MAX_PEAK])
         if reasons:
@@ -127,11 +139,14 @@ class Checker:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if (unused := getattr(report, "allotrace_unused", None)) is not None:
             self._suppressed += report.allotrace_suppressed
+            self._unchecked |= dict.fromkeys(report.allotrace_unchecked)
             self._unused = [rule for rule in unused if self._unused is None or rule in self._unused]
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         from allotrace.terminal import printable
 
+        for sentence in self._unchecked:
+            terminalreporter.write_line(printable(f"allotrace: {sentence}"), yellow=True)
         if self._suppressed:
             terminalreporter.write_line(f"allotrace: {self._suppressed:,} suppressed")
         for rule in self._unused or ():

@@ -141,6 +141,25 @@ def test_github_s_fingerprint_survives_an_edit_and_keeps_two_bugs_apart(allotrac
     assert first != second and fingerprints(29, 27) == [second, first]
 
 
+def run_pytest(program, *options):
+    program.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    options = ("-p", "allotrace.pytest_plugin", "-p", "no:cacheprovider", "--allotrace-dir=kept", *options)
+    return program.execute(sys.executable, "-m", "pytest", "-q", "app.py", "--allotrace", *options)
+
+
+@pytest.mark.parametrize(("options", "outcome"), [([], "2 passed"), (["--allotrace-fail-on-unchecked"], "2 failed")])
+def test_pytest_says_whose_tensors_went_unchecked(program, options, outcome):
+    (program.folder / "cupy.py").write_text("__version__ = '99'")
+    program.prelude += "; cu.init()"
+    program.write("""
+        import cupy
+        def test_first(): cu.malloc(64)
+        def test_second(): cu.malloc(64)
+    """)
+    done = run_pytest(program, *options)
+    assert outcome in done.stdout and done.stdout.count("allotrace: The tensors of CuPy") == 1, done.stdout
+
+
 def test_pytest_limits_a_test_s_own_peak(program):
     program.prelude += "; cu.init()"
     program.write("""
@@ -158,11 +177,7 @@ def test_pytest_limits_a_test_s_own_peak(program):
     """)
     rules = "".join(f"[[tool.allotrace.suppress]]\nkind = '{kind}'\n" for kind in ("out-of-bounds", "data-race"))
     (program.folder / "pyproject.toml").write_text(rules)
-    program.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    plugins = ("-p", "allotrace.pytest_plugin", "-p", "no:cacheprovider")
-    done = program.execute(
-        sys.executable, "-m", "pytest", "-q", *plugins, "app.py", "--allotrace", "--allotrace-dir=kept"
-    )
+    done = run_pytest(program)
     assert "1 failed, 2 passed, 1 error" in done.stdout, done.stdout
     assert "Peak live is 4.5 KiB, which is 512 B over" in done.stdout and "'plenty' is not a size" in done.stdout
     assert re.findall(r"matches no finding of these tests: kind = '(.*)'", done.stdout) == ["data-race"]
