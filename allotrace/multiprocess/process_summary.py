@@ -130,8 +130,7 @@ def summarize_process(analysis: Analysis, *, summary: bool = False, findings: bo
         for key, groups in overview.at_peak.items()
     }
     cards = [_card_use(analysis, device) for device in accounts.devices]
-    lacks_slabs = any(pool.peak_reserved is None and pool.device != HOST for pool in overview.pools)
-    figures = overview.totals, accounts.reserved().peak, lacks_slabs, cards, holders, _sites(analysis)
+    figures = overview.totals, accounts.reserved().peak, overview.lacks_slabs, cards, holders, _sites(analysis)
     chart = overview.chart(CHART_COLUMNS)
     digest = ProcessSummary(trace.path or Path(), trace.meta, *figures, chart)
     if summary:

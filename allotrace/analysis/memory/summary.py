@@ -97,6 +97,11 @@ class MemorySummary:
                 )
         return figures
 
+    @property
+    def lacks_slabs(self) -> bool:
+        """Whether some pool's slabs are not in the trace, so that more was reserved than it shows."""
+        return any(pool.peak_reserved is None and pool.device != HOST for pool in self.pools)
+
     @cached_property
     def trend(self) -> Trend | None:
         """Steps come and go, so growth shows in what stays between them. The first quarter is left to set-up."""
@@ -156,9 +161,11 @@ class MemorySummary:
                 "peak_reserved_bytes": figures.peak_reserved,
             }
 
+        reserved = (accounts.reserved(device).peak for device in accounts.devices)
         peak = {"device": accounts.fullest, "event": accounts.live().peak_row}
         return {
             **asdict(self.totals),
+            "peak_reserved_bytes": None if self.lacks_slabs else max(reserved, default=0),
             "peak": peak | {f"by_{key}": listed(g) for key, g in self.at_peak.items()}
             if accounts.live().peak
             else None,

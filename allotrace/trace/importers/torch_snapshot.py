@@ -16,7 +16,7 @@ from allotrace.trace.importers.torch_records import DEFAULT_POOL, Entry, RecordP
 from allotrace.trace.metadata import TORCH_SETTINGS, Meta
 from allotrace.trace.schema import Flag, Memory, Op, Result
 from allotrace.trace.trace import Trace
-from allotrace.units import GIB, MIB, format_bytes
+from allotrace.units import GIB, MIB
 
 PICKLE_MAGICS: Final = (b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")
 MAX_BYTES: Final = 4 * GIB
@@ -38,13 +38,7 @@ _MARKS: Final = {"START": Op.MARK_BEGIN, "END": Op.MARK_END}
 
 
 def import_torch_snapshot(source: InputStream) -> Trace:
-    pieces: list[bytes] = []
-    while piece := source.stream.read(MIB):
-        pieces.append(piece)
-        if len(pieces) * MIB > MAX_BYTES:
-            raise TraceError(f"{source.path} is larger than {format_bytes(MAX_BYTES)}, the limit for a snapshot.")
-    data = b"".join(pieces)
-    pieces.clear()
+    data = source.read_all(MAX_BYTES, "a snapshot")
     try:
         return snapshot_to_trace(load_plain(data), len(data))
     except BadPickle as error:
