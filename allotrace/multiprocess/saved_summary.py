@@ -66,18 +66,18 @@ class SavedSummary:
         if self.cards is not None:
             sizes = [card.peak_reserved_bytes for card in self.cards]
             return None if None in sizes else Estimate.exactly(max(filter(None, sizes), default=0))
+        if self.peak_reserved_bytes is not None:
+            return Estimate.exactly(self.peak_reserved_bytes)
         if self.pools is None:
-            return None if self.peak_reserved_bytes is None else Estimate.exactly(self.peak_reserved_bytes)
+            return None
         by_device: dict[int, list[int]] = {}
         for pool in self.pools:
             if pool.device is not None:
                 if pool.peak_reserved_bytes is None:
                     return None
                 by_device.setdefault(pool.device, []).append(pool.peak_reserved_bytes)
-        if self.peak_reserved_bytes is not None and len(by_device) <= 1:
-            return Estimate.exactly(self.peak_reserved_bytes)
-        # Each pool's peak is given, but they may have come at different times, and one pool may lie in another.
-        least = max(self.peak_live_bytes, self.peak_reserved_bytes or 0, *map(max, by_device.values()))
+        # The first release gave only each pool's peak. Those may come at different times, and one may lie in another.
+        least = max([self.peak_live_bytes, *map(max, by_device.values())])
         return Estimate(least, max([least, *map(sum, by_device.values())]))
 
     @property

@@ -162,7 +162,10 @@ def test_the_commands_take_a_part(allotrace, trace, tmp_path):
 
 def test_a_run_s_time_counts_from_its_first_process(allotrace, tmp_path):
     for pid in (1, 2):
-        write_trace(steps(run="job", pid=pid, started=10**18 + pid * 10**9), tmp_path / f"trace.{pid}.arrow")
-    processes = json.loads(allotrace("summary", ".", "--time=2:2.5", "--json", "-j1").stdout)["processes"]
-    assert [process["peak_live_bytes"] for process in processes] == [120 * MIB, 110 * MIB]
+        started = 10**18 + pid * 10**9
+        trace = steps(run="job", pid=pid, started=started, ended=started + 4 * 10**9)
+        write_trace(trace, tmp_path / f"trace.{pid}.arrow")
+    for time, peaks in (("2:2.5", [120, 110]), ("4.5:", [0, 100])):
+        processes = json.loads(allotrace("summary", ".", "--time", time, "--json", "-j1").stdout)["processes"]
+        assert [process["peak_live_bytes"] / MIB for process in processes] == peaks
     assert "numbers its own events" in allotrace("summary", ".", "--events=1:").stderr

@@ -85,6 +85,13 @@ def test_the_peaks_of_several_pools_only_bound_their_sum(result, baseline, tmp_p
     assert result("diff", saved, "new", "--max-reserved-growth=0")[0] == status
 
 
+def test_today_s_summary_has_the_joint_peak(allotrace, result, tmp_path):
+    save(tmp_path / "run", pooled(100 * MIB, MIB, direct=10 * MIB))
+    (tmp_path / "old.json").write_text(allotrace("summary", "run", "--json").stdout)
+    status, report = result("diff", "old.json", "run", "--max-reserved-growth=0")
+    assert (status, report["peak_reserved_bytes"]["before"]) == (0, 110 * MIB)
+
+
 def with_double_frees(*lines):
     story = worker(0)
     for line in lines:

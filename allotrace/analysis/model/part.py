@@ -73,10 +73,12 @@ class Part:
             default if bound is None else int(np.searchsorted(times, last + bound if bound < 0 else bound - late))
             for bound, default in zip(bounds, (0, len(times)), strict=True)
         )
-        # One process of a run may well be idle, while it holds its memory.
+        # One process of a run may well be idle, while it holds its memory. One that has ended holds none.
         if start >= stop and self.run_started is None:
             raise TraceError(f"{trace.path} has events for {last / 1e9:,.4g} s, and --time selects none.")
-        return min(start, stop), stop
+        began = bounds[0] if bounds[0] and self.run_started else 0
+        has_ended = start == len(times) and 0 < trace.meta.ended < (self.run_started or 0) + began
+        return (0, 0) if has_ended else (min(start, stop), stop)
 
 
 def _marked_rows(trace: Trace, wanted: str) -> tuple[int, int]:
