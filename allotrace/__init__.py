@@ -13,12 +13,14 @@ _PUBLIC = {
     "mark": ("hooks.marks", "mark"),
     "open": ("api", "OpenTrace"),
     "record": ("recording.session", "Recording"),
+    "record_holders": ("hooks.facts.tasks", "record_holders"),
 }
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from allotrace.analysis import Finding as Finding
     from allotrace.api import OpenTrace
+    from allotrace.hooks.facts.tasks import record_holders as record_holders
     from allotrace.hooks.marks import mark as mark
     from allotrace.recording.rmm_resource import TraceResourceAdaptor as TraceResourceAdaptor
     from allotrace.recording.session import Recording

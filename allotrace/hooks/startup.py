@@ -52,6 +52,7 @@ def _start(mode: str) -> None:
 
     def finish() -> None:
         registry.note_versions()
+        registry.gather_last_facts()
         journal = native.stop(at_exit=True)
         if not run.has_launcher and (journal or (run.started_here() and _others_wrote(run.target, began))):
             _write_trace(run.name, run.target, "" if run.started_here() else journal, shell_folder)

@@ -70,6 +70,7 @@ class Recording:
         if pid != os.getpid():
             return
         registry.note_versions()
+        registry.gather_last_facts()
         if self._is_nested:
             self._write_mark(begins=False)
         has_failed = bool(native.recorder().allotrace_has_failed())

@@ -53,6 +53,7 @@ class Meta:
     pools: list[Pool] = field(default_factory=lambda: [CUDA])
     versions: dict[str, str] = field(default_factory=dict)
     settings: dict[str, str] = field(default_factory=dict)  # allocator and rank settings
+    source_checksums: dict[str, int] = field(default_factory=dict)  # by "file:line"; see source_files.py
     is_cut: bool = False  # a size cap dropped the oldest events, and kept the state that they left
     is_altered: bool = False  # another program removed events, columns or metadata, so no finding can be trusted
     first_event: int = 0  # in a part of a trace: the rows before this one hold only the state at its start

@@ -67,3 +67,32 @@ PRIVATE_POOLS: Final = side_table("private_pools", first="u8", second="u8")
 
 REPORTED_RESERVES: Final = side_table("reported_reserves", bytes="i8", device="i2")
 """In a PyTorch profile, which has no slabs: what the allocator said that it had reserved, from this event on."""
+
+TENSORS: Final = side_table("tensors", shape=TEXT, module="i4", sequence="i8", node=Field("i8", default=-1), flags="u1")
+"""On an allocation by PyTorch. `sequence` numbers the autograd node made last, and `node` the one that is running."""
+
+SAVED: Final = side_table("saved", address="u8", sequence="i8")
+"""The autograd node with this number saved the block at `address` for backward."""
+
+MODULES: Final = side_table("modules", name=TEXT, module="i4")
+"""The name of a module that other records know by its number. The last one counts."""
+
+ROLES: Final = side_table("roles", role=TEXT, address="u8", module="i4")
+"""The block at `address` was found among a model's or an optimizer's tensors."""
+
+WALKS: Final = side_table("walks", reason=TEXT, walk="i4", is_whole="?")
+"""A walk of Python's objects."""
+
+HOLDERS: Final = side_table(
+    "holders", path=TEXT, cycle=TEXT, shape=TEXT, address="u8", walk="i4", first_node="i8", last_node="i8"
+)
+"""The way by which a walk reached the block at `address`, and the numbers of the autograd nodes that hang from it."""
+
+COLLECTED: Final = side_table("collected", generation="u1")
+"""On a free that Python's cycle collector made."""
+
+HANDLE_NAMES: Final = side_table("handle_names", name=TEXT, handle="u8", is_event="?")
+"""The name that NVTX gave a stream or an event."""
+
+DOMAINS: Final = side_table("domains", name=TEXT)
+"""On the beginning of a range of a named NVTX domain."""

@@ -28,6 +28,14 @@ def _attach(library: ModuleType) -> None:
     note_versions()
     with notice_on_failure("the pools", library):
         adaptor_for(library.__name__).attach(library)
+    with notice_on_failure("the arrays", library):
+        import_module("allotrace.hooks.facts.tasks").attach(library)
+
+
+def gather_last_facts() -> None:
+    """Before a recording stops. A program that has imported no library with a pool has nothing to gather."""
+    if tasks := sys.modules.get("allotrace.hooks.facts.tasks"):
+        tasks.end_recording()
 
 
 @cache

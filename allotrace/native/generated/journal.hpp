@@ -291,4 +291,121 @@ static_assert(offsetof(ReportedReservesRecord, row) == 0);
 static_assert(offsetof(ReportedReservesRecord, bytes) == 4);
 static_assert(offsetof(ReportedReservesRecord, device) == 12);
 
+struct __attribute__((packed)) TensorsRecord {
+  static constexpr uint64_t kLayout = 2191815055;
+  Row row = -1;
+  TextId shape = {};
+  int32_t module = {};
+  int64_t sequence = {};
+  int64_t node = -1;
+  uint8_t flags = {};
+};
+static_assert(sizeof(TensorsRecord) == 29);
+static_assert(offsetof(TensorsRecord, row) == 0);
+static_assert(offsetof(TensorsRecord, shape) == 4);
+static_assert(offsetof(TensorsRecord, module) == 8);
+static_assert(offsetof(TensorsRecord, sequence) == 12);
+static_assert(offsetof(TensorsRecord, node) == 20);
+static_assert(offsetof(TensorsRecord, flags) == 28);
+
+struct __attribute__((packed)) SavedRecord {
+  static constexpr uint64_t kLayout = 2519763855;
+  Row row = -1;
+  uint64_t address = {};
+  int64_t sequence = {};
+};
+static_assert(sizeof(SavedRecord) == 20);
+static_assert(offsetof(SavedRecord, row) == 0);
+static_assert(offsetof(SavedRecord, address) == 4);
+static_assert(offsetof(SavedRecord, sequence) == 12);
+
+struct __attribute__((packed)) ModulesRecord {
+  static constexpr uint64_t kLayout = 4091495008;
+  Row row = -1;
+  TextId name = {};
+  int32_t module = {};
+};
+static_assert(sizeof(ModulesRecord) == 12);
+static_assert(offsetof(ModulesRecord, row) == 0);
+static_assert(offsetof(ModulesRecord, name) == 4);
+static_assert(offsetof(ModulesRecord, module) == 8);
+
+struct __attribute__((packed)) RolesRecord {
+  static constexpr uint64_t kLayout = 4252203225;
+  Row row = -1;
+  TextId role = {};
+  uint64_t address = {};
+  int32_t module = {};
+};
+static_assert(sizeof(RolesRecord) == 20);
+static_assert(offsetof(RolesRecord, row) == 0);
+static_assert(offsetof(RolesRecord, role) == 4);
+static_assert(offsetof(RolesRecord, address) == 8);
+static_assert(offsetof(RolesRecord, module) == 16);
+
+struct __attribute__((packed)) WalksRecord {
+  static constexpr uint64_t kLayout = 1766611731;
+  Row row = -1;
+  TextId reason = {};
+  int32_t walk = {};
+  bool is_whole = {};
+};
+static_assert(sizeof(WalksRecord) == 13);
+static_assert(offsetof(WalksRecord, row) == 0);
+static_assert(offsetof(WalksRecord, reason) == 4);
+static_assert(offsetof(WalksRecord, walk) == 8);
+static_assert(offsetof(WalksRecord, is_whole) == 12);
+
+struct __attribute__((packed)) HoldersRecord {
+  static constexpr uint64_t kLayout = 2448058058;
+  Row row = -1;
+  TextId path = {};
+  TextId cycle = {};
+  TextId shape = {};
+  uint64_t address = {};
+  int32_t walk = {};
+  int64_t first_node = {};
+  int64_t last_node = {};
+};
+static_assert(sizeof(HoldersRecord) == 44);
+static_assert(offsetof(HoldersRecord, row) == 0);
+static_assert(offsetof(HoldersRecord, path) == 4);
+static_assert(offsetof(HoldersRecord, cycle) == 8);
+static_assert(offsetof(HoldersRecord, shape) == 12);
+static_assert(offsetof(HoldersRecord, address) == 16);
+static_assert(offsetof(HoldersRecord, walk) == 24);
+static_assert(offsetof(HoldersRecord, first_node) == 28);
+static_assert(offsetof(HoldersRecord, last_node) == 36);
+
+struct __attribute__((packed)) CollectedRecord {
+  static constexpr uint64_t kLayout = 3023159716;
+  Row row = -1;
+  uint8_t generation = {};
+};
+static_assert(sizeof(CollectedRecord) == 5);
+static_assert(offsetof(CollectedRecord, row) == 0);
+static_assert(offsetof(CollectedRecord, generation) == 4);
+
+struct __attribute__((packed)) HandleNamesRecord {
+  static constexpr uint64_t kLayout = 1260830765;
+  Row row = -1;
+  TextId name = {};
+  uint64_t handle = {};
+  bool is_event = {};
+};
+static_assert(sizeof(HandleNamesRecord) == 17);
+static_assert(offsetof(HandleNamesRecord, row) == 0);
+static_assert(offsetof(HandleNamesRecord, name) == 4);
+static_assert(offsetof(HandleNamesRecord, handle) == 8);
+static_assert(offsetof(HandleNamesRecord, is_event) == 16);
+
+struct __attribute__((packed)) DomainsRecord {
+  static constexpr uint64_t kLayout = 179612011;
+  Row row = -1;
+  TextId name = {};
+};
+static_assert(sizeof(DomainsRecord) == 8);
+static_assert(offsetof(DomainsRecord, row) == 0);
+static_assert(offsetof(DomainsRecord, name) == 4);
+
 }  // namespace allotrace

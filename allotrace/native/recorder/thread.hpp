@@ -53,7 +53,8 @@ struct Thread {
     int16_t pool = 0;  // of the last resource called
   } rmm;
 
-  std::vector<std::pair<std::string, int64_t>> pushed_ranges;  // NVTX's, with their ids
+  // NVTX's, with their ids, by domain
+  std::unordered_map<const char*, std::vector<std::pair<std::string, int64_t>>> pushed_ranges;
 
   Event torch_free;  // kept until PyTorch says whether the block can be reused at once
   Event open_free;   // of an adaptor written in Python

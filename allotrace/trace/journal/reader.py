@@ -23,6 +23,7 @@ from allotrace.trace.journal.side_records import SideRecords
 from allotrace.trace.journal.size_cap import Cut, pause_size_cap
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE, POINTER, SHAPE, Memory, Op, PointerFlag
+from allotrace.trace.source_files import line_checksums
 from allotrace.trace.stacks import Frame, Stack, Stacks
 from allotrace.trace.trace import Trace
 from allotrace.units import format_bytes
@@ -210,6 +211,7 @@ class Journal:
         unique_stacks, stack_indexes = _unique(_stacks(np.concatenate(frames), words, wanted, meta.notices))
         self._indexes = {"name": name_indexes, "label": label_indexes, "stack": np.append(NONE, stack_indexes)}
         labels, stacks = [demangle(symbol) for symbol in symbols], Stacks.of(unique_stacks)
+        meta.source_checksums = line_checksums(stacks, meta.started)
         slot = np.concatenate(noisy)
         self._noisy = _slot_keys(np.array([symbols.get(words[key], NONE) for key in slot["label"].tolist()]), slot)
         self._side = SideRecords(np.concatenate(side), words, self._latest)

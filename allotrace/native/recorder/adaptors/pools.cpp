@@ -7,6 +7,7 @@
 #include "recorder/cuda/handles.hpp"
 #include "recorder/cuda/memory_map.hpp"
 #include "recorder/deep/deep.hpp"
+#include "recorder/facts/facts.hpp"
 
 namespace allotrace {
 namespace {
@@ -60,18 +61,21 @@ void log_pool_alloc(Thread& thread, const PoolCall& call, int result) {
   if (result) event.value = free_bytes();
   Recorder::get().write(event, thread.epoch);
   limits::after_request(event);
+  facts::allocated(event);
   if (deep::is_enabled()) deep::pool_allocated(thread, event);
 }
 
 void begin_pool_event(Thread& thread, Event& event, Op op, const PoolCall& call) {
   describe(thread, event, op, call);
   Recorder::get().write(event, thread.epoch);
+  if (op == Op::Free) facts::freed(event);
 }
 
 void log_pool_event(Thread& thread, Event& event, Op op, const PoolCall& call) {
   describe(thread, event, op, call);
   event.result = 0;
   Recorder::get().write(event, thread.epoch);
+  if (op == Op::Free) facts::freed(event);
 }
 
 void log_pool_event(Thread& thread, Op op, const PoolCall& call) {

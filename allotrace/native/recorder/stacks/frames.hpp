@@ -25,6 +25,13 @@ size_t python_frames(PythonFrame* frames);
 SourceLine source_of(const PythonFrame& frame);
 bool is_in_interpreter_loop(uintptr_t address);
 
+struct Callers {
+  const void* self = nullptr;  // the first argument of the innermost call of one code object
+  bool has_other = false;      // whether another is being run too
+};
+
+Callers find_callers(const void* method_code, const void* other_code);
+
 // Valid until the next call on this thread.
 const NativePath& native_path(Thread& thread);
 

@@ -65,6 +65,16 @@ PyCodeObject* code_of(_PyInterpreterFrame* frame) {
 #endif
 }
 
+// Borrowed, and null if it is unbound.
+PyObject* local_of(_PyInterpreterFrame* frame, int index) {
+#if PY_VERSION_HEX >= 0x030E0000
+  const _PyStackRef value = frame->localsplus[index];
+  return PyStackRef_IsNull(value) || PyStackRef_IsTaggedInt(value) ? nullptr : PyStackRef_AsPyObjectBorrow(value);
+#else
+  return frame->localsplus[index];
+#endif
+}
+
 // PyUnicode_AsUTF8 may allocate, which needs the GIL.
 std::string utf8(PyObject* text) {
   std::string out;
@@ -93,6 +103,35 @@ size_t python_frames(PythonFrame* frames) {
     frames[count++] = {code, offset, mix(word(code) + (uint64_t(offset) << 47), origin + code->co_firstlineno)};
   }
   return count;
+}
+
+Callers find_callers(const void* method_code, const void* other_code) {
+  PyThreadState* state = interpreter.is_ours && interpreter.is_running() ? interpreter.thread_state() : nullptr;
+  Callers callers;
+  for (auto* frame = state ? innermost(state) : nullptr; frame; frame = frame->previous) {
+    const PyCodeObject* code = code_of(frame);
+    if (!code) continue;
+    if (code == method_code && !callers.self) callers.self = local_of(frame, 0);
+    callers.has_other |= code == other_code;
+  }
+  return callers;
+}
+
+// With the GIL. Before Python 3.13, f_locals leaves a copy of the variables in the frame, which keeps them alive.
+// Returns a new reference to the variable, or to `unbound`.
+ALLOTRACE_EXPORT PyObject* allotrace_frame_local(PyFrameObject* object, int index, PyObject* unbound) {
+  static const auto hold = find<decltype(Py_IncRef)>("Py_IncRef");
+  _PyInterpreterFrame* const frame = object->f_frame;
+  const PyCodeObject* code = interpreter.is_ours ? code_of(frame) : nullptr;
+  bool is_there = code && index < code->co_nlocalsplus;
+#if PY_VERSION_HEX >= 0x030E0000
+  is_there = is_there && (!frame->stackpointer || frame->localsplus + index < frame->stackpointer);
+#else
+  is_there = is_there && (frame->stacktop < 0 || index < frame->stacktop);  // frame.clear() leaves stale pointers
+#endif
+  PyObject* const value = is_there ? local_of(frame, index) : nullptr;
+  hold(value ? value : unbound);
+  return value ? value : unbound;
 }
 
 SourceLine source_of(const PythonFrame& frame) {

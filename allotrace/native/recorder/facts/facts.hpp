@@ -1,0 +1,26 @@
+// What a Python program's blocks are to it, and who holds them. These facts go into side tables.
+#pragma once
+
+#include "recorder/thread.hpp"
+
+namespace allotrace::facts {
+
+// For a pool's event that has just been written.
+void allocated(const Event& event);
+void freed(const Event& event);
+
+// Work that needs the interpreter; hooks/facts/tasks.py has the same numbers.
+enum Task { kNameModules = 1, kFindRoles = 2, kWalkAfterFailure = 4, kWalkGarbage = 8 };
+
+// Has the interpreter do a task between two of its instructions. Takes no lock of Python's that a caller could hold.
+void request(Task task);
+
+void describe_tensor(const Event& event);
+
+template <class Record>
+void add(std::string_view table, const Record& record, const std::vector<std::string_view>& texts = {},
+         std::optional<int64_t> time = {}) {
+  Recorder::get().add_record(table, {reinterpret_cast<const char*>(&record), sizeof record}, texts, time);
+}
+
+}  // namespace allotrace::facts

@@ -1,0 +1,135 @@
+// Runs hooks/facts/ inside the program without a hook in any of its libraries.
+//
+// An allocator calls us under its own lock and without the GIL, so no Python can run there. A pending call runs as soon
+// as the interpreter has control again, while the frames that asked for the memory, or their traceback, still exist.
+#include <Python.h>
+#include <dlfcn.h>
+#include <time.h>
+
+#include "facts.hpp"
+
+#define PYTHON(name) static const auto name = reinterpret_cast<decltype(&::name)>(dlsym(RTLD_DEFAULT, #name))
+
+namespace allotrace::facts {
+namespace {
+
+PYTHON(Py_AddPendingCall);
+PYTHON(Py_DecRef);
+PYTHON(Py_IncRef);
+PYTHON(Py_IsInitialized);
+PYTHON(PyErr_Clear);
+PYTHON(PyErr_ExceptionMatches);
+PYTHON(PyErr_Fetch);
+PYTHON(PyErr_Restore);
+PYTHON(PyErr_SetInterrupt);
+PYTHON(PyExc_KeyboardInterrupt);
+PYTHON(PyInterpreterState_Main);
+PYTHON(PyObject_CallFunction);
+PYTHON(PyThreadState_EnterTracing);
+PYTHON(PyThreadState_Get);
+PYTHON(PyThreadState_LeaveTracing);
+PYTHON(_Py_NoneStruct);
+
+// Unlike the public function, this lets any thread make the call: the main one may be asleep in a join.
+const auto add_call_for_any_thread = PY_VERSION_HEX >= 0x030C0000
+                                         ? reinterpret_cast<int (*)(PyInterpreterState*, int (*)(void*), void*, int)>(
+                                               dlsym(RTLD_DEFAULT, "_PyEval_AddPendingCall"))
+                                         : nullptr;
+
+constexpr uint64_t kGarbageWorthAWalk = 1 << 20;
+
+std::atomic<PyObject*> runner{nullptr};
+PyObject* set_frame_evaluator = nullptr;  // TorchDynamo's, which would otherwise try to compile our functions
+std::atomic<int> requested{0};
+std::atomic<int64_t> not_before[4];
+std::atomic<uint64_t> collected_bytes{0};  // since the garbage was last walked
+thread_local int collecting = -1;          // the generation
+
+int64_t now() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+  return time.tv_sec * int64_t{1000000000} + time.tv_nsec;
+}
+
+bool is_due(Task task) { return now() >= not_before[__builtin_ctz(task)].load(std::memory_order_relaxed); }
+
+// With the GIL. The program's debugger, profiler and pending exception see nothing of it. False after Ctrl-C.
+bool run(int tasks, int generation) {
+  PyObject *type, *value, *traceback;
+  PyErr_Fetch(&type, &value, &traceback);
+  PyThreadState_EnterTracing(PyThreadState_Get());
+  PyObject* const evaluator =
+      set_frame_evaluator ? PyObject_CallFunction(set_frame_evaluator, "(O)", _Py_NoneStruct) : nullptr;
+  PyErr_Clear();
+  PyObject* const result = PyObject_CallFunction(runner, "ii", tasks, generation);
+  const bool was_interrupted = !result && PyErr_ExceptionMatches(*PyExc_KeyboardInterrupt);
+  PyErr_Clear();
+  if (evaluator) Py_DecRef(PyObject_CallFunction(set_frame_evaluator, "(O)", evaluator));
+  Py_DecRef(evaluator);
+  Py_DecRef(result);
+  PyThreadState_LeaveTracing(PyThreadState_Get());
+  PyErr_Restore(type, value, traceback);
+  return !was_interrupted;
+}
+
+int run_requested(void*) {
+  const int tasks = requested.exchange(0);
+  if (tasks && Recorder::get().is_on() && !run(tasks, -1)) PyErr_SetInterrupt();
+  return 0;
+}
+
+}  // namespace
+
+void request(Task task) {
+  if (!runner || !is_due(task) || !Py_IsInitialized() || requested.fetch_or(task)) return;
+  const int failed = add_call_for_any_thread
+                         ? add_call_for_any_thread(PyInterpreterState_Main(), run_requested, nullptr, 0)
+                         : Py_AddPendingCall(run_requested, nullptr);
+  if (failed) requested = 0;
+}
+
+void allocated(const Event& event) {
+  describe_tensor(event);
+  if (event.result) request(kWalkAfterFailure);
+}
+
+void freed(const Event& event) {
+  if (collecting < 0) return;
+  CollectedRecord record;
+  record.generation = collecting;
+  add("collected", record, {}, event.time);
+  collected_bytes += event.size;
+}
+
+ALLOTRACE_EXPORT void allotrace_set_task_runner(PyObject* function) {
+  Py_IncRef(function);
+  runner = function;
+}
+
+ALLOTRACE_EXPORT void allotrace_set_frame_evaluator(PyObject* setter) {
+  Py_IncRef(setter);
+  set_frame_evaluator = setter;
+}
+
+ALLOTRACE_EXPORT void allotrace_delay_task(int task, int64_t nanoseconds) {
+  not_before[__builtin_ctz(task)] = now() + nanoseconds;
+}
+
+// An entry of gc.callbacks. It is native, so that a collection runs no Python of ours until one has freed a block.
+ALLOTRACE_EXPORT void allotrace_on_collection(PyObject* phase, PyObject* info) {
+  PYTHON(PyDict_GetItemString);
+  PYTHON(PyLong_AsLong);
+  PYTHON(PyUnicode_CompareWithASCIIString);
+  collecting = -1;
+  if (!Recorder::get().is_on() || PyUnicode_CompareWithASCIIString(phase, "start")) return;
+  PyObject* const number = PyDict_GetItemString(info, "generation");
+  const int generation = number ? PyLong_AsLong(number) : 0;
+  if (runner && collected_bytes >= kGarbageWorthAWalk && is_due(kWalkGarbage) && !run(kWalkGarbage, generation)) {
+    PyErr_SetInterrupt();
+  }
+  collecting = generation;
+}
+
+ALLOTRACE_EXPORT void allotrace_garbage_was_found() { collected_bytes = 0; }
+
+}  // namespace allotrace::facts
