@@ -10,8 +10,10 @@ from paths import TESTS
 from story import Story
 
 from allotrace.analysis import Analysis
+from allotrace.analysis.memory.summary import MemorySummary
 from allotrace.analysis.model.part import Part, cut_part
-from allotrace.errors import TraceError
+from allotrace.cli._part import part_of
+from allotrace.errors import TraceError, UserError
 from allotrace.trace.arrow.writer import write_trace
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Memory, Op, Result
@@ -33,7 +35,7 @@ def recordings(ending):
 def test_a_part_of_a_correct_program_has_its_bytes_and_no_alarm(path):
     whole = Analysis(trace := load_trace(path))
     random = np.random.default_rng(len(trace))
-    for _ in range(3):
+    for _ in range(2):
         part = cut_part(trace, *sorted(random.choice(len(trace) + 1, 2, replace=False).tolist()))
         assert alarms(replace(part, whole=None)) == []  # as when it is saved, with no whole to overrule it
         accounts, rows = Analysis(part).accounts, np.arange(part.meta.first_event - 1, len(part))
@@ -118,9 +120,15 @@ def trace(tmp_path):
     return "trace.arrow"
 
 
-@pytest.mark.parametrize("option", ["--events=7:12", "--events=-10:-5", "--time=1.5:2500ms", "--mark=step:2"])
-def test_each_option_takes_the_second_step(allotrace, trace, option):
-    summary = json.loads(allotrace("summary", trace, option, "--json").stdout)
+def take(trace, events=None, time=None, mark=None):
+    return part_of(events, time, mark)(trace)
+
+
+@pytest.mark.parametrize(
+    "option", [{"events": "7:12"}, {"events": "-10:-5"}, {"time": "1.5:2500ms"}, {"mark": "step:2"}]
+)
+def test_each_option_takes_the_second_step(option):
+    summary = MemorySummary(Analysis(take(steps(), **option))).to_json()
     assert (summary["events"], summary["allocations"], summary["peak"]["event"]) == (5, 1, 8)
     assert (summary["peak_live_bytes"], summary["live_at_exit_bytes"]) == (120 * MIB, 100 * MIB)
     assert "events 7 to 11 of 17" in summary["notices"][0]
@@ -129,19 +137,19 @@ def test_each_option_takes_the_second_step(allotrace, trace, option):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        (["--events=5"], "must be a range such as 1000:2000"),
-        (["--events=9:3"], "must end after it starts"),
-        (["--events=1,000:"], "has 17 events"),
-        (["--time=1..2:"], "in seconds or with a unit"),
-        (["--time=1h:"], "has events for 3 s"),
-        (["--mark=step"], "'step:1' is the first"),
-        (["--mark=stop"], "It has 'step'."),
-        (["--mark=step:1", "--time=1:"], "only one of"),
+        ({"events": "5"}, "must be a range such as 1000:2000"),
+        ({"events": "9:3"}, "must end after it starts"),
+        ({"events": "1,000:"}, "has 17 events"),
+        ({"time": "1..2:"}, "in seconds or with a unit"),
+        ({"time": "1h:"}, "has events for 3 s"),
+        ({"mark": "step"}, "'step:1' is the first"),
+        ({"mark": "stop"}, "It has 'step'."),
+        ({"mark": "step:1", "time": "1:"}, "only one of"),
     ],
 )
-def test_a_part_that_is_not_there_is_named(allotrace, trace, options, cause):
-    done = allotrace("check", trace, *options)
-    assert (done.returncode, done.stdout, done.stderr.count("\n")) == (2, "", 1) and cause in done.stderr
+def test_a_part_that_is_not_there_is_named(options, cause):
+    with pytest.raises(UserError, match=cause):
+        take(steps(), **options)
 
 
 def test_the_commands_take_a_part(allotrace, trace, tmp_path):

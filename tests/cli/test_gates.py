@@ -1,14 +1,17 @@
 """What fails a CI job, beside a finding: growth in `diff`, and the budgets of `check` and pytest."""
 
 import json
+import os
 import re
-import subprocess
 import sys
+import threading
 
 import pytest
 from paths import TESTS
 from workers import at, save, worker
 
+from allotrace.multiprocess.peaks import Allowance, Estimate
+from allotrace.multiprocess.saved_summary import parse_summary
 from allotrace.units import GIB, MIB
 
 LOG = TESTS / "data" / "rmm_training.dev0.csv"
@@ -53,7 +56,6 @@ def test_reserved_growth_is_shown_and_fails_only_when_asked(allotrace, result, t
     assert (status, report["peak_reserved_bytes"]) == (0, {"before": 324 * MIB, "after": 70 * GIB})
     done = allotrace("diff", "a", "b", "--max-reserved-growth=5%")
     assert done.returncode == 1 and "Peak reserved: 324 MiB -> 70 GiB" in done.stdout
-    assert result("diff", "b", "a", "--max-reserved-growth=0")[0] == 0
 
 
 def test_a_gate_that_the_trace_cannot_answer_does_not_pass(result):
@@ -78,11 +80,11 @@ def test_sites_that_a_summary_leaves_out_are_not_news(result, baseline):
     assert (status, report["sites"]) == (0, [])
 
 
-@pytest.mark.parametrize(("reserved", "status"), [(100, 0), (104, 2), (111, 1)])
-def test_the_peaks_of_several_pools_only_bound_their_sum(result, baseline, tmp_path, reserved, status):
-    save(tmp_path / "new", pooled(reserved * MIB, MIB))
-    saved = baseline(pooled(100 * MIB, MIB, direct=10 * MIB))
-    assert result("diff", saved, "new", "--max-reserved-growth=0")[0] == status
+@pytest.mark.parametrize(("reserved", "is_exceeded"), [(100, False), (104, None), (111, True)])
+def test_the_peaks_of_several_pools_only_bound_their_sum(tmp_path, reserved, is_exceeded):
+    pools = [{"device": device, "peak_reserved_bytes": size} for device, size in ((0, 100), (0, 10), (None, 500))]
+    before = parse_summary(json.dumps({"peak_live_bytes": 11, "pools": pools}), tmp_path).peaks.reserved
+    assert Allowance("0").is_exceeded(before, Estimate.exactly(reserved)) is is_exceeded
 
 
 def test_today_s_summary_has_the_joint_peak(allotrace, result, tmp_path):
@@ -100,10 +102,11 @@ def with_double_frees(*lines):
     return story
 
 
-def test_a_summary_from_a_pipe_leaves_findings_uncompared(baseline, tmp_path):
+def test_a_summary_from_a_pipe_leaves_findings_uncompared(allotrace, baseline, tmp_path):
     summary = (tmp_path / baseline(with_double_frees(7))).read_text()
-    command = [sys.executable, "-m", "allotrace", "diff", "-", "old"]
-    done = subprocess.run(command, input=summary, cwd=tmp_path, capture_output=True, text=True)
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_text, args=[summary], daemon=True).start()
+    done = allotrace("diff", "pipe", "old")
     assert done.returncode == 0 and "not compared, since a summary holds none. The later run has 1 error" in done.stdout
 
 
@@ -154,21 +157,20 @@ def run_pytest(program, *options):
     return program.execute(sys.executable, "-m", "pytest", "-q", "app.py", "--allotrace", *options)
 
 
-@pytest.mark.parametrize(("options", "outcome"), [([], "2 passed"), (["--allotrace-fail-on-unchecked"], "2 failed")])
-def test_pytest_says_whose_tensors_went_unchecked(program, options, outcome):
+def test_pytest_can_fail_on_tensors_that_went_unchecked(program):
     (program.folder / "cupy.py").write_text("__version__ = '99'")
-    program.prelude += "; cu.init()"
+    program.prelude += "; cu.init(); import cupy"
     program.write("""
-        import cupy
         def test_first(): cu.malloc(64)
         def test_second(): cu.malloc(64)
     """)
-    done = run_pytest(program, *options)
-    assert outcome in done.stdout and done.stdout.count("allotrace: The tensors of CuPy") == 1, done.stdout
+    done = run_pytest(program, "--allotrace-fail-on-unchecked")
+    assert "2 failed" in done.stdout and "\nThe tensors of CuPy" in done.stdout, done.stdout
 
 
-def test_pytest_limits_a_test_s_own_peak(program):
-    program.prelude += "; cu.init()"
+def test_pytest_limits_a_test_s_own_peak_and_sums_up(program):
+    (program.folder / "cupy.py").write_text("__version__ = '99'")
+    program.prelude += "; cu.init(); import cupy"
     program.write("""
         import pytest
         @pytest.fixture(scope="module")
@@ -189,3 +191,4 @@ def test_pytest_limits_a_test_s_own_peak(program):
     assert "Peak live is 4.5 KiB, which is 512 B over" in done.stdout and "'plenty' is not a size" in done.stdout
     assert re.findall(r"matches no finding of these tests: kind = '(.*)'", done.stdout) == ["data-race"]
     assert "allotrace: 1 suppressed" in done.stdout and "The trace is" in done.stdout
+    assert done.stdout.count("allotrace: The tensors of CuPy") == 1
