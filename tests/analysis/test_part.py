@@ -104,6 +104,15 @@ def test_a_slab_that_is_known_only_by_a_later_block_is_not_live():
     assert (accounts.live().peak, accounts.reserved().peak) == (0, MIB)
 
 
+def test_an_earlier_reading_of_free_memory_counts_only_the_blocks_that_the_part_has():
+    story = Story()
+    story.malloc(MIB), (gone := story.malloc(4 * MIB))
+    story.builder.add_record("device_memory", 2, free_bytes=10 * MIB)
+    story.free(gone), story.sync()
+    assert cut_part(trace := story.trace(), 4, 5).table("device_memory")["free_bytes"].tolist() == [14 * MIB]
+    assert trace.table("device_memory")["free_bytes"].tolist() == [10 * MIB]
+
+
 def test_a_name_that_ends_in_a_number_is_taken_whole():
     story = Story()
     for name in ("layer", "layer", "layer:2"):

@@ -2,7 +2,7 @@
 
 Every event keeps its row, so that each report gives the whole trace's event numbers. Earlier rows that still matter
 (the blocks, streams, CUDA events and marked ranges that had begun and not ended) are flagged IMPLICIT, as after a size
-cap. The other earlier rows are blank: an IMPLICIT CALL with nothing but its time, thread and stack.
+cap. The other earlier rows are blank: an IMPLICIT CALL that keeps only what side records may refer to.
 """
 
 import re
@@ -15,16 +15,17 @@ from allotrace.analysis.model.accounting import Accounts
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.call_sites import Sites
 from allotrace.analysis.model.marks import Marks
+from allotrace.analysis.model.step_curve import Curve
 from allotrace.errors import TraceError, UserError
 from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.discovery import Run
 from allotrace.trace.events import COLUMNS, DEFAULTS, Events, Mask, Rows
 from allotrace.trace.ids import Row
-from allotrace.trace.schema import NONE, Flag, Op
+from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.trace.side_tables import Table
 from allotrace.trace.trace import Trace, span_of
 
-_KEPT_IN_BLANKS: Final = ("time", "thread", "stack")
+_KEPT_IN_BLANKS: Final = ("time", "thread", "stack", "device", "value")
 _LISTED_MARKS: Final = 8
 
 Bounds = tuple[int | None, int | None]
@@ -123,6 +124,8 @@ def cut_part(trace: Trace, start: int, stop: int) -> Trace:
     part = trace.with_events(events, until_stop)
     part.pointers = part.pointers[span_of(part.pointers, start, stop)]
     part.shapes = part.shapes[np.append(~blank, True)[np.minimum(part.shapes["row"], start)]]
+    if len(samples := part.table("device_memory")):
+        part.side_tables["device_memory"] = _without_ended_blocks(samples, events, blocks, start)
     meta = trace.meta
     held = f"events {start:,} to {stop - 1:,}" if start < stop else "no events"
     notice = f"This is a part of the trace: {held} of {len(trace):,}" + (
@@ -177,6 +180,17 @@ def _name_empty_slabs(events: Events, blocks: Blocks, accounts: Accounts, start:
     is_empty = blocks.is_slab & is_present
     is_empty[blocks.parent[is_present & (blocks.parent != NONE)]] = False
     events.within[blocks.alloc[is_empty]] = accounts.owner[is_empty]
+
+
+def _without_ended_blocks(samples: Table, events: Events, blocks: Blocks, start: int) -> Table:
+    """Readings of free memory. What blocks that the part lacks took of it would pass for another process's."""
+    samples, devices = samples.copy(), events.device[samples["row"]]
+    has_ended = (blocks.parent == NONE) & (blocks.memory == Memory.DEVICE) & ~blocks.is_live(slice(None), start)
+    for device in np.unique(devices).tolist():
+        ended, here = has_ended & (blocks.device == device), devices == device
+        curve = Curve.of(blocks.alloc[ended], blocks.free[ended], blocks.size[ended])
+        samples["free_bytes"][here] += curve.sample(samples["row"][here])
+    return samples
 
 
 def _is_state(trace: Trace, blocks: Blocks, start: int) -> Mask:
