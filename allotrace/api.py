@@ -14,6 +14,7 @@ from allotrace.multiprocess.executor import map_run
 from allotrace.multiprocess.merge_findings import run_findings
 from allotrace.multiprocess.process_summary import summarize_trace
 from allotrace.multiprocess.run_summary import RunSummary
+from allotrace.replay.remedies import findings_with_remedies
 from allotrace.report.text.findings import render_report
 from allotrace.trace.arrow.schema import WORDS
 from allotrace.trace.arrow.writer import to_table
@@ -63,7 +64,9 @@ class OpenTrace:
     @cached_property
     def _run_summary(self) -> RunSummary:
         # In this process: a pool would run the caller's script again in each worker.
-        done, problems = map_run(self._run, partial(summarize_trace, findings=True), jobs=1)
+        done, problems = map_run(
+            self._run, partial(summarize_trace, findings=True, find=findings_with_remedies), jobs=1
+        )
         return RunSummary([replace(summary, name=process.name) for process, summary in done], problems)
 
     @cached_property
@@ -121,13 +124,17 @@ class OpenTrace:
             }
         )
 
+    @cached_property
+    def _own_findings(self) -> list[Finding]:
+        return findings_with_remedies(self._analysis)
+
     @property
     def findings(self) -> list[Finding]:
         """Most severe first, with repeats folded. No suppression is applied.
 
         For a run, a finding appears once. It also has `processes`, and `trace`, the file that its events belong to.
         """
-        return run_findings(self._run_summary) if self._has_several_processes else list(self._analysis.findings)
+        return run_findings(self._run_summary) if self._has_several_processes else list(self._own_findings)
 
     @property
     def limits(self) -> list[str]:

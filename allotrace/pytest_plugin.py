@@ -111,9 +111,10 @@ class Checker:
 
     def _check(self, item: pytest.Item, analysis: "Analysis") -> str:
         """Why the test fails, if it does."""
+        from allotrace.replay.remedies import findings_with_remedies
         from allotrace.report.text.findings import render_report
 
-        findings, suppressed = self._policy.apply(analysis.findings)
+        findings, suppressed = self._policy.apply(findings_with_remedies(analysis))
         failing = [finding for finding in findings if self._policy.fails(finding)]
         unchecked = analysis.unchecked_pools
         is_failed = failing or (unchecked and self._fails_on_unchecked)

@@ -4,7 +4,6 @@ python benchmarks/replay_model.py --events 2000000
 """
 
 import argparse
-from dataclasses import replace
 from itertools import pairwise
 from time import perf_counter
 
@@ -14,8 +13,9 @@ from allotrace.analysis import Analysis
 from allotrace.replay import parse_spec
 from allotrace.replay.build_trace import assemble
 from allotrace.replay.fit import CANDIDATES
-from allotrace.replay.models.backend import simulate
 from allotrace.replay.plan import Plan
+from allotrace.replay.recorded_device import RecordedDevice
+from allotrace.replay.room import Room
 
 
 def main():
@@ -29,16 +29,16 @@ def main():
 
     began = perf_counter()
     plan = Plan(Analysis(trace))
+    device = RecordedDevice(plan, 0)
     planning = perf_counter() - began
     print(f"{len(trace):,} events, {len(plan.requests):,} requests. Seconds; the plan takes {planning:.2f} once.")
     print(f"{'allocator':24}   model  assembly   check  M events/s  with the check")
     for mr in arguments.mr or CANDIDATES:
-        spec = parse_spec(mr).sized(None, plan.peak_demand(0))
+        layout = device.under(parse_spec(mr), Room())[0]
         marks = [perf_counter()]
-        outcome = simulate(plan.requests, spec, None, plan.default_streams[0])
+        outcome = layout.simulate(device.requests)
         marks.append(perf_counter())
-        meta = replace(trace.meta, pools=[*trace.meta.pools, spec.pool])
-        replayed = assemble(plan, spec, {0: outcome}, len(plan.trace) - 1, meta)
+        replayed = assemble(plan, {0: layout}, {0: outcome}, len(plan.trace) - 1, trace.meta)
         marks.append(perf_counter())
         findings = Analysis(replayed).findings
         marks.append(perf_counter())

@@ -22,6 +22,7 @@ class Allocator:
     is_base: bool = False  # it takes its memory from CUDA, and so ends a chain
     upstreams: tuple[str, ...] = ()  # if there are any, it runs only over these, and nothing runs over it
     aligns_sizes: bool = False
+    has_max: bool = False  # its option `max` limits what it reserves, and its model can take over recorded slabs
     defaults: Options = field(default_factory=dict)
     sized_defaults: Callable[[Options, int | None, int], Options] = lambda *_: {}
     """Defaults that depend on the other options, on half the card's free bytes if known, and on the live peak."""
@@ -58,9 +59,12 @@ def _fixed_problem(options: Options) -> str:
 
 
 def _torch_problem(options: Options) -> str:
-    if "max_split" in options and (options["max_split"] <= 20 * MIB or options["max_split"] % MIB):
-        return "max_split is a whole number of MiB above 20MiB."
-    return "choose either max_split or expandable." if "max_split" in options and options.get("expandable") else ""
+    if any(options.get(key, 0) % MIB or options.get(key, GIB) <= 10 * MIB for key in ("segment", "rounding")):
+        return "segment and rounding are whole numbers of MiB above 10MiB."
+    segment = options.get("segment", 20 * MIB)
+    if options.get("max_split", MAX_BYTES) < segment or options.get("max_split", 0) % MIB:
+        return f"max_split is a whole number of MiB, at or above {segment // MIB}MiB."
+    return "segment is at most 256GiB." if segment > 256 * GIB else ""
 
 
 ALLOCATORS: Final = {
@@ -74,6 +78,7 @@ ALLOCATORS: Final = {
         {"initial": "initial_pool_size", "max": "maximum_pool_size"},
         "PoolMemoryResource",
         aligns_sizes=True,
+        has_max=True,
         sized_defaults=_pool_start,
         exactly=lambda size: {"initial": size, "max": size},  # one slab, since a pool cannot join ranges from two
         problem=_pool_problem,
@@ -101,8 +106,12 @@ ALLOCATORS: Final = {
         problem=_fixed_problem,
     ),
     "prefetch": Allocator("rmm", {}, "PrefetchResourceAdaptor"),
-    "cupy": Allocator("cupy", {"max": ""}, upstreams=("cuda", "managed")),
+    "cupy": Allocator("cupy", {"max": ""}, upstreams=("cuda", "managed"), has_max=True),
     "torch": Allocator(
-        "torch", {"max": "", "max_split": "", "expandable": ""}, upstreams=("cuda",), problem=_torch_problem
+        "torch",
+        dict.fromkeys(("max", "max_split", "expandable", "divisions", "gc", "segment", "rounding"), ""),
+        upstreams=("cuda",),
+        has_max=True,
+        problem=_torch_problem,
     ),
 }

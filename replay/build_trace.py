@@ -1,12 +1,15 @@
 """Puts a plan and the allocator's answers together into the trace of a replay. Both backends end here."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.replay.layout import Layout
 from allotrace.replay.plan import Anchors, Plan, blank, carried
-from allotrace.replay.requests import CALL, Kind, Outcome
+from allotrace.replay.requests import CALL, CALL_COLUMNS, Kind, Outcome, Reason
 from allotrace.replay.spec import Spec
 from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.chunks import pieces
@@ -32,17 +35,24 @@ ALLOCATOR_OPS: Final = tuple(_NAMES)
 """The allocator's calls that a replay keeps."""
 
 
-def assemble(plan: Plan, spec: Spec, outcomes: dict[int, Outcome], last_row: Row, meta: Meta) -> Trace:
-    """The replay up to the plan's `last_row`. `outcomes` are by device."""
-    return _Assembly(plan, spec, outcomes).trace(last_row, meta)
+def assemble(plan: Plan, layouts: dict[int, Layout], outcomes: dict[int, Outcome], last_row: Row, meta: Meta) -> Trace:
+    """The replay up to the plan's `last_row`. Both dicts are by device. The allocators are added to `meta`'s pools."""
+    return _Assembly(plan, layouts, outcomes).trace(last_row, meta)
 
 
 class _Assembly:
-    def __init__(self, plan: Plan, spec: Spec, outcomes: dict[int, Outcome]) -> None:
-        self._plan, self._spec = plan, spec
-        self._memory = Memory.MANAGED if spec.base == "managed" else Memory.DEVICE
+    def __init__(self, plan: Plan, layouts: dict[int, Layout], outcomes: dict[int, Outcome]) -> None:
+        self._plan = plan
+        # The devices' allocators of one kind are one pool of the trace, as in a recording.
+        kinds: dict[tuple[int, str], Spec] = {}
+        for layout in layouts.values():
+            for number, spec in enumerate(layout.specs):
+                kinds.setdefault((number, ":".join(link.name for link in spec)), spec)
+        self._specs = list(kinds.values()) or [Spec("cuda")]
         # One more entry stands for NONE.
+        self._allocator = np.zeros(len(plan.requests) + 1, np.int16)
         self._addresses = np.zeros(len(plan.requests) + 1, np.uint64)
+        self._limit_at_failure: dict[int, int] = {}
         self._is_moved = np.append(plan.requests["kind"] == Kind.ALLOCATE, False)
         self._free_at_failure: dict[int, int] = {}
         calls, builders, devices = [np.zeros(0, CALL)], [np.zeros(0, bool)], [np.zeros(0, np.int16)]
@@ -51,11 +61,19 @@ class _Assembly:
             chosen, table = plan.on(device)
             first = int(np.argmax(table["kind"] == Kind.ALLOCATE))
             self._addresses[chosen] = _shifted(outcome.addresses, shift)
-            for request, _, free in outcome.failures.tolist():
-                self._free_at_failure[int(chosen[first if request == NONE else request])] = free
+            layout = layouts[device]
+            keys = [(number, ":".join(link.name for link in spec)) for number, spec in enumerate(layout.specs)]
+            numbers = np.array([*map(list(kinds).index, keys), 0], np.int16)
+            self._allocator[chosen] = numbers[np.maximum(layout.owners, NONE)]
+            for request, reason, free in outcome.failures.tolist():
+                failed = first if request == NONE else request
+                self._free_at_failure[int(chosen[failed])] = free
+                if reason == Reason.POOL_LIMIT and layout.owners[failed] >= 0:
+                    self._limit_at_failure[int(chosen[failed])] = layout.limit_at(failed, layout.owners[failed]) or 0
             own = outcome.calls.view(np.uint8).copy().view(CALL)
             builders.append(own["request"] == NONE)
             own["request"] = chosen[np.where(builders[-1], first, own["request"])]
+            own["allocator"] = numbers[own["allocator"]]
             own["address"] = _shifted(own["address"], shift)
             own["cuda_event"][own["cuda_event"] != NONE] += next_event
             own["value"][own["op"] == Op.PREFETCH] = device
@@ -64,6 +82,13 @@ class _Assembly:
             devices.append(np.full(len(own), device, np.int16))
         self._calls = np.concatenate([own.view(np.uint8) for own in calls]).view(CALL)  # records would copy slowly
         self._builds, self._devices = np.concatenate(builders), np.concatenate(devices)
+        self._memory = np.where(self._are(lambda spec: spec.base == "managed"), Memory.MANAGED, Memory.DEVICE).astype(
+            np.uint8
+        )
+        """For each allocator."""
+
+    def _are(self, fact: Callable[[Spec], bool]) -> Mask:
+        return np.array([fact(spec) for spec in self._specs], bool)
 
     def _vacant_regions(self, count: int) -> list[int]:
         """Where new addresses cannot be mistaken for those that stay as recorded."""
@@ -87,7 +112,7 @@ class _Assembly:
         calls, asked, builds = self._calls.compress(reached), asked.compress(reached), self._builds[reached]
         # A pool's allocation is logged after its own calls, and its free before them.
         side = np.where((asked["kind"] == Kind.RELEASE) | (calls["op"] == Op.PREFETCH), 1, -1)
-        side[(calls["op"] == Op.PREFETCH) & (self._spec.name != "prefetch")] = -1
+        side[(calls["op"] == Op.PREFETCH) & self._are(lambda spec: spec.name != "prefetch")[calls["allocator"]]] = -1
         keys = np.where(builds, 3 * plan.start - 2, 3 * asked["row"].astype(np.int64) + side)
         order = np.argsort(np.concatenate([3 * rows, keys]), kind="stable")
         places = np.empty(len(order), np.intp)
@@ -99,10 +124,12 @@ class _Assembly:
         events = plan.trace.events[np.concatenate([rows, asked["row"]])[order]]
         self._move(plan.target, rows, places, events.address, events.memory)
         self._move(plan.source, rows, places, events.source, events.source_memory)
+        if len(self._specs) > 1:
+            self._name_pools(events, rows, places)
         self._answer(events, row_of)
         self._judge_hints(events, rows, places)
-        columns = {name: calls[name] for name in CALL.names or () if name not in ("request", "op")}
-        blank(events, inner, calls["op"], name=self._names(calls), within=plan.pool, **columns)
+        columns = {name: calls[name] for name in CALL_COLUMNS if name != "op"}
+        blank(events, inner, calls["op"], name=self._names(calls), within=plan.pool + calls["allocator"], **columns)
         events.device[inner] = self._devices[reached]
         events.time[inner[builds]] = events.time[0] if len(events) else 0
         covering = row_of[asked["row"][asked["kind"] == Kind.RELEASE]]
@@ -110,17 +137,25 @@ class _Assembly:
         BlockNumbering().fill(events)
 
         trace = plan.trace.with_events(events, lambda table: carried(table, row_of))
-        trace.meta, trace.names, pointers = meta, list(trace.names), trace.pointers
+        trace.meta = replace(meta, pools=[*meta.pools, *(spec.pool for spec in self._specs)])
+        trace.names, pointers = list(trace.names), trace.pointers
         kept = np.flatnonzero(row_of[plan.trace.pointers["row"]] != NONE)
         self._move(plan.pointee, kept, np.arange(len(kept)), pointers["address"], pointers["memory"])
         return trace
+
+    def _name_pools(self, events: Events, rows: Rows, places: Rows) -> None:
+        """The plan knows of one new pool. Give each allocator's events its own."""
+        plan = self._plan
+        is_new = events.pool[places] == plan.pool
+        events.pool[places[is_new]] += self._allocator[plan.target.request[rows[is_new]]]
+        events.within[events.within == plan.pool] += self._are(lambda spec: spec.library.follows_other_streams).argmax()
 
     def _happened(self) -> Mask:
         """False for the plan's rows that only mark a request, undo one which failed, or suit another allocator."""
         requests = self._plan.requests
         happened = np.ones(len(self._plan.trace), bool)
         happened[requests["row"][requests["kind"] == Kind.TRIM]] = False
-        if self._spec.library.frees_by_address:
+        if self._are(lambda spec: spec.library.frees_by_address).any():
             happened[self._plan.untimely_stream_ends()] = False
         for index in np.flatnonzero(requests["may_fail"]).tolist():
             request = requests[index]
@@ -138,17 +173,18 @@ class _Assembly:
             moved = np.flatnonzero(self._is_moved[requests])
             at = places[part][moved]
             addresses[at] = self._addresses[requests[moved]] + anchors.offset[rows[part][moved]]
-            memory[at] = self._memory
+            memory[at] = self._memory[self._allocator[requests[moved]]]
 
     def _answer(self, events: Events, row_of: Rows) -> None:
         requests = self._plan.requests
         for request, free_bytes in self._free_at_failure.items():
             if (row := row_of[requests["row"][request]]) != NONE:
                 events.result[row], events.address[row], events.value[row] = Result.OUT_OF_MEMORY, 0, free_bytes
-        if self._spec.library.is_cache:
-            # These give a block back to the stream that allocated it, whichever stream the program names.
-            rows = row_of[requests["row"][requests["kind"] == Kind.RELEASE]]
-            events.stream[rows[rows != NONE]] = NONE
+                events.source[row] = self._limit_at_failure.get(request, 0)
+        # A cache gives a block back to the stream that allocated it, whichever stream the program names.
+        is_cached = self._are(lambda spec: spec.library.is_cache)[self._allocator[:-1]]
+        rows = row_of[requests["row"][(requests["kind"] == Kind.RELEASE) & is_cached]]
+        events.stream[rows[rows != NONE]] = NONE
 
     def _judge_hints(self, events: Events, rows: Rows, places: Rows) -> None:
         """The program's own prefetches and advice work on managed memory only."""
@@ -156,11 +192,10 @@ class _Assembly:
         hints = np.flatnonzero(np.isin(recorded.op[rows], (Op.PREFETCH, Op.ADVISE)))
         hints = hints[self._is_moved[self._plan.target.request[rows[hints]]]]
         rows, places = rows[hints], places[hints]
-        if self._memory == Memory.DEVICE:
-            events.result[places[recorded.result[rows] == Result.SUCCESS]] = Result.INVALID_VALUE
-        else:
-            was_refused = (recorded.result[rows] == Result.INVALID_VALUE) & (recorded.memory[rows] == Memory.DEVICE)
-            events.result[places[was_refused & (recorded.size[rows] > 0)]] = Result.SUCCESS
+        is_managed = self._memory[self._allocator[self._plan.target.request[rows]]] == Memory.MANAGED
+        events.result[places[~is_managed & (recorded.result[rows] == Result.SUCCESS)]] = Result.INVALID_VALUE
+        was_refused = (recorded.result[rows] == Result.INVALID_VALUE) & (recorded.memory[rows] == Memory.DEVICE)
+        events.result[places[is_managed & was_refused & (recorded.size[rows] > 0)]] = Result.SUCCESS
 
     def _names(self, calls: NDArray[np.void]) -> Rows:
         name = self._plan.name

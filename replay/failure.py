@@ -7,6 +7,7 @@ from typing import Final
 import numpy as np
 
 from allotrace.analysis import Finding
+from allotrace.analysis.model.failed_allocations import FailureOutcome
 from allotrace.replay.plan import Plan
 from allotrace.replay.requests import Kind, Outcome, Reason
 from allotrace.trace.ids import Row
@@ -16,7 +17,7 @@ from allotrace.units import format_bytes
 _REASONS: Final = {
     Reason.UNKNOWN: "the allocator refused it",
     Reason.CARD_FULL: "the card has no room for it",
-    Reason.POOL_LIMIT: "the pool would pass its max",
+    Reason.POOL_LIMIT: "the allocator would pass its max",
     Reason.TOO_LARGE: "it is larger than the allocator's fixed block size",
     Reason.ARENA_FULL: "the arena has no gap that large",
 }
@@ -54,6 +55,14 @@ def end_of_replay(plan: Plan, outcomes: dict[int, Outcome]) -> ReplayEnd:
     endings = [ending for device, outcome in outcomes.items() for ending in _failures(plan, device, outcome)]
     last_row = min((ending.last_row for ending in endings), default=Row(len(plan.trace) - 1))
     return replace(min(endings, key=lambda ending: ending.failed_row, default=ReplayEnd(NONE)), last_row=last_row)
+
+
+def failure_beside_requests(plan: Plan) -> Row:
+    """The first recorded row that ran out of memory for good and that no replay repeats, such as a launch; or NONE."""
+    asked = plan.trace.events.origin[plan.requests["row"][plan.requests["may_fail"]]]
+    failures = plan.analysis.failures
+    rows = (each.row for each in failures.unrecovered if each.row not in asked)
+    return next((row for row in rows if failures.outcome(row) != FailureOutcome.RECOVERED), NONE)
 
 
 def _failures(plan: Plan, device: int, outcome: Outcome) -> Iterator[ReplayEnd]:

@@ -10,15 +10,14 @@ import numpy as np
 from allotrace.analysis import Finding
 from allotrace.replay.allocators import MAX_BYTES
 from allotrace.replay.failure import end_of_replay
-from allotrace.replay.models.backend import simulate
 from allotrace.replay.plan import Plan
+from allotrace.replay.recommend import CANDIDATES as CANDIDATES
+from allotrace.replay.recommend import Cost
 from allotrace.replay.replayer import Replayer
 from allotrace.replay.requests import Kind, Outcome
-from allotrace.replay.setup_code import adoption
+from allotrace.replay.room import Room
 from allotrace.replay.spec import Spec
 from allotrace.units import MIB, TIB
-
-CANDIDATES: Final = ("cuda", "async", "pool", "arena", "binning:pool", "cupy", "torch", "torch,expandable=true")
 
 _SWEEP_REQUESTS: Final = 2_000_000
 """How many requests the models may serve while sweeping sizes for one allocator."""
@@ -34,21 +33,34 @@ class Fit:
     error: str = ""
     backend: str = "model"  # of that replay
     pool_bytes: int | None = None  # None when the allocator has no size of its own to choose
-    card_bytes: int | None = None  # with the memory that stays outside the allocator, and without CUDA's context
+    card_bytes: int | None = None  # with the memory that stays outside the allocator, and with `context_bytes`
     steady_bytes: int | None = None  # of the pool, or else the card: no size tried from here up failed
     step_bytes: int = MIB  # every multiple of this below the answer was tried
     is_estimate: bool = False
     findings: list[Finding] = field(default_factory=list)
     setup: list[str] = field(default_factory=list)  # lines of Python
+    context_bytes: int | None = None  # None when the trace does not show it
+    cost: Cost = field(default_factory=Cost)
+    fits_card: bool | None = None  # the one that was asked about, if any
+
+    @property
+    def needed_bytes(self) -> int | None:
+        return self.card_bytes if self.ok and self.fits_card is not False else None
 
     def to_json(self) -> dict[str, Any]:
-        sizes = {name: getattr(self, name) for name in ("pool_bytes", "card_bytes", "steady_bytes", "step_bytes")}
+        sizes = {
+            name: getattr(self, name)
+            for name in ("pool_bytes", "card_bytes", "steady_bytes", "step_bytes", "context_bytes")
+        }
         return {
             "mr": self.mr,
             "backend": self.backend,
             "ok": self.ok,
             "error": self.error or None,
             **sizes,
+            "fits_device_memory": self.fits_card,
+            "driver_calls": self.cost.driver_calls,
+            "syncs": self.cost.syncs,
             "estimate": self.is_estimate,
             "python": "\n".join(self.setup),
             "findings": [finding.to_json() for finding in self.findings],
@@ -100,11 +112,10 @@ def fit(replayer: Replayer, spec: Spec) -> Fit:
     peak = max((_least_demand(plan, device) for device in plan.devices), default=0)
 
     def attempt(mib: int) -> tuple[Spec, dict[int, Outcome]]:
-        capacity = None if has_knob else mib * MIB
-        sized = resized(spec, mib * MIB).sized(capacity, peak)
-        return sized, {
-            d: simulate(plan.on(d)[1], sized, capacity, plan.default_streams[d], False) for d in plan.devices
-        }
+        room, sized = Room(None if has_knob else mib * MIB), resized(spec, mib * MIB)
+        sized = sized.sized(room.bytes, peak)
+        devices = replayer.devices.items()
+        return sized, {index: each.under(sized, room)[0].simulate(each.requests, False) for index, each in devices}
 
     budget = int(np.clip(_SWEEP_REQUESTS // max(len(plan.requests), 1), *_SWEEP_SIZES))
     if spec.upstream is None:
@@ -120,9 +131,10 @@ def fit(replayer: Replayer, spec: Spec) -> Fit:
     paged = spec.base == "managed"
     card = max((o.peak_card_bytes + paged * o.peak_reserved_bytes for o in outcomes.values()), default=0)
     card = max(-(-card // MIB), 0 if has_knob else found.smallest, 1) * MIB
+    contexts = [device.room.context for device in replayer.devices.values()]
+    context = max((size for size in contexts if size is not None), default=None)
+    card += context or 0
     checked = replayer.on_card(card).run(sized, timed=False)
-    blocks = plan.analysis.blocks
-    libraries = {plan.analysis.trace.meta.pools[pool].library for pool in np.unique(blocks.pool[blocks.on_device])}
     return Fit(
         str(sized),
         checked.ok,
@@ -130,11 +142,13 @@ def fit(replayer: Replayer, spec: Spec) -> Fit:
         checked.backend,
         found.smallest * MIB if has_knob else None,
         card,
-        found.steady * MIB if has_knob else max(found.steady * MIB, card),
+        found.steady * MIB if has_knob else max(found.steady * MIB + (context or 0), card),
         found.step * MIB,
         spec.base == "async",
         checked.findings,
-        adoption(sized, libraries),
+        checked.setup,
+        context,
+        checked.cost,
     )
 
 

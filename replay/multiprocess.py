@@ -12,7 +12,7 @@ from typing import Any, Final, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from allotrace.analysis import Finding
+from allotrace.analysis import Analysis, Finding
 from allotrace.analysis.findings.suppressions import Policy
 from allotrace.errors import UserError
 from allotrace.multiprocess.budget import Workload, default_jobs
@@ -22,7 +22,6 @@ from allotrace.multiprocess.process_summary import Occurrence, Steps, occurrence
 from allotrace.multiprocess.tasks import Failed, Task
 from allotrace.replay import Replayer, parse_spec
 from allotrace.replay.fit import Fit, fit, resized
-from allotrace.replay.recorded_allocator import recorded_spec
 from allotrace.replay.replayer import LATER_NEEDS_UNKNOWN
 from allotrace.replay.result import Result
 from allotrace.trace.arrow.reader import Progress
@@ -81,13 +80,20 @@ class ProcessAnswer(Generic[T]):
     occurrences: list[Occurrence]
     card_usage: CardUsage | None  # None when it has no block that an allocator could serve
     notices: list[str] = field(default_factory=list)
+    reserved: Steps | None = None  # in the replay
 
 
 ProcessAnswers = list[tuple[Process, ProcessAnswer[T]]]
 
 
 def fit_notices(replayer: Replayer) -> list[str]:
-    notices = ["A card also holds CUDA's context and kernels, which a trace does not show. Leave room for them."]
+    rooms = [device.room for device in replayer.devices.values() if device.room.context is not None]
+    notices = ["A card also holds CUDA's context and kernels, which this trace does not show. Leave room for them."]
+    if room := max(rooms, key=lambda each: each.context or 0, default=None):
+        guess = ": a guess, as other processes shared the recorded card" if room.readings.is_shared else ", as recorded"
+        notices = [f"Each card includes {format_bytes(room.context or 0)} for CUDA's context and modules{guess}."]
+    if any(device.starts_mid_run for device in replayer.devices.values()):
+        notices.append("The trace begins mid-run. Other allocators pack its oldest blocks afresh, which flatters them.")
     if replayer.plan.requests["may_fail"].any():
         notices.append("These sizes also hold the requests that failed in the recording and that it never got over.")
     notices += replayer.analysis.losses
@@ -117,9 +123,10 @@ def _process_answer(answer: T, findings: list[Finding], replayer: Replayer) -> P
 def _replay(trace: Trace, mr: str | None, settings: Settings) -> ProcessAnswer[Result]:
     replayer = settings.replayer(trace)
     with _gpu_lock(settings):
-        result = replayer.run(mr or str(recorded_spec(replayer.analysis)), confirm=settings.confirm)
+        result = replayer.run(mr, confirm=settings.confirm)
+    reserved = Steps.of(result.trace, Analysis(result.trace).accounts.reserved())
     result.trace = TraceBuilder(Meta()).build()  # too large to send back
-    return _process_answer(result, result.findings, replayer)
+    return replace(_process_answer(result, result.findings, replayer), reserved=reserved)
 
 
 def _fit(trace: Trace, mr: str, settings: Settings) -> ProcessAnswer[Fit]:
@@ -186,6 +193,16 @@ class RunReplayer:
             *dict.fromkeys(notice for result in results for notice in result.notices),
             *self._problem_notices(),
         ]
+        costs = [result.cost for result in results]
+        merged.cost = replace(
+            merged.cost,
+            allocations=sum(cost.allocations for cost in costs),
+            driver_calls=sum(cost.driver_calls for cost in costs),
+            syncs=sum(cost.syncs for cost in costs),
+        )
+        for each, part in parts:
+            if (agreement := part.answer.agreement) and agreement.parting:
+                merged.agreement = replace(agreement, parting=f"{agreement.parting[:-1]} ({each.name}).")
         if len({result.mr for result in results}) > 1:
             merged.notices.append(f"Each process kept its own allocator. {merged.mr} is that of {process.name}.")
         if failing:
@@ -202,21 +219,17 @@ class RunReplayer:
         return merged
 
     def _check_shared_card(self, merged: RunResult, sharers: ProcessAnswers[Result]) -> None:
-        """Each process was replayed alone. The run fails if their live bytes together exceed the card.
-
-        If only their reserved bytes do, that is a notice: a pool that finds less room may take less.
-        """
+        """Each process was replayed alone. The run fails if what they hold at one time exceeds the card."""
         card_usages = [part.card_usage for _, part in sharers if part.card_usage]
         names, room = list_names(p.name for p, _ in sharers), self._settings.device_memory or card_usages[0].total_bytes
         merged.notices.append(f"One card serves {names}, so their peaks are added up.")
-        if not room or parse_spec(merged.resolved_mr).base == "managed" or not merged.ok:
+        if not room or merged.resolved_mr.endswith("managed") or not merged.ok or merged.agreement:
             return
         if (live := Steps.sum([card_usage.live for card_usage in card_usages]).peak) > room:
             merged.error = f"{names} have {format_bytes(live)} live at once on one card of {format_bytes(room)}"
-        elif merged.peak_reserved_bytes > room:
-            merged.notices.append(
-                f"Under {merged.mr}, they would together reserve more than its {format_bytes(room)}. Cap each pool."
-            )
+        elif (reserved := Steps.sum([part.reserved for _, part in sharers if part.reserved]).peak) > room:
+            together = f"{format_bytes(reserved)} of one card of {format_bytes(room)}"
+            merged.error = f"{names} would together reserve {together}. Cap each one's pool."
 
     def fit(self, mrs: Sequence[str]) -> tuple[list[Fit], list[str]]:
         """For each allocator, one setting that holds every process; and the notices."""
@@ -255,6 +268,7 @@ class RunReplayer:
             pool_bytes=size or None,
             card_bytes=card,
             steady_bytes=max(steady, size or card),
+            cost=max((part.answer.cost for _, part in parts), key=lambda cost: cost.syncs),
             step_bytes=max(found.step_bytes for found in alone),
             findings=_merged_findings(parts)[0],
         )

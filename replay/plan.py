@@ -21,6 +21,9 @@ from allotrace.trace.schema import NONE, Flag, Memory, Op, PointerFlag
 _CONTEXT = ("time", "thread", "device", "stack", "origin")
 """What an added row takes from the event that it belongs to."""
 
+_RECORDED_ROOM = ("pool_limits", "device_memory", "segments")
+"""Side tables that are true only of the recorded allocators."""
+
 
 class _Place(IntEnum):
     """The order of the rows that one recorded event gives rise to."""
@@ -57,7 +60,7 @@ class Plan:
     def __init__(self, analysis: Analysis) -> None:
         self.analysis = analysis
         self.pool = len(analysis.trace.meta.pools)
-        self._selection = Selection(analysis)
+        self.selection = Selection(analysis)
         self._failures = analysis.failures
         self._names = {name: index for index, name in reversed(list(enumerate(analysis.trace.names)))}
         self._lay_out()
@@ -76,6 +79,11 @@ class Plan:
     def devices(self) -> list[int]:
         """Those with a request for the new allocator."""
         return [int(device) for device in np.unique(self.device[self.requests["kind"] == Kind.ALLOCATE])]
+
+    @cached_property
+    def all_devices(self) -> list[int]:
+        """Those with a request for the new allocator; if there are none, those with memory that stays."""
+        return self.devices or [int(device) for device in np.unique(self.device[self.requests["kind"] == Kind.HOLD])]
 
     def on(self, device: int) -> tuple[Rows, NDArray[np.void]]:
         """One device's requests: their places in `requests`, and a table of their own."""
@@ -112,7 +120,7 @@ class Plan:
 
     def _lay_out(self) -> None:
         """Choose the rows, and add those that stand for what the old allocator did unasked."""
-        original, blocks, selection = self.analysis.trace, self.analysis.blocks, self._selection
+        original, blocks, selection = self.analysis.trace, self.analysis.blocks, self.selection
         events = original.events
         self._moved = moved = np.flatnonzero(selection.moves)
         self._lost = moved[~blocks.freed_by_call[moved] & (blocks.free[moved] > blocks.alloc[moved])]
@@ -148,6 +156,8 @@ class Plan:
         origin = np.concatenate([np.zeros(self.start, np.intp), origin[order]])
         self.trace = original.with_events(events[origin], lambda table: carried(table, self.row_of))
         self.trace.names = list(original.names)
+        for name in _RECORDED_ROOM:
+            self.trace.side_tables.pop(name, None)
         new = self.trace.events
         new.origin[:] = origin
         first = np.arange(self.start)
@@ -169,7 +179,7 @@ class Plan:
         With an allocator that needs the stream, the block would have kept it alive.
         """
         blocks, moved = self.analysis.blocks, self._moved
-        names_no_stream = self._selection.is_cache[blocks.pool[moved]]
+        names_no_stream = self.selection.is_cache[blocks.pool[moved]]
         implied = moved[names_no_stream | ~blocks.freed_by_call[moved]]
         destroyed = {s.id: s.destroyed for s in self.analysis.streams.values() if s.destroyed != NONE}
         late = blocks.reclaim[implied] > looked_up(destroyed, blocks.stream[implied], len(self.analysis.events))
@@ -181,7 +191,7 @@ class Plan:
 
     def _hand_over_blocks(self) -> None:
         """Rewrite the allocations and frees as the new allocator's."""
-        blocks, selection, events = self.analysis.blocks, self._selection, self.trace.events
+        blocks, selection, events = self.analysis.blocks, self.selection, self.trace.events
         moved, failed = self._moved, self.row_of[selection.failed_requests]
         self._block = block = np.full(len(events), NONE, np.int32)
         itself = self._added[_Place.ITSELF]
@@ -223,7 +233,7 @@ class Plan:
         events.flags[rows] &= np.uint32(Flag.DEFERRED | Flag.IMPLICIT)
 
     def _list_requests(self) -> None:
-        blocks, selection, events = self.analysis.blocks, self._selection, self.trace.events
+        blocks, selection, events = self.analysis.blocks, self.selection, self.trace.events
         release = self.row_of[blocks.reclaim]
         release[self._lost] = self._added[_Place.LOST_FREE]
         # CuPy and PyTorch answer an empty request themselves. Only RMM hands it to the resource.
@@ -302,7 +312,7 @@ class Plan:
         self.pointer_is_use: Mask = arguments.pointer_is_use[is_kept]
         self.pointee = anchors(pointee, pointers["address"])
         # The slab is gone, and what this pointed at was never a block.
-        orphans: Mask = of_blocks(self._selection.old_slabs, pointee)
+        orphans: Mask = of_blocks(self.selection.old_slabs, pointee)
         pointers["flags"][orphans] |= np.uint8(PointerFlag.UNSEEN)
         pointers["memory"][orphans] = Memory.DEVICE
 

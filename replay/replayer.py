@@ -1,21 +1,31 @@
 """Replays a trace under one allocator after another."""
 
+from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Final
 
+import numpy as np
+
 from allotrace.analysis import Analysis, Finding, Severity
+from allotrace.analysis.findings.finding import fold_repeats
 from allotrace.analysis.findings.suppressions import Policy
+from allotrace.analysis.rules import out_of_memory
 from allotrace.errors import UserError
-from allotrace.replay import gpu
+from allotrace.replay import gpu, measure
 from allotrace.replay.build_trace import assemble
-from allotrace.replay.failure import ReplayEnd, end_of_replay
-from allotrace.replay.models.backend import simulate
+from allotrace.replay.failure import ReplayEnd, end_of_replay, failure_beside_requests
+from allotrace.replay.layout import LIMITS, Layout
 from allotrace.replay.plan import Plan
-from allotrace.replay.recorded_allocator import recorded_room
+from allotrace.replay.recommend import Cost
+from allotrace.replay.recorded_device import RecordedDevice
+from allotrace.replay.remedies import with_remedies
 from allotrace.replay.requests import Kind, Outcome
 from allotrace.replay.result import Result
+from allotrace.replay.room import Room
+from allotrace.replay.self_check import compare
+from allotrace.replay.setup_code import adoption, can_adopt, libraries_of
 from allotrace.replay.spec import Spec, exact_bytes, parse_spec
 from allotrace.trace.arrow.reader import Progress
 from allotrace.trace.ids import BlockId, Row
@@ -33,7 +43,7 @@ LATER_NEEDS_UNKNOWN: Final = (
 
 def replay(
     trace: Trace | Analysis,
-    mr: Spec | str,
+    mr: Spec | str | None = None,
     backend: str = "auto",
     *,
     device_memory: int | None = None,
@@ -42,9 +52,10 @@ def replay(
     timed: bool = True,
     progress: Progress | None = None,
 ) -> Result:
-    """Run the trace under the allocator `mr`, and check what happens.
+    """Run the trace under the allocator `mr`, or by default under its own, and check what happens.
 
-    `device_memory` is the size of the card to ask about. `progress` is called with a fraction, and may raise to cancel.
+    `device_memory` is the size of a card to ask about, in place of the room that the run had.
+    `progress` is called with a fraction, and may raise to cancel.
     On a GPU, `timed` costs a second run.
     Any thread may call this: CUDA is touched only in child processes.
     """
@@ -54,6 +65,11 @@ def replay(
 
 def _part_of(report: Progress, start: float, share: float) -> Progress:
     return lambda fraction: report(start + share * fraction)
+
+
+def _is_one_allocator(specs: Sequence[Spec]) -> bool:
+    """False too for one library's pool over another's, which no spec can name."""
+    return len(specs) == 1 and not (specs[0].allocator.upstreams and len(list(specs[0])) > 2)
 
 
 class Replayer:
@@ -67,13 +83,14 @@ class Replayer:
         device_memory: int | None = None,
         oversubscribe: bool = False,
         policy: Policy | None = None,
+        room: Room | None = None,
     ) -> None:
-        """`policy` names the findings to leave out."""
+        """`policy` names the findings to leave out. With a `room`, an allocator starts empty and has exactly that."""
         if backend not in BACKENDS:
             raise UserError(f"there is no backend named {backend!r}. Choose {', '.join(BACKENDS)}.")
         if device_memory is not None and not 0 < device_memory < 1 << 60:
             raise UserError("the device's memory must be above 0, and a size that a card could have.")
-        self._policy = policy or Policy()
+        self._policy, self._room = policy or Policy(), room
         self.analysis = trace if isinstance(trace, Analysis) else Analysis(trace)
         self._backend, self._device_memory, self._oversubscribe = backend, device_memory, oversubscribe
 
@@ -82,86 +99,190 @@ class Replayer:
         return Plan(self.analysis)
 
     @cached_property
+    def devices(self) -> dict[int, RecordedDevice]:
+        return {device: RecordedDevice(self.plan, device) for device in self.plan.all_devices}
+
+    @cached_property
+    def libraries(self) -> set[str]:
+        return libraries_of(self.analysis)
+
+    @cached_property
     def _card(self) -> gpu.Card | str:
         return gpu.find_card()
 
     def on_card(self, device_memory: int | None) -> "Replayer":
         """The same, asking about a card of another size."""
         other = copy(self)
-        other.plan, other._device_memory = self.plan, device_memory
+        other.plan, other.devices, other._device_memory = self.plan, self.devices, device_memory
         return other
 
     def run(
-        self, mr: Spec | str, *, confirm: bool = False, timed: bool = True, progress: Progress | None = None
+        self,
+        mr: Spec | str | None = None,
+        *,
+        confirm: bool = False,
+        timed: bool = True,
+        progress: Progress | None = None,
     ) -> Result:
-        spec = parse_spec(str(mr))
+        spec = None if mr is None else parse_spec(str(mr))
         report = progress or (lambda _: None)
         report(0.0)
-        card, notices = self._choose_card(spec, confirm)
         plan = self.plan
+        layouts, rooms = self._layouts(spec)
+        card, notices = self._choose_card(spec, layouts, rooms, confirm)
+        if card and not self._device_memory:
+            layouts, rooms = self._layouts(spec, card)
         notices += self.analysis.limits
         report(0.1)
 
         # The model runs in any case: it says whether managed memory would be safe on the card.
-        specs, outcomes, refusal = {}, {}, ""
-        for device in plan.devices:
-            room = self._room(device, card)
-            specs[device] = spec.sized(room, plan.peak_demand(device))
-            outcomes[device] = simulate(plan.on(device)[1], specs[device], room, plan.default_streams[device])
-            refusal = refusal or self._refusal(spec, outcomes[device], room)
+        modelled, refusal = {}, ""
+        for device, layout in layouts.items():
+            modelled[device] = layout.simulate(self.devices[device].requests)
+            if spec or card or self._device_memory:
+                refusal = refusal or self._refusal(layout, modelled[device], rooms[device])
             report(0.2)
-        jobs = {}
+        outcomes, jobs = dict(modelled), {}
         if card and not refusal:
             for done, device in enumerate(plan.devices):
-                jobs[device] = gpu.Job(plan, device, specs[device], card, self._device_memory, self._oversubscribe)
-                part = _part_of(report, 0.2 + 0.6 * done / len(specs), 0.6 / len(specs))
+                size = self._size_on_gpu(device, layouts[device], rooms[device], card)
+                jobs[device] = gpu.Job(plan, device, layouts[device].specs[0], card, size, self._oversubscribe)
+                part = _part_of(report, 0.2 + 0.6 * done / len(layouts), 0.6 / len(layouts))
                 outcomes[device] = jobs[device].run(part, timed)
 
         fullest = max(outcomes, key=lambda device: outcomes[device].peak_reserved_bytes, default=None)
-        resolved = spec.sized(None, 0) if fullest is None else specs[fullest]
+        specs = [(spec or Spec("cuda")).sized(None, 0)] if fullest is None else layouts[fullest].specs
         ending = ReplayEnd(NONE, error=refusal) if refusal else end_of_replay(plan, outcomes)
-        replayed = assemble(plan, spec, {} if refusal else outcomes, ending.last_row, self._meta(resolved, card))
+        checked = Analysis(
+            assemble(plan, layouts, {} if refusal else outcomes, ending.last_row, self._meta(specs, card))
+        )
         report(0.85)
-        result = Result(str(mr), str(resolved), "gpu" if card else "model", replayed, notices=notices)
+        resolved = " + ".join(dict.fromkeys(map(str, specs or [spec or Spec("cuda")])))
+        name = self._recorded_name(fullest) if mr is None else str(mr)
+        result = Result(name, resolved, "gpu" if card else "model", checked.trace, notices=notices)
         result.is_refused = bool(refusal)
-        result.error, result.findings = ending.error, self._findings(replayed, ending)
+        result.error, result.findings = ending.error, self._findings(checked, ending)
         if ending.failed_row != NONE:
             result.failure = self.analysis.operation("failed", plan.trace.events.origin[ending.failed_row])
-        elif result.ok and plan.ends_in_failure:
-            notices.append(LATER_NEEDS_UNKNOWN)
-        if fullest is None:
-            notices.append("The trace has no block that another allocator could serve.")
-        else:
-            self._measure(result, fullest, outcomes, ending.last_row)
-            result.is_estimate = spec.base == "async" and not card
+        if fullest is not None:
+            failing = fullest if ending.failed_row == NONE else int(plan.trace.events.device[ending.failed_row])
+            result.room = rooms.get(failing, rooms[fullest])
+            self._measure(result, checked, fullest, layouts[fullest], outcomes, ending.last_row)
+            result.is_estimate = not card and any(each.base == "async" for each in specs)
+        if spec is None and not self._device_memory and not refusal:
+            self._check_against_recording(result, modelled, fullest)
+        self._describe(result, spec)
         if confirm:
             gpu.confirm_races(result, plan, jobs, lambda: report(0.95))
         report(1.0)
         return result
 
-    def _choose_card(self, spec: Spec, confirm: bool) -> tuple[gpu.Card | None, list[str]]:
-        obstacle = "--backend model was given"
+    def _layouts(self, spec: Spec | None, card: gpu.Card | None = None) -> tuple[dict[int, Layout], dict[int, Room]]:
+        def lay_out(device: RecordedDevice, room: Room | None) -> tuple[Layout, Room]:
+            return device.under(spec, room, is_seeded=not self._room) if spec else device.as_recorded(room)
+
+        layouts, rooms = {}, {}
+        for index, device in self.devices.items():
+            room = self._room or (device.room.of_size(self._device_memory) if self._device_memory else None)
+            layouts[index], rooms[index] = lay_out(device, room)
+            if card and not rooms[index].is_limit and card.free_bytes < (rooms[index].bytes or 1 << 62):
+                layouts[index], rooms[index] = lay_out(device, Room(card.free_bytes, f"what {card.name} has free"))
+        return layouts, rooms
+
+    def _recorded_name(self, device: int | None) -> str:
+        allocators = [] if device is None else self.devices[device].allocators
+        return " + ".join(dict.fromkeys(str(each.spec) for each in allocators)) or "cuda"
+
+    def _choose_card(
+        self, spec: Spec | None, layouts: dict[int, Layout], rooms: dict[int, Room], confirm: bool
+    ) -> tuple[gpu.Card | None, list[str]]:
+        obstacle, is_needed = "--backend model was given", confirm or self._backend == "gpu"
         if self._backend != "model":
-            obstacle = gpu.missing_library(spec) or (self._card if isinstance(self._card, str) else "")
+            specs = [spec] if spec else [each for layout in layouts.values() for each in layout.specs]
+            obstacle = next(filter(None, map(gpu.missing_library, specs or [Spec("cuda")])), "")
+            obstacle = obstacle or (self._card if isinstance(self._card, str) else "")
         if not obstacle and isinstance(self._card, gpu.Card):
-            if (self._device_memory or 0) <= self._card.free_bytes:
+            ran_out = not is_needed and any(len(device.room.failures) for device in self.devices.values())
+            wanted = self._device_memory or max((room.bytes or 0 for room in rooms.values() if ran_out), default=0)
+            if wanted > self._card.free_bytes:
+                obstacle = f"{self._card.name} has only {format_bytes(self._card.free_bytes)} free"
+            elif spec is None and any(not _is_one_allocator(layout.specs) for layout in layouts.values()):
+                obstacle = "the real allocators run one at a time, and the recording has not just one"
+            elif (
+                not is_needed
+                and spec is None
+                and (ran_out or any(each.starts_mid_run for each in self.devices.values()))
+            ):
+                obstacle = "only a model can be given the very state and room that the run had"
+            else:
                 return self._card, []
-            obstacle = f"{self._card.name} has only {format_bytes(self._card.free_bytes)} free"
-        if confirm or self._backend == "gpu":
+        if is_needed:
             raise UserError(f"cannot {'confirm races' if confirm else 'replay'} on a GPU: {obstacle}.")
-        notices = [] if self._backend == "model" else [f"This ran on a model of the allocator, because {obstacle}."]
-        if any(self._room(device, None) is None for device in self.plan.devices):
-            notices.append("The trace does not give the card's size, so it has no limit here. Set --device-memory.")
-        return None, notices
+        return None, [] if self._backend == "model" else [f"This ran on a model of the allocator, because {obstacle}."]
 
-    def _room(self, device: int, card: gpu.Card | None) -> int | None:
-        return self._device_memory or (card.free_bytes if card else recorded_room(self.analysis, device))
+    def _size_on_gpu(self, device: int, layout: Layout, room: Room, card: gpu.Card) -> int | None:
+        """The size to which the real card is cut down, unless it is near that or the allocator's own limit does it."""
+        if room.bytes is None or (room.is_limit and not np.isin(layout.changes["kind"], LIMITS).any()):
+            return self._device_memory
+        if room.is_limit:
+            return room.bytes + self.plan.peak_demand(device, Kind.HOLD, ~self.devices[device].requests["may_fail"])
+        is_tight = self._device_memory or len(self.devices[device].room.failures) or room.bytes < 0.9 * card.free_bytes
+        return max(room.bytes, 1) if is_tight else None
 
-    def _refusal(self, spec: Spec, predicted: Outcome, room: int | None) -> str:
+    def _check_against_recording(self, result: Result, outcomes: dict[int, Outcome], fullest: int | None) -> None:
+        agreements = {device: compare(self.devices[device], outcome) for device, outcome in outcomes.items()}
+        if fullest is not None:
+            parted = [each for each in agreements.values() if each.parts_at is not None]
+            first = min(parted, key=lambda each: each.parts_at or 0, default=agreements[fullest])
+            result.agreement = replace(first, recorded_bytes=agreements[fullest].recorded_bytes)
+            result.is_estimate |= result.agreement.recorded_bytes is None
+        other = failure_beside_requests(self.plan)
+        if other != NONE and (result.failed_event is None or other < result.failed_event):
+            result.failure = self.analysis.operation("failed", other)
+            result.error = (
+                "the run ran out of memory in a call that is no request to a pool. That is taken as recorded."
+            )
+        if not result.failure or result.failed_event in [each.row for each in self.analysis.failures.unrecovered]:
+            # The recording has the facts of this failure, and a replay only what follows from them.
+            recorded = fold_repeats(out_of_memory.find(self.analysis), self.analysis.identity)
+            findings = with_remedies(self.analysis, self._policy.apply(recorded)[0], self.plan)
+            findings += [finding for finding in result.findings if finding.kind != "out-of-memory"]
+            result.findings = sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
+
+    def _describe(self, result: Result, spec: Spec | None) -> None:
+        """What the user must know to take the allocator up, and to trust the answer."""
+        cost, notices = result.cost, result.notices
+        recorded = [each.spec for device in self.devices.values() for each in device.allocators]
+        cost.is_current = spec is None or (bool(recorded) and all(each == spec for each in recorded))
+        if spec:
+            result.setup, cost.can_adopt = adoption(spec, self.libraries), can_adopt(spec, self.libraries)
+            cost.is_native = "rmm" in self.libraries or "import rmm" not in result.setup
+        if result.ok and self.plan.ends_in_failure:
+            notices.append(LATER_NEEDS_UNKNOWN)
+        if result.ok and failure_beside_requests(self.plan) != NONE:
+            notices.append(
+                "The run also ran out of memory in a call that is no request to a pool, and is not replayed."
+            )
+        if spec and any(each.starts_mid_run and not each.is_like(spec) for each in self.devices.values()):
+            notices.append(
+                "The trace begins mid-run. Other allocators pack its oldest blocks afresh, which flatters them."
+            )
+        if spec and result.ok and not result.room.bytes and any(each.room.is_vague for each in self.devices.values()):
+            notices.append("The trace does not say what refused the request. If the card did, this is no cure.")
+        if not self.plan.devices:
+            stays = " Its memory is counted as it was recorded." if self.devices else ""
+            notices.append(f"The trace has no block that another allocator could serve.{stays}")
+
+    def _refusal(self, layout: Layout, predicted: Outcome, room: Room) -> str:
         """Managed memory never runs out, but a card that must page it can stop responding."""
-        if spec.base != "managed" or self._oversubscribe or room is None:
+        if (
+            not layout.specs
+            or any(spec.base != "managed" for spec in layout.specs)
+            or self._oversubscribe
+            or room.bytes is None
+        ):
             return ""
-        free = room - predicted.peak_card_bytes
+        free = (layout.card_bytes or room.bytes) - predicted.peak_card_bytes
         if predicted.peak_reserved_bytes <= free:
             return ""
         return (
@@ -169,25 +290,23 @@ class Replayer:
             f"{format_bytes(free)} free. Give --oversubscribe to run it anyway; that can hang a GPU."
         )
 
-    def _meta(self, spec: Spec, card: gpu.Card | None) -> Meta:
+    def _meta(self, specs: Sequence[Spec], card: gpu.Card | None) -> Meta:
         meta = self.analysis.trace.meta
         devices = {device.index: device for device in meta.devices}
         for index in self.plan.devices:
             if total := self._device_memory or (card and card.total_bytes):
                 devices[index] = replace(meta.device(index), total_bytes=total)
         settings = {key: value for key, value in meta.settings.items() if not key.startswith("replay.")}
-        settings |= {"replay.mr": str(spec), "replay.backend": "gpu" if card else "model"}
+        settings |= {"replay.backend": "gpu" if card else "model"}
+        if _is_one_allocator(specs):
+            settings["replay.mr"] = str(specs[0])
         if self._device_memory:
             settings["replay.device_memory"] = exact_bytes(self._device_memory)
-        pools = [*meta.pools, spec.pool]
-        return replace(
-            meta, source="replay", deep=False, devices=list(devices.values()), pools=pools, settings=settings
-        )
+        return replace(meta, source="replay", deep=False, devices=list(devices.values()), settings=settings)
 
-    def _findings(self, replayed: Trace, ending: ReplayEnd) -> list[Finding]:
+    def _findings(self, checked: Analysis, ending: ReplayEnd) -> list[Finding]:
         """The checker's verdict on the replay, in terms of the recording."""
-        checked = Analysis(replayed)
-        origin, recorded = replayed.events.origin, self.analysis.blocks
+        origin, recorded = checked.events.origin, self.analysis.blocks
         is_cut_short = ending.last_row < len(self.plan.trace) - 1
         findings = []
         for finding in self._policy.apply(checked.findings)[0]:
@@ -213,13 +332,28 @@ class Replayer:
             )
         return findings
 
-    def _measure(self, result: Result, device: int, outcomes: dict[int, Outcome], last_row: Row) -> None:
-        plan, outcome = self.plan, outcomes[device]
-        table = plan.on(device)[1]
+    def _measure(
+        self,
+        result: Result,
+        checked: Analysis,
+        device: int,
+        layout: Layout,
+        outcomes: dict[int, Outcome],
+        last_row: Row,
+    ) -> None:
+        plan, outcome, table = self.plan, outcomes[device], self.devices[device].requests
         served = (outcome.addresses != 0) & ((table["row"] <= last_row) | (last_row == NONE))
+        # The real allocators leave held memory out of their figure.
+        is_outside = (layout.owners == NONE) | (result.backend == "gpu")
         result.peak_reserved_bytes = outcome.peak_reserved_bytes
-        result.peak_live_bytes = plan.peak_demand(device, Kind.ALLOCATE, served)
-        result.peak_other_bytes = plan.peak_demand(device, Kind.HOLD, served)
+        result.peak_live_bytes = plan.peak_demand(device, Kind.ALLOCATE, served) + plan.peak_demand(
+            device, Kind.HOLD, served & ~is_outside
+        )
+        result.peak_other_bytes = plan.peak_demand(device, Kind.HOLD, served & is_outside)
+        if layout.specs and all(any(link.allocator.exactly for link in spec) for spec in layout.specs):
+            result.reached_bytes = measure.reached_bytes(checked, device, plan.pool)
+        calls, syncs = np.sum([measure.count_calls(each) for each in outcomes.values()], axis=0).tolist()
+        result.cost = Cost(int((plan.requests["kind"] == Kind.ALLOCATE).sum()), calls, syncs)
         if all(each.seconds is not None for each in outcomes.values()):
             result.seconds = sum(each.seconds or 0 for each in outcomes.values())
             result.allocator_seconds = sum(each.allocator_seconds or 0 for each in outcomes.values())

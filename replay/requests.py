@@ -31,9 +31,42 @@ REQUEST: Final = record(
     size="u8",
 )
 
+
+class ChangeKind(IntEnum):
+    """What happens to the card or to an allocator between requests."""
+
+    ROOM = 0  # the card has `size` bytes for the program
+    BUILD = 1  # an allocator with no such change is there from the start
+    DESTROY = 2
+    MAX = 3  # the allocator's own limit is `size`
+    UPSTREAM_LIMIT = 4  # it may take `size` bytes from CUDA
+    LIVE_LIMIT = 5  # it may give out `size` bytes
+    SLAB = 6  # it had this slab when the trace began
+    IDLE_SLAB = 7  # likewise, but an empty one, which it would have given up for want of room
+    PLACE = 8  # the request is a block that lay here when the trace began
+    SETTLE = 9  # the host has waited for `stream`, or with NONE for the device
+    TRIM = 10
+
+
+CHANGE: Final = record(
+    "Change",
+    request=INDEX,  # the one that it precedes
+    kind=ChangeKind,
+    allocator=INDEX,
+    stream=STREAM_ID,
+    handle=STREAM_ID,
+    is_small="?",
+    address="u8",
+    size="u8",
+)
+
+UNSEEN_POOL: Final = -2
+"""In place of an allocator: the held block counts as reserved, but against no pool's limit."""
+
 CALL: Final = record(
     "Call",
     request=INDEX,  # NONE while the allocator is being built
+    allocator=INDEX,
     op=Op,
     stream=STREAM_ID,
     cuda_event=INDEX,  # counted from 0 among the allocator's own
@@ -44,7 +77,8 @@ CALL: Final = record(
     result="i2",
     value="i8",
 )
-"""A CUDA call that the allocator made. The fields after `request` are columns of a trace."""
+"""A CUDA call that the allocator made. The fields from `op` on are columns of a trace."""
+CALL_COLUMNS: Final = (CALL.names or ())[2:]
 
 
 class Reason(IntEnum):
@@ -67,6 +101,7 @@ class Outcome:
     failures: NDArray[np.void] = field(default_factory=lambda: np.zeros(0, FAILURE))
     peak_reserved_bytes: int = 0
     peak_card_bytes: int = 0  # device memory, held blocks included
+    reserved: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))  # after each request
     seconds: float | None = None
     allocator_seconds: float | None = None
     crash: str = ""  # why a replay on the GPU ended early, if not for want of memory

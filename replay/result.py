@@ -4,6 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from allotrace.analysis import Finding, Operation
+from allotrace.replay.recommend import Cost
+from allotrace.replay.room import Room
+from allotrace.replay.self_check import Agreement
 from allotrace.trace.ids import Row
 from allotrace.trace.trace import Trace
 
@@ -28,6 +31,15 @@ class Result:
     allocator_seconds: float | None = None
     notices: list[str] = field(default_factory=list)
     confirmed: dict[int, bool] = field(default_factory=dict)  # by place in `findings`, for the races that were tried
+    room: Room = field(default_factory=Room)
+    agreement: Agreement | None = None  # with the recording, in a replay of its own allocators
+    reached_bytes: int | None = None  # how much of its slabs the run touched, where the allocator has a size of its own
+    cost: Cost = field(default_factory=Cost)
+    setup: list[str] = field(default_factory=list)  # lines of Python that make the program use it
+
+    @property
+    def needed_bytes(self) -> int | None:
+        return self.peak_reserved_bytes + self.peak_other_bytes if self.ok else None
 
     @property
     def ok(self) -> bool:
@@ -40,8 +52,9 @@ class Result:
 
     @property
     def fragmentation(self) -> float:
-        """The share of the peak reserve that the program's own peak did not need."""
-        return max(0.0, 1 - self.peak_live_bytes / self.peak_reserved_bytes) if self.peak_reserved_bytes else 0.0
+        """The share of the peak reserve that the program's own peak did not need. What it never reached is left out."""
+        reserved = self.reached_bytes or self.peak_reserved_bytes
+        return max(0.0, 1 - self.peak_live_bytes / reserved) if reserved else 0.0
 
     def to_json(self) -> dict[str, Any]:
         findings = [finding.to_json() for finding in self.findings]
@@ -59,6 +72,11 @@ class Result:
             "peak_other_bytes": self.peak_other_bytes,
             "fragmentation": round(self.fragmentation, 4),
             "estimate": self.is_estimate,
+            "reached_bytes": self.reached_bytes,
+            "driver_calls": self.cost.driver_calls,
+            "syncs": self.cost.syncs,
+            "room": self.room.to_json(),
+            **({"recording": self.agreement.to_json()} if self.agreement else {}),
             "seconds": self.seconds,
             "allocator_seconds": self.allocator_seconds,
             "notices": self.notices,

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
+from allotrace.analysis.model.call_sites import library_of
 from allotrace.analysis.model.libraries import pools_where
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ops import Trait, ops_with
@@ -62,10 +63,26 @@ class Selection:
         callers, which = np.unique(self._analysis.sites.caller[self._events.stack[rows]], return_inverse=True)
         return np.array([frames[caller].module if caller >= 0 else "" for caller in callers], str)[which]
 
+    @cached_property
+    def _is_private(self) -> Mask:
+        """The blocks and slabs that are said to be in one of PyTorch's private pools."""
+        rows = self._blocks.alloc
+        return np.asarray(self._events.has(Flag.GRAPH_POOL, rows) | (self._events.label[rows] != 0))
+
+    @cached_property
+    def of_unseen_pools(self) -> Mask:
+        """The slabs of pools that have no adaptor."""
+        analysis, blocks = self._analysis, self._blocks
+        if not (unseen := analysis.ownership.unseen_pools):
+            return np.zeros(len(blocks), bool)
+        is_theirs = [library_of(frame) in unseen for frame in analysis.trace.stacks.frames]
+        callers = analysis.sites.caller[self._events.stack[blocks.alloc]]
+        return np.asarray(of_blocks(np.array(is_theirs, bool), callers) & (blocks.pool == 0) & ~blocks.is_slab)
+
     def _belongs_to_a_graph(self) -> Mask:
         """A graph goes on using such memory after its free, which only the allocator that made it allows."""
         events, blocks = self._events, self._blocks
-        private = events.has(Flag.GRAPH_POOL, blocks.alloc)
+        private = self._is_private | of_blocks(self._is_private, blocks.parent)
         edges = events.where(Op.CAPTURE_BEGIN, Op.CAPTURE_END)
         # A capture that fails ends all the same.
         edges = edges[(events.result[edges] == 0) | (events.op[edges] == Op.CAPTURE_END)]
@@ -77,7 +94,7 @@ class Selection:
     def old_slabs(self) -> Mask:
         """Slabs that go with the old allocator: all but those under a block that stays."""
         blocks = self._blocks
-        needed = ~blocks.is_slab & ~self.moves
+        needed = (~blocks.is_slab & ~self.moves) | self._is_private
         for _ in range(int(blocks.table["depth"].max(initial=0))):
             parents = blocks.parent[needed]
             needed[parents[parents != NONE]] = True
@@ -120,5 +137,16 @@ class Selection:
         rows, is_slabs = rows[concerned], is_slabs[concerned]
         gives_back = is_slabs & (events.op[rows] == Op.FREE)
         after_failure = np.append(False, (is_slabs & (events.result[rows] != 0))[:-1])[: len(rows)]
-        starts = rows[gives_back & ~np.append(False, gives_back[:-1])[: len(rows)] & ~after_failure]
-        return np.asarray(starts[~self.kept[starts]])
+        starts = np.flatnonzero(gives_back & ~np.append(False, gives_back[:-1])[: len(rows)] & ~after_failure)
+        # At a limit of its own, a pool empties its cache with no call that fails. The request then has the same stack.
+        requests = np.flatnonzero(~is_slabs & (events.op[rows] == Op.ALLOC))
+        following = np.append(rows[requests], NONE)[np.searchsorted(requests, starts)]
+        starts = rows[starts]
+        limits = self._analysis.trace.table("pool_limits")
+        limited = np.unique(events.pool[limits["row"][limits["max_bytes"] >= 0]])
+        is_forced = (following != NONE) & (np.isin(events.pool[following], limited) | (events.result[following] != 0))
+        is_forced[is_forced] = [
+            self._analysis.failures.same_line(*pair)
+            for pair in zip(starts[is_forced], following[is_forced], strict=True)
+        ]
+        return np.asarray(starts[~self.kept[starts] & ~is_forced])

@@ -1,5 +1,6 @@
 """Names a chain of allocators: `NAME[,key=value...][:UPSTREAM]`."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
@@ -8,11 +9,13 @@ from typing import Final
 from allotrace.analysis.model.libraries import Library, library_of_pool
 from allotrace.errors import UserError
 from allotrace.replay.allocators import ALIGNMENT, ALLOCATORS, MAX_BYTES, Allocator
+from allotrace.replay.torch_settings import MILLION, SIZE_CLASSES, pack_divisions, unpack_divisions
 from allotrace.trace.metadata import Pool
 from allotrace.units import GIB, KIB, MIB, TIB, parse_bytes
 
 MAX_DEPTH: Final = 8
 
+_EXAMPLES: Final = {"blocks": "128", "expandable": "true", "divisions": "4", "gc": "0.8"}
 _SWITCH: Final = {"true": 1, "1": 1, "yes": 1, "false": 0, "0": 0, "no": 0}
 
 
@@ -50,6 +53,16 @@ class Spec:
     @property
     def library(self) -> Library:
         return library_of_pool(self.pool)
+
+    @property
+    def limit(self) -> int | None:
+        """The most that its own options let it reserve."""
+        sizes = [
+            link.options.get("max" if link.allocator.has_max else "size")
+            for link in self
+            if link.allocator.has_max or link.name == "arena"
+        ]
+        return min(filter(None, sizes), default=None)
 
     def having(self, **options: int) -> "Spec":
         return replace(self, options={**self.options, **options})
@@ -92,7 +105,7 @@ def _level(text: str) -> Spec:
         if key not in allocator.options:
             raise UserError(f"{name} has no option {key!r}. It takes {', '.join(allocator.options) or 'none'}.")
         if not equals or key in options:
-            raise UserError(f"give {key} one value, as in {key}={_spell(key, 128 if key == 'blocks' else GIB)}.")
+            raise UserError(f"give {key} one value, as in {key}={_EXAMPLES.get(key, '1GiB')}.")
         options[key] = _value(key, value)
     if allocator.aligns_sizes:
         options = {key: _aligned_down(value) for key, value in options.items()}
@@ -106,6 +119,15 @@ def _value(key: str, text: str) -> int:
         if text.lower() not in _SWITCH:
             raise UserError("expandable is true or false.")
         return _SWITCH[text.lower()]
+    if key == "gc":
+        if not re.fullmatch(r"0?\.[0-9]{1,6}", text):
+            raise UserError("gc is a share of the limit, between 0 and 1.")
+        return round(float(text) * MILLION)
+    if key == "divisions":
+        counts = [int(count) for count in text.split("/")] if re.fullmatch(r"[0-9]{1,4}(/[0-9]{1,4})*", text) else [0]
+        if len(counts) > SIZE_CLASSES or any(count.bit_count() != 1 for count in counts):
+            raise UserError("divisions is a power of two, or one for each size from 1MiB up, as in 8/8/4.")
+        return pack_divisions(counts + counts[-1:] * (SIZE_CLASSES - len(counts)))
     if key == "blocks":
         if not (text.isascii() and text.isdigit() and len(text) < 8 and 0 < int(text) <= 1 << 20):
             raise UserError(f"blocks is a count from 1 to {1 << 20}.")
@@ -134,6 +156,13 @@ def exact_bytes(count: int) -> str:
 def _spell(key: str, value: int) -> str:
     if key == "expandable":
         return str(bool(value)).lower()
+    if key == "gc":
+        return f"{value / MILLION:.6f}".rstrip("0").ljust(3, "0")
+    if key == "divisions":
+        counts = unpack_divisions(value)
+        while len(counts) > 1 and counts[-1] == counts[-2]:
+            counts.pop()
+        return "/".join(map(str, counts))
     return str(value) if key == "blocks" else exact_bytes(value)
 
 

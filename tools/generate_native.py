@@ -119,8 +119,8 @@ def headers() -> dict[str, str]:
             "allotrace::models",
             base,
             constant("uint64_t", "kUnset", backend.UNSET),
-            *map(enum, (requests.Kind, requests.Reason)),
-            *map(struct, (requests.REQUEST, requests.CALL, requests.FAILURE)),
+            *map(enum, (requests.Kind, requests.Reason, requests.ChangeKind)),
+            *map(struct, (requests.REQUEST, requests.CHANGE, requests.CALL, requests.FAILURE)),
             *map(struct, (backend.LEVEL, backend.SETTING, backend.TOTALS)),
         ),
         "gpu_replay.hpp": header(

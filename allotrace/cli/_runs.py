@@ -77,7 +77,12 @@ def summarize_run(
     from allotrace.multiprocess.process_summary import summarize_trace
     from allotrace.multiprocess.run_summary import RunSummary
 
-    done, problems = work_on(run, partial(summarize_trace, summary=summary, findings=findings), jobs, scheduler)
+    work = partial(summarize_trace, summary=summary, findings=findings)
+    if findings:
+        from allotrace.replay.remedies import findings_with_remedies
+
+        work = partial(work, find=findings_with_remedies)
+    done, problems = work_on(run, work, jobs, scheduler)
     return RunSummary([replace(each, name=process.name) for process, each in done], problems)
 
 

@@ -1,5 +1,6 @@
 """`allotrace check`."""
 
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -43,6 +44,7 @@ def check(
     from allotrace.export.sarif import to_sarif
     from allotrace.multiprocess.merge_findings import findings_and_limits, run_findings
     from allotrace.multiprocess.peaks import limit_peaks
+    from allotrace.replay.remedies import findings_with_remedies
     from allotrace.report.text.findings import render_report
     from allotrace.terminal import console, print_json, print_notice, printable
     from allotrace.units import parse_bytes
@@ -53,7 +55,8 @@ def check(
     policy = load_policy(suppressions or (), fail_on)
     run, _ = open_run(path, suppressions or (), part_of(events, time, mark))
     if run.is_single and sizes == [None, None]:
-        [(_, (findings, limits))], problems = work_on(run, findings_and_limits, jobs, scheduler)
+        work = partial(findings_and_limits, find=findings_with_remedies)
+        [(_, (findings, limits))], problems = work_on(run, work, jobs, scheduler)
         budgets = []
     else:
         whole = summarize_run(run, jobs, scheduler, findings=True)

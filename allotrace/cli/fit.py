@@ -18,6 +18,9 @@ def fit(
     backend: Annotated[
         str, typer.Option(metavar="auto|gpu|model", help="Where the answer is checked. The search uses the models.")
     ] = "model",
+    device_memory: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Recommend only what fits a card of this size, such as 24GiB.")
+    ] = None,
     json: JsonOption = False,
     jobs: JobsOption = None,
     scheduler: SchedulerOption = None,
@@ -31,12 +34,14 @@ def fit(
     from allotrace.replay import fit as fitting
     from allotrace.replay import parse_spec
     from allotrace.replay.multiprocess import RunReplayer, Settings, fit_notices, needs_run_replayer
+    from allotrace.replay.recommend import recommend
     from allotrace.replay.report import render_fits
-    from allotrace.terminal import console, print_json, printable
+    from allotrace.replay.room import parse_card_size
+    from allotrace.terminal import console, print_json
     from allotrace.trace.loading import load_trace
 
     specs = [parse_spec(text) for text in mr or fitting.CANDIDATES]
-    settings = Settings(backend, load_policy())
+    settings, card = Settings(backend, load_policy()), parse_card_size(device_memory)
     run, _ = open_run(path, (), part_of(events, time, mark))
     with progress_bar("Fitting") as progress:
         sweep = RunReplayer(run, settings, jobs, scheduler, progress)
@@ -52,9 +57,14 @@ def fit(
                 progress(len(fits) / len(specs))
     if not mr:
         fits.sort(key=lambda found: (not found.ok, found.card_bytes))
+    for found in fits if card else ():
+        found.fits_card = found.ok and (found.card_bytes or 0) <= (card or 0)
     if json:
-        print_json({"fits": [found.to_json() for found in fits], "notices": notices})
+        best = recommend(fits)
+        print_json(
+            {"fits": [found.to_json() for found in fits], "notices": notices, "recommendation": best and best.to_json()}
+        )
     else:
-        console().print(*render_fits(fits), "\n".join(map(printable, notices)), sep="\n\n")
+        console().print(*render_fits(fits, notices), sep="\n\n")
     mention_others(path, "fit")
-    raise typer.Exit(1 if not any(found.ok for found in fits) else 2 if sweep.problems else 0)
+    raise typer.Exit(1 if all(found.needed_bytes is None for found in fits) else 2 if sweep.problems else 0)

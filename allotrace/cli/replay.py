@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _MR_HELP = (
     "An allocator, as NAME[,key=value...][:UPSTREAM]: managed, pool,max=8GiB or prefetch:managed. The names are cuda, "
     "managed, async, pool, arena, binning, fixed, prefetch, cupy and torch. Repeat it to compare. "
-    "Default: the one that was recorded."
+    "Default: those that were recorded."
 )
 
 
@@ -33,7 +33,8 @@ def replay(
         str, typer.Option(metavar="auto|gpu|model", help="Real allocators on a GPU, or models of them.")
     ] = "auto",
     device_memory: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Ask about a card of this size, such as 16GiB.")
+        str | None,
+        typer.Option(metavar="SIZE", help="Ask about a card of this size, such as 16GiB, and not the run's own room."),
     ] = None,
     oversubscribe: Annotated[
         bool, typer.Option("--oversubscribe", help="Allow more managed memory than the card has free.")
@@ -57,13 +58,14 @@ def replay(
     from allotrace.cli._progress import progress_bar
     from allotrace.replay import parse_spec
     from allotrace.replay.multiprocess import RunReplayer, Settings, needs_run_replayer
+    from allotrace.replay.recommend import recommend
     from allotrace.replay.report import render_results
+    from allotrace.replay.room import parse_card_size
     from allotrace.terminal import console, print_json
-    from allotrace.units import parse_bytes
 
     for text in mr or []:
         parse_spec(text)
-    size = None if device_memory is None else parse_bytes(device_memory)
+    size = parse_card_size(device_memory)
     policy = load_policy()
     run, inputs = open_run(path, (), part_of(events, time, mark))
     outputs = _outputs(output, len(mr or [None]), inputs, force)
@@ -77,7 +79,8 @@ def replay(
         else:
             results = _replay_here(run, mr, outputs, settings, progress)
     if json:
-        print_json({"results": [result.to_json() for result in results]})
+        best = recommend(results)
+        print_json({"results": [result.to_json() for result in results], "recommendation": best and best.to_json()})
     else:
         is_stdout_taken = any(file and file.is_stdout for file in outputs)
         console(stderr=is_stdout_taken).print(*render_results(results, all_frames), sep="\n\n")
@@ -89,13 +92,13 @@ def replay(
 def _replay_here(
     run: "Run", mrs: list[str] | None, outputs: list[Output | None], settings: "Settings", progress: "Progress"
 ) -> "list[Result]":
-    from allotrace.replay.recorded_allocator import recorded_spec
     from allotrace.terminal import print_notice
     from allotrace.trace.loading import load_trace
 
     replayer = settings.replayer(load_trace(run.processes[0].path, part=run.part))
     results: list[Result] = []
-    for text, target in zip(mrs or [str(recorded_spec(replayer.analysis))], outputs, strict=True):
+    texts: list[str | None] = [*mrs] if mrs else [None]
+    for text, target in zip(texts, outputs, strict=True):
         result = replayer.run(
             text, confirm=settings.confirm, progress=lambda part: progress((len(results) + part) / len(outputs))
         )
@@ -103,7 +106,7 @@ def _replay_here(
         if target and len(result.trace):
             write_trace_to(target, result.trace)
             say_set_aside(target)
-            print_notice(f"wrote the replay under {text} to {target.path}")
+            print_notice(f"wrote the replay under {result.mr} to {target.path}")
         # Only one replay's events need be in memory at a time.
         result.trace = replayer.analysis.trace
     return results

@@ -30,6 +30,7 @@ def report(
     from allotrace.analysis.findings.suppressions import load_policy
     from allotrace.multiprocess.merge_findings import run_findings
     from allotrace.multiprocess.run_summary import RunSummary
+    from allotrace.replay.remedies import findings_with_remedies
     from allotrace.report.html.page import chart_points, is_page, render_page
     from allotrace.report.html.pictures import summarize_with_pictures
 
@@ -38,7 +39,7 @@ def report(
     # A page of ours whose seal is broken or absent may have been edited.
     if_exists = IfExists.SET_ASIDE if not force and is_page(output) else refuse_unless(force)
     file = Output(output, inputs, if_exists, seal=seal)
-    work = partial(summarize_with_pictures, points=chart_points(len(run.processes)))
+    work = partial(summarize_with_pictures, points=chart_points(len(run.processes)), find=findings_with_remedies)
     done, problems = work_on(run, work, jobs, scheduler)
     whole = RunSummary([replace(summary, name=process.name) for process, (summary, _) in done], problems)
     page = render_page(whole, [pictures for _, (_, pictures) in done], *policy.apply(run_findings(whole)))

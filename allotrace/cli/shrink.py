@@ -50,16 +50,16 @@ def shrink(
     from allotrace.analysis.findings.suppressions import load_policy
     from allotrace.cli._progress import progress_bar
     from allotrace.replay import parse_spec
+    from allotrace.replay.room import parse_card_size
     from allotrace.replay.shrink import minimize
     from allotrace.replay.shrink.reproducer import write_reproducer
     from allotrace.report.text.findings import render_finding
     from allotrace.terminal import console, plural, print_json, printable
     from allotrace.trace.loading import load_trace
-    from allotrace.units import parse_bytes
 
     if device_memory and not mr:
         raise UserError("--device-memory needs --mr.")
-    setting = minimize.Setting(parse_spec(mr) if mr else None, parse_bytes(device_memory) if device_memory else None)
+    setting = minimize.Setting(parse_spec(mr) if mr else None, parse_card_size(device_memory))
     policy, seal = load_policy(), Seal("shrink")
     run, inputs = open_run(path, (), part_of(events, time_range, mark))
     names = (Path("reproducer.py" if number == 1 else f"reproducer-{number}.py") for number in count(1))

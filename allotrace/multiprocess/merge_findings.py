@@ -9,7 +9,7 @@ from allotrace.analysis.advice.oom_advice import SHARE_THE_CARD
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.memory.oom_diagnosis import Cause
-from allotrace.multiprocess.process_summary import Occurrence, ProcessSummary
+from allotrace.multiprocess.process_summary import Finder, Occurrence, ProcessSummary, plain_findings
 from allotrace.multiprocess.run_summary import RunSummary
 from allotrace.trace.discovery import list_names
 from allotrace.trace.trace import Trace
@@ -36,10 +36,10 @@ class ProcessOccurrence(NamedTuple):
     occurrence: Occurrence
 
 
-def findings_and_limits(trace: Trace) -> tuple[list[Finding], list[str]]:
+def findings_and_limits(trace: Trace, find: Finder = plain_findings) -> tuple[list[Finding], list[str]]:
     """All that `check` needs of a run with one process."""
     analysis = Analysis(trace)
-    return analysis.findings, analysis.limits
+    return find(analysis), analysis.limits
 
 
 def run_findings(run: RunSummary) -> list[Finding]:

@@ -1,5 +1,6 @@
 """What a report on a whole run needs of one process. It is small enough to keep, and to send from another machine."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final, NamedTuple, Self
@@ -119,7 +120,17 @@ class ProcessSummary:
     limits: list[str] = field(default_factory=list)
 
 
-def summarize_process(analysis: Analysis, *, summary: bool = False, findings: bool = False) -> ProcessSummary:
+Finder = Callable[[Analysis], list[Finding]]
+"""Gives a trace's findings. Callers above `replay` pass its `findings_with_remedies`."""
+
+
+def plain_findings(analysis: Analysis) -> list[Finding]:
+    return analysis.findings
+
+
+def summarize_process(
+    analysis: Analysis, *, summary: bool = False, findings: bool = False, find: Finder = plain_findings
+) -> ProcessSummary:
     trace, accounts, overview = analysis.trace, analysis.accounts, MemorySummary(analysis)
 
     def frame(block: int) -> Frame | None:
@@ -136,12 +147,14 @@ def summarize_process(analysis: Analysis, *, summary: bool = False, findings: bo
     if summary:
         digest.summary = overview.to_json()
     if findings:
-        digest.occurrences, digest.limits = occurrences_of(analysis, analysis.findings), analysis.limits
+        digest.occurrences, digest.limits = occurrences_of(analysis, find(analysis)), analysis.limits
     return digest
 
 
-def summarize_trace(trace: Trace, *, summary: bool = False, findings: bool = False) -> ProcessSummary:
-    return summarize_process(Analysis(trace), summary=summary, findings=findings)
+def summarize_trace(
+    trace: Trace, *, summary: bool = False, findings: bool = False, find: Finder = plain_findings
+) -> ProcessSummary:
+    return summarize_process(Analysis(trace), summary=summary, findings=findings, find=find)
 
 
 def _sites(analysis: Analysis) -> dict[Frame, Site]:

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from typing import Final, Self
 
-TORCH_SETTINGS: Final = "torch.allocator"
+TORCH_SETTINGS: Final = "torch_allocator"
 """The key in `Meta.settings` of the options that PyTorch's allocator had in force, however they were set."""
 
 

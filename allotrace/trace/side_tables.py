@@ -62,9 +62,6 @@ DEVICE_MEMORY: Final = side_table("device_memory", free_bytes="i8")
 SEGMENTS: Final = side_table("segments", stream_handle="u8", is_small="?")
 """On a slab of PyTorch's that is older than a snapshot's history: whose requests it serves."""
 
-PRIVATE_POOLS: Final = side_table("private_pools", first="u8", second="u8")
-"""On the allocation of a block or slab in one of PyTorch's private pools: the two halves of that pool's id."""
-
 REPORTED_RESERVES: Final = side_table("reported_reserves", bytes="i8", device="i2")
 """In a PyTorch profile, which has no slabs: what the allocator said that it had reserved, from this event on."""
 

@@ -23,7 +23,7 @@ from allotrace.replay.gpu.detect import Card
 from allotrace.replay.gpu.race_probe import Race
 from allotrace.replay.gpu.steps import Action, Script
 from allotrace.replay.plan import Plan, looked_up
-from allotrace.replay.requests import CALL, FAILURE, Kind, Outcome
+from allotrace.replay.requests import CALL, CALL_COLUMNS, FAILURE, Kind, Outcome
 from allotrace.replay.spec import Spec
 from allotrace.trace.ids import Row
 from allotrace.trace.loading import load_trace
@@ -157,10 +157,9 @@ def allocator_calls(recording: Trace, steps: NDArray[np.void], default_stream: i
     rows = rows[(events.op[rows] != Op.FREE) | (events.address[rows] != 0)]
 
     calls = np.zeros(len(rows), CALL)
-    for name in CALL.names or ():
-        calls[name] = (
-            np.append(steps["other"], NONE)[events.origin[rows]] if name == "request" else getattr(events, name)[rows]
-        )
+    calls["request"] = np.append(steps["other"], NONE)[events.origin[rows]]
+    for name in CALL_COLUMNS:
+        calls[name] = getattr(events, name)[rows]
     named = calls["stream"] != NONE
     calls["stream"][named] = looked_up(streams, calls["stream"][named], default_stream)
     # An allocator that retries takes its own failure out of the last-error slot.

@@ -1,21 +1,26 @@
 """What a library must provide for its allocators to be replayed, recognised in a trace, and written as code."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from allotrace.replay.requests import Reason
 from allotrace.replay.spec import Spec
 from allotrace.units import GIB, MIB
 
+PASSING_KINDS = ("cuda", "system", "limiting", "managed", "async")
+"""The kinds of pool that pass each request on to CUDA."""
+
 
 class RecordedPool(NamedTuple):
     """What a trace shows of a pool."""
 
     kind: str
-    base: Spec  # cuda or managed
-    first_slab: int | None
+    base: Spec  # cuda, managed or async
+    first_slabs: Sequence[int]  # the sizes of the first two; where none is seen, of one that would hold its blocks
+    second_request: int  # the size of the block for which it took the second
     largest_block: int
+    is_mapped: bool | None  # whether its slabs are mapped pages; None if it has none
     settings: Mapping[str, str]
 
 
@@ -65,6 +70,10 @@ class Binding(ABC):
     @abstractmethod
     def adoption(self, spec: Spec, libraries: Collection[str]) -> list[str]:
         """Python that makes a program use the allocator. `libraries` are those whose pools it has now."""
+
+    def equivalent(self, spec: Spec) -> list[str]:
+        """Python that makes this library take each block from CUDA as `spec` does, without RMM; empty if it cannot."""
+        return []
 
     @abstractmethod
     def allocation(self, variable: str, block: str, size: str, stream: str) -> list[str]:

@@ -7,10 +7,12 @@ from typing import Any
 from allotrace.replay.libraries.base import Binding, RealAllocator, RecordedPool, StreamHandle, lowest_limit, number
 from allotrace.replay.spec import Spec
 
+_DIRECT = {"cuda": "None", "managed": "cupy.cuda.malloc_managed", "async": "cupy.cuda.MemoryAsyncPool().malloc"}
+
 
 class CuPyBinding(Binding):
     def recorded(self, pool: RecordedPool) -> Spec:
-        return Spec("cupy", {}, pool.base)
+        return Spec("cupy", {}, pool.base if pool.base.name == "managed" else Spec("cuda"))
 
     def create(self, spec: Spec, limit: int | None) -> RealAllocator:
         return CuPy(spec, lowest_limit(spec, limit))
@@ -22,6 +24,10 @@ class CuPyBinding(Binding):
 
     def adoption(self, spec: Spec, libraries: Collection[str]) -> list[str]:
         return [*self.construction(spec, "mr", None), "cupy.cuda.set_allocator(mr.malloc)"]
+
+    def equivalent(self, spec: Spec) -> list[str]:
+        allocator = _DIRECT.get(str(spec))
+        return ["import cupy", f"cupy.cuda.set_allocator({allocator})"] if allocator else []
 
     def allocation(self, variable: str, block: str, size: str, stream: str) -> list[str]:
         use = f"cupy.cuda.Stream.from_external(Handle({stream})).use()"

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from allotrace.analysis.model.libraries import library_named
-from allotrace.replay.libraries.base import Binding, RealAllocator, RecordedPool, StreamHandle, number
+from allotrace.replay.allocators import ALIGNMENT, MAX_BYTES
+from allotrace.replay.libraries.base import PASSING_KINDS, Binding, RealAllocator, RecordedPool, StreamHandle, number
 from allotrace.replay.requests import Reason
 from allotrace.replay.spec import Spec
 from allotrace.units import MIB, TIB
@@ -16,18 +17,21 @@ class RmmBinding(Binding):
     stream_imports = ("from rmm.pylibrmm.stream import Stream",)
 
     def recorded(self, pool: RecordedPool) -> Spec:
-        kind, base, first = pool.kind, pool.base, pool.first_slab
-        if kind in ("cuda", "system"):
-            return base
-        if kind in ("managed", "async"):
-            return Spec(kind)
+        kind, base = pool.kind, pool.base
+        first = pool.first_slabs[0] // ALIGNMENT * ALIGNMENT if pool.first_slabs else 0
+        if kind in PASSING_KINDS:
+            return Spec(kind) if kind in ("managed", "async") else base
         if kind == "arena":
             return Spec("arena", {"size": min(max(first, MIB), TIB)} if first else {}, base)
         if kind == "fixed":
             return Spec("fixed", {"size": min(max(pool.largest_block, MIB), TIB // 128)}, base)
         if kind == "binning":
             return Spec("binning", {}, base)
-        return Spec("pool", {"initial": first} if first else {}, base)
+        spec, grown = Spec("pool", {"initial": first}, base), sum(pool.first_slabs[1:])
+        # With no maximum it doubles, or halves that on a full card. With one, it takes half of what is left.
+        if grown > pool.second_request + ALIGNMENT and (first % grown or (first // grown).bit_count() != 1):
+            return spec.having(max=min(first + 2 * grown, MAX_BYTES) // ALIGNMENT * ALIGNMENT)
+        return spec
 
     def create(self, spec: Spec, limit: int | None) -> RealAllocator:
         return Rmm(spec, limit)

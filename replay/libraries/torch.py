@@ -6,23 +6,31 @@ from typing import Any
 
 from allotrace.replay.libraries.base import Binding, RealAllocator, RecordedPool, lowest_limit, number
 from allotrace.replay.spec import Spec
-from allotrace.units import MIB
+from allotrace.replay.torch_settings import recorded_options, setting_text
+
+_DIRECT = {
+    "cuda": ("PYTORCH_NO_CUDA_MEMORY_CACHING", "1"),
+    "async": ("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync"),
+}
 
 
 class TorchBinding(Binding):
     needs_handle_class = False
 
     def recorded(self, pool: RecordedPool) -> Spec:
-        is_expandable = "expandable_segments:True" in "".join(pool.settings.values()).replace(" ", "")
-        return Spec("torch", {"expandable": 1} if is_expandable else {}, Spec("cuda"))
+        options = recorded_options(pool.settings)
+        if pool.is_mapped is not None:
+            options.pop("expandable", None)
+            options |= {"expandable": 1} if pool.is_mapped else {}
+        return Spec("torch", options, Spec("cuda"))
 
     def create(self, spec: Spec, limit: int | None) -> RealAllocator:
         return Torch(spec, lowest_limit(spec, limit))
 
     def construction(self, spec: Spec, variable: str, limit: int | None) -> list[str]:
         lines = ["import torch"]
-        if setting := torch_setting(spec):
-            lines[:0] = ["import os", f'os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "{setting}"  # before PyTorch starts']
+        if setting := setting_text(spec.options):
+            lines[:0] = _environment("PYTORCH_CUDA_ALLOC_CONF", setting)
         if (limit := lowest_limit(spec, limit)) is not None:
             fraction = f"min(1.0, ({number(limit)}) / torch.cuda.mem_get_info()[1])"
             lines.append(f"torch.cuda.set_per_process_memory_fraction({fraction})")
@@ -32,6 +40,10 @@ class TorchBinding(Binding):
         lines = self.construction(spec, "mr", None)
         return lines if len(lines) > 1 else ["# PyTorch's default: nothing to set"]
 
+    def equivalent(self, spec: Spec) -> list[str]:
+        setting = _DIRECT.get(str(spec))
+        return _environment(*setting) if setting else []
+
     def allocation(self, variable: str, block: str, size: str, stream: str) -> list[str]:
         return [f"{block} = torch.cuda.caching_allocator_alloc({size}, stream={stream})"]
 
@@ -39,11 +51,8 @@ class TorchBinding(Binding):
         return f"torch.cuda.caching_allocator_delete({address})"
 
 
-def torch_setting(spec: Spec) -> str:
-    """The value of PYTORCH_CUDA_ALLOC_CONF."""
-    if spec.options.get("expandable"):
-        return "expandable_segments:True"
-    return f"max_split_size_mb:{spec.options['max_split'] // MIB}" if "max_split" in spec.options else ""
+def _environment(name: str, value: str) -> list[str]:
+    return ["import os", f'os.environ["{name}"] = "{value}"  # before PyTorch starts']
 
 
 class Torch:
@@ -52,7 +61,7 @@ class Torch:
     def __init__(self, spec: Spec, limit: int | None) -> None:
         for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_NO_CUDA_MEMORY_CACHING"):
             os.environ.pop(name, None)
-        if setting := torch_setting(spec):
+        if setting := setting_text(spec.options):
             os.environ["PYTORCH_CUDA_ALLOC_CONF"] = setting
         import torch
 

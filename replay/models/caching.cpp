@@ -1,5 +1,6 @@
 // CuPy's memory pool and PyTorch's caching allocator. In both, a block goes back to the stream that allocated it.
 #include <algorithm>
+#include <tuple>
 #include <unordered_map>
 
 #include "free_list.hpp"
@@ -12,10 +13,25 @@ constexpr uint64_t kUnit = 512;
 // PyTorch keeps small and large requests apart, each in segments of their own size.
 constexpr uint64_t kSmall = kMiB, kSmallSegment = 2 * kMiB, kLargeSegment = 20 * kMiB, kOwnSegment = 10 * kMiB;
 
-uint64_t segment_size(uint64_t size) {
-  if (size <= kSmall) return kSmallSegment;
-  return size < kOwnSegment ? kLargeSegment : round_up(size, 2 * kMiB);
-}
+// The options of PyTorch's allocator. replay/torch_settings.py explains them.
+struct TorchSettings {
+  uint64_t max_split, divisions, collect_millionths, large_segment, rounding;
+
+  uint64_t rounded(uint64_t size) const {
+    const int power = 63 - __builtin_clzll(size), log_divisions = divisions >> 4 * std::clamp(power - 20, 0, 15) & 15;
+    const bool is_divided = log_divisions && size > kUnit << log_divisions;
+    return round_up(size, is_divided ? uint64_t{1} << (power - log_divisions) : kUnit);
+  }
+
+  uint64_t segment_size(uint64_t size) const {
+    if (size <= kSmall) return kSmallSegment;
+    return size < kOwnSegment ? large_segment : round_up(size, 2 * kMiB);
+  }
+
+  bool is_oversized(Range range, uint64_t size) const {
+    return range.size >= (size < max_split ? max_split : size + rounding);
+  }
+};
 
 using Shelf = std::pair<int32_t, bool>;  // CuPy's handle or PyTorch's stream, and whether it is for small requests
 
@@ -32,8 +48,31 @@ class Cache : public Layer {
   void deallocate(uint64_t address, uint64_t, Stream) override {
     const Loan loan = loans_.at(address);
     loans_.erase(address);
-    loan.list->insert({address, loan.size}, slabs_);
+    const Range joined = loan.list->insert({address, loan.size}, slabs_);
+    if (clock_) idle_since_[joined.address] = clock_;
   }
+
+  void set_max(uint64_t limit) override { limit_ = limit; }
+
+  void adopt(Range slab, Stream stream, bool is_small) override {
+    FreeList& list = lists_[shelf_for(stream, is_small)];
+    adopted_[new_slab(list, slab.size).address] = &list;
+  }
+
+  uint64_t place(Range block) override {
+    const auto after = adopted_.upper_bound(block.address);
+    if (after == adopted_.begin() || !std::prev(after)->second->carve(block)) return 0;
+    loans_[block.address] = {std::prev(after)->second, block.size};
+    return block.address;
+  }
+
+  void charge(uint64_t size) override {
+    if (is_over_limit(size) || !card_.has_room(size)) trim();
+    if (is_over_limit(size)) throw Exhausted{Reason::PoolLimit};
+    total_ += size;
+  }
+
+  void discharge(uint64_t size) override { total_ -= size; }
 
   void trim() override {
     for (auto& [shelf, list] : lists_) {
@@ -46,13 +85,17 @@ class Cache : public Layer {
   }
 
  protected:
+  virtual Shelf shelf_for(Stream stream, bool is_small) const = 0;
+
+  bool is_over_limit(uint64_t size) const { return size > limit_ || total_ > limit_ - size; }
+
   uint64_t lend(FreeList& list, Range range, uint64_t size) {
     loans_[range.address] = {&list, size};
     return list.cut(range, size);
   }
 
   Range new_slab(FreeList& list, uint64_t size) {
-    if (size > limit_ - total_) throw Exhausted{Reason::PoolLimit};
+    if (is_over_limit(size)) throw Exhausted{Reason::PoolLimit};
     const uint64_t address = upstream_.allocate(size, card_.default_stream);
     slabs_[address] = size;
     total_ += size;
@@ -76,16 +119,20 @@ class Cache : public Layer {
     upstream_.deallocate(slab.address, slab.size, card_.default_stream);
     list.erase(slab);
     slabs_.erase(slab.address);
+    idle_since_.erase(slab.address);
     total_ -= slab.size;
   }
 
   std::map<Shelf, FreeList> lists_;
-  const uint64_t limit_;
+  uint64_t limit_, total_ = 0;
+  // For PyTorch's garbage collection: a count of large requests, and what it was when each range became free.
+  uint64_t clock_ = 0;
+  std::unordered_map<uint64_t, uint64_t> idle_since_;
 
  private:
   std::unordered_map<uint64_t, Loan> loans_;
   Slabs slabs_;
-  uint64_t total_ = 0;
+  std::map<uint64_t, FreeList*> adopted_;
 };
 
 // Among free ranges of one size CuPy takes the one whose Python object lies lowest, which no model can know.
@@ -96,7 +143,7 @@ class CuPy final : public Cache {
   uint64_t allocate(uint64_t size, Stream stream) override {
     if (!size) return 0;
     size = round_up(size, kUnit);
-    FreeList& list = lists_[{stream.handle, false}];
+    FreeList& list = lists_[shelf_for(stream, false)];
     auto range = list.best_fit(size);
     if (range && card_.block_hint && list.size_at(card_.block_hint) == range->size) range->address = card_.block_hint;
     if (!range && size > limit_) throw Exhausted{Reason::PoolLimit};
@@ -107,28 +154,36 @@ class CuPy final : public Cache {
     }
     return lend(list, *range, size);
   }
+
+ private:
+  Shelf shelf_for(Stream stream, bool) const override { return {stream.handle, false}; }
 };
 
 class Torch final : public Cache {
  public:
-  Torch(Card& card, Resource& upstream, uint64_t limit, uint64_t max_split)
-      : Cache(card, upstream, limit), max_split_(max_split) {}
+  Torch(Card& card, Resource& upstream, uint64_t limit, const TorchSettings& settings)
+      : Cache(card, upstream, limit), settings_(settings) {}
 
   uint64_t allocate(uint64_t size, Stream stream) override {
     if (!size) return 0;
-    size = round_up(size, kUnit);
+    size = settings_.rounded(size);
     const bool is_small = size <= kSmall;
-    FreeList& list = lists_[{stream.id, is_small}];
+    if (collects() && !is_small) ++clock_;
+    FreeList& list = lists_[shelf_for(stream, is_small)];
     auto range = list.best_fit(size);
-    if (range && range->size >= (size < max_split_ ? max_split_ : size + kLargeSegment)) range.reset();
-    if (!range) range = new_segment(list, size);
-    const bool splits = is_small || (size < max_split_ && range->size - size > kSmall);
+    if (!range || settings_.is_oversized(*range, size)) range = new_segment(list, size);
+    const bool splits = is_small || (size < settings_.max_split && range->size - size > kSmall);
     return lend(list, *range, splits ? size : range->size);
   }
 
  private:
+  Shelf shelf_for(Stream stream, bool is_small) const override { return {stream.id, is_small}; }
+
+  bool collects() const { return settings_.collect_millionths && limit_ != kUnset; }
+
   Range new_segment(FreeList& list, uint64_t size) {
-    const uint64_t bytes = segment_size(size);
+    if (collects()) collect_garbage();
+    const uint64_t bytes = settings_.segment_size(size);
     auto range = try_new_slab(list, bytes);
     if (!range && give_back_oversized(list, size)) range = try_new_slab(list, bytes);
     if (range) return *range;
@@ -136,13 +191,33 @@ class Torch final : public Cache {
     return new_slab(list, bytes);
   }
 
+  // Above the threshold, gives back the large segments that have been idle for longer than the mean, and repeats that.
+  void collect_garbage() {
+    const uint64_t threshold = limit_ * (settings_.collect_millionths / 1e6);
+    while (total_ > threshold) {
+      std::vector<std::tuple<FreeList*, Range, uint64_t>> idle;
+      uint64_t ages = 0;
+      for (auto& [shelf, list] : lists_) {
+        for (auto [address, size] : list.by_address()) {
+          if (shelf.second || !is_slab({address, size})) continue;
+          ages += std::get<uint64_t>(idle.emplace_back(&list, Range{address, size}, clock_ - idle_since_[address]));
+        }
+      }
+      if (idle.empty()) return;
+      for (auto [list, slab, age] : idle) {
+        if (age * idle.size() >= ages) give_back(*list, slab);
+      }
+    }
+  }
+
   // Segments too large to split go first: one that covers the request, or else several, from the largest down.
   bool give_back_oversized(FreeList& list, uint64_t size) {
-    if (max_split_ == kUnset) return false;
-    const uint64_t wanted = std::max(size, max_split_);
+    const uint64_t max_split = settings_.max_split;
+    if (max_split == kUnset) return false;
+    const uint64_t wanted = std::max(size, max_split);
     for (uint64_t released = 0; released < wanted;) {
       auto range = list.best_fit(wanted);
-      if (!range && list.largest() >= max_split_) range = Range{list.by_size().rbegin()->second, list.largest()};
+      if (!range && list.largest() >= max_split) range = Range{list.by_size().rbegin()->second, list.largest()};
       if (!range || !is_slab(*range)) return false;
       give_back(list, *range);
       released += range->size;
@@ -150,20 +225,21 @@ class Torch final : public Cache {
     return true;
   }
 
-  uint64_t max_split_;
+  const TorchSettings settings_;
 };
 
 // PyTorch with expandable segments: each shelf is one long range of addresses, mapped a page at a time.
 class ExpandableTorch final : public Resource {
  public:
-  ExpandableTorch(Card& card, uint64_t limit) : card_(card), limit_(limit) {}
+  ExpandableTorch(Card& card, uint64_t limit, const TorchSettings& settings)
+      : card_(card), settings_(settings), limit_(limit) {}
 
   uint64_t allocate(uint64_t size, Stream stream) override {
     if (!size) return 0;
-    size = round_up(size, kUnit);
+    size = settings_.rounded(size);
     Segment& segment = segment_for({stream.id, size <= kSmall});
     auto range = cached(segment, size);
-    if (!range) {
+    if (!range || settings_.is_oversized(*range, size)) {
       try {
         range = expand(segment, size);
       } catch (const Exhausted&) {
@@ -190,21 +266,55 @@ class ExpandableTorch final : public Resource {
 
   Memory memory() const override { return Memory::Device; }
 
+  void set_max(uint64_t limit) override { limit_ = limit; }
+
+  // Slabs come lowest first, and a segment's first is taken for its start.
+  void adopt(Range slab, Stream stream, bool is_small) override {
+    if (total_ + slab.size > limit_) throw Exhausted{Reason::PoolLimit};
+    Segment& segment = segment_for({stream.id, is_small});
+    if (!segment.recorded_start) segment.recorded_start = slab.address;
+    const Range range{segment.start + (slab.address - segment.recorded_start), slab.size};
+    if (range.size % segment.page || (range.address - segment.start) % segment.page) return;
+    if (map(segment, range)) adopted_[slab.address] = &segment;
+  }
+
+  uint64_t place(Range block) override {
+    const auto after = adopted_.upper_bound(block.address);
+    if (after == adopted_.begin()) return 0;
+    Segment& segment = *std::prev(after)->second;
+    block.address += segment.start - segment.recorded_start;
+    if (!segment.free.carve(block)) return 0;
+    loans_[block.address] = {&segment.free, block.size};
+    return block.address;
+  }
+
+  void charge(uint64_t size) override {
+    if (total_ + size > limit_ || !card_.has_room(size)) trim();
+    if (total_ + size > limit_) throw Exhausted{Reason::PoolLimit};
+    total_ += size;
+  }
+
+  void discharge(uint64_t size) override { total_ -= size; }
+
  private:
-  // A multiple of both page sizes, and more than any card holds.
-  static constexpr uint64_t kSpan = kLargeSegment << 16, kFirstAddress = kSpan;
+  // More than any card holds.
+  static constexpr uint64_t kSpan = kLargeSegment << 16;
 
   struct Segment {
     int32_t stream;
-    uint64_t page;
+    uint64_t page, start = 0, recorded_start = 0;
     FreeList free = {}, unmapped = {};
   };
 
   Segment& segment_for(Shelf shelf) {
-    auto [entry, is_new] =
-        segments_.try_emplace(shelf, Segment{shelf.first, shelf.second ? kSmallSegment : kLargeSegment});
-    if (is_new) entry->second.unmapped.insert({kFirstAddress + kSpan * segments_.size(), kSpan - kLargeSegment});
-    return entry->second;
+    const uint64_t page = shelf.second ? kSmallSegment : settings_.large_segment;
+    auto [entry, is_new] = segments_.try_emplace(shelf, Segment{shelf.first, page});
+    Segment& segment = entry->second;
+    if (is_new) {
+      segment.start = round_up(kSpan * (segments_.size() + 1), page);
+      segment.unmapped.insert({segment.start, (kSpan / page - 2) * page});
+    }
+    return segment;
   }
 
   // Best fit, except that a range with room to grow after it counts as that much larger.
@@ -220,7 +330,7 @@ class ExpandableTorch final : public Resource {
   // Fills the lowest run of free and unmapped addresses that is long enough.
   Range expand(Segment& segment, uint64_t size) {
     // The limit is tested against the segment that the request would have had without expansion.
-    if (total_ + segment_size(size) > limit_) throw Exhausted{Reason::PoolLimit};
+    if (total_ + settings_.segment_size(size) > limit_) throw Exhausted{Reason::PoolLimit};
     for (auto [hole, hole_size] : segment.unmapped.by_address()) {
       uint64_t start = hole, end = hole;
       if (auto before = segment.free.by_address().lower_bound(hole); before != segment.free.by_address().begin()) {
@@ -231,20 +341,23 @@ class ExpandableTorch final : public Resource {
       while (segment.free.size_at(start) < size) {
         const uint64_t mapped = segment.free.size_at(start);
         const Range gap{start + mapped, segment.unmapped.size_at(start + mapped)};
-        map(segment, gap, std::min(gap.size, round_up(size - mapped, segment.page)));
+        map(segment, {gap.address, std::min(gap.size, round_up(size - mapped, segment.page))});
       }
       return {start, segment.free.size_at(start)};
     }
     throw Exhausted{Reason::CardFull};
   }
 
-  void map(Segment& segment, Range gap, uint64_t size) {
-    if (!card_.has_room(size)) throw Exhausted{Reason::CardFull};
-    card_.take(size);
-    card_.reserve(size);
-    total_ += size;
-    log_pages(Op::Alloc, {gap.address, size}, segment.page);
-    segment.free.insert({segment.unmapped.cut(gap, size), size});
+  // False if some of it is mapped already.
+  bool map(Segment& segment, Range range) {
+    if (!card_.has_room(range.size)) throw Exhausted{Reason::CardFull};
+    if (!segment.unmapped.carve(range)) return false;
+    card_.take(range.size);
+    card_.reserve(range.size);
+    total_ += range.size;
+    log_pages(Op::Alloc, range, segment.page);
+    segment.free.insert(range);
+    return true;
   }
 
   void unmap_inside(Segment& segment, Range range) {
@@ -263,12 +376,14 @@ class ExpandableTorch final : public Resource {
 
   void log_pages(Op op, Range range, uint64_t page) {
     for (uint64_t address = range.address; address < range.end(); address += page) {
-      card_.log({card_.request, op, kNone, kNone, address, page, Memory::Device, flag::Virtual});
+      card_.log(card_.call(op, {address, page}, Memory::Device, flag::Virtual));
     }
   }
 
   Card& card_;
+  const TorchSettings settings_;
   std::map<Shelf, Segment> segments_;
+  std::map<uint64_t, Segment*> adopted_;
   std::unordered_map<uint64_t, Loan> loans_;
   uint64_t total_ = 0, limit_;
 };
@@ -278,9 +393,11 @@ const Model kCupy("cupy", [](Card& card, Resource* upstream, const Options& opti
 });
 
 const Model kTorch("torch", [](Card& card, Resource* upstream, const Options& options) -> Owned {
-  const uint64_t limit = options[0], max_split = options[1], is_expandable = options[2];
-  if (is_expandable) return std::make_unique<ExpandableTorch>(card, limit);
-  return std::make_unique<Torch>(card, *upstream, limit, max_split);
+  const auto [limit, max_split, is_expandable, divisions, collect, segment, rounding, unused] = options;
+  const TorchSettings settings{max_split, divisions, collect, segment ? segment : kLargeSegment,
+                               rounding ? rounding : kLargeSegment};
+  if (is_expandable) return std::make_unique<ExpandableTorch>(card, limit, settings);
+  return std::make_unique<Torch>(card, *upstream, limit, settings);
 });
 
 }  // namespace

@@ -61,6 +61,22 @@ class FreeList {
     return range.address;
   }
 
+  // Takes these very bytes, if they are all free.
+  bool carve(Range wanted) {
+    auto after = by_address_.upper_bound(wanted.address);
+    if (after == by_address_.begin()) return false;
+    const Range around{std::prev(after)->first, std::prev(after)->second};
+    if (wanted.end() > around.end()) return false;
+    erase(around);
+    for (Range rest :
+         {Range{around.address, wanted.address - around.address}, Range{wanted.end(), around.end() - wanted.end()}}) {
+      if (!rest.size) continue;
+      by_address_.emplace(rest.address, rest.size);
+      by_size_.emplace(rest.size, rest.address);
+    }
+    return true;
+  }
+
   // The smallest range that is large enough, and the lowest of those.
   std::optional<Range> best_fit(uint64_t size) const {
     auto found = by_size_.lower_bound({size, 0});

@@ -7,23 +7,16 @@
 #include <string>
 #include <vector>
 
+#include "address_space.hpp"
 #include "generated/models.hpp"
 
 namespace allotrace::models {
 
-constexpr uint64_t kMiB = 1 << 20;
 constexpr uint64_t kRmmAlignment = 256;
-
-inline uint64_t round_up(uint64_t size, uint64_t unit) { return (size + unit - 1) / unit * unit; }
 
 // `handle` stands for the CUDA handle, which a later stream may inherit.
 struct Stream {
   int32_t id, handle;
-};
-
-// Thrown through the chain of resources, as the real ones throw.
-struct Exhausted {
-  Reason reason;
 };
 
 // The device under the models: it counts their bytes and logs their CUDA calls.
@@ -33,16 +26,19 @@ class Card {
       : default_stream(default_stream), capacity_(capacity), logs_(logs) {}
 
   const Stream default_stream;
-  int32_t request = kNone;  // the one being served
-  // When the models are being checked, what a real run left to chance: where the driver put this request's slab, which
+  int32_t request = kNone, allocator = 0;  // the one being served, and by which
+  AddressSpace addresses;
+  // What a real run left to chance, where that is known: where the driver put this request's slab, which
   // of several equal gaps the block got, and the order of the streams' events by handle.
   uint64_t slab_hint = 0, block_hint = 0;
   std::vector<int32_t> stream_order;
   std::vector<Call> calls;
   uint64_t peak_reserved = 0, peak_used = 0;
 
-  bool has_room(uint64_t size) const { return capacity_ == kUnset || size <= capacity_ - used_; }
-  int64_t free_bytes() const { return capacity_ == kUnset ? 0 : capacity_ - used_; }
+  void set_capacity(uint64_t capacity) { capacity_ = capacity; }
+  bool has_room(uint64_t size) const { return capacity_ == kUnset || size <= uint64_t(free_bytes()); }
+  int64_t free_bytes() const { return capacity_ == kUnset || used_ > capacity_ ? 0 : capacity_ - used_; }
+  uint64_t reserved() const { return reserved_; }
 
   // Device memory, whoever takes it.
   void take(uint64_t size) { peak_used = std::max(peak_used, used_ += size); }
@@ -52,7 +48,12 @@ class Card {
   void reserve(uint64_t size) { peak_reserved = std::max(peak_reserved, reserved_ += size); }
   void unreserve(uint64_t size) { reserved_ -= size; }
 
-  void log(Op op, int32_t stream = kNone, int32_t event = kNone) { log({request, op, stream, event}); }
+  // A call of the allocator at work, for the caller to fill in and log.
+  Call call(Op op, Range range = {}, Memory memory = Memory::Unknown, uint32_t flags = 0,
+            int32_t stream = kNone) const {
+    return {request, allocator, op, stream, kNone, range.address, range.size, memory, flags};
+  }
+  void log(Op op, int32_t stream = kNone, int32_t event = kNone) { log({request, allocator, op, stream, event}); }
   void log(const Call& call) {
     if (logs_) calls.push_back(call);
   }
@@ -77,6 +78,18 @@ class Resource {
   // The program asked its allocator to give back what it does not use.
   virtual void trim() {}
   virtual Memory memory() const = 0;
+
+  // The rest is for replaying a recorded allocator, and a model may do without.
+  virtual void set_max(uint64_t) {}
+  // The host has waited for this stream, or with kNone for the device.
+  virtual void settle(int32_t) {}
+  // Takes the slab that it had when the trace began.
+  virtual void adopt(Range, Stream, bool /* is_small */) {}
+  // Gives out these bytes of an adopted slab. Returns their address, or 0 if they are not free.
+  virtual uint64_t place(Range) { return 0; }
+  // Counts a private pool's slab against the limit, or no longer.
+  virtual void charge(uint64_t) {}
+  virtual void discharge(uint64_t) {}
 };
 
 using Owned = std::unique_ptr<Resource>;

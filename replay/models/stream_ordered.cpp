@@ -85,6 +85,19 @@ class Pool final : public StreamOrdered<FreeList> {
     put(list_of(card.default_stream), slab);
   }
 
+  void set_max(uint64_t maximum) override { maximum_ = std::max(maximum, size_); }
+
+  // Which stream freed each gap is not known.
+  void adopt(Range slab, Stream, bool) override {
+    if (slab.size > maximum_ - size_) throw Exhausted{Reason::PoolLimit};
+    put(list_of(card_.default_stream), new_slab(slab.size, card_.default_stream));
+  }
+
+  uint64_t place(Range block) override {
+    return list_of(card_.default_stream).carve({block.address, round_up(block.size, kRmmAlignment)}) ? block.address
+                                                                                                     : 0;
+  }
+
  private:
   uint64_t take(FreeList& list, uint64_t size) override {
     auto range = list.best_fit(size);

@@ -13,8 +13,8 @@ from allotrace.analysis import Analysis, Finding, Severity
 from allotrace.errors import UserError
 from allotrace.replay.allocators import MAX_BYTES
 from allotrace.replay.plan import looked_up
-from allotrace.replay.recorded_allocator import recorded_room, recorded_spec
 from allotrace.replay.replayer import Replayer
+from allotrace.replay.room import Room
 from allotrace.replay.shrink.slices import candidate_slices
 from allotrace.replay.spec import Spec
 from allotrace.trace.arrow.reader import Progress
@@ -44,12 +44,14 @@ class Setting:
     """Where findings come from: the trace as it is, or with a `spec`, its replay on the model."""
 
     spec: Spec | None = None
-    device_memory: int | None = None
+    device_memory: int | None = None  # what the allocator may take, as in the reproducer; by default the whole card
 
     def evaluate(self, analysis: Analysis) -> tuple[Trace, list[Finding]]:
         if self.spec is None:
             return analysis.trace, analysis.findings
-        result = Replayer(analysis, "model", device_memory=self.device_memory, oversubscribe=True).run(self.spec)
+        size = self.device_memory
+        room = Room(size or max((device.total_bytes for device in analysis.trace.meta.devices), default=0) or None)
+        result = Replayer(analysis, "model", device_memory=size, oversubscribe=True, room=room).run(self.spec)
         return result.trace, result.findings
 
 
@@ -72,6 +74,7 @@ def shrink(
 ) -> Shrunk:
     """`started` is when the time began to run, by `time.monotonic`. By default, now."""
     started = time.monotonic() if started is None else started
+    setting = _in_same_room(analysis, setting)
     findings = setting.evaluate(analysis)[1]
     finding = choose(findings)
     if finding.kind == "out-of-memory" and setting.spec is None:
@@ -95,16 +98,32 @@ def shrink(
     return Shrunk(finding, rows, trace, small_finding, setting, is_minimal)
 
 
+def _in_same_room(analysis: Analysis, setting: Setting) -> Setting:
+    """If `replay` would run out of memory, the setting with that room spelled out, as no cut of the trace shows it."""
+    if setting.spec is None or setting.spec.limit:
+        return setting
+    result = Replayer(analysis, "model", device_memory=setting.device_memory, oversubscribe=True).run(setting.spec)
+    if result.ok or not result.room.bytes:
+        return setting
+    return replace(setting, device_memory=result.room.bytes + (result.peak_other_bytes if result.room.is_limit else 0))
+
+
 def _overflowing_settings(analysis: Analysis, finding: Finding) -> list[Setting]:
     """The recorded allocator on cards that the failed request overflows. The smallest need the fewest events."""
     row, accounts = finding.ops[0].event, analysis.accounts
     device, request = max(int(analysis.events.device[row]), 0), int(analysis.events.size[row])
     reserved = accounts.reserved(device)
     reached = int(reserved.bytes[reserved.rows <= row].max(initial=0))
-    largest = min(reserved.at(row) + request - 1, recorded_room(analysis, device) or MAX_BYTES)
+    recorded = Replayer(analysis, "model").devices.get(device)
+    if not recorded or not recorded.allocators:
+        return []
+    spec = recorded.allocators[recorded.room.main].spec
+    if spec.allocator.upstreams and spec.upstream:
+        spec = replace(spec, upstream=Spec(spec.base))
+    largest = min(reserved.at(row) + request - 1, recorded.room.on_card.bytes or MAX_BYTES)
     needs = (reached, 2 * reached, accounts.live(device).at(row) + request)
     sizes = {min((need // MIB + 4) * MIB, largest) for need in needs} | {largest}
-    return [Setting(recorded_spec(analysis), size) for size in sorted(sizes) if size > 0]
+    return [Setting(spec, size) for size in sorted(sizes) if size > 0]
 
 
 def _identity(analysis: Analysis, finding: Finding) -> object:

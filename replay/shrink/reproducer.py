@@ -18,7 +18,7 @@ from allotrace.replay.gpu import kernels
 from allotrace.replay.gpu.confirm import RACES
 from allotrace.replay.libraries import binding_of
 from allotrace.replay.libraries.base import number
-from allotrace.replay.recorded_allocator import recorded_spec
+from allotrace.replay.recorded_spec import recorded_spec
 from allotrace.replay.setup_code import construction
 from allotrace.replay.shrink.minimize import Shrunk
 from allotrace.replay.spec import Spec

@@ -30,8 +30,8 @@ def test_replay_compares_allocators_in_one_table_and_saves_each(allotrace, tmp_p
     done = allotrace("replay", "bug.arrow", "--mr", "cuda", "--mr", "pool,initial=1MiB", "-o", "out.arrow", **NO_GPU)
     rows = [line.split() for line in done.stdout.splitlines() if " fits " in line]
     assert [" ".join(row) for row in rows] == [
-        "cuda model fits 512 KiB 0% no findings",
-        "pool,initial=1MiB model fits 1 MiB 50% 1 error",
+        "cuda model fits ~16 GiB 512 KiB - 0% 5 2 no findings",
+        "pool,initial=1MiB model fits ~16 GiB 1 MiB 512 KiB 0% 1 0 1 error",
     ]
     assert "ran on a model" in done.stdout
     assert "story.launch(reader, result, data" in done.stdout

@@ -19,6 +19,7 @@ def test_a_chain_reads_from_the_outside_in():
         ("pool,max=1000001", "pool,max=999936"),
         ("prefetch", "prefetch:cuda"),
         ("binning,max=4MiB:pool:async", "binning,max=4MiB:pool:async"),
+        ("torch,gc=.80,divisions=8/4/4", "torch,divisions=8/4,gc=0.8"),
         ("torch,expandable=yes", "torch,expandable=true"),
     ],
 )
@@ -46,6 +47,9 @@ def test_a_spec_reads_back_as_itself(text, canonical):
         ("arena,size=1KiB", "between 1MiB"),
         ("binning,min=3000", "powers of two"),
         ("fixed,blocks=0", "a count"),
+        ("torch,gc=80", "between 0 and 1"),
+        ("torch,divisions=3", "power of two"),
+        ("torch,segment=4MiB", "above 10MiB"),
         ("torch,max_split=1MiB", "above 20MiB"),
         ("pool:" * 20 + "cuda", "at most 8"),
     ],

@@ -27,12 +27,12 @@ from allotrace.replay.gpu.driver import Device
 from allotrace.replay.gpu.executor import Executor
 from allotrace.replay.gpu.steps import TOUCH, Action, Script
 from allotrace.replay.gpu.worker import make_allocator
-from allotrace.replay.libraries.torch import torch_setting
 from allotrace.replay.models.backend import simulate
 from allotrace.replay.plan import Plan
-from allotrace.replay.recorded_allocator import recorded_spec
+from allotrace.replay.recorded_allocator import RecordedAllocators
 from allotrace.replay.requests import REQUEST, Kind
 from allotrace.replay.selection import Selection
+from allotrace.replay.torch_settings import setting_text
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Op
 from allotrace.units import GIB, MIB
@@ -144,7 +144,7 @@ def extract(recordings):
         real = Answers(*np.zeros((2, len(plan.requests)), np.uint64), [], peak)
         real.addresses[plan.request_of[served]] = blocks.address[served]
         real.slabs[plan.request_of[served]] = blocks.address[blocks.parent[served]]
-        spec = recorded_spec(analysis)
+        spec = RecordedAllocators(Plan(analysis), 0)[0].spec
         runs.append(Run(path.stem.removesuffix("-ok"), str(spec), plan.default_streams[0], own_requests(plan), real))
         versions[spec.pool.library] = meta.versions.get(spec.pool.library)
     save("recorded", runs, meta.device(0).name, versions)
@@ -216,7 +216,7 @@ def measure(recordings, seconds):
             steps = Script(plan, 0, spec).steps
             steps = steps[np.isin(steps["action"], kept)]
             head = (name, str(spec), plan.default_streams[0], own_requests(plan))
-            groups[spec.name, torch_setting(spec)].append((head, (spec, steps, len(plan.requests))))
+            groups[spec.name, setting_text(spec.options)].append((head, (spec, steps, len(plan.requests))))
     runs, versions = [], {}
     with multiprocessing.get_context("spawn").Pool(len(groups), maxtasksperchild=1) as pool:
         waiting = {key: pool.apply_async(serve_all, [[job for _, job in jobs]]) for key, jobs in groups.items()}

@@ -9,6 +9,7 @@ import pyarrow as pa
 from allotrace.analysis import Analysis, Finding
 from allotrace.analysis.memory.summary import MemorySummary, Totals
 from allotrace.analysis.model.accounting import Accounts
+from allotrace.replay.remedies import findings_with_remedies
 from allotrace.trace.ids import BlockId, StackId
 from allotrace.trace.stacks import Frame
 from allotrace.viewer.model.axis import Axis, has_times, is_mostly_idle
@@ -66,4 +67,4 @@ class Parts:
 
     def check(self) -> dict[str, object]:
         _return_freed_memory()
-        return {"findings": self.analysis.findings, "limits": self.analysis.limits}
+        return {"findings": findings_with_remedies(self.analysis), "limits": self.analysis.limits}

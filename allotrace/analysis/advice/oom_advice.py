@@ -10,6 +10,7 @@ SHARE_THE_CARD: Final = (
     "Give each process its own card with CUDA_VISIBLE_DEVICES. Or run fewer on this one, and cap each one's pool at "
     "its share."
 )
+_SPLIT: Final = "check how this size is worked out, or split the work into pieces"
 
 
 def remedy(diagnosis: OomDiagnosis) -> str:
@@ -28,14 +29,20 @@ def remedy(diagnosis: OomDiagnosis) -> str:
                 "Find the card's other users with nvidia-smi, and stop them or cap their pools. If they are your own "
                 "workers, give each its own card with CUDA_VISIBLE_DEVICES."
             )
+    return hold_less(diagnosis)
+
+
+def hold_less(diagnosis: OomDiagnosis) -> str:
+    """For when no waste is to blame."""
+    library = library_of_pool(diagnosis.pool(diagnosis.requesting_pool))
     if diagnosis.exceeds_card:
-        return "Check how this size is worked out, or split the work into pieces."
-    less = f"free the biggest holders sooner; or {library.use_less}"
+        return f"{_SPLIT[0].upper()}{_SPLIT[1:]}."
+    less = _SPLIT if diagnosis.is_outsized else f"free the biggest holders sooner; or {library.use_less}"
     if diagnosis.limiting_pool and (
         raise_limit := library_of_pool(diagnosis.pool(diagnosis.limiting_pool)).raise_limit
     ):
         return f"{raise_limit}. Otherwise {less}."
-    return f"Hold less at once: {less}."
+    return f"{'Ask for' if diagnosis.is_outsized else 'Hold'} less at once: {less}."
 
 
 def _for_idle_pool(diagnosis: OomDiagnosis, requesting: Library) -> str:

@@ -1,7 +1,7 @@
 """What a rule reports."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Final
 
@@ -59,6 +59,21 @@ class Operation:
 
 
 @dataclass(frozen=True)
+class Remedy:
+    """A change that was replayed, up to the request that failed."""
+
+    change: str
+    fits: bool
+    headroom_bytes: int | None = None  # how much smaller the room could be
+    shortfall_bytes: int | None = None  # how much larger it would have to be
+    is_estimate: bool = False
+
+    def to_json(self) -> dict[str, Any]:
+        sizes = {"headroom_bytes": self.headroom_bytes, "shortfall_bytes": self.shortfall_bytes}
+        return {"change": self.change, "fits": self.fits, **sizes, "estimate": self.is_estimate}
+
+
+@dataclass(frozen=True)
 class Finding:
     kind: str
     severity: Severity
@@ -70,6 +85,7 @@ class Finding:
     details: tuple[str, ...] = ()  # further lines of evidence
     blocks: tuple[BlockId, ...] = ()  # the blocks concerned, the main one first
     missing_wait: tuple[Row, Row] | None = None  # rows: the second should have waited for the first
+    remedies: tuple[Remedy, ...] = field(default=(), kw_only=True)  # those that fit come first
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -80,6 +96,7 @@ class Finding:
             "count": self.count,
             **({"cause": self.cause} if self.cause else {}),
             **({"details": list(self.details)} if self.details else {}),
+            **({"remedies": [remedy.to_json() for remedy in self.remedies]} if self.remedies else {}),
             "ops": [op.to_json() for op in self.ops],
         }
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.memory.fragmentation import Occupancy
+from allotrace.analysis.memory.room import CONTEXT_BYTES, SLAB_ROUNDING, limits_at
 from allotrace.analysis.model.accounting import HOST
 from allotrace.analysis.model.failed_allocations import Failure
 from allotrace.analysis.model.libraries import library_of_pool
@@ -17,16 +18,14 @@ from allotrace.trace.ids import PoolId, StackId
 from allotrace.trace.metadata import Pool
 from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import NONE, Flag, Memory, Op
-from allotrace.units import GIB, MIB
+from allotrace.units import MIB
 
-CONTEXT_BYTES: Final = GIB
-"""What a process's own context and modules may take, which no event shows."""
-SLAB_ROUNDING: Final = 20 * MIB
-"""The most that a pool adds to a request when it asks CUDA for it."""
 UNSIZED_REQUEST: Final = 256 * MIB
 """What a launch or a module load that ran out of memory is taken to have needed."""
-LEAST_SHARE: Final = 20
+LEAST_SHARE: Final = 50
 """Waste below one part in this many of what the program needed is not the cause: curing it would only put it off."""
+OUTSIZED: Final = 4
+"""A request this many times all that is live is itself to blame."""
 
 _UNWATCHED_LIBRARIES: Final = ("jax", "jaxlib", "jax_plugins", "tensorflow")
 
@@ -48,10 +47,14 @@ class CauseWeights:
     needed: int  # the program's own live bytes, and the request
 
     @property
+    def would_fit(self) -> bool:
+        """With no waste at all."""
+        return sum(self.waste.values()) >= self.shortfall
+
+    @property
     def cause(self) -> Cause:
         worst = max(self.waste, key=lambda cause: self.waste[cause])
-        enough = sum(self.waste.values()) >= self.shortfall
-        return worst if enough and self.waste[worst] * LEAST_SHARE >= self.needed else Cause.CAPACITY
+        return worst if self.would_fit and self.waste[worst] * LEAST_SHARE >= self.needed else Cause.CAPACITY
 
 
 class OomDiagnosis:
@@ -77,9 +80,10 @@ class OomDiagnosis:
         self.limiting_pool = PoolId(events.pool[rows[0]] if events.pool[rows].all() else 0)
         """The pool that refused at a limit of its own; 0 when CUDA refused, or may have."""
         self._card_had_room = self.free >= (self.request or UNSIZED_REQUEST) + SLAB_ROUNDING
-        if not meta.ordered and not self._card_had_room:
+        limits = limits_at(analysis, row) or {}
+        if not meta.ordered and not self._card_had_room and not limits:
             self.limiting_pool = PoolId(0)
-        self.limit = int(events.source[rows[0]]) if self.limiting_pool else 0
+        self.limit = min(limits.values(), default=int(events.source[rows[0]])) if self.limiting_pool else 0
         self.requesting_pools = {PoolId(pool) for pool in (*events.pool[rows], self.requesting_pool) if pool}
 
         self._held = accounts.held_at(row, self.device)
@@ -95,6 +99,16 @@ class OomDiagnosis:
     @property
     def exceeds_card(self) -> bool:
         return 0 < self.total < self.request and not self.is_managed
+
+    @cached_property
+    def counted_live(self) -> int:
+        """The live bytes that the request competed with: under a pool's limit, that pool's."""
+        own = self._bytes(self.holders[self._accounts.pool[self.holders] == self.limiting_pool])
+        return own if self.limiting_pool and self.slab_bytes(self.limiting_pool) and not self.idle else self.live
+
+    @property
+    def is_outsized(self) -> bool:
+        return self.cause == Cause.CAPACITY and self.request >= max(OUTSIZED * self.counted_live, 1)
 
     def pool(self, pool: PoolId) -> Pool:
         return self._analysis.trace.meta.pools[pool]
@@ -238,9 +252,11 @@ class OomDiagnosis:
             return self.free if known else max(self.total - self.reserved - self.driver_cache, 0)
         slabs = self.slabs(self.limiting_pool)
         if self.limit:
-            return max(self.limit - self._bytes(slabs), 0)
+            return max(self.limit - (self._bytes(slabs) or self.live + self.unseen_cache), 0)
         if not library_of_pool(self.pool(self.limiting_pool)).grows_by_halves and len(slabs):
-            return self.request // 2  # it was somewhere between nothing and the request
+            # It was somewhere between nothing and the request, and the pool was allowed the most that it ever held.
+            most = self._accounts.reserved(self.device, self.limiting_pool).peak - self._bytes(slabs)
+            return min(max(self.request // 2, most), self.request - 1)
         # A capped RMM pool grows by half its headroom, unless the request itself is larger.
         blocks = self._analysis.blocks
         first_tenants = np.flatnonzero(blocks.parent == slabs[-1])[:1] if len(slabs) > 1 else slabs[:0]
@@ -250,7 +266,7 @@ class OomDiagnosis:
     @cached_property
     def weights(self) -> CauseWeights:
         request = self.request or UNSIZED_REQUEST
-        return CauseWeights(self.waste, request - self.headroom, self.live - self.unwatched_pools + request)
+        return CauseWeights(self.waste, request - self.headroom, self.counted_live - self.unwatched_pools + request)
 
     @cached_property
     def cause(self) -> Cause:

@@ -105,10 +105,14 @@ class Failures:
                 return FailureOutcome.RECOVERED
         return FailureOutcome.SURVIVED if len(later) or len(launches) else FailureOutcome.FATAL
 
+    def same_line(self, row: Row, other: Row) -> bool:
+        """Whether one line of the program made both calls. True as well if neither has a stack."""
+        return self._line(StackId(self._events.stack[row])) == self._line(StackId(self._events.stack[other]))
+
     def _is_retry(self, row: Row, retry: int) -> bool:
         events = self._events
         stack, other = StackId(events.stack[row]), StackId(events.stack[retry])
-        same_line = self._line(stack) == self._line(other)
+        same_line = self.same_line(row, Row(retry))
         if events.within[row]:
             if events.within[row] in (events.within[retry], events.pool[retry]):
                 return True

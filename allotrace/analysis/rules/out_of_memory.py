@@ -73,7 +73,7 @@ def _finding(analysis: Analysis, diagnosis: OomDiagnosis, outcome: FailureOutcom
     for group in holders:
         holding = _holding(group.bytes, len(group.blocks), group.name)
         details.append(f"held by the program: {holding}{_during(accounts, group)}")
-    if not suspects and diagnosis.cause == Cause.CAPACITY:
+    if not suspects and diagnosis.cause == Cause.CAPACITY and not diagnosis.is_outsized:
         suspects = [("biggest holder", group.largest) for group in holders if group.name not in (NO_STACK, OLDER)][:1]
     details += filter(None, [_OUTCOMES.get(outcome), *_caveats(analysis, diagnosis)])
 
@@ -119,7 +119,7 @@ def _during(accounts: Accounts, group: Group) -> str:
 
 
 def _reason(diagnosis: OomDiagnosis) -> str:
-    waste, live = format_bytes(diagnosis.waste.get(diagnosis.cause, 0)), format_bytes(diagnosis.live)
+    waste, live = format_bytes(diagnosis.waste.get(diagnosis.cause, 0)), format_bytes(diagnosis.counted_live)
     match diagnosis.cause:
         case Cause.FRAGMENTATION if not diagnosis.unseen_cache:
             return f"it holds {waste} unused, but in pieces that it can neither use for this nor give back"
@@ -146,7 +146,14 @@ def _reason(diagnosis: OomDiagnosis) -> str:
         if diagnosis.limiting_pool
         else "the memory available"
     )
-    return f"with the {live} already live, that exceeds {limit}"
+    limit += f" ({format_bytes(diagnosis.limit)})" if diagnosis.limit else ""
+    if diagnosis.weights.would_fit:
+        lost = format_bytes(sum(diagnosis.waste.values()))
+        return f"with the {live} already live, that comes so near {limit} that {lost} of waste leaves no room"
+    if diagnosis.is_outsized:
+        return f"only {live} is live, and the request itself is too large for {limit}"
+    is_known = diagnosis.limit if diagnosis.limiting_pool else diagnosis.free
+    return f"with the {live} already live, that {'exceeds' if is_known else 'probably exceeds'} {limit}"
 
 
 def _state(diagnosis: OomDiagnosis) -> str:

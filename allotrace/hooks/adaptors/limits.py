@@ -45,7 +45,7 @@ def watch_cupy(cupy: ModuleType) -> None:
 
 
 def _note(settings: object) -> None:
-    native.note("setting.torch.allocator", str(settings))
+    native.note("setting.torch_allocator", str(settings))
 
 
 def _noting(setter: Callable[..., Any]) -> Callable[..., Any]:

@@ -269,17 +269,6 @@ static_assert(offsetof(SegmentsRecord, row) == 0);
 static_assert(offsetof(SegmentsRecord, stream_handle) == 4);
 static_assert(offsetof(SegmentsRecord, is_small) == 12);
 
-struct __attribute__((packed)) PrivatePoolsRecord {
-  static constexpr uint64_t kLayout = 4227216029;
-  Row row = -1;
-  uint64_t first = {};
-  uint64_t second = {};
-};
-static_assert(sizeof(PrivatePoolsRecord) == 20);
-static_assert(offsetof(PrivatePoolsRecord, row) == 0);
-static_assert(offsetof(PrivatePoolsRecord, first) == 4);
-static_assert(offsetof(PrivatePoolsRecord, second) == 12);
-
 struct __attribute__((packed)) ReportedReservesRecord {
   static constexpr uint64_t kLayout = 1533046531;
   Row row = -1;

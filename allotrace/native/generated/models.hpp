@@ -23,6 +23,20 @@ enum class Reason : uint8_t {
   ArenaFull = 4,
 };
 
+enum class ChangeKind : uint8_t {
+  Room = 0,
+  Build = 1,
+  Destroy = 2,
+  Max = 3,
+  UpstreamLimit = 4,
+  LiveLimit = 5,
+  Slab = 6,
+  IdleSlab = 7,
+  Place = 8,
+  Settle = 9,
+  Trim = 10,
+};
+
 struct __attribute__((packed)) Request {
   static constexpr uint64_t kLayout = 1240580022;
   Row row = -1;
@@ -42,9 +56,31 @@ static_assert(offsetof(Request, handle) == 10);
 static_assert(offsetof(Request, partner) == 14);
 static_assert(offsetof(Request, size) == 18);
 
-struct __attribute__((packed)) Call {
-  static constexpr uint64_t kLayout = 2571499368;
+struct __attribute__((packed)) Change {
+  static constexpr uint64_t kLayout = 2836344393;
   int32_t request = -1;
+  ChangeKind kind = ChangeKind::Room;
+  int32_t allocator = -1;
+  StreamId stream = -1;
+  StreamId handle = -1;
+  bool is_small = {};
+  uint64_t address = {};
+  uint64_t size = {};
+};
+static_assert(sizeof(Change) == 34);
+static_assert(offsetof(Change, request) == 0);
+static_assert(offsetof(Change, kind) == 4);
+static_assert(offsetof(Change, allocator) == 5);
+static_assert(offsetof(Change, stream) == 9);
+static_assert(offsetof(Change, handle) == 13);
+static_assert(offsetof(Change, is_small) == 17);
+static_assert(offsetof(Change, address) == 18);
+static_assert(offsetof(Change, size) == 26);
+
+struct __attribute__((packed)) Call {
+  static constexpr uint64_t kLayout = 838631463;
+  int32_t request = -1;
+  int32_t allocator = -1;
   Op op = Op::Call;
   StreamId stream = -1;
   int32_t cuda_event = -1;
@@ -55,17 +91,18 @@ struct __attribute__((packed)) Call {
   int16_t result = {};
   int64_t value = {};
 };
-static_assert(sizeof(Call) == 44);
+static_assert(sizeof(Call) == 48);
 static_assert(offsetof(Call, request) == 0);
-static_assert(offsetof(Call, op) == 4);
-static_assert(offsetof(Call, stream) == 5);
-static_assert(offsetof(Call, cuda_event) == 9);
-static_assert(offsetof(Call, address) == 13);
-static_assert(offsetof(Call, size) == 21);
-static_assert(offsetof(Call, memory) == 29);
-static_assert(offsetof(Call, flags) == 30);
-static_assert(offsetof(Call, result) == 34);
-static_assert(offsetof(Call, value) == 36);
+static_assert(offsetof(Call, allocator) == 4);
+static_assert(offsetof(Call, op) == 8);
+static_assert(offsetof(Call, stream) == 9);
+static_assert(offsetof(Call, cuda_event) == 13);
+static_assert(offsetof(Call, address) == 17);
+static_assert(offsetof(Call, size) == 25);
+static_assert(offsetof(Call, memory) == 33);
+static_assert(offsetof(Call, flags) == 34);
+static_assert(offsetof(Call, result) == 38);
+static_assert(offsetof(Call, value) == 40);
 
 struct __attribute__((packed)) Failure {
   static constexpr uint64_t kLayout = 508210037;
@@ -79,14 +116,16 @@ static_assert(offsetof(Failure, reason) == 4);
 static_assert(offsetof(Failure, free_bytes) == 5);
 
 struct Level {
-  static constexpr uint64_t kLayout = 2629863772;
-  static constexpr size_t kCapacity = 6;
+  static constexpr uint64_t kLayout = 2346764624;
+  static constexpr size_t kCapacity = 8;
   char name[16] = {};
-  uint64_t options[6] = {};
+  uint64_t options[8] = {};
+  int32_t allocator = -1;
 };
-static_assert(sizeof(Level) == 64);
+static_assert(sizeof(Level) == 88);
 static_assert(offsetof(Level, name) == 0);
 static_assert(offsetof(Level, options) == 16);
+static_assert(offsetof(Level, allocator) == 80);
 
 struct Setting {
   static constexpr uint64_t kLayout = 3236057520;

@@ -11,7 +11,7 @@ from allotrace.analysis.memory.bands import chief_bands, groupings_of, groups_of
 from allotrace.analysis.memory.call_tree import CallNode, call_tree
 from allotrace.analysis.memory.max_pyramid import MaxPyramid
 from allotrace.analysis.model.call_sites import is_users
-from allotrace.multiprocess.process_summary import ProcessSummary, summarize_process
+from allotrace.multiprocess.process_summary import Finder, ProcessSummary, plain_findings, summarize_process
 from allotrace.report.html.races import Race, RaceKey, race_key, race_of
 from allotrace.terminal import printable
 from allotrace.trace.trace import Trace
@@ -27,9 +27,11 @@ class Pictures:
     races: dict[RaceKey, Race]
 
 
-def summarize_with_pictures(trace: Trace, points: int) -> tuple[ProcessSummary, Pictures]:
+def summarize_with_pictures(
+    trace: Trace, points: int, find: Finder = plain_findings
+) -> tuple[ProcessSummary, Pictures]:
     analysis = Analysis(trace)
-    process = summarize_process(analysis, findings=True)
+    process = summarize_process(analysis, findings=True, find=find)
     races = {race_key(each): race for each in analysis.findings[:MOST_FINDINGS] if (race := race_of(analysis, each))}
     memory = _memory(analysis, process.chart.first_row, points) if process.chart else None
     accounts = analysis.accounts

@@ -138,9 +138,8 @@ class _Writer:
         columns |= {"device": device, "address": entry.address, "size": entry.size, "memory": Memory.DEVICE}
         is_private = entry.private_pool != DEFAULT_POOL
         flags |= entry.flags | (Flag.GRAPH_POOL.value if is_private else 0)
-        row = self._builder.add(op, name, time=time, stack=entry.stack, flags=flags, **columns)
-        if op == Op.ALLOC and is_private:
-            self._builder.add_record("private_pools", row, first=entry.private_pool[0], second=entry.private_pool[1])
+        label = str(entry.private_pool) if op == Op.ALLOC and is_private else ""
+        row = self._builder.add(op, name, label=label, time=time, stack=entry.stack, flags=flags, **columns)
         if op == Op.ALLOC and "within" in columns and flags & Flag.IMPLICIT.value:
             is_small = entry.size == _SMALL_SEGMENT if entry.is_small is None else entry.is_small
             self._builder.add_record("segments", row, stream_handle=entry.stream, is_small=is_small)

@@ -128,6 +128,12 @@ bool is_sample_due(const Event& event) {
   return true;
 }
 
+void sample(const Event& event) {
+  if (!is_sample_due(event)) return;
+  DeviceMemoryRecord record;
+  if ((record.free_bytes = free_bytes())) add("device_memory", record, event);
+}
+
 int64_t lower(int64_t limit, uint64_t other) {
   return other >> 62 || (limit != kNoLimit && limit < int64_t(other)) ? limit : other;
 }
@@ -138,15 +144,15 @@ void after_call(const Event& event) {
   const bool takes_memory =
       event.op == Op::Alloc && (event.memory == Memory::Device || event.memory == Memory::Managed);
   if (takes_memory && event.within) pending.took_slab = true;
-  // These calls are slow as it is.
-  if (!takes_memory && event.op != Op::DeviceSync && event.op != Op::StreamSync) return;
-  if (!is_sample_due(event)) return;
-  DeviceMemoryRecord record;
-  if ((record.free_bytes = free_bytes())) add("device_memory", record, event);
+  // These calls are slow as it is. While a range is being mapped, some of its pages are in no block yet.
+  const bool is_wait = event.op == Op::DeviceSync || event.op == Op::StreamSync;
+  if (is_wait || (takes_memory && !(event.flags & flag::Virtual))) sample(event);
 }
 
 void after_request(const Event& event) {
-  if (!std::exchange(pending.took_slab, false) && !event.result) return;
+  const bool took_slab = std::exchange(pending.took_slab, false);
+  if (!took_slab && !event.result) return;
+  if (!event.result && event.device == Thread::get().device) sample(event);
   if (const auto limits = ask(event); limits && is_news(*limits, event)) add("pool_limits", *limits, event);
 }
 

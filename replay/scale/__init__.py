@@ -1,0 +1,1 @@
+"""Predicts a run at another batch size from runs at small ones."""
