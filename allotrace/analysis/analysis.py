@@ -21,11 +21,16 @@ from allotrace.analysis.findings.finding import Finding, Operation, Severity, fo
 from allotrace.analysis.findings.part_findings import confirmed, unconfirmed
 from allotrace.analysis.model.accounting import Accounts
 from allotrace.analysis.model.blocks import Blocks
-from allotrace.analysis.model.call_sites import Sites
+from allotrace.analysis.model.call_sites import Sites, is_own
 from allotrace.analysis.model.failed_allocations import Failures
+from allotrace.analysis.model.holders import Holders
 from allotrace.analysis.model.libraries import CUDA, library_named
 from allotrace.analysis.model.opaque_blocks import OpaqueBlocks, unchecked_pools
+from allotrace.analysis.model.roles import Roles
+from allotrace.analysis.model.sources import Sources
+from allotrace.analysis.model.steps import Steps
 from allotrace.analysis.model.streams import Streams
+from allotrace.analysis.model.tensors import Tensors
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import BlockId, Row, StackId, StreamId
 from allotrace.trace.schema import NONE, STICKY_RESULTS
@@ -105,6 +110,26 @@ class Analysis:
     def accounts(self) -> Accounts:
         return Accounts(self.trace, self.blocks, self.sites)
 
+    @property
+    def tensors(self) -> Tensors:
+        return self.accounts.tensors
+
+    @cached_property
+    def steps(self) -> Steps:
+        return Steps(self.trace, self.tensors)
+
+    @cached_property
+    def roles(self) -> Roles:
+        return Roles(self.trace, self.blocks, self.sites, self.steps)
+
+    @cached_property
+    def holders(self) -> Holders:
+        return Holders(self.trace, self.blocks)
+
+    @cached_property
+    def sources(self) -> Sources:
+        return Sources(self.trace)
+
     @cached_property
     def failures(self) -> Failures:
         return Failures(self.trace, self.sites, self.accounts)
@@ -182,7 +207,12 @@ class Analysis:
         row = Row(row)
         stream = StreamId(self.events.stream[row])
         text = describe_event(self.trace, row) + (f" on {self.streams.name(stream)}" if stream != NONE else "")
-        return Operation(role, row, None if stream == NONE else stream, self.trace.stack(row), text)
+        stack = self.trace.stack(row)
+        if not any(map(is_own, stack)) and (forward := self.tensors.forward_row(row)) != NONE:
+            stack += tuple(frame for frame in self.trace.stack(forward) if not frame.module)
+            text += ", in backward of this line"
+        source = tuple(self.sources.line(frame) if is_own(frame) else "" for frame in stack)
+        return Operation(role, row, None if stream == NONE else stream, stack, text, source)
 
     def describe_block(self, block: BlockId | np.integer) -> str:
         return describe_block(self.trace, self.blocks, BlockId(block))

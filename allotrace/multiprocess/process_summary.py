@@ -12,9 +12,10 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding
 from allotrace.analysis.memory.oom_diagnosis import Cause, CauseWeights, OomDiagnosis
 from allotrace.analysis.memory.summary import Chart, MemorySummary, Totals
-from allotrace.analysis.model.accounting import HOST
+from allotrace.analysis.model.accounting import HOST, Group
+from allotrace.analysis.model.roles import Role
 from allotrace.analysis.model.step_curve import Curve
-from allotrace.trace.ids import Row, StackId
+from allotrace.trace.ids import Row
 from allotrace.trace.metadata import Device, Meta
 from allotrace.trace.schema import NONE, Memory
 from allotrace.trace.stacks import Frame, Stack
@@ -71,6 +72,7 @@ class CardUse(NamedTuple):
     reserved: Steps
     resident: Steps  # reserved, less managed memory, which gives way to other processes
     live_at_exit: int
+    roles: tuple[Steps, ...] = ()  # in the order of ROLES; only for a summary
 
 
 class Holder(NamedTuple):
@@ -78,6 +80,7 @@ class Holder(NamedTuple):
     bytes: int
     blocks: int
     frame: Frame | None = None
+    source: str = ""
 
 
 class CardContention(NamedTuple):
@@ -133,14 +136,12 @@ def summarize_process(
 ) -> ProcessSummary:
     trace, accounts, overview = analysis.trace, analysis.accounts, MemorySummary(analysis)
 
-    def frame(block: int) -> Frame | None:
-        return analysis.sites.frame(StackId(analysis.events.stack[analysis.blocks.alloc[block]]))
+    def holder(group: Group, key: str) -> Holder:
+        frame = accounts.frame_of(group.largest) if key == "site" else None
+        return Holder(group.name, group.bytes, len(group.blocks), frame, analysis.sources.line(frame) if frame else "")
 
-    holders = {
-        key: [Holder(g.name, g.bytes, len(g.blocks), frame(g.largest) if key == "site" else None) for g in groups]
-        for key, groups in overview.at_peak.items()
-    }
-    cards = [_card_use(analysis, device) for device in accounts.devices]
+    holders = {key: [holder(group, key) for group in groups] for key, groups in overview.at_peak.items()}
+    cards = [_card_use(analysis, device, summary) for device in accounts.devices]
     figures = overview.totals, accounts.reserved().peak, overview.lacks_slabs, cards, holders, _sites(analysis)
     chart = overview.chart(CHART_COLUMNS)
     digest = ProcessSummary(trace.path or Path(), trace.meta, *figures, chart)
@@ -159,21 +160,24 @@ def summarize_trace(
 
 def _sites(analysis: Analysis) -> dict[Frame, Site]:
     accounts, blocks = analysis.accounts, np.flatnonzero(analysis.accounts.is_programs)
-    sites, first = np.unique(analysis.sites.site[analysis.events.stack[analysis.blocks.alloc[blocks]]], True)
+    sites, first = np.unique(accounts.sites_of(blocks), True)
     sizes = zip(sites.tolist(), analysis.blocks.size[blocks[first]].tolist(), strict=True)
     return {
         analysis.trace.stacks.frames[site]: Site(accounts.site_name(site), size) for site, size in sizes if site >= 0
     }
 
 
-def _card_use(analysis: Analysis, device: int) -> CardUse:
+def _card_use(analysis: Analysis, device: int, with_roles: bool) -> CardUse:
     trace, accounts, blocks = analysis.trace, analysis.accounts, analysis.blocks
     live = accounts.live(device)
     resident = reserved = Steps.of(trace, accounts.reserved(device))
     if (managed := (blocks.memory == Memory.MANAGED) & (blocks.parent == NONE) & (accounts.place == device)).any():
         curve = Steps.of(trace, Curve.of(blocks.alloc[managed], blocks.reclaim[managed], -blocks.size[managed]))
         resident = Steps.sum([curve, reserved])
-    return CardUse(trace.meta.device(device), Steps.of(trace, live), reserved, resident, live.final)
+    own = np.flatnonzero(accounts.is_programs & (accounts.place == device))
+    curves = (accounts.curve_of(own[analysis.roles.role[own] == role]) for role in (Role if with_roles else ()))
+    roles = tuple(Steps.of(trace, curve) for curve in curves)
+    return CardUse(trace.meta.device(device), Steps.of(trace, live), reserved, resident, live.final, roles)
 
 
 def occurrences_of(analysis: Analysis, findings: list[Finding]) -> list[Occurrence]:

@@ -7,6 +7,7 @@ from statistics import median_low
 from typing import Any, Final, NamedTuple
 
 from allotrace.analysis.memory.summary import Totals
+from allotrace.analysis.model.roles import ROLES
 from allotrace.multiprocess.process_summary import CardUse, Holder, ProcessSummary, Steps
 from allotrace.trace.discovery import list_names
 from allotrace.trace.metadata import Device
@@ -27,6 +28,7 @@ class Card:
     reserved: Steps
     live_at_exit: int
     lacks_slabs: bool
+    uses: list[tuple[ProcessSummary, CardUse]]
 
 
 class Compared(NamedTuple):
@@ -57,6 +59,7 @@ class RunSummary:
                 Steps.sum([use.reserved for _, use in some]),
                 sum(use.live_at_exit for _, use in some),
                 any(digest.lacks_slabs for digest, _ in some),
+                some,
             )
             for some in users.values()
         ]
@@ -73,6 +76,20 @@ class RunSummary:
             max((card.live_at_exit for card in self.cards), default=0),
             all(part.complete for part in parts) and not self.problems,
         )
+
+    @cached_property
+    def peak_by_role(self) -> dict[str, int]:
+        """On the fullest card. It takes processes that were summarized with their `summary`."""
+        sizes = dict.fromkeys(ROLES, 0)
+        for card in self.cards[:1]:
+            if len(card.uses) == 1:
+                return sizes | dict(card.uses[0][0].summary.get("peak_by_role", {}))
+            time = int(card.live.times[card.live.bytes.argmax()])
+            for _, use in card.uses:
+                for role, steps in zip(ROLES, use.roles, strict=False):
+                    sizes[role] += steps.at(time)
+            sizes["other"] += card.live.peak - sum(sizes.values())  # the clock cannot order events of the same instant
+        return sizes
 
     @cached_property
     def _workers(self) -> list[ProcessSummary]:
@@ -152,6 +169,7 @@ class RunSummary:
             }
 
         return asdict(self.totals) | {
+            "peak_by_role": self.peak_by_role,
             "processes": [process(digest) for digest in self.summaries],
             "cards": [card(each) for each in self.cards],
             "unreadable": self.problems,

@@ -46,6 +46,7 @@ class Operation:
     stream: StreamId | None
     stack: Stack
     description: str
+    source: tuple[str, ...] = field(default=(), compare=False)  # for each frame, its line where that is known
 
     def to_json(self) -> dict[str, Any]:
         stack = [{"file": frame.file, "line": frame.line, "function": frame.function} for frame in self.stack]

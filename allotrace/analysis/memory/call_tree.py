@@ -30,7 +30,7 @@ def call_tree(analysis: Analysis, blocks: Rows, fold_libraries: bool = True) -> 
     sizes = analysis.blocks.size
     blocks = blocks[np.argsort(-sizes[blocks], kind="stable")]
     stacks, first, which, counts = np.unique(
-        analysis.events.stack[analysis.blocks.alloc[blocks]], return_index=True, return_inverse=True, return_counts=True
+        analysis.accounts.stacks_of(blocks), return_index=True, return_inverse=True, return_counts=True
     )
     totals = np.zeros(len(stacks), np.int64)
     np.add.at(totals, which, sizes[blocks])

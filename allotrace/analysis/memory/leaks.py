@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.memory.transfers import Usage
-from allotrace.analysis.model.call_sites import is_users, library_of, users_frames
+from allotrace.analysis.model.call_sites import is_users, library_of, posix, users_frames
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.ops import Trait, ops_with
@@ -35,6 +35,9 @@ THREAD_BLOCKS: Final = 6
 """A cuBLAS handle takes three blocks, and a thread may have two handles."""
 MAX_EXAMINED: Final = 24
 """The last tests take a pass over the trace, so only this many of the largest piles get them."""
+
+LEFT_AT_EXIT: Final = "was still live at exit"
+"""How the note on such blocks ends. Most correct programs get it, so text reports fold it."""
 
 _BUILDERS: Final = ("__init__", "_apply", "_init_group", "load_state_dict", "__deepcopy__")
 
@@ -99,7 +102,7 @@ class LeakFinder:
         ]
         growing.sort(key=lambda kept: -blocks.size[kept].sum())
         for kept in growing[:MAX_EXAMINED]:
-            if not self._is_finite(kept):
+            if not self._is_one_pass(kept) and not self._is_finite(kept):
                 yield LeakCandidate(kept, int(blocks.size[kept].sum()), self._doubt(kept))
 
     def _keys(self, some: Rows) -> NDArray[np.int64]:
@@ -121,7 +124,7 @@ class LeakFinder:
                 return False
         stack = self._analysis.trace.stack(Row(rows[-1]))
         inner = stack[: next((k for k, frame in enumerate(stack) if is_users(frame)), len(stack))]
-        if count <= MOST_PARAMETERS and any("/torch/" in f.file and f.function in _BUILDERS for f in inner):
+        if count <= MOST_PARAMETERS and any("/torch/" in posix(f.file) and f.function in _BUILDERS for f in inner):
             return False
         # The site's live bytes must rise all the way, and not only change hands.
         marks = np.linspace(0, count - 1, LEAST_BLOCKS).astype(int)
@@ -137,6 +140,28 @@ class LeakFinder:
     def _lasts_to_the_end(self, kept: Rows) -> bool:
         first, _, last = self._span(kept)
         return len(self._work) - last <= (last - first) * max(0.1, 3 / len(kept))
+
+    def _is_one_pass(self, kept: Rows) -> bool:
+        """Whether the blocks come from one call of a model, layer after layer."""
+        analysis, rows = self._analysis, self._blocks.alloc[kept]
+        if len(kept) > MOST_PARAMETERS:
+            return False
+        if (modules := analysis.tensors.module.codes[kept]).all():
+            return bool(np.bincount(modules).max() < LEAST_BLOCKS)
+        if analysis.trace.meta.ordered:
+            return False  # the uses of each layer's weights will tell
+        stack = analysis.trace.stack(Row(rows[0]))
+        calls = [k for k, frame in enumerate(stack) if frame.function.endswith("_call_impl") and not frame.module]
+        inner_call = max(
+            (k for k in calls if k + 1 < len(stack) and k + 1 not in calls and k + 1 < calls[-1]), default=0
+        )
+        if not inner_call:
+            return False
+        # Between two calls of a model, something is allocated outside the line that runs its layers.
+        outer = stack[inner_call + 1 :]
+        span = slice(kept[0], kept[-1])
+        between = np.unique(self._events.stack[self._blocks.alloc[span][self._is_new[span]]])
+        return all(analysis.trace.stacks[each][-len(outer) :] == outer for each in between.tolist())
 
     def _is_finite(self, kept: Rows) -> bool:
         """Whether the growth had an end of its own."""
@@ -188,7 +213,7 @@ class LeakFinder:
         stack = self._analysis.trace.stack(Row(blocks.alloc[kept[-1]]))
         if self._events.has(Flag.VIRTUAL, blocks.alloc[kept]).all() or "nccl" in map(library_of, stack):
             return "They may be the pieces of one buffer, which kernels reach without naming each."
-        in_module = any("/torch/nn/" in frame.file for frame in stack)
+        in_module = any("/torch/nn/" in posix(frame.file) for frame in stack)
         if not meta.ordered and count < (MOST_PARAMETERS if in_module else SURE_BLOCKS_UNSEEN):
             return "This trace has no kernels or copies to show whether they are still in use."
         total = meta.device(int(blocks.device[kept[0]])).total_bytes

@@ -1,6 +1,7 @@
 """Where the memory went: the figures of `allotrace summary`."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Final, NamedTuple
@@ -9,14 +10,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.memory.moments import JSON_GROUPS, Moment, find_moment, listed
 from allotrace.analysis.memory.paging import Paging
+from allotrace.analysis.memory.private_pools import PoolPart, pool_parts
+from allotrace.analysis.memory.range_peaks import RangePeak, range_peaks
+from allotrace.analysis.memory.savings import savings
 from allotrace.analysis.memory.transfers import Traffic, Usage
 from allotrace.analysis.model.accounting import HOST, Group
 from allotrace.trace.ids import PoolId, Row
 from allotrace.trace.schema import Flag
+from allotrace.trace.trace import Trace
 
-JSON_GROUPS: Final = 20
 IMPORTED: Final = ("rmm-log", "torch-snapshot", "torch-profile")
+JSON_GROUPINGS: Final = ("role", "module", "site", "holder", "library", "operation", "mark")
 
 
 @dataclass(frozen=True)
@@ -77,11 +83,19 @@ class MemorySummary:
         )
 
     @cached_property
+    def peak(self) -> Moment:
+        return Moment(self.analysis, self.accounts.live().peak_row)
+
+    @cached_property
     def at_peak(self) -> dict[str, list[Group]]:
-        accounts = self.accounts
-        blocks = accounts.live_at(accounts.live().peak_row)
-        marks = accounts.by_mark(blocks) if len(accounts.marks) else []
-        return {"site": accounts.by_site(blocks), "library": accounts.by_library(blocks), "mark": marks}
+        marks = self.accounts.by_mark(self.peak.blocks) if len(self.accounts.marks) else []
+        return {"site": self.peak.by("site"), "library": self.peak.by("library"), "mark": marks}
+
+    @cached_property
+    def ranges(self) -> list[RangePeak]:
+        """The user's ranges and libraries' operations together, the greatest rise first."""
+        live, kinds = self.accounts.live(), (self.accounts.marks, self.accounts.operations)
+        return sorted((peak for ranges in kinds for peak in range_peaks(live, ranges)), key=lambda peak: -peak.rise)
 
     @cached_property
     def pools(self) -> list[PoolFigures]:
@@ -147,11 +161,16 @@ class MemorySummary:
         live[0] = max(live[0], accounts.live().at(first - 1))
         return Chart(live, reserved, first, len(events) - first)
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self, at: str | None = None, by: Sequence[str] = ()) -> dict[str, Any]:
+        """`at` adds a moment, as `find_moment` takes it, and `by` adds groupings."""
         accounts, meta = self.accounts, self.analysis.trace.meta
+        keys = list(dict.fromkeys([*JSON_GROUPINGS, *by]))
 
-        def listed(groups: list[Group]) -> list[dict[str, Any]]:
-            return [{"name": g.name, "bytes": g.bytes, "blocks": len(g.blocks)} for g in groups[:JSON_GROUPS]]
+        def moment(then: Moment) -> dict[str, Any]:
+            return then.to_json(keys) | {"savings": [saving._asdict() for saving in savings(then)]}
+
+        def part(each: PoolPart) -> dict[str, Any]:
+            return {"name": each.name, "peak_live_bytes": each.live.peak, "peak_reserved_bytes": each.reserved.peak}
 
         def pool(figures: PoolFigures) -> dict[str, Any]:
             return {
@@ -159,16 +178,23 @@ class MemorySummary:
                 "device": None if figures.device == HOST else figures.device,
                 "peak_live_bytes": figures.peak_live,
                 "peak_reserved_bytes": figures.peak_reserved,
-            }
+            } | ({"parts": list(map(part, parts))} if (parts := pool_parts(self.analysis, *figures[:2])) else {})
 
+        peak = moment(self.peak) | {f"by_{key}": listed(groups) for key, groups in self.at_peak.items()}
         reserved = (accounts.reserved(device).peak for device in accounts.devices)
-        peak = {"device": accounts.fullest, "event": accounts.live().peak_row}
         return {
             **asdict(self.totals),
             "peak_reserved_bytes": None if self.lacks_slabs else max(reserved, default=0),
-            "peak": peak | {f"by_{key}": listed(g) for key, g in self.at_peak.items()}
-            if accounts.live().peak
-            else None,
+            "peak_by_role": self.peak.by_role,
+            "roles_are_recorded": self.analysis.roles.are_recorded,
+            "live_at_exit_device": accounts.fullest_at_end,
+            "steps": self.analysis.steps.count,
+            "peak": peak if accounts.live().peak else None,
+            **({"at": moment(find_moment(self.analysis, at))} if at is not None else {}),
+            "ranges": [
+                {"name": name, "count": times, "rise_bytes": rise, "peak_live_bytes": size, "event": row}
+                for name, times, rise, size, row in self.ranges[:JSON_GROUPS]
+            ],
             "pools": [pool(figures) for figures in self.pools],
             "copied_bytes": {traffic.direction.replace(" ", "_"): traffic.bytes for traffic in self.traffic},
             "unprefetched": listed(self.unprefetched),
@@ -179,3 +205,7 @@ class MemorySummary:
             **({"paging": paging.to_json()} if (paging := Paging.of(self.analysis, JSON_GROUPS)) else {}),
             "notices": meta.notices,
         }
+
+
+def summary_json(trace: Trace, at: str | None = None, by: Sequence[str] = ()) -> dict[str, Any]:
+    return MemorySummary(Analysis(trace)).to_json(at, by)

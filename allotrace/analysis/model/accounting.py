@@ -15,10 +15,13 @@ from numpy.typing import NDArray
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.call_sites import OLDER_SITE, Sites
 from allotrace.analysis.model.marks import Marks
+from allotrace.analysis.model.names import Names
 from allotrace.analysis.model.step_curve import Curve
+from allotrace.analysis.model.tensors import Tensors
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import BlockId, PoolId, Row, SiteId
 from allotrace.trace.schema import NONE, Flag
+from allotrace.trace.stacks import Frame
 from allotrace.trace.trace import Trace
 from allotrace.units import format_bytes
 
@@ -63,6 +66,15 @@ class Accounts:
         return Marks(self._trace)
 
     @cached_property
+    def operations(self) -> Marks:
+        """The ranges of named NVTX domains, such as cuDF's and cuML's."""
+        return Marks(self._trace, of_libraries=True)
+
+    @cached_property
+    def tensors(self) -> Tensors:
+        return Tensors(self._trace, self._blocks)
+
+    @cached_property
     def owner(self) -> NDArray[np.int16]:
         """For each slab, the pool that cuts it up; 0 for other blocks."""
         blocks = self._blocks
@@ -87,6 +99,10 @@ class Accounts:
     def fullest(self) -> int:
         """The device with the highest peak of live bytes."""
         return max(self.devices, key=lambda device: (self.live(device).peak, self.reserved(device).peak), default=0)
+
+    @cached_property
+    def fullest_at_end(self) -> int:
+        return max(self.devices, key=lambda device: (self.live(device).final, device == self.fullest), default=0)
 
     def pools(self, device: int | None = None) -> list[PoolId]:
         """The pools with memory on a device. Pool 0 stands for the blocks that the program took from CUDA itself."""
@@ -138,10 +154,18 @@ class Accounts:
         """The blocks that make up `live(device, pool).at(row)`."""
         return np.flatnonzero(self.held_at(row, device) & self._live(pool))
 
+    def stacks_of(self, blocks: Rows) -> NDArray[np.int32]:
+        """The stack that each block is charged to: its allocation's, or for one of backward, the forward line's."""
+        return np.asarray(self._events.stack[self._blocks.alloc[self.tensors.origin(blocks)]])
+
+    def frame_of(self, block: BlockId) -> Frame | None:
+        """The block's call site."""
+        return self._sites.frame(self.stacks_of(np.array([block]))[0])
+
     def sites_of(self, blocks: Rows) -> NDArray[np.int32]:
-        """Where each block was allocated, as `Sites.name` takes it."""
+        """The call site that each block is charged to, as `Sites.name` takes it."""
         rows = self._blocks.alloc[blocks]
-        sites: NDArray[np.int32] = self._sites.site[self._events.stack[rows]]
+        sites: NDArray[np.int32] = self._sites.site[self.stacks_of(blocks)]
         unknown = np.flatnonzero(sites == NONE)
         sites[unknown[self._events.has(Flag.IMPLICIT, rows[unknown])]] = OLDER_SITE
         return sites
@@ -153,6 +177,10 @@ class Accounts:
 
     def site_name(self, site: SiteId) -> str:
         return self._sites.name(site)
+
+    def by_name(self, blocks: Rows, names: Names) -> list[Group]:
+        """`names` has one for each of the blocks."""
+        return [self._named(names.texts[code], some) for code, some in self._group(blocks, names.codes)]
 
     def by_size(self, blocks: Rows) -> list[Group]:
         groups = self._group(blocks, self._blocks.size[blocks])

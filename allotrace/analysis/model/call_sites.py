@@ -21,11 +21,25 @@ _NOT_THE_USERS = re.compile(
     r"/(?:site|dist)-packages/|/lib(?:64)?/python\d|^<frozen |^/usr/include/|^(?:/usr)?/lib(?:64)?/"
     r"|^\.\.?/(?:sysdeps|csu|nptl)/"
     r"|/cuda[^/]*/(?:bin|targets|include)/|/include/(?:rmm|cudf|raft|rapids|thrust|cub|cuda|c\+\+)/"
-    r"|/tmpxft_|\.cudafe1\.|/torchinductor_"
+    r"|/tmpxft_|\.cudafe1\.|/torchinductor_|^<eval_with_key>"
+    r"|/libstdc\+\+-v3/|/libgcc/|/libgomp/|/glibc[^/]*/|^(?:\.\.?/)*(?:misc|stdlib|elf)/[^/]*\.[cS]$"
+    r"|(?i:^[a-z]:/(?:.*/)?(?:python[\d.]*|\w*conda\w*|envs/[^/]+)/lib/)"
+    r"|/bin/[^/.]+$|/Scripts/[^/]+\.exe/"  # the script that pip writes to start an installed program
 )
-_GENERATED = re.compile(r"^_start$|^__libc_start|^start_thread$|^(?:__)?clone3?$")
+_FRAMEWORK = re.compile(
+    r"torch(?:vision|audio)?|functorch|triton|cupy\w*|numba\w*|jax(?:lib)?|flax|numpy|pandas|rmm|(?:pylib)?cudf|cuml"
+    r"|cugraph|dask\w*|distributed|tornado|cuda|nvidia|nvtx|transformers|diffusers|timm|peft|accelerate|deepspeed"
+    r"|(?:pytorch_)?lightning\w*|einops|tqdm|allotrace|IPython|ipykernel|_?pytest|pluggy|typing_extensions"
+)
+"""Any other installed package may be the program itself."""
+_GENERATED = re.compile(r"^_start$|^__libc_start|^start_thread$|^(?:__)?clone3?$|^execute_native_thread_routine")
 _PLUMBING = re.compile(r"^(?:\+0x|(?:__)?cuda[A-Z]|std::|c10::|rmm::|at::(?:detail|_ops|empty|native::empty|\(anon))")
 _CUDA_ITSELF = re.compile(r"^(?:__)?cuda[A-Z]\w*|^libcudart_static_|^__cudart\d|^cudaError cuda[A-Z]")
+
+
+def posix(path: str) -> str:
+    """A snapshot may come from Windows."""
+    return path.replace("\\", "/")
 
 
 @lru_cache(1 << 16)
@@ -33,7 +47,14 @@ def is_users(frame: Frame) -> bool:
     """Source that the user wrote. Native code counts only when its line is known."""
     if frame.module and (frame.line <= 0 or _NOT_THE_USERS.search(frame.module) or _GENERATED.search(frame.function)):
         return False
-    return not _NOT_THE_USERS.search(frame.file)
+    return not _NOT_THE_USERS.search(posix(frame.file))
+
+
+@lru_cache(1 << 16)
+def is_own(frame: Frame) -> bool:
+    """The user's source, or Python of an installed package that may be the program."""
+    package = None if frame.module else _PACKAGE.search(posix(frame.file))
+    return is_users(frame) or bool(package and not _FRAMEWORK.fullmatch(package[1]))
 
 
 def is_cuda_itself(frame: Frame) -> bool:
@@ -41,12 +62,18 @@ def is_cuda_itself(frame: Frame) -> bool:
     return bool(frame.module) and ("/libcudart." in frame.module or bool(_CUDA_ITSELF.search(frame.function)))
 
 
+def is_plumbing(frame: Frame) -> bool:
+    return bool(_PLUMBING.search(frame.function))
+
+
 def library_of(frame: Frame) -> str:
     """The package or shared library that a frame belongs to; empty for the user's own code."""
     if is_users(frame):
         return ""
+    if "/libstdc++" in frame.file:
+        return "stdc++"
     binary = PurePosixPath(frame.module).name.partition(".so")[0].removeprefix("lib")
-    if package := _PACKAGE.search(frame.module or frame.file):
+    if package := _PACKAGE.search(posix(frame.module or frame.file)):
         # NVIDIA's libraries all install under one name.
         return binary if package[1] == "nvidia" and binary else package[1].removesuffix("_backends").removeprefix("lib")
     return binary or "python"
@@ -56,9 +83,14 @@ def users_frames(stack: Stack) -> Stack:
     return tuple(frame for frame in stack if is_users(frame))
 
 
+def own_frames(stack: Stack) -> Stack:
+    """The user's frames. Where there are none, those of a program that was installed."""
+    return users_frames(stack) or tuple(filter(is_own, stack))
+
+
 def describe(frame: Frame) -> str:
     """`train.py:12 in step`, or `step (libmodel.so)` where there is no line."""
-    name = PurePosixPath(frame.file).name
+    name = PurePosixPath(posix(frame.file)).name
     if frame.line > 0:
         return f"{name}:{frame.line} in {frame.function}"
     return f"{frame.function} ({name})" if frame.function else name
@@ -99,13 +131,14 @@ class Sites:
 
     @cached_property
     def site(self) -> NDArray[np.int32]:
-        """The user's innermost frame. Where there is none: the innermost with a line, an autograd node, the caller."""
+        """The user's innermost frame. Or else: an installed program's, any Python, an autograd node, the caller."""
         frames = self._stacks.frames
         found = self._innermost([is_users(frame) for frame in frames])
         for fallback in (
+            self._innermost([is_own(frame) for frame in frames]),
             self._innermost([not frame.module for frame in frames]),
             self._innermost([frame.function.startswith("torch::autograd::generated::") for frame in frames]),
-            self._innermost([bool(frame.module) and not _PLUMBING.search(frame.function) for frame in frames]),
+            self._innermost([bool(frame.module) and not is_plumbing(frame) for frame in frames]),
             self.caller,
         ):
             found = np.where(found >= 0, found, fallback)
@@ -121,9 +154,10 @@ class Sites:
 
     def library(self, stack: StackId) -> str:
         """The library that the user's code called into; empty when the user's code made the call itself."""
-        library = ""
-        for frame in self._stacks[stack]:
-            if is_users(frame):
+        library, frames = "", self._stacks[stack]
+        own = own_frames(frames)[:1]
+        for frame in frames:
+            if frame in own:
                 break
             if not is_cuda_itself(frame) and (name := library_of(frame)) not in ("python", "c", "stdc++", "ffi"):
                 library = name
@@ -132,4 +166,4 @@ class Sites:
     def key(self, stack: StackId) -> Stack:
         """Equal for repeats of one call. It takes two frames, so that a shared helper does not merge its callers."""
         frames = self._stacks[stack]
-        return users_frames(frames)[:2] or tuple(filter(None, [self.frame(stack)]))
+        return own_frames(frames)[:2] or tuple(filter(None, [self.frame(stack)]))

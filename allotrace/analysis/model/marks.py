@@ -1,4 +1,4 @@
-"""The ranges that a program marked."""
+"""The ranges that a program marked, and those in which libraries mark their operations."""
 
 from collections import defaultdict
 from functools import cached_property
@@ -6,6 +6,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.analysis.model.names import Names
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Op
@@ -15,7 +16,9 @@ from allotrace.trace.trace import Trace
 class _Nest:
     """Which range is innermost, from row to row. Ranges of coroutines may end in any order."""
 
-    def __init__(self) -> None:
+    def __init__(self, outermost: bool = False) -> None:
+        """With `outermost`, it is that range which counts."""
+        self._outermost = outermost
         self.open: dict[int, None] = {}
         self._rows = [-1]
         self._innermost: list[int] = [NONE]
@@ -26,7 +29,7 @@ class _Nest:
         else:
             self.open[mark] = None
         self._rows.append(row)
-        self._innermost.append(next(reversed(self.open), NONE))
+        self._innermost.append(next(iter(self.open) if self._outermost else reversed(self.open), NONE))
 
     def at(self, rows: Rows) -> NDArray[np.int32]:
         return np.array(self._innermost, np.int32)[np.searchsorted(self._rows, rows, "right") - 1]
@@ -35,12 +38,14 @@ class _Nest:
 class Marks:
     """Columns indexed by range, in order of beginning."""
 
-    def __init__(self, trace: Trace) -> None:
-        self._trace = trace
-        self._threads: defaultdict[int, _Nest] = defaultdict(_Nest)
+    def __init__(self, trace: Trace, of_libraries: bool = False) -> None:
+        """Libraries mark thousands of ranges, in NVTX domains of their own, so those are kept apart from the user's."""
+        self._trace, self._of_libraries = trace, of_libraries
+        self._threads: defaultdict[int, _Nest] = defaultdict(lambda: _Nest(of_libraries))
         self._process = _Nest()
         events = trace.events
         rows = events.where(Op.MARK_BEGIN, Op.MARK_END)
+        rows = rows[np.isin(events.value[rows], events.value[trace.table("domains")["row"]]) == of_libraries]
         begins: list[int] = []
         ends, depths = [], []
         pending: defaultdict[int, list[tuple[int, _Nest]]] = defaultdict(list)
@@ -58,7 +63,8 @@ class Marks:
             else:
                 continue  # it began before the recording did
             nest.toggle(row, mark)
-            self._process.toggle(row, mark)
+            if not of_libraries:
+                self._process.toggle(row, mark)
 
         self.begin = np.array(begins, np.int32)
         self.end = np.array(ends, np.int32)
@@ -73,12 +79,27 @@ class Marks:
         return len(self.begin)
 
     def name(self, mark: int) -> str:
-        return self._trace.labels[int(self.label[mark])]
+        return self.names[mark]
+
+    @cached_property
+    def names(self) -> Names:
+        """A library's range is named with its domain, as `libcudf: gather`."""
+        labels, texts, table = self._trace.labels, self._trace.texts, self._trace.table("domains")
+        if not self._of_libraries:
+            return Names.of(self.label, labels)
+        domains = table["name"][np.minimum(np.searchsorted(table["row"], self.begin), len(table) - 1)]
+        pairs, which = np.unique(np.column_stack([domains, self.label]), axis=0, return_inverse=True)
+        return Names.of(which.ravel(), (f"{texts[domain]}: {labels[label]}" for domain, label in pairs.tolist()))
+
+    def names_at(self, rows: Rows) -> Names:
+        """Of the range `around` each row; empty for none."""
+        return Names(np.append(self.names.codes, np.int32(0))[self.around(rows)], self.names.texts)
 
     def around(self, rows: Rows) -> NDArray[np.int32]:
         """The innermost range open at each row, or NONE.
 
-        A thread that marks nothing, such as autograd's, is taken to work for the range that began last.
+        A thread that marks nothing, such as autograd's, is taken to work for the range that began last. Of libraries'
+        ranges it is the thread's own outermost, which is the operation that the program called.
         """
         found = self._process.at(rows)
         threads = self._trace.events.thread[rows]

@@ -1,4 +1,4 @@
-"""`leak`: a call site whose live bytes keep growing."""
+"""`leak`: a call site whose live bytes keep growing, garbage in cycles, and workspace that piles up."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,23 +6,38 @@ from typing import Final
 
 import numpy as np
 
+from allotrace.analysis.advice.role_advice import holder_details
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
-from allotrace.analysis.memory.leaks import LeakCandidate, LeakFinder
+from allotrace.analysis.memory import piles
+from allotrace.analysis.memory.leaks import LEFT_AT_EXIT, LeakCandidate, LeakFinder
 from allotrace.analysis.model.libraries import library_of_pool
+from allotrace.terminal import plural
 from allotrace.trace.events import Mask
-from allotrace.trace.ids import BlockId
+from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE
-from allotrace.units import KIB, format_bytes
+from allotrace.units import KIB, MIB, format_bytes
 
 LISTED: Final = 3
 WORTH_A_NOTE: Final = 64 * KIB
+MUCH_GARBAGE: Final = 32 * MIB
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
     growth = LeakFinder(analysis)
     candidates = [_unless_results(analysis, candidate) for candidate in growth.candidates()]
     candidates = [candidate for candidate in candidates if not candidate.doubt or candidate.bytes >= WORTH_A_NOTE]
+    # Where the cause of a pile is known, that is its one finding.
+    is_explained = np.zeros(len(analysis.blocks), bool)
+    for garbage in [pile for pile in piles.garbage(analysis) if pile.waiting >= MIB][:LISTED]:
+        yield (finding := _garbage(analysis, garbage))
+        is_explained[garbage.blocks] = finding.severity == Severity.WARNING
+    for workspace in piles.workspace(analysis):
+        is_growing = any(not each.doubt and each.blocks[-1] in workspace.blocks for each in candidates)
+        was_missed = any(analysis.events.size[each.row] <= workspace.bytes for each in analysis.failures.unrecovered)
+        yield _workspace(analysis, workspace, is_growing or was_missed)
+        is_explained[workspace.blocks] = True
+    candidates = [candidate for candidate in candidates if not is_explained[candidate.blocks].all()]
     for alike in (
         [candidate for candidate in candidates if not candidate.doubt],
         [candidate for candidate in candidates if candidate.doubt],
@@ -35,7 +50,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     meta, blocks = analysis.trace.meta, analysis.blocks
     # A worker that goes on running holds its tasks' results, as it should.
     if meta.complete and meta.source == "recording" and (meta.from_start or not meta.worker):
-        left = analysis.accounts.is_new & (blocks.free == NONE)
+        left = analysis.accounts.is_new & (blocks.free == NONE) & ~is_explained
         for candidate in candidates:
             left[candidate.blocks] = False
         if blocks.size[left].sum() >= WORTH_A_NOTE:
@@ -59,6 +74,7 @@ def _growing(analysis: Analysis, growth: LeakFinder, candidate: LeakCandidate) -
     where = "of one size" if events.stack[blocks.alloc[last]] == NONE else "from one call site"
     memory = "" if blocks.on_device[last] else " of pinned memory"
     details = [f"{format_bytes(candidate.bytes // count)} more each time, since event {blocks.alloc[first]}"]
+    details += holder_details(analysis, candidate.blocks, Row(blocks.alloc[last]))
     if growth.ran_out:
         details.append("The run ended out of memory.")
     return Finding(
@@ -70,6 +86,49 @@ def _growing(analysis: Analysis, growth: LeakFinder, candidate: LeakCandidate) -
         (analysis.operation("latest allocation", blocks.alloc[last]),),
         details=tuple(filter(None, [*details, candidate.doubt])),
         blocks=(last, first),
+    )
+
+
+def _garbage(analysis: Analysis, garbage: piles.Garbage) -> Finding:
+    last, peak = BlockId(garbage.blocks[-1]), analysis.accounts.live().peak
+    row, count = Row(analysis.blocks.alloc[last]), len(garbage.blocks)
+    cycles = [holding for holding in analysis.holders.of(garbage.blocks, row) if holding.cycle][:LISTED]
+    is_long = garbage.waiting_blocks >= piles.LEAST_BLOCKS and garbage.waiting >= MUCH_GARBAGE
+    is_serious = count >= piles.LEAST_BLOCKS and (is_long or 4 * garbage.waiting >= peak)
+    fix = "Break the cycle, with a weak reference or by clearing one of its links when the object's work is done."
+    if any(".grad_fn" in holding.cycle for holding in cycles):
+        fix = "Break the cycle: keep a function's output with ctx.save_for_backward, not as an attribute of ctx."
+    return Finding(
+        "leak",
+        Severity.WARNING if is_serious else Severity.NOTE,
+        f"{plural(count, 'block')} from one call site could be freed only by Python's cycle collector, and up to "
+        f"{format_bytes(garbage.waiting)} lay unused at once",
+        fix,
+        (analysis.operation("latest allocation", row),),
+        details=tuple(f"held by {holding}" for holding in cycles)
+        or ("No walk caught the cycle before it was collected.",),
+        blocks=(last, BlockId(garbage.blocks[0])),
+    )
+
+
+def _workspace(analysis: Analysis, workspace: piles.Workspace, is_serious: bool) -> Finding:
+    events, rows, last = analysis.events, analysis.blocks.alloc[workspace.blocks], BlockId(workspace.blocks[-1])
+    streams, threads = (len(np.setdiff1d(column[rows], [NONE])) for column in (events.stream, events.thread))
+    fix = "Reuse its handles and plans, and destroy each when its work is done."
+    if max(streams, threads) > 1:
+        owners = "streams" if streams >= threads else "threads"
+        fix = f"It keeps a workspace for each stream and thread that calls it. Reuse a few {owners}."
+    return Finding(
+        "leak",
+        Severity.WARNING if is_serious else Severity.NOTE,
+        f"{workspace.library}'s workspace piled up to {format_bytes(workspace.bytes)}, in {len(rows):,} blocks",
+        fix,
+        (analysis.operation("latest allocation", rows[-1]),),
+        details=(
+            f"They were made by {plural(threads, 'thread')}"
+            + (f", for {plural(streams, 'stream')}." if streams else "."),
+        ),
+        blocks=(last, BlockId(workspace.blocks[0])),
     )
 
 
@@ -97,9 +156,12 @@ def _left_at_exit(analysis: Analysis, left: Mask) -> Finding:
     return Finding(
         "leak",
         Severity.NOTE,
-        f"{size} in {len(blocks):,} block{'s' * (len(blocks) > 1)} was still live at exit",
+        f"{size} in {plural(len(blocks), 'block')} {LEFT_AT_EXIT}",
         "None is needed, unless later work needs the room.",
         (analysis.operation("biggest holder", analysis.blocks.alloc[largest]),),
-        details=tuple(f"{format_bytes(group.bytes)} from {group.name}" for group in groups[:LISTED] if groups[1:]),
+        details=(
+            *(f"{format_bytes(group.bytes)} from {group.name}" for group in groups[:LISTED] if groups[1:]),
+            *holder_details(analysis, blocks, Row(len(analysis.events) - 1)),
+        ),
         blocks=(largest,),
     )

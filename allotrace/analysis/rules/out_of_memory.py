@@ -8,6 +8,7 @@ from typing import Final
 import numpy as np
 
 from allotrace.analysis.advice.oom_advice import remedy
+from allotrace.analysis.advice.role_advice import failure_details
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import call_name
 from allotrace.analysis.findings.finding import Finding, Severity
@@ -75,6 +76,7 @@ def _finding(analysis: Analysis, diagnosis: OomDiagnosis, outcome: FailureOutcom
         details.append(f"held by the program: {holding}{_during(accounts, group)}")
     if not suspects and diagnosis.cause == Cause.CAPACITY and not diagnosis.is_outsized:
         suspects = [("biggest holder", group.largest) for group in holders if group.name not in (NO_STACK, OLDER)][:1]
+    details += failure_details(analysis, diagnosis.row, diagnosis.device)
     details += filter(None, [_OUTCOMES.get(outcome), *_caveats(analysis, diagnosis)])
 
     severity = _SEVERITIES[outcome]

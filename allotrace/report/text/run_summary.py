@@ -9,7 +9,6 @@ from allotrace.analysis.model.accounting import NO_MARK
 from allotrace.analysis.model.call_sites import NO_STACK, OLDER
 from allotrace.multiprocess.process_summary import ProcessSummary
 from allotrace.multiprocess.run_summary import RunSummary
-from allotrace.report.source_lines import source_line
 from allotrace.report.text.summary import counts
 from allotrace.report.text.tables import heading, paragraphs, table
 from allotrace.terminal import plural, printable
@@ -25,6 +24,7 @@ def render_run(run: RunSummary, top: int = 8) -> Text:
     notices += [f"left out: {problem}" for problem in run.problems]
     sections = [
         _totals(run),
+        _roles(run),
         _cards(run, top),
         _processes(run, top),
         _peak_breakdown(run, run.fullest, "mark", "marked range", top),
@@ -48,6 +48,14 @@ def _totals(run: RunSummary) -> Iterator[Text]:
         yield Text(printable(f"  Incomplete: {list_names(killed)} (killed, still running, or events lost)."), "yellow")
     if run.totals.failed_allocations:
         yield Text("  `allotrace check` says why a request failed.")
+
+
+def _roles(run: RunSummary) -> Iterator[Text]:
+    sizes = sorted(((size, role) for role, size in run.peak_by_role.items() if size), reverse=True)
+    if {role for _, role in sizes} - {"temporaries", "other"}:
+        yield heading("That peak by role")
+        peak = run.totals.peak_live_bytes
+        yield from table([[format_bytes(size), f"{size / peak:.0%}", role] for size, role in sizes], ">><")
 
 
 def _cards(run: RunSummary, top: int) -> Iterator[Text]:
@@ -99,7 +107,7 @@ def _peak_breakdown(run: RunSummary, process: ProcessSummary, key: str, what: st
         return
     rows = [[process.name, "others' median", "", ""]]
     for holder, median in compared:
-        source = source_line(holder.frame)[:60] if holder.frame else ""
+        source = holder.source[:60]
         rows.append([format_bytes(holder.bytes), format_bytes(median), holder.name[:100], source])
     yield heading(f"The highest peak by {what}")
     yield from table(rows, ">><<")

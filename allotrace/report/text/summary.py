@@ -1,48 +1,68 @@
 """`allotrace summary` as text."""
 
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Iterator, Sequence
 from typing import Final
 
-import numpy as np
 from rich.text import Text
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.memory.moments import Moment, find_moment
 from allotrace.analysis.memory.paging import Paging
+from allotrace.analysis.memory.private_pools import pool_parts
 from allotrace.analysis.memory.summary import MemorySummary, Totals
-from allotrace.analysis.model.accounting import HOST, NO_MARK, Group
-from allotrace.analysis.model.call_sites import NO_STACK, OLDER
-from allotrace.report.source_lines import source_line
+from allotrace.analysis.model.accounting import HOST
+from allotrace.analysis.model.call_sites import NO_STACK
 from allotrace.report.text.chart import MARGIN, render_chart
+from allotrace.report.text.moment import breakdown, group_rows, savings_section
 from allotrace.report.text.tables import heading, paragraphs, table
 from allotrace.terminal import plural, printable
-from allotrace.trace.ids import StackId
 from allotrace.trace.trace import Trace
 from allotrace.units import format_bytes
 
 _SOURCES: Final = {"rmm-log": "RMM log", "torch-snapshot": "PyTorch snapshot", "torch-profile": "PyTorch profile"}
-_GROUPINGS: Final = {"site": "call site", "library": "library", "mark": "marked range"}
+_GROUPINGS: Final = ("role", "module", "operation", "site", "holder", "library", "mark")
 _WIDEST_CHART: Final = 100
 
 
-def render_summary(summary: MemorySummary, top: int = 8, width: int = 100, ascii_only: bool = False) -> Text:
-    """`top` is how many rows each list may have."""
+def render_summary(
+    summary: MemorySummary,
+    top: int = 8,
+    width: int = 100,
+    ascii_only: bool = False,
+    at: str | None = None,
+    by: Sequence[str] = (),
+) -> Text:
+    """`top` is how many rows each list may have. With `at` or `by`, only that moment and those groupings are shown."""
+    moment = summary.peak if at is None else find_moment(summary.analysis, at)
+    title = "The peak" if at is None else f"Event {moment.row}"
+    title += f" of device {moment.device}" if len(summary.accounts.devices) > 1 else ""
+    keys = [key for key in by or _GROUPINGS if moment.bytes]
+    groupings = [breakdown(moment, title, key, top, width, bool(by)) for key in keys]
+    notices = (Text(f"note: {printable(notice)}", "yellow") for notice in summary.analysis.trace.meta.notices)
+    if at is not None or by:
+        lead = [] if at is None else [_moment(summary, moment)]
+        return paragraphs([_totals(summary), lead, *groupings, () if by else savings_section(moment), notices])
     sections = [
         _totals(summary),
+        *groupings[:1],
+        savings_section(moment),
         _chart(summary, max(min(width, _WIDEST_CHART) - MARGIN, 20), ascii_only),
-        *(_peak_breakdown(summary, key, top, width) for key in _GROUPINGS),
+        *groupings[1:],
+        _ranges(summary, top),
         _pools(summary, top),
         _growth(summary, top),
         _copies(summary),
         _managed(summary, top),
         _paging(summary, top),
-        (Text(f"note: {printable(notice)}", "yellow") for notice in summary.analysis.trace.meta.notices),
+        notices,
     ]
     return paragraphs(sections)
 
 
-def summarize(trace: Trace, top: int, width: int, ascii_only: bool) -> Text:
-    return render_summary(MemorySummary(Analysis(trace)), top, width, ascii_only)
+def summarize(
+    trace: Trace, top: int, width: int, ascii_only: bool, at: str | None = None, by: Sequence[str] = ()
+) -> Text:
+    return render_summary(MemorySummary(Analysis(trace)), top, width, ascii_only, at, by)
 
 
 def counts(totals: Totals) -> str:
@@ -61,6 +81,17 @@ def _is_timed(summary: MemorySummary) -> bool:
     """Whether the events have real times. Those that came with none were placed 1 ns apart."""
     time = summary.analysis.events.time
     return bool(len(time) and time[-1] - time[0] > len(time))
+
+
+def _on_device(summary: MemorySummary, device: int) -> str:
+    """Empty when there is only one."""
+    return f" on device {device}" if len(summary.accounts.devices) > 1 else ""
+
+
+def _moment(summary: MemorySummary, moment: Moment) -> Text:
+    time = f"{duration(int(summary.analysis.events.time[moment.row]))} in" if _is_timed(summary) else ""
+    when = ", ".join(filter(None, [f"event {moment.row}", time, moment.when]))
+    return heading(f"{format_bytes(moment.bytes)} was live on device {moment.device} at {when}")
 
 
 def _totals(summary: MemorySummary) -> Iterator[Text]:
@@ -83,9 +114,11 @@ def _totals(summary: MemorySummary) -> Iterator[Text]:
         when = f", {duration(int(trace.events.time[live.peak_row]))} in" if _is_timed(summary) else ""
         where = f"({live.peak:,} bytes) on device {device.index}{f' ({card})' if card else ''}"
         rows = [["Peak live", format_bytes(live.peak), f"{where}, at event {live.peak_row}{when}"]]
+        rows += [["", "", summary.peak.when]] if summary.peak.when else []
+        peak_on, end_on = (_on_device(summary, each) for each in (accounts.fullest, accounts.fullest_at_end))
         if any(figures.pool and figures.peak_reserved for figures in summary.pools):
-            rows.append(["Peak reserved", format_bytes(accounts.reserved().peak), ""])
-        rows.append(["Live at the end", format_bytes(totals.live_at_exit_bytes), ""])
+            rows.append(["Peak reserved", format_bytes(accounts.reserved().peak), peak_on.strip()])
+        rows.append(["Live at the end", format_bytes(totals.live_at_exit_bytes), end_on.strip()])
         yield from table(rows, "<><")
     if totals.failed_allocations:
         yield Text("  `allotrace check` says why a request failed.")
@@ -95,33 +128,21 @@ def _chart(summary: MemorySummary, columns: int, ascii_only: bool) -> list[Text]
     if not (chart := summary.chart(columns)):
         return []
     ends = f"event {chart.first_row}", str(chart.first_row + chart.rows - 1)
-    return render_chart(chart.live, chart.reserved, ends, ascii_only)
+    title = [heading(f"Memory{where}")] if (where := _on_device(summary, summary.accounts.fullest)) else []
+    return [*title, *render_chart(chart.live, chart.reserved, ends, ascii_only)]
 
 
-def _peak_breakdown(summary: MemorySummary, key: str, top: int, width: int) -> Iterator[Text]:
-    analysis, groups, peak = summary.analysis, summary.at_peak[key], summary.totals.peak_live_bytes
-    if not groups or not peak or (len(groups) == 1 and (key == "library" or groups[0].name == NO_MARK)):
+def _ranges(summary: MemorySummary, top: int) -> Iterator[Text]:
+    if not (ranges := [peak for peak in summary.ranges if peak.rise]):
         return
-    if {group.name for group in groups} <= {NO_STACK, OLDER}:
-        key, groups = "block size", summary.accounts.by_size(np.concatenate([group.blocks for group in groups]))
-    yield heading(f"The peak by {_GROUPINGS.get(key, key)}")
-    lines = table(
-        [[size, f"{share / peak:.0%}", count, name] for size, share, count, name in _group_rows(groups, top)], ">>><"
-    )
-    column = min(max(line.cell_len for line in lines[:top]), 72) + 2
-    for line, group in zip(lines, groups[:top] if key == "site" else [], strict=False):
-        frame = analysis.sites.frame(StackId(analysis.events.stack[analysis.blocks.alloc[group.largest]]))
-        if frame and (source := printable(source_line(frame))) and line.cell_len < column < width - 20:
-            line.append(" " * (column - line.cell_len) + source[: width - column], "dim")
-    yield from lines
-
-
-def _group_rows(groups: list[Group], top: int) -> Iterator[tuple[str, int, str, str]]:
-    rest = groups[top:]
-    for some, name in chain((([group], group.name[:100]) for group in groups[:top]), [(rest, f"({len(rest):,} more)")]):
-        if some:
-            size = sum(group.bytes for group in some)
-            yield format_bytes(size), size, plural(sum(len(group.blocks) for group in some), "block"), name
+    rows = [
+        [f"+{format_bytes(rise)}", format_bytes(size), f"{times:,}", name[:100]]
+        for name, times, rise, size, _ in ranges
+    ]
+    yield heading(f"Each range's own peak{_on_device(summary, summary.accounts.fullest)}")
+    yield from table([["above its start", "peak live", "times", ""], *rows[:top]], ">>><")
+    if len(rows) > top:
+        yield Text(f"  ({len(rows) - top:,} more)")
 
 
 def _pools(summary: MemorySummary, top: int) -> Iterator[Text]:
@@ -141,6 +162,14 @@ def _pools(summary: MemorySummary, top: int) -> Iterator[Text]:
                 f"{format_bytes(figures.lent_at_peak)} lent to another pool" if figures.lent_at_peak else "",
             ]
         )
+        row = summary.accounts.live(figures.device).peak_row
+        parts = sorted(
+            pool_parts(summary.analysis, *figures[:2]), key=lambda part: (part.is_private, -part.reserved.peak)
+        )
+        for name, _, live, reserved in parts[: top + 1]:
+            sizes = (live.peak, reserved.peak, live.at(row), reserved.at(row))
+            rows.append(["", f"  {name}", *map(format_bytes, sizes), ""])
+        rows += [["", f"  ({len(parts) - top - 1:,} more)", *[""] * 5]] if parts[top + 1 :] else []
     yield heading("Pools")
     yield from table(rows, "<<>>>><")
     if len(largest) > len(shown):
@@ -152,7 +181,7 @@ def _growth(summary: MemorySummary, top: int) -> Iterator[Text]:
         return
     gain = trend.floors[-1] - trend.floors[1]
     growing = gain * 100 > summary.totals.peak_live_bytes and trend.floors[1] < trend.floors[2] < trend.floors[3]
-    yield heading("Growth")
+    yield heading(f"Growth{_on_device(summary, summary.accounts.fullest)}")
     yield Text(f"  Least live in each quarter of the run: {', '.join(map(format_bytes, trend.floors))}")
     yield Text(f"  It rose by {format_bytes(gain)} after the second." if growing else "  No steady growth.")
     if growing:
@@ -177,9 +206,7 @@ def _pageable(size: int) -> str:
 def _managed(summary: MemorySummary, top: int) -> Iterator[Text]:
     if summary.unprefetched:
         yield heading("Managed blocks that kernels used with no prefetch")
-        yield from table(
-            [[size, count, name] for size, _, count, name in _group_rows(summary.unprefetched, top)], ">><"
-        )
+        yield from table([[size, count, name] for size, _, count, name in group_rows(summary.unprefetched, top)], ">><")
     if summary.unused_prefetches:
         yield heading("Prefetches that nothing used")
         rows = [[format_bytes(size), plural(count, "call"), site] for site, size, count in summary.unused_prefetches]

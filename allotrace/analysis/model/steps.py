@@ -1,0 +1,92 @@
+"""A training run's steps, and the phases of each."""
+
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.analysis.model.frame_traits import Doing, doings
+from allotrace.analysis.model.tensors import TensorFlag, Tensors
+from allotrace.trace.events import Rows
+from allotrace.trace.ids import Row
+from allotrace.trace.schema import NONE, Flag, Op
+from allotrace.trace.trace import Trace
+
+
+class Phase(IntEnum):
+    NONE = 0
+    OPTIMIZER = 1
+    FORWARD = 2
+    BACKWARD = 3
+
+
+class Steps:
+    """A span is a stretch of one phase. A step ends with the optimizer; in a run that has none, with backward."""
+
+    def __init__(self, trace: Trace, tensors: Tensors) -> None:
+        self._from_start = trace.meta.from_start and not trace.meta.source.startswith("torch-")
+        self.doing = doings(trace.stacks)
+        """By stack."""
+        rows, phases = self._phases_of_rows(trace, tensors)
+        is_first = np.diff(phases, prepend=Phase.NONE) != 0
+        self.first: Rows = rows[is_first]
+        """For each span, its first row."""
+        self.last: Rows = rows[np.roll(is_first, -1)]
+        self.phase: NDArray[np.int8] = phases[is_first]
+
+        closing = Phase.OPTIMIZER if (self.phase == Phase.OPTIMIZER).any() else Phase.BACKWARD
+        self.step: Rows = np.cumsum(np.append(True, self.phase[:-1] == closing))[: len(self.phase)]
+        """For each span, counted from 1. Passes that train nothing, at the end of a run, have 0."""
+        saves = trace.table("saved")["row"]
+        trained = max(self.last[self.phase != Phase.FORWARD].max(initial=NONE), saves.max(initial=NONE))
+        self.step[self.first > trained] = 0
+        self._ends_in_order = bool((self.phase[self.step > 0][-1:] == closing).all())
+        self.count = int(self.step.max(initial=0))
+        ends = self.last[np.flatnonzero(np.diff(self.step, append=0))]
+        self.starts: Rows = np.append(self.first[:1], ends[:-1] + 1)[: self.count]
+        """For each step, its first row. What comes between two steps prepares the second."""
+        untrained = self.first[self.step == 0]
+        self._end = int(untrained[0]) if len(untrained) else len(trace)
+
+    def _phases_of_rows(self, trace: Trace, tensors: Tensors) -> tuple[Rows, NDArray[np.int8]]:
+        events, of_stacks = trace.events, np.zeros(len(self.doing), np.int8)
+        for phase in (Phase.OPTIMIZER, Phase.FORWARD, Phase.BACKWARD):
+            of_stacks[self.doing & Doing[phase.name] != 0] = phase
+        if not of_stacks.any():
+            return np.zeros(0, np.int64), of_stacks[:0]
+        phases = of_stacks[events.stack]
+        # A stack ends at its innermost Python frame, so that of a hook does not show the engine that called it.
+        threads = np.unique(events.thread[(self.doing & Doing.AUTOGRAD_THREAD != 0)[events.stack]])
+        if not trace.meta.source.startswith("torch-"):
+            phases[np.isin(events.thread, threads)] = Phase.BACKWARD
+        phases[tensors.rows_with(TensorFlag.IN_BACKWARD)] = Phase.BACKWARD
+        phases[events.has(Flag.IMPLICIT) | (events.op == Op.RECLAIM)] = Phase.NONE
+        rows = np.flatnonzero(phases)
+        return rows, phases[rows]
+
+    def span_at(self, rows: Rows) -> Rows:
+        """The span that began last; NONE before the first."""
+        return np.searchsorted(self.first, rows, "right") - 1
+
+    def phase_at(self, rows: Rows) -> NDArray[np.int8]:
+        """Whatever comes between a model's call and backward, such as the loss, is forward."""
+        spans = self.span_at(rows)
+        phase, last = np.append(self.phase, Phase.NONE), np.append(self.last, NONE)
+        leads_to_backward = (phase == Phase.FORWARD) & (np.roll(phase, -1) == Phase.BACKWARD)
+        return np.where((rows <= last[spans]) | leads_to_backward[spans], phase[spans], Phase.NONE).astype(np.int8)
+
+    def step_at(self, rows: Rows) -> Rows:
+        """0 before the first step, and one more than `count` once training is over."""
+        return np.where(rows >= self._end, self.count + 1, np.searchsorted(self.starts, rows, "right"))
+
+    def describe(self, row: Row) -> str:
+        """`in backward of step 3`; empty for a run with no model."""
+        rows = np.array([row])
+        phase, step = Phase(self.phase_at(rows)[0]), int(self.step_at(rows)[0])
+        if not 0 < step <= self.count:
+            when = "" if not self.count else "after the last step" if step else "before the first step"
+            return " ".join(filter(None, ["in a forward pass" if phase == Phase.FORWARD else "", when]))
+        if phase == Phase.NONE and row > self.last[self.step == self.count][-1] and self._ends_in_order:
+            return "after the last step"
+        part = {Phase.NONE: "", Phase.OPTIMIZER: "the optimizer of "}.get(phase, f"{phase.name.lower()} of ")
+        return f"in {part}step {step:,}{'' if self._from_start else ' of the trace'}"
