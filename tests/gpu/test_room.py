@@ -77,7 +77,7 @@ def test_each_remedy_does_what_was_said_of_it(case, tmp_path):
 
 def test_a_replay_ends_as_the_run_did_under_every_limit_and_setting(tmp_path):
     def parting(name):
-        trace = load_trace(record(tmp_path / f"{name}.arrow", TESTS / "gpu" / "limited_programs.py", name))
+        trace = load_trace(record(tmp_path / f"{name}.arrow", TESTS / "support" / "limited_programs.py", name))
         result = replay(trace, backend="model")
         assert result.ok == (name == "torch_async"), name
         return result.agreement.parting
