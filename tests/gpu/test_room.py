@@ -82,5 +82,5 @@ def test_a_replay_ends_as_the_run_did_under_every_limit_and_setting(tmp_path):
         assert result.ok == (name == "torch_async"), name
         return result.agreement.parting
 
-    with ThreadPoolExecutor(6) as pool:
+    with ThreadPoolExecutor(9) as pool:
         assert dict(zip(PROGRAMS, pool.map(parting, PROGRAMS), strict=True)) == dict.fromkeys(PROGRAMS, "")
