@@ -90,7 +90,7 @@ def _failure(result: Result) -> Text:
     return text
 
 
-def _outcome(result: Result) -> str:
+def outcome_of(result: Result) -> str:
     if result.ok:
         return "fits"
     if result.is_refused:
@@ -119,7 +119,7 @@ def _results_table(results: Sequence[Result]) -> Text:
         findings = tally(result.findings) + (f" ({sum(verdicts)} of {len(verdicts)} confirmed)" if verdicts else "")
         sizes = [str(result.room), peak, *(_size(result.reached_bytes, False) for _ in reached), unused]
         counts = [f"{result.cost.driver_calls:,}", f"{result.cost.syncs:,}"]
-        rows.append([result.mr, result.backend, _outcome(result), *sizes, *counts, *times, findings])
+        rows.append([result.mr, result.backend, outcome_of(result), *sizes, *counts, *times, findings])
     return _headed_table(["allocator", "backend", "result", *figures, "findings"], rows, figures)
 
 
