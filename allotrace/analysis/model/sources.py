@@ -58,3 +58,9 @@ def _endings(file: str, folders: list[Path]) -> list[str]:
     """The path's endings under each folder, longest first."""
     parts = [part for part in PurePosixPath(file.replace("\\", "/")).parts[-12:] if part.strip("/") not in ("", "..")]
     return [str(folder.joinpath(*parts[start:])) for start in range(len(parts)) for folder in folders]
+
+
+def places_of(file: str, trace: Path | None) -> list[str]:
+    """Wherever a recorded file may be: under the source root, at its own path, or near this folder or the trace."""
+    root, nearby = os.environ.get(ROOT_SETTING), [Path(), *([trace.parent] if trace else [])]
+    return [*_endings(file, [Path(root)] if root else []), file, *_endings(file, nearby)]
