@@ -131,6 +131,9 @@ class _Assembly:
         columns = {name: calls[name] for name in CALL_COLUMNS if name != "op"}
         blank(events, inner, calls["op"], name=self._names(calls), within=plan.pool + calls["allocator"], **columns)
         events.device[inner] = self._devices[reached]
+        # What is taken for an older block is as old as the block, and the waits that followed are not in the trace.
+        is_older = (calls["op"] == Op.ALLOC) & ~builds & plan.trace.events.has(Flag.IMPLICIT, asked["row"])
+        events.flags[inner[is_older & events.has(Flag.ASYNC, inner)]] |= np.uint32(Flag.IMPLICIT)
         events.time[inner[builds]] = events.time[0] if len(events) else 0
         covering = row_of[asked["row"][asked["kind"] == Kind.RELEASE]]
         _space_out(events, covering[covering != NONE])

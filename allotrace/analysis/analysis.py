@@ -47,6 +47,11 @@ class Analysis:
         self.events = trace.events
 
     @cached_property
+    def whole(self) -> "Analysis | None":
+        """That of the trace that this one is a part of."""
+        return None if self.trace.whole is None else Analysis(self.trace.whole)
+
+    @cached_property
     def blocks(self) -> Blocks:
         return Blocks(self.trace)
 
@@ -120,6 +125,8 @@ class Analysis:
 
     @cached_property
     def roles(self) -> Roles:
+        if self.whole is not None:  # a role may show only in what happens to the block outside the part
+            return self.whole.roles.of_blocks(np.searchsorted(self.whole.blocks.alloc, self.blocks.alloc))
         return Roles(self.trace, self.blocks, self.sites, self.steps)
 
     @cached_property
@@ -140,8 +147,7 @@ class Analysis:
         meta = self.trace.meta
         rules = [] if meta.is_altered else _rules()
         found = fold_repeats((finding for rule in rules for finding in rule(self)), self.identity)
-        if self.trace.whole is not None:
-            whole = Analysis(self.trace.whole)
+        if (whole := self.whole) is not None:
             return fold_repeats(
                 confirmed(self.trace, found, whole.findings, whole.blocks, whole.identity), self.identity
             )

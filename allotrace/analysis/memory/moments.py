@@ -31,6 +31,8 @@ class Moment:
     @cached_property
     def when(self) -> str:
         """`in backward of step 3`, `during libcudf: gather`, or empty."""
+        if self.row < 0:  # nothing was ever live
+            return ""
         operation = self.analysis.accounts.operations.names_at(np.array([self.row]))[0]
         return ", ".join(filter(None, [self.analysis.steps.describe(self.row), operation and f"during {operation}"]))
 

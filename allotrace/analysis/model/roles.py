@@ -1,8 +1,9 @@
 """What each block is to the program. docs/guides/summary.md defines the roles."""
 
+from copy import copy
 from enum import IntEnum
 from functools import cached_property
-from typing import Final
+from typing import Final, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,7 +39,7 @@ class Roles:
 
     def __init__(self, trace: Trace, blocks: Blocks, sites: Sites, steps: Steps) -> None:
         self._trace, self._blocks, self._sites, self._steps = trace, blocks, sites, steps
-        self._stack = trace.events.stack[blocks.alloc]
+        self._stack, self._sizes = trace.events.stack[blocks.alloc], blocks.size
         self._found, self._found_records = blocks_named_by(blocks, trace.table("roles"))
         self._saved, self._saved_records = blocks_named_by(blocks, trace.table("saved"))
         self.are_recorded = bool(len(self._found) or len(self._saved))
@@ -65,6 +66,13 @@ class Roles:
         self.detail = Names(details, [*library.texts, BUFFERS, GATHERED])
         """A workspace's library, BUFFERS or GATHERED."""
 
+    def of_blocks(self, blocks: Rows) -> Self:
+        """The same roles for a trace that has only these blocks."""
+        some = copy(self)
+        some.role, some.detail = self.role[blocks], Names(self.detail.codes[blocks], self.detail.texts)
+        some._sizes = self._sizes[blocks]
+        return some
+
     @property
     def names(self) -> Names:
         return Names(self.role.astype(np.int32) + 1, ["", *ROLES])
@@ -72,7 +80,7 @@ class Roles:
     def bytes_of(self, blocks: Rows) -> dict[str, int]:
         """Every role is there."""
         sums = np.zeros(len(ROLES), np.int64)
-        np.add.at(sums, self.role[blocks], self._blocks.size[blocks])
+        np.add.at(sums, self.role[blocks], self._sizes[blocks])
         return dict(zip(ROLES, sums.tolist(), strict=True))
 
     def say_much(self, blocks: Rows) -> bool:

@@ -24,7 +24,8 @@ class Steps:
     """A span is a stretch of one phase. A step ends with the optimizer; in a run that has none, with backward."""
 
     def __init__(self, trace: Trace, tensors: Tensors) -> None:
-        self._from_start = trace.meta.from_start and not trace.meta.source.startswith("torch-")
+        from_start = trace.meta.from_start and not trace.meta.source.startswith("torch-")
+        self._counted_in = "" if from_start else " of this part" if trace.meta.first_event else " of the trace"
         self.doing = doings(trace.stacks)
         """By stack."""
         rows, phases = self._phases_of_rows(trace, tensors)
@@ -89,4 +90,4 @@ class Steps:
         if phase == Phase.NONE and row > self.last[self.step == self.count][-1] and self._ends_in_order:
             return "after the last step"
         part = {Phase.NONE: "", Phase.OPTIMIZER: "the optimizer of "}.get(phase, f"{phase.name.lower()} of ")
-        return f"in {part}step {step:,}{'' if self._from_start else ' of the trace'}"
+        return f"in {part}step {step:,}{self._counted_in}"
