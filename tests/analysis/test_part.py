@@ -14,6 +14,7 @@ from allotrace.analysis.memory.summary import MemorySummary
 from allotrace.analysis.model.part import Part, cut_part
 from allotrace.cli._part import part_of
 from allotrace.errors import TraceError, UserError
+from allotrace.replay import replay
 from allotrace.trace.arrow.writer import write_trace
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Memory, Op, Result
@@ -111,6 +112,24 @@ def test_an_earlier_reading_of_free_memory_counts_only_the_blocks_that_the_part_
     story.free(gone), story.sync()
     assert cut_part(trace := story.trace(), 4, 5).table("device_memory")["free_bytes"].tolist() == [14 * MIB]
     assert trace.table("device_memory")["free_bytes"].tolist() == [10 * MIB]
+
+
+def test_a_replay_does_not_miss_the_wait_that_came_before_the_part():
+    story = Story()
+    owner, side = story.stream(), story.stream()
+    block = story.malloc(stream=owner)
+    story.follow(side, owner)
+    use = story.launch(side, block)
+    assert alarms(replay(cut_part(story.trace(), use, use + 1), "async", backend="model").trace) == []
+
+
+def test_roles_are_those_of_the_whole():
+    whole = Analysis(trace := load_trace(RECORDINGS / "default/transformers_model-ok.arrow"))
+    peak = whole.accounts.live().peak_row
+    by_role = [
+        MemorySummary(each).to_json()["peak_by_role"] for each in (whole, Analysis(cut_part(trace, peak, peak + 9)))
+    ]
+    assert by_role[0] == by_role[1] and by_role[1]["activations"]
 
 
 def test_a_name_that_ends_in_a_number_is_taken_whole():

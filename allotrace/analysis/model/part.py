@@ -105,6 +105,7 @@ def _marked_rows(trace: Trace, wanted: str) -> tuple[int, int]:
 
 def cut_part(trace: Trace, start: int, stop: int) -> Trace:
     """Rows `start` up to `stop`, widened where that would split a stream capture or a pool's retries."""
+    start, stop, _ = slice(start, stop).indices(len(trace))
     if start < stop:
         start, stop = _before_captures(trace.events, start), _after_retries(trace.events, stop)
     if (start, stop) == (0, len(trace)):
