@@ -68,7 +68,6 @@ def show_window(reading: Reading | None, start: Start) -> None:
     window = Window(QSettings("allotrace", "viewer"))
     refusals: list[str] = []
     window.session.loader.refused.connect(refusals.append)
-    window.session.source_root = start.source_root or window.session.source_root
     if reading:
         window.session.loader.open(reading)
     steps, waiting = start.steps(window, is_picture=False), QTimer(window, interval=20)
@@ -103,7 +102,6 @@ def take_screenshot(reading: Reading, output: Output, start: Start) -> None:
     qInstallMessageHandler(lambda *_: None)  # the offscreen platform remarks on each thing that it does not support
     window = Window()
     session = window.session
-    session.source_root = start.source_root
 
     def wait_for_jobs() -> None:
         stopped = threading.Event()

@@ -1,11 +1,11 @@
 """The user's editor and source root: asking for them, remembering them, and opening a frame with them."""
 
 import os
-from pathlib import Path
 
 from PySide6.QtCore import QObject, QSettings, Signal
 from PySide6.QtWidgets import QFileDialog, QInputDialog, QWidget
 
+from allotrace.analysis.model.sources import ROOT_SETTING
 from allotrace.errors import UserError
 from allotrace.trace.ids import StackId
 from allotrace.trace.schema import NONE
@@ -22,8 +22,8 @@ class Sources(QObject):
         super().__init__(window)
         self._window, self._session, self._settings = window, session, settings
         self._editor = self._recall("editor") or default_editor()
-        if os.path.isdir(root := self._recall("source_root")):
-            session.source_root = Path(root)
+        if not os.environ.get(ROOT_SETTING) and os.path.isdir(root := self._recall("source_root")):
+            os.environ[ROOT_SETTING] = root
         session.edit_requested.connect(self.edit)
 
     def _recall(self, key: str) -> str:
@@ -34,9 +34,9 @@ class Sources(QObject):
             self._settings.setValue(key, value)
 
     def ask_for_root(self) -> None:
-        start = str(self._session.source_root or "")
+        start = os.environ.get(ROOT_SETTING, "")
         if folder := QFileDialog.getExistingDirectory(self._window, "The program's source on this machine", start):
-            self._session.source_root = Path(folder)
+            os.environ[ROOT_SETTING] = folder
             self._remember("source_root", folder)
             self._session.filled.emit()
 
@@ -58,15 +58,13 @@ class Sources(QObject):
 
     def edit(self, frame: Frame) -> None:
         """If the file is not found, this asks where the source is, and stops there."""
-        session = self._session
-        lines, stand_in = find_source(frame.file, session.path, session.source_root)
-        if not lines:
+        if not (source := self._session.parts and find_source(self._session.parts.analysis, frame)):
             self.ask_for_root()
             return
         if not self._editor:
             self.ask_for_editor()
         try:
             if self._editor:
-                open_in_editor(self._editor, stand_in or Path(frame.file), max(frame.line, 1))
+                open_in_editor(self._editor, source.path, source.line)
         except UserError as error:
             self.failed.emit(str(error))

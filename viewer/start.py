@@ -18,7 +18,6 @@ class Start:
     pane: str = ""
     grouping: str = ""
     other: Path | None = None  # a run to compare with
-    source_root: Path | None = None
 
     def steps(self, window: Workspace, is_picture: bool) -> Iterator[None]:
         """Each step is taken when no job is running. By default, a picture shows the worst finding or the peak."""

@@ -9,6 +9,7 @@ from allotrace.cli._options import TraceArgument
 from allotrace.cli._output import ForceOption, refuse_unless, say_written
 from allotrace.cli._part import EventsOption, MarkOption, TimeOption, part_of
 from allotrace.cli._runs import JobsOption, SchedulerOption, SuppressionsOption, mention_others, open_run, work_on
+from allotrace.cli._sources import SourceRootOption
 from allotrace.output import IfExists, Output, Seal
 
 
@@ -17,6 +18,7 @@ def report(
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="The page.")] = Path("report.html"),
     force: ForceOption = False,
     suppressions: SuppressionsOption = None,
+    source_root: SourceRootOption = None,
     jobs: JobsOption = None,
     scheduler: SchedulerOption = None,
     events: EventsOption = None,

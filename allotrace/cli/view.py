@@ -10,6 +10,7 @@ import typer
 from allotrace.cli._output import ForceOption, say_set_aside, set_aside_unless
 from allotrace.cli._part import EventsOption, MarkOption, TimeOption, part_of
 from allotrace.cli._runs import open_run
+from allotrace.cli._sources import SourceRootOption
 from allotrace.errors import UserError, system_reason
 from allotrace.output import Output
 
@@ -51,9 +52,7 @@ def view(
     compare: Annotated[
         Path | None, typer.Option(metavar="BEFORE", help="Show an earlier trace or run beside this one.")
     ] = None,
-    source_root: Annotated[
-        Path | None, typer.Option(metavar="FOLDER", help="Where the program's source is on this machine.")
-    ] = None,
+    source_root: SourceRootOption = None,
     force: ForceOption = False,
     events: EventsOption = None,
     time: TimeOption = None,
@@ -74,8 +73,6 @@ def view(
     for option, value, known in (("--pane", pane, PANES), ("--by", by, GROUPINGS)):
         if value is not None and value not in known:
             raise UserError(f"{option} is {value!r}, and must be one of {', '.join(known)}.")
-    if source_root and not os.path.isdir(source_root):
-        raise UserError(f"--source-root is {source_root}, which is not a folder.")
     policy = load_policy(()) if finding else None
     if screenshot:
         if not path:
@@ -113,7 +110,7 @@ def view(
     from allotrace.viewer.png import is_own_png
     from allotrace.viewer.start import Start
 
-    start = Start(finding or "", policy, pane or "", by or "", compare, source_root)
+    start = Start(finding or "", policy, pane or "", by or "", compare)
     if screenshot and reading:
         output = Output(screenshot, inputs, set_aside_unless(force), is_own=is_own_png)
         app.take_screenshot(reading, output, start)

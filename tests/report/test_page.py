@@ -69,6 +69,8 @@ def test_the_chart_zooms_and_its_figures_are_the_summarys(open_report):
     trace = DATA / "recordings/default/transformers_model-ok.arrow"
     page, summary = open_report(trace), MemorySummary(Analysis(load_trace(trace)))
     peak, sites = format_bytes(summary.totals.peak_live_bytes), summary.at_peak["site"]
+    roles = {f"{format_bytes(size)} {role}" for role, size in summary.to_json()["peak_by_role"].items() if size}
+    assert len(roles) > 3 and roles <= set(page.texts(".legend li"))
     page.click("[data-grouping]", "call site")
     assert f"{peak} live" in page.texts(".moment")[0]
     assert {f"{format_bytes(site.bytes)} {site.name}" for site in sites[:4]} <= set(page.texts(".legend li"))

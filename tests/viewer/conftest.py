@@ -11,6 +11,7 @@ from allotrace.trace.arrow.writer import write_trace
 def own_settings(tmp_path, monkeypatch):
     """Whatever a test or a command that it runs does, the user's real settings are out of reach."""
     monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("ALLOTRACE_SOURCE_ROOT", "")  # the window sets it, and this puts it back
 
 
 @pytest.fixture

@@ -6,12 +6,16 @@ import sys
 from pathlib import Path
 
 import pytest
+from paths import ROOT
 from story import Story
 from workers import at
 
+from allotrace.analysis.memory.bands import GROUPINGS
+from allotrace.analysis.memory.groupings import group_blocks
+from allotrace.analysis.model.roles import Role
 from allotrace.errors import UserError
 from allotrace.trace.stacks import Frame
-from allotrace.units import KIB, MIB
+from allotrace.units import KIB, MIB, format_bytes
 from allotrace.viewer.editor import editor_arguments
 
 
@@ -100,6 +104,7 @@ def test_source_opens_in_the_users_editor_under_a_source_root_that_is_remembered
     assert json.loads(opened.read_text()) == ["+2", str(source)]
 
     monkeypatch.setenv("VISUAL", "no-such-editor")
+    monkeypatch.delenv("ALLOTRACE_SOURCE_ROOT")
     viewer = new_viewer()
     viewer.tell(story)
     viewer.press("P")
@@ -113,3 +118,32 @@ def test_each_editor_is_given_the_line_in_its_own_way():
     assert editor_arguments("mine '-at={line}' {file}", file, 7) == ["mine", "-at=7", "/a/{line}.py"]
     with pytest.raises(UserError, match="cannot be read"):
         editor_arguments("'vim", file, 7)
+
+
+def test_a_training_run_opens_by_role_and_g_regroups_every_pane(viewer):
+    viewer.open(ROOT / "tests/data/recordings/default/clean_torch_training-ok.arrow")
+    window, analysis = viewer.window, viewer.parts.analysis
+    at_peak = analysis.accounts.live_at(analysis.accounts.live().peak_row)
+    viewer.press("Ctrl+6")
+    for key in ("role", "module", "site", "stream"):
+        largest = group_blocks(analysis, at_peak, key)[0]
+        assert window.bar.grouping.currentText() == (title := GROUPINGS[key].capitalize())
+        assert viewer.cells(window.groups, title)[0] == largest.name in window.summary.toPlainText()
+        assert viewer.cells(window.groups, "Live at the peak")[0] == format_bytes(largest.bytes)
+        colour = viewer.session.theme.bands[viewer.parts.holdings.colour[largest.largest]]
+        assert all(viewer.painted(pane, colour).any() for pane in (viewer.plots.memory, viewer.plots.addresses))
+        viewer.press("G")
+    assert {band.name: band.colour for band in viewer.parts.holdings.bands}["workspace"] == Role.WORKSPACE
+
+
+def test_live_blocks_have_their_shape_and_holder_and_are_found_by_them(viewer):
+    viewer.open(ROOT / "tests/data/recordings/default/logits_pile_up-bug.arrow")
+    viewer.press("Ctrl+8")
+    page = viewer.window.blocks
+    page.query.setText("predictions float32")
+    page.query.returnPressed.emit()
+    viewer.settle()
+    holders, shapes = viewer.cells(page.table, "Holder"), viewer.cells(page.table, "Shape")
+    assert holders == ["evaluate(): predictions"] and shapes[0].startswith("float32[")
+    viewer.click(page.table, page.table.visualRect(page.table.content.index(0, 0)).center())
+    assert f"Shape: {shapes[0]}" in viewer.window.details.toPlainText()

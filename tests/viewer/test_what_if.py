@@ -1,8 +1,11 @@
 """The comparison of allocators."""
 
 import numpy as np
+from paths import ROOT
 from story import Story
 
+from allotrace.replay.recommend import CANDIDATES, recommend
+from allotrace.replay.replayer import Replayer
 from allotrace.units import GIB, MIB
 
 
@@ -52,6 +55,22 @@ def test_a_replays_curve_and_failure_are_drawn_over_the_recording(viewer):
 
     replay(viewer, "poool")
     assert "no allocator named 'poool'" in page.toPlainText() and "poool" not in memory.overlays
+
+
+def test_the_table_compares_allocators_in_the_recorded_room_and_recommends_one(viewer):
+    viewer.open(ROOT / "tests/data/recordings/default/oom_fragmented-bug.arrow")
+    viewer.press("Ctrl+3")
+    page, failed = viewer.window.what_if, viewer.parts.findings[0].ops[0].event
+    results = [Replayer(viewer.parts.analysis, "model").run(spec) for spec in (None, *CANDIDATES)]
+    assert viewer.cells(page.table, "Allocator") == ["as recorded", *CANDIDATES]
+    assert row_of(viewer, "as recorded")["Outcome"] == f"fails at event {failed}"
+    assert row_of(viewer, "torch,expandable=true")["Outcome"] == "fits"
+    best, text = recommend(results), page.page.toPlainText().replace("\N{NO-BREAK SPACE}", " ")
+    assert f"Recommended: {best.mr}. {best.reason}" in text and results[0].room.sentence in text
+    assert list(viewer.plots.memory.overlays) == [best.mr]
+    for row in range(len(results)):
+        viewer.click(page.table, page.table.visualRect(page.table.content.index(row, 0)).center())
+    assert len(set(viewer.session.overlay_colours().values())) == len(viewer.session.overlays) == 6
 
 
 def test_a_huge_pool_stays_off_the_scale_until_r_is_pressed(viewer):

@@ -27,7 +27,8 @@ class Loader(QObject):
         self._background = background
         self._shown: Parts | None = None
         self._head: Parts | None = None
-        self.grouping = "site"
+        self.grouping = ""
+        """The user's choice. Until there is one, each trace starts with what says most about it."""
 
     def open(self, reading: Reading) -> None:
         title, self._head = f"Reading {reading.path.name or reading.path}", None

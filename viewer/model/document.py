@@ -7,10 +7,11 @@ from pathlib import Path
 import pyarrow as pa
 
 from allotrace.analysis import Analysis, Finding
+from allotrace.analysis.memory.bands import groupings_of
 from allotrace.analysis.memory.summary import MemorySummary, Totals
 from allotrace.analysis.model.accounting import Accounts
 from allotrace.replay.remedies import findings_with_remedies
-from allotrace.trace.ids import BlockId, StackId
+from allotrace.trace.ids import BlockId
 from allotrace.trace.stacks import Frame
 from allotrace.viewer.model.axis import Axis, has_times, is_mostly_idle
 from allotrace.viewer.model.event_waits import Waits
@@ -48,8 +49,8 @@ class Parts:
         self.axis = Axis(events, has_times(events) and not is_mostly_idle(events), first_row)
 
     def site_of(self, block: BlockId) -> Frame | None:
-        """Where the block was allocated."""
-        return self.analysis.sites.frame(StackId(self.analysis.events.stack[self.analysis.blocks.alloc[block]]))
+        """The call site that the block is charged to."""
+        return self.analysis.accounts.frame_of(block)
 
     def take(self, made: dict[str, object]) -> None:
         vars(self).update(made)
@@ -57,11 +58,13 @@ class Parts:
     def sort(self) -> dict[str, object]:
         return {"lanes": Lanes(self.analysis), "waits": Waits(self.analysis.events)}
 
-    def account(self, grouping: str = "site") -> dict[str, object]:
+    def account(self, grouping: str = "") -> dict[str, object]:
         accounts = self.analysis.accounts
         # These are worked out here, and not at the first paint or click.
         len(accounts.marks), len(self.analysis.arguments.pointer_is_use), len(self.analysis.uploads.row)
-        holdings = ScopeMemory(self.analysis, accounts, Scope(accounts.fullest), grouping)
+        holdings = ScopeMemory(
+            self.analysis, accounts, Scope(accounts.fullest), grouping or groupings_of(self.analysis)[0]
+        )
         scopes, totals = scopes_of(self.analysis, accounts), MemorySummary(self.analysis).totals
         return {"accounts": accounts, "scopes": scopes, "totals": totals, "holdings": holdings}
 

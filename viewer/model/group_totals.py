@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.memory.bands import groups_of
+from allotrace.analysis.memory.groupings import group_blocks
 from allotrace.analysis.model.accounting import Group
 from allotrace.trace.ids import Row
 from allotrace.viewer.model.scope import ScopeMemory
@@ -26,7 +26,7 @@ class GroupTotals:
     @classmethod
     def of(cls, analysis: Analysis, holdings: ScopeMemory, start: int, stop: int) -> Self:
         table, peak = analysis.blocks, holdings.peak_between(start, stop)
-        groups = groups_of(analysis, holdings.held_during(start, stop), holdings.grouping)
+        groups = group_blocks(analysis, holdings.held_during(start, stop), holdings.grouping)
         blocks = np.concatenate([holdings.blocks[:0], *(group.blocks for group in groups)])
         starts = np.cumsum([0, *(len(group.blocks) for group in groups)])[:-1]
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.memory.bands import MOST_BANDS, chief_bands, groups_of
+from allotrace.analysis.memory.bands import MOST_BANDS, bands_of
 from allotrace.analysis.memory.max_pyramid import MaxPyramid
 from allotrace.analysis.model.accounting import HOST, Accounts
 from allotrace.trace.events import Rows
@@ -61,13 +61,12 @@ class ScopeMemory:
         self.space = AddressSpace(blocks, np.flatnonzero(here))
         self.blocks: Rows = np.flatnonzero(here & accounts.is_programs).astype(np.int32)
 
-        groups = groups_of(analysis, self.blocks, grouping)
-        self.bands = chief_bands(analysis, groups, self.peak_row)
-        self.has_others = sum(group.bytes > 0 for group in groups) > len(self.bands)
+        self.bands = bands_of(analysis, self.blocks, grouping, self.peak_row)
+        self.has_others = sum(band.bytes for band in self.bands) < blocks.size[self.blocks].sum()
         self.colour: NDArray[np.uint8] = np.where(blocks.is_slab, np.uint8(SLAB), np.uint8(OTHERS))
-        """For each block of the trace, its band, OTHERS or SLAB."""
-        for number, band in enumerate(self.bands):
-            self.colour[band.blocks] = number
+        """For each block of the trace, its band's colour, OTHERS or SLAB."""
+        for band in self.bands:
+            self.colour[band.blocks] = band.colour
 
         failed = analysis.failures.seen_on(scope.device)
         self.failures: Rows = failed if scope.pool is None else failed[analysis.events.pool[failed] == scope.pool]

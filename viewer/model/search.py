@@ -2,11 +2,13 @@
 
 import operator
 import re
+from collections.abc import Collection
 from typing import Final
 
 import numpy as np
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.model.names import Names
 from allotrace.errors import UserError
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Op, Result
@@ -30,10 +32,13 @@ def search(analysis: Analysis, query: str) -> Rows:
     return np.flatnonzero(found).astype(np.int32)
 
 
-def search_blocks(analysis: Analysis, blocks: Rows, query: str) -> Rows:
-    """Those of the blocks whose allocations match every word of the query."""
+def search_blocks(analysis: Analysis, blocks: Rows, query: str, columns: Collection[Names]) -> Rows:
+    """Those of the blocks that match every word: by their allocations, or by their texts in any of the columns."""
     for word in _WORD.findall(query.lower()):
-        blocks = blocks[_match(analysis, word)[analysis.blocks.alloc[blocks]]]
+        found = _match(analysis, word)[analysis.blocks.alloc[blocks]]
+        for names in columns:
+            found |= np.array([word in text.lower() for text in names.texts])[names.codes[blocks]]
+        blocks = blocks[found]
     return blocks
 
 

@@ -1,27 +1,28 @@
-"""Finds a frame's source on this machine, when the trace was recorded on another."""
+"""Finds a frame's file on this machine, for the lines around it and for the editor."""
 
-from pathlib import Path, PurePosixPath
+from pathlib import Path
+from typing import NamedTuple
 
-from allotrace.report.source_lines import source_lines
-
-
-def find_source(file: str, trace: Path | None, root: Path | None = None) -> tuple[list[str], Path | None]:
-    """The file's lines, and the file that stands in for it, if one does.
-
-    That is the one with the longest ending of the recorded path: under the source root, or else, if the file itself is
-    not here, under the current folder or the trace's.
-    """
-    if root and (found := _under(file, [root]))[0]:
-        return found
-    if lines := source_lines(file):
-        return lines, None
-    return _under(file, [Path(), *([trace.parent] if trace else [])])
+from allotrace.analysis import Analysis
+from allotrace.analysis.model.sources import EDITED, places_of
+from allotrace.trace.source_files import read_lines
+from allotrace.trace.stacks import Frame
 
 
-def _under(file: str, folders: list[Path]) -> tuple[list[str], Path | None]:
-    parts = [part for part in PurePosixPath(file).parts[-12:] if part.strip("/") not in ("", "..")]
-    for start in range(len(parts)):
-        for folder in folders:
-            if lines := source_lines(str((local := folder.joinpath(*parts[start:])).absolute())):
-                return lines, local
-    return [], None
+class Source(NamedTuple):
+    path: Path
+    lines: list[str]
+    line: int  # where the frame's line now is
+    is_edited: bool  # the file no longer has that line
+
+
+def find_source(analysis: Analysis, frame: Frame) -> Source | None:
+    files = places_of(frame.file, analysis.trace.path)
+    found = [(Path(file), lines) for file in files if frame.line > 0 and (lines := read_lines(file))]
+    text = analysis.sources.line(frame)
+    for path, lines in found if text and text != EDITED else ():
+        if places := [number for number, line in enumerate(lines, 1) if line.strip() == text]:
+            return Source(path, lines, min(places, key=lambda number: abs(number - frame.line)), False)
+    return next(
+        (Source(path, lines, frame.line, text == EDITED or frame.line > len(lines)) for path, lines in found), None
+    )

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from typing import Final
 
 from allotrace.analysis import Analysis
 from allotrace.replay import Result
@@ -11,6 +12,9 @@ from allotrace.trace.events import Events
 from allotrace.trace.trace import Trace
 from allotrace.viewer.model.overlays import Overlay
 
+RECORDED: Final = "as recorded"
+"""In place of a spec: the program's own allocators."""
+
 
 @dataclass(frozen=True)
 class Trial:
@@ -19,13 +23,12 @@ class Trial:
 
 
 def try_allocator(replayer: Replayer, spec: str, progress: Progress) -> Trial:
-    result = replayer.run(spec, timed=False, progress=progress)
+    result = replayer.run(None if spec == RECORDED else spec, timed=False, progress=progress)
     overlay = Overlay.of_replay(Analysis(result.trace), replayer.analysis, result.failed_event)
     # The replayed trace is as large as the recording, and is not needed again.
     return Trial(replace(result, trace=Trace(result.trace.meta, Events.of(0))), overlay)
 
 
 def without_flags(text: str) -> str:
-    """A message for the command line, in the window's terms: advice to give a flag is reworded, or else left out."""
-    text = text.replace("--device-memory", "the card's size")
+    """A message for the command line, less its sentences that advise a flag."""
     return " ".join(each for each in re.split(r"(?<=\.) (?=[A-Z])", text) if not re.search(r"(?<![\w-])--[a-z]", each))

@@ -1,13 +1,16 @@
 """The table of the blocks that are live at the cursor."""
 
 from collections.abc import Callable
+from typing import Final
 
 import numpy as np
 from PySide6.QtCore import Qt, QTimer
 
+from allotrace.analysis import Analysis
+from allotrace.analysis.model.names import Names
 from allotrace.terminal import plural
 from allotrace.trace.events import Rows
-from allotrace.trace.ids import BlockId
+from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer.model.document import Parts
@@ -19,8 +22,19 @@ from allotrace.viewer.session.session import Session
 from allotrace.viewer.widgets.controls import search_field
 from allotrace.viewer.widgets.table import Column, Table, ranks
 
+WIDTHS: Final = {"Role": 11, "Shape": 30, "Module": 22, "Holder": 24}
 
-def _columns(session: Session, parts: Parts, holdings: ScopeMemory) -> list[Column]:
+
+def _texts(analysis: Analysis, row: Row) -> dict[str, Names]:
+    """The columns of which the trace knows anything."""
+    tensors = analysis.tensors
+    texts = zip(
+        WIDTHS, (analysis.roles.names, tensors.shape, tensors.module, analysis.holders.paths_at(row)), strict=True
+    )
+    return {title: names for title, names in texts if names.codes.any()}
+
+
+def _columns(session: Session, parts: Parts, holdings: ScopeMemory, texts: dict[str, Names]) -> list[Column]:
     analysis, table = parts.analysis, parts.analysis.blocks
 
     def named(title: str, characters: int, codes: Callable[[Rows], Rows], name: Callable[[int], str]) -> Column:
@@ -38,9 +52,13 @@ def _columns(session: Session, parts: Parts, holdings: ScopeMemory) -> list[Colu
 
     return [
         Column("Size", 11, lambda block: format_bytes(int(table.size[block])), table.size.__getitem__, True, swatch),
-        named("Call site", 30, analysis.accounts.sites_of, analysis.sites.name),  # type: ignore[arg-type]
-        Column("Allocated", 9, lambda block: f"{table.alloc[block]:,}", None, True),
-        Column("Freed", 9, freed, lambda blocks: table.free[blocks].view(np.uint32), True),
+        *(
+            named(title, WIDTHS[title], names.codes.__getitem__, names.texts.__getitem__)
+            for title, names in texts.items()
+        ),
+        named("Call site", 22, analysis.accounts.sites_of, analysis.sites.name),  # type: ignore[arg-type]
+        Column("Made", 7, lambda block: f"{table.alloc[block]:,}", None, True),
+        Column("Freed", 7, freed, lambda blocks: table.free[blocks].view(np.uint32), True),
     ]
 
 
@@ -74,15 +92,18 @@ class LiveBlocks(Page):
         if not self.is_new(holdings, row, query, header.sortIndicatorSection(), header.sortIndicatorOrder()):
             self.table.follow(session.selection.block)
             return
-        columns = _columns(session, parts, holdings)
-        sort = self.table.sorter(columns)
+        order = self.table.order()
 
-        def show(blocks: Rows | range) -> None:
-            size, which = int(parts.analysis.blocks.size[blocks].sum()), " and matching" if query else ""
+        def find(_: object) -> tuple[list[Column], Rows | range]:
+            texts = _texts(parts.analysis, row)
+            columns = _columns(session, parts, holdings, texts)
+            return columns, order(columns, search_blocks(parts.analysis, holdings.live_at(row), query, texts.values()))
+
+        def show(found: tuple[list[Column], Rows | range]) -> None:
+            (columns, blocks), which = found, " and matching" if query else ""
+            size = int(parts.analysis.blocks.size[blocks].sum())
             self.caption.say(f"Live at {when}{which}: {format_bytes(size)} in {plural(len(blocks), 'block')}")
             self.table.show_items(columns, blocks, f"No block is live at {when}{which}.")
             self.table.follow(session.selection.block)
 
-        session.background.run(
-            "blocks", lambda _: sort(search_blocks(parts.analysis, holdings.live_at(row), query)), show, self._say
-        )
+        session.background.run("blocks", find, show, self._say)

@@ -147,7 +147,7 @@ class Compare(Page):
             Column("Before", 9, lambda item: format_bytes(int(before[item])), before.__getitem__, True),
             Column("After", 9, lambda item: format_bytes(int(after[item])), after.__getitem__, True),
         ]
-        items = self.table.sorter(columns)(range(len(sites)))
+        items = self.table.order()(columns, range(len(sites)))
         self.table.show_items(columns, items, "No call site's share of the peak has changed.")
 
     def _show_site(self, item: int) -> None:

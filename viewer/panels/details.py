@@ -11,6 +11,7 @@ from PySide6.QtGui import QResizeEvent
 from allotrace.analysis import Finding
 from allotrace.analysis.describe import describe_event
 from allotrace.analysis.model.call_sites import frame_name, is_cuda_itself, is_users, library_of
+from allotrace.analysis.model.sources import EDITED
 from allotrace.terminal import plural
 from allotrace.trace.ids import BlockId, Row, StackId
 from allotrace.trace.schema import NONE, Op
@@ -100,7 +101,7 @@ class Details(Document):
             facts.append(f"at {events.time[row] / 1e9:.6f} s")
         if has_times(events) and events.duration[row]:
             facts.append(f"took {format_duration(int(events.duration[row]))} on the host")
-        self.line(gap=3).dim(", ".join(facts))
+        self.line(gap=3).dim(", ".join(filter(None, [*facts, analysis.steps.describe(row)])))
         places = [analysis.streams.name(events.stream[row])] * int(events.stream[row] != NONE)
         places += [f"thread {events.thread[row]}"] * bool(events.thread[row])
         places += [f"device {events.device[row]}"] * int(events.device[row] != NONE)
@@ -151,35 +152,35 @@ class Details(Document):
                 if fold not in self._toggled:
                     continue
             for place, frame in run:
-                self._write_frame(frame, (owner, place), place == first, 12 if users or first is None else 24)
+                self._write_frame(parts, frame, (owner, place), place == first, 12 if users or first is None else 24)
 
-    def _write_frame(self, frame: Frame, key: object, opens: bool, indent: int) -> None:
-        theme, (lines, stand_in) = (
-            self.session.theme,
-            find_source(frame.file, self.session.path, self.session.source_root),
-        )
-        known = 0 < frame.line <= len(lines)
-        link = partial(self._toggle, key) if known else None
+    def _write_frame(self, parts: Parts, frame: Frame, key: object, opens: bool, indent: int) -> None:
+        theme, source = self.session.theme, find_source(parts.analysis, frame)
+        link = partial(self._toggle, key) if source and not source.is_edited else None
+        edit = partial(self.session.edit_requested.emit, frame)
         self.line(indent, hang=12).add(
             frame_name(frame)[:160], link=link, tip=f"{frame.file}:{frame.line} in {frame.function}"
         )
-        edit = partial(self.session.edit_requested.emit, frame)
-        if opens and frame.line > 0 and not known:
+        if opens and frame.line > 0 and not source:
             self.add(
                 "  find\N{NO-BREAK SPACE}source", theme.dim, link=edit, tip="It is not here. Choose a source root."
             )
-        if known and opens != (key in self._toggled):
-            if stand_in:
-                tip = f"This is {stand_in}, which may differ from the {frame.file} that was run."
-                self.add("  (local copy)", theme.dim, tip=tip)
-            self.add("  edit", link=edit, tip="Open it in your editor.")
-            start = max(frame.line - 1 - CONTEXT, 0)
-            excerpt = "\n".join(line[:200].expandtabs(4) for line in lines[start : frame.line + CONTEXT])
-            for number, line in enumerate(textwrap.dedent(excerpt).rstrip().split("\n"), start + 1):
-                self.line(indent, 0, theme.highlight if number == frame.line else theme.stripe, hang=36)
-                # Only the frame's own line may wrap: its neighbours are there to be recognised, not read.
-                text = line if number == frame.line else self.fitted(line, indent + 70)
-                self.add(f"{number:4} ", theme.dim, fixed=True).add(text, fixed=True)
+        if not source or opens == (key in self._toggled):
+            return
+        if source.is_edited:
+            self.dim(f"  {EDITED}")
+        elif str(source.path) != frame.file:
+            self.add("  (local copy)", theme.dim, tip=f"This is {source.path}. The program ran {frame.file}.")
+        self.add("  edit", link=edit, tip="Open it in your editor.")
+        start = max(source.line - 1 - CONTEXT, 0)
+        excerpt = "\n".join(line[:200].expandtabs(4) for line in source.lines[start : source.line + CONTEXT])
+        for number, line in enumerate(
+            [] if source.is_edited else textwrap.dedent(excerpt).rstrip().split("\n"), start + 1
+        ):
+            self.line(indent, 0, theme.highlight if number == source.line else theme.stripe, hang=36)
+            # Only the frame's own line may wrap: its neighbours are there to be recognised, not read.
+            text = line if number == source.line else self.fitted(line, indent + 70)
+            self.add(f"{number:4} ", theme.dim, fixed=True).add(text, fixed=True)
 
     def _write_life(self, parts: Parts, life: BlockHistory) -> None:
         session, analysis, blocks, block = self.session, parts.analysis, parts.analysis.blocks, life.block
@@ -190,6 +191,10 @@ class Details(Document):
         self.line().add(f"{int(blocks.address[block]):#x}", fixed=True).dim(f"  generation {life.generation:,}")
         if (slab := BlockId(blocks.parent[block])) != NONE:
             self.dim(", in ").add("this slab", link=partial(navigation.show_block, session, slab))
+        facts = {"Role": analysis.roles.names, "Shape": analysis.tensors.shape, "Module": analysis.tensors.module}
+        for title, names in (facts | {"Held by": analysis.holders.path}).items():
+            if names[block] and not blocks.is_slab[block]:
+                self.line(hang=12).dim(f"{title}: ").add(names[block])
         self._write_tenant(parts, "Previous tenant", life.previous_tenant)
 
         uses = life.uses

@@ -1,5 +1,6 @@
 """The table of events, and its search."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -123,7 +124,7 @@ class Events(Page):
             self._go_to_next(go_to_next)
             return
         columns = _columns(session, parts)
-        sort = self.table.sorter(columns)
+        sort = partial(self.table.order(), columns)
 
         def find(job: Job[Rows | range]) -> Rows | range:
             if not query:

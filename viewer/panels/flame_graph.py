@@ -109,5 +109,5 @@ class FlamePage(StackPage):
     def show_tree(self, root: CallNode | None, notice: str) -> None:
         bands = {}
         if (parts := self._session.parts) and parts.holdings and parts.holdings.grouping == "site":
-            bands = {site: k for k, band in enumerate(parts.holdings.bands) if (site := parts.site_of(band.largest))}
+            bands = {site: band.colour for band in parts.holdings.bands if (site := parts.site_of(band.largest))}
         self.graph.show_tree(root, notice, bands)

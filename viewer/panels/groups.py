@@ -59,7 +59,7 @@ class Groups(Table):
     def _show(self) -> None:
         if (parts := self._session.parts) and parts.holdings and (totals := self._totals):
             columns = self._columns(parts, parts.holdings, totals)
-            items = self.sorter(columns)(range(len(totals.groups)))
+            items = self.order()(columns, range(len(totals.groups)))
             self.show_items(columns, items, "Nothing was live in the selected range.")
 
     def _columns(self, parts: Parts, holdings: ScopeMemory, totals: GroupTotals) -> list[Column]:

@@ -5,6 +5,8 @@ from functools import partial
 from PySide6.QtCore import Signal
 
 from allotrace.replay import Result
+from allotrace.replay.recommend import Recommendation
+from allotrace.terminal import plural
 from allotrace.units import format_bytes
 from allotrace.viewer.model.what_if import without_flags
 from allotrace.viewer.panels.findings import MOST_LISTED, write_entry
@@ -21,20 +23,30 @@ class ReplayDetails(Document):
         self.document().setDocumentMargin(6)
         self.problem = self.chosen = ""
         self._results: dict[str, Result] = {}
+        self._best: Recommendation | None = None
         self._is_whole = False
         session.selected.connect(lambda: self.rewrite() if self.chosen else None)
 
-    def show_results(self, results: dict[str, Result], is_whole: bool) -> None:
-        self._results, self._is_whole = results, is_whole
+    def show_results(self, results: dict[str, Result], best: Recommendation | None, is_whole: bool) -> None:
+        self._results, self._best, self._is_whole = results, best, is_whole
         self.rewrite()
 
     def write(self) -> None:
         if self.problem:
             self.line().add(sentence(self.problem), self.session.theme.error)
-        if self.chosen in self._results:
-            self._write_result(self.chosen, self._results[self.chosen])
-        elif self._results:
-            self.line(gap=6).dim("Click a row for its findings and its address map.")
+        if result := self._results.get(self.chosen):
+            self._write_result(self.chosen, result)
+        if best := self._best:
+            self.line(gap=8).add(f"Recommended: {'' if best.python else 'keep '}{best.mr}. ", bold=True).add(
+                best.reason
+            )
+            for line in best.python:
+                self.line(8).add(line, fixed=True)
+        elif self._is_whole and self._results and not any(each.ok for each in self._results.values()):
+            self.line(gap=8).add("Nothing that was tried fits.", bold=True)
+        if self._results and not result:
+            self.line(gap=6).dim(next(iter(self._results.values())).room.sentence)
+            self.line(gap=6).dim("Click a row for its curve, its findings and its address map.")
 
     def _write_result(self, spec: str, result: Result) -> None:
         session, theme = self.session, self.session.theme
@@ -47,7 +59,10 @@ class ReplayDetails(Document):
         for finding in result.findings[:MOST_LISTED]:
             write_entry(self, finding, spec)
         self.line(gap=6).dim("On a model" if result.backend == "model" else "On the GPU")
-        self.dim(f", as {result.resolved_mr}." if result.resolved_mr != spec else ".")
+        self.dim(f", as {result.resolved_mr}" if result.resolved_mr != spec else "")
+        self.dim(f", with {plural(result.cost.driver_calls, 'driver call')}. {result.room.sentence}")
+        if result.agreement:
+            self.line(gap=4).dim(result.agreement.sentence)
         if result.peak_other_bytes:
             self.line(gap=4).dim(f"Beside it, {format_bytes(result.peak_other_bytes)} stayed as recorded.")
         for notice in filter(None, map(without_flags, result.notices)):

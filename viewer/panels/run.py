@@ -55,7 +55,7 @@ class RunPage(Page):
         )
         matches = np.flatnonzero([all(word in text.lower() for word in words) for text in texts])
         columns = self._columns(overview)
-        items = self.table.sorter(columns)(matches)
+        items = self.table.order()(columns, matches)
         # Showing the same rows again would lose the user's place among hundreds.
         if self._asked != (asked := (overview, list(items))) or not len(self.table.content.items):
             self._asked = asked

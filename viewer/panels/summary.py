@@ -8,7 +8,8 @@ import numpy as np
 from PySide6.QtCore import Signal
 
 from allotrace.analysis import Severity
-from allotrace.analysis.memory.bands import GROUPINGS, groups_of
+from allotrace.analysis.memory.bands import GROUPINGS
+from allotrace.analysis.memory.groupings import group_blocks
 from allotrace.analysis.model.accounting import Group
 from allotrace.report.text.findings import tally
 from allotrace.terminal import plural
@@ -117,7 +118,7 @@ class Summary(Document):
         self.line(gap=4).add("Peak live: ").add(
             format_bytes(live), bold=True, link=partial(navigation.show_peak, session)
         )
-        self.dim(f" ({live:,} bytes)")
+        self.dim(f" ({live:,} bytes) {parts.analysis.steps.describe(Row(peak)) if peak != NONE else ''}".rstrip())
         if holdings.knows_reserved:
             row, reserved = (int(column[0]) for column in holdings.reserved.highest(np.array([start, stop])))
             self.line().add("Peak reserved: ").add(
@@ -137,7 +138,7 @@ class Summary(Document):
             self._asked, self._groups = (holdings, peak), []
             session.background.run(
                 "holders",
-                lambda _: groups_of(parts.analysis, holdings.live_at(Row(peak)), holdings.grouping),
+                lambda _: group_blocks(parts.analysis, holdings.live_at(Row(peak)), holdings.grouping),
                 self._take,
             )
         for group in self._groups[: SHOWN + 3]:

@@ -57,7 +57,8 @@ class ToolBar(QToolBar):
         self.scope.setEnabled(bool(scopes))
         if parts and parts.holdings and not session.background.is_running("scope"):
             self.scope.setCurrentIndex(self._scopes.index(parts.holdings.scope))
-        self.grouping.setCurrentIndex(list(GROUPINGS).index(session.loader.grouping))
+            self.grouping.setCurrentIndex(list(GROUPINGS).index(parts.holdings.grouping))
+        self.grouping.setEnabled(bool(scopes))
         self.axis.setEnabled(bool(parts and has_times(parts.analysis.events)))
         self.axis.setCurrentIndex(int(bool(parts and not parts.axis.by_time)))
         self._clear.setVisible(bool(session.range))

@@ -1,5 +1,6 @@
 """Compares allocators on the recorded requests."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Final
 
@@ -8,36 +9,25 @@ from PySide6.QtCore import Qt
 from PySide6.QtWidgets import QComboBox, QLineEdit, QPushButton, QSplitter
 
 from allotrace.errors import UserError
-from allotrace.replay import Result
+from allotrace.replay.recommend import CANDIDATES, Recommendation, recommend
 from allotrace.replay.replayer import Replayer
+from allotrace.replay.report import outcome_of
+from allotrace.replay.room import parse_card_size
 from allotrace.report.text.findings import tally
 from allotrace.trace.schema import NONE
-from allotrace.units import GIB, format_bytes, parse_bytes
+from allotrace.units import format_bytes
 from allotrace.viewer.loading.jobs import Job
-from allotrace.viewer.model.what_if import Trial, try_allocator, without_flags
+from allotrace.viewer.model.what_if import RECORDED, Trial, try_allocator, without_flags
 from allotrace.viewer.panels.page import Page
 from allotrace.viewer.panels.replay_details import ReplayDetails
 from allotrace.viewer.session.session import Session
 from allotrace.viewer.widgets.controls import chooser, label
 from allotrace.viewer.widgets.table import Column, Table, ranks
 
-SUGGESTIONS: Final = (
-    "pool,initial=256MiB,max=8GiB",
-    "async",
-    "arena",
-    "binning:pool",
-    "managed",
-    "prefetch:pool:managed",
-    "torch,expandable=true",
-    "cupy",
-)
+SUGGESTIONS: Final = ("pool,initial=256MiB,max=8GiB", *CANDIDATES, "managed", "prefetch:pool:managed")
+MOST_EVENTS_UNASKED: Final = 1_000_000
+"""A longer trace is replayed only under the allocators that the user adds."""
 BACKENDS: Final = {"On a model": "model", "On a GPU if there is one": "auto", "On the GPU": "gpu"}
-
-
-def _outcome(result: Result) -> str:
-    if result.failed_event is not None:
-        return f"fails at event {result.failed_event:,}"
-    return "fits" if result.ok else "refused" if result.is_refused else "fails"
 
 
 class WhatIf(Page):
@@ -65,7 +55,7 @@ class WhatIf(Page):
         halves = QSplitter(childrenCollapsible=False)
         halves.addWidget(self.table)
         halves.addWidget(self.page)
-        halves.setSizes([1300, 700])
+        halves.setSizes([1350, 650])
         controls = (label("Allocator"), self.spec, self.start, label("  Card"), self.card, self.backend)
         self.lay_out(halves, *((control, int(control is self.spec)) for control in controls))
         self.setFocusProxy(self.spec)
@@ -89,7 +79,7 @@ class WhatIf(Page):
         is_ready = bool(parts and parts.findings is not None and not parts.is_head)
         self.start.setEnabled(is_ready)
         if parts and is_ready and self.is_new(True):
-            self._try("pool", "async", "cuda")
+            self._try(*[RECORDED, *CANDIDATES] if len(parts.analysis.events) <= MOST_EVENTS_UNASKED else ())
         # The address map shows a replay only while the table that says which is in sight.
         if (shown := self.page.chosen if self._on_show else "") != session.mapped_replay:
             session.mapped_replay = shown
@@ -101,26 +91,23 @@ class WhatIf(Page):
             self._typed = spec
             self._try(spec)
 
-    def _card_size(self) -> int | None:
-        if not (text := self.card.text().strip()):
-            return None
-        if (size := parse_bytes(text)) < GIB and text.replace(".", "").isdigit():
-            raise UserError(f"A card of {text} would have {format_bytes(size)}. Add a unit, as in {text}GiB.")
-        return size
-
     def _try(self, *specs: str) -> None:
         """If the card or the backend has changed, every row is replayed again, so that they can be compared."""
         if not (parts := self._session.parts) or not self.start.isEnabled():
             return
         self.page.problem = ""
         try:
-            backend, card = setting = BACKENDS[self.backend.currentText()], self._card_size()
+            backend, card = setting = (
+                BACKENDS[self.backend.currentText()],
+                parse_card_size(self.card.text().strip() or None),
+            )
             if setting != self._setting:
                 # A model cannot hang a GPU.
                 self._replayer = Replayer(parts.analysis, backend, device_memory=card, oversubscribe=backend == "model")
                 self._setting, self._waiting = setting, [*self.trials, *self._waiting]
                 for spec in list(self.trials):
-                    del self.trials[spec], self._session.overlays[spec]
+                    del self.trials[spec]
+                    self._session.overlays.pop(spec, None)
         except UserError as error:
             self.page.problem = without_flags(str(error))
         else:
@@ -140,9 +127,11 @@ class WhatIf(Page):
             )
 
     def _take(self, spec: str, trial: Trial) -> None:
-        self.trials[spec], self._session.overlays[spec] = trial, trial.overlay
+        self.trials[spec] = trial
         if spec == self._typed:
             self.page.chosen, self._typed = spec, ""
+        if spec == self.page.chosen:
+            self._draw(spec)
         self._go_on()
 
     def _fail(self, why: str) -> None:
@@ -152,11 +141,24 @@ class WhatIf(Page):
     def _go_on(self) -> None:
         del self._waiting[0]
         self._next()
+        if best := self._recommendation():
+            self._draw(next(spec for spec, trial in self.trials.items() if trial.result.mr == best.mr))
         self._session.filled.emit()
+
+    def _recommendation(self) -> Recommendation | None:
+        return None if self._waiting else recommend([trial.result for trial in self.trials.values()])
+
+    def _draw(self, spec: str) -> None:
+        """The plot keeps the latest curves, as many as it has colours."""
+        overlays = self._session.overlays
+        overlays[spec] = self.trials[spec].overlay
+        if len(drawn := [name for name in overlays if name in self.trials]) > len(self._session.theme.overlays):
+            del overlays[next(name for name in drawn if name not in (spec, self.page.chosen))]
 
     def _choose(self, spec: str) -> None:
         self.page.chosen = spec
-        self.refresh()
+        self._draw(spec)
+        self._session.filled.emit()
 
     def _remove(self, spec: str) -> None:
         del self.trials[spec], self._session.overlays[spec]
@@ -166,21 +168,30 @@ class WhatIf(Page):
     def _list(self) -> None:
         session, specs = self._session, list(self.trials)
         results = [trial.result for trial in self.trials.values()]
-        self.page.show_results(dict(zip(specs, results, strict=True)), is_whole=not self._waiting)
-        outcomes, tallies = [_outcome(result) for result in results], [tally(result.findings) for result in results]
-        reserved = np.array([result.peak_reserved_bytes for result in results])
+        self.page.show_results(dict(zip(specs, results, strict=True)), self._recommendation(), not self._waiting)
+        outcomes, tallies = [outcome_of(result) for result in results], [tally(result.findings) for result in results]
         colours = session.overlay_colours()
 
-        def size(item: int) -> str:
-            return ("≈ " if results[item].is_estimate else "") + format_bytes(int(reserved[item]))
+        def figure(title: str, characters: int, values: list[int], text: Callable[[int], str]) -> Column:
+            return Column(title, characters, text, np.array(values).__getitem__, True)
 
+        def reserved(item: int) -> str:
+            return ("~" if results[item].is_estimate else "") + format_bytes(results[item].peak_reserved_bytes)
+
+        def swatch(item: int) -> str:
+            return colours.get(specs[item], session.theme.grid)
+
+        reached = [result.reached_bytes or result.peak_reserved_bytes for result in results]
+        syncs = [result.cost.syncs for result in results]
         columns = [
-            Column("Allocator", 30, specs.__getitem__, ranks(specs).__getitem__, swatch=lambda k: colours[specs[k]]),
+            Column("Allocator", 24, specs.__getitem__, ranks(specs).__getitem__, swatch=swatch),
             Column("Outcome", 20, outcomes.__getitem__, ranks(outcomes).__getitem__),
-            Column("Reserved", 10, size, reserved.__getitem__, True),
-            Column("Findings", 12, tallies.__getitem__, ranks(tallies).__getitem__),
+            Column("Findings", 10, tallies.__getitem__, ranks(tallies).__getitem__),
+            figure("Reserved", 10, [result.peak_reserved_bytes for result in results], reserved),
+            figure("Reached", 9, reached, lambda item: format_bytes(reached[item])),
+            figure("Syncs", 7, syncs, lambda item: f"{syncs[item]:,}"),
         ]
         notice = "Working…" if session.background.is_running("replay") else "Add an allocator to try."
-        items = self.table.sorter(columns)(range(len(specs)))
+        items = self.table.order()(columns, range(len(specs)))
         self.table.show_items(columns, items, notice if self.start.isEnabled() else session.why_missing())
         self.table.follow(specs.index(self.page.chosen) if self.page.chosen in specs else NONE)

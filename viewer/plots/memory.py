@@ -8,7 +8,6 @@ import numpy as np
 from PySide6.QtCore import QLineF, QPointF, QRectF
 from PySide6.QtGui import QColor, QPainter
 
-from allotrace.analysis.memory.bands import GROUPINGS
 from allotrace.analysis.memory.max_pyramid import MaxPyramid
 from allotrace.analysis.model.marks import Marks
 from allotrace.trace.discovery import list_names
@@ -138,11 +137,15 @@ class MemoryPane(Pane):
         assert parts.holdings
         holdings, theme = parts.holdings, self.session.theme
         entries = [
-            Entry(_brief(band.name), colour, action=partial(navigation.show_block, self.session, band.largest))
-            for band, colour in zip(holdings.bands, theme.bands, strict=False)
+            Entry(
+                _brief(band.name),
+                theme.bands[band.colour],
+                action=partial(navigation.show_block, self.session, band.largest),
+            )
+            for band in holdings.bands
         ]
         if holdings.has_others:
-            entries.append(Entry("others", theme.other))
+            entries.append(Entry("other", theme.other))
         entries.append(
             Entry("reserved", theme.text, True, self.toggle_scale)
             if holdings.knows_reserved
@@ -173,9 +176,9 @@ class MemoryPane(Pane):
         )
         total = np.zeros_like(self.live)
         painter.setOpacity(0.35 if self.overlays else 1)
-        for values, colour in zip(self._bands, theme.bands, strict=False):
+        for values, band in zip(self._bands, holdings.bands, strict=True):
             total = total + values
-            fill_columns(painter, colour, top := self.y_of(total), bottom)
+            fill_columns(painter, theme.bands[band.colour], top := self.y_of(total), bottom)
             bottom = top
         fill_columns(painter, theme.other, live, bottom)
         painter.setOpacity(1)
@@ -281,8 +284,7 @@ class MemoryPane(Pane):
         if parts.holdings.knows_reserved:
             lines.append(f"reserved {format_bytes(int(self.reserved[column]))}")
         if (band := self._band_at(column, point.y())) != NONE:
-            others = f"other {GROUPINGS[parts.holdings.grouping]}s"
-            name = others if band == OTHERS else parts.holdings.bands[band].name
+            name = "other" if band == OTHERS else parts.holdings.bands[band].name
             size = (
                 self.live[column] - sum(values[column] for values in self._bands)
                 if band == OTHERS
@@ -310,7 +312,7 @@ class MemoryPane(Pane):
             self.session.select(row := Row(self.rows[column]), self._largest_block(parts, band, row))
 
     def _band_at(self, column: int, y: float) -> int:
-        """A band, OTHERS, or NONE above the live bytes."""
+        """A place among the bands, OTHERS, or NONE above the live bytes."""
         tops = np.cumsum([values[column] for values in self._bands], dtype=np.int64)
         below = np.flatnonzero((self.y_of(tops) <= y) & (tops > 0))
         has_others = self.live[column] > tops.max(initial=0) and self.y_of(self.live[column]) <= y
@@ -319,5 +321,6 @@ class MemoryPane(Pane):
     def _largest_block(self, parts: Parts, band: int, row: Row) -> BlockId:
         assert parts.holdings
         blocks = parts.holdings.live_at(row)
-        blocks = blocks[parts.holdings.colour[blocks] == band]
+        colour = band if band in (NONE, OTHERS) else parts.holdings.bands[band].colour
+        blocks = blocks[parts.holdings.colour[blocks] == colour]
         return BlockId(blocks[parts.analysis.blocks.size[blocks].argmax()]) if len(blocks) else NONE

@@ -55,7 +55,6 @@ class Session(QObject):
         self.run = OpenRun(self.background)
         self.loader.read.connect(self.run.follow)
         self.theme = LIGHT
-        self.source_root: Path | None = None
         self._wanted: tuple[Path, Callable[[], object]] | None = None
         self.filled.connect(self._go_on, Qt.ConnectionType.QueuedConnection)
         self.parts: Parts | None = None
@@ -130,7 +129,7 @@ class Session(QObject):
 
     def set_scope(self, scope: Scope) -> None:
         if (parts := self.parts) and (accounts := parts.accounts):
-            grouping = self.loader.grouping
+            grouping = self.loader.grouping or (parts.holdings.grouping if parts.holdings else "site")
 
             def take(holdings: ScopeMemory) -> None:
                 parts.holdings = holdings

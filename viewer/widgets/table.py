@@ -148,16 +148,13 @@ class Table(QTableView):
         if index.isValid() and not self._following and self.hasFocus() | (self.sender() is self):
             self.chosen.emit(int(self.content.items[index.row()]))
 
-    def sorter(self, columns: list[Column]) -> Callable[[Rows | range], Rows | range]:
+    def order(self) -> Callable[[list[Column], Rows | range], Rows | range]:
         """Sorts items as the header now asks. What this returns may run on any thread."""
         header = self.horizontalHeader()
-        if header.sortIndicatorSection() < 0:
-            return lambda items: items
-        column, descending = (
-            columns[min(header.sortIndicatorSection(), len(columns) - 1)],
-            header.sortIndicatorOrder() == Qt.SortOrder.DescendingOrder,
+        place, descending = header.sortIndicatorSection(), header.sortIndicatorOrder() == Qt.SortOrder.DescendingOrder
+        return lambda columns, items: (
+            in_order(items, columns[place], descending) if 0 <= place < len(columns) else items
         )
-        return lambda items: in_order(items, column, descending)
 
     def show_items(self, columns: list[Column], items: Rows | range, notice: str) -> None:
         """The notice is shown if there are no items."""

@@ -6,7 +6,9 @@ from typing import Final
 import numpy as np
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.memory.groupings import NOUNS, group_blocks
 from allotrace.analysis.model.accounting import Group
+from allotrace.analysis.model.roles import ROLES, Role
 from allotrace.analysis.model.step_curve import Curve
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import Row
@@ -15,25 +17,54 @@ from allotrace.trace.schema import NONE
 MOST_BANDS: Final = 6
 """More colours than this could not be told apart."""
 
-GROUPINGS: Final = {"site": "call site"}
-"""What blocks can be grouped by, and the noun for each."""
+GROUPINGS: Final = {key: NOUNS[key] for key in ("role", "module", "site", "stream")}
+"""What a chart can be coloured by, and the noun for each."""
+
+_ROLES_UPWARDS: Final = (
+    Role.WORKSPACE,
+    Role.PARAMETERS,
+    Role.OPTIMIZER,
+    Role.GRADIENTS,
+    Role.ACTIVATIONS,
+    Role.TEMPORARIES,
+)
+"""The steadiest lie lowest."""
 
 
 @dataclass(frozen=True)
 class Band(Group):
     curve: Curve
+    colour: int  # below MOST_BANDS
 
 
 def groupings_of(analysis: Analysis) -> list[str]:
-    return list(GROUPINGS)
+    """Those that tell this trace's blocks apart. The first is the one to start with."""
+    blocks = np.flatnonzero(analysis.accounts.is_programs)
+    streams = analysis.blocks.stream[blocks]
+    is_telling = {
+        "role": analysis.roles.say_much(blocks),
+        "site": True,
+        "module": len(analysis.tensors.module.texts) > 1,
+        "stream": bool((streams != streams[:1]).any()),
+    }
+    return [key for key in is_telling if is_telling[key]]
 
 
-def groups_of(analysis: Analysis, blocks: Rows, grouping: str) -> list[Group]:
-    """Largest first."""
-    return analysis.accounts.by_site(blocks)
+def bands_of(analysis: Analysis, blocks: Rows, key: str, peak: Row) -> list[Band]:
+    """Lowest first. They may leave some of the blocks out. A role has the same colour in every trace."""
+    groups = group_blocks(analysis, blocks, key)
+    if key == "role":
+        by_name = {group.name: group for group in groups}
+        chosen = {int(role): by_name[ROLES[role]] for role in _ROLES_UPWARDS if ROLES[role] in by_name}
+    else:
+        chosen = dict(enumerate(_chief_groups(analysis, groups, peak)))
+    return [
+        Band(group.name, group.bytes, group.blocks, group.largest, analysis.accounts.curve_of(group.blocks), colour)
+        for colour, group in chosen.items()
+    ]
 
 
-def chief_bands(analysis: Analysis, groups: list[Group], peak: Row) -> list[Band]:
+def _chief_groups(analysis: Analysis, groups: list[Group], peak: Row) -> list[Group]:
     """The groups that hold most at the peak or over the whole run. The longest-lived comes first, to lie lowest."""
     if not groups:
         return []
@@ -46,5 +77,4 @@ def chief_bands(analysis: Analysis, groups: list[Group], peak: Row) -> list[Band
     share = at_peak / max(at_peak.sum(), 1) + area / max(area.sum(), 1)
     chief = np.argsort(-share, kind="stable")[: min(MOST_BANDS, np.count_nonzero(share))]
     lifetime = area[chief] / np.add.reduceat(size, starts)[chief]
-    chosen = (groups[k] for k in chief[np.argsort(-lifetime, kind="stable")])
-    return [Band(g.name, g.bytes, g.blocks, g.largest, analysis.accounts.curve_of(g.blocks)) for g in chosen]
+    return [groups[k] for k in chief[np.argsort(-lifetime, kind="stable")]]

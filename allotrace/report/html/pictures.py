@@ -7,11 +7,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
-from allotrace.analysis.memory.bands import chief_bands, groupings_of, groups_of
+from allotrace.analysis.memory.bands import GROUPINGS, bands_of, groupings_of
 from allotrace.analysis.memory.call_tree import CallNode, call_tree
+from allotrace.analysis.memory.groupings import group_blocks
 from allotrace.analysis.memory.max_pyramid import MaxPyramid
 from allotrace.analysis.model.call_sites import is_users
-from allotrace.multiprocess.process_summary import Finder, ProcessSummary, plain_findings, summarize_process
+from allotrace.multiprocess.process_summary import Finder, Holder, ProcessSummary, plain_findings, summarize_process
 from allotrace.report.html.races import Race, RaceKey, race_key, race_of
 from allotrace.terminal import printable
 from allotrace.trace.trace import Trace
@@ -33,9 +34,13 @@ def summarize_with_pictures(
     analysis = Analysis(trace)
     process = summarize_process(analysis, findings=True, find=find)
     races = {race_key(each): race for each in analysis.findings[:MOST_FINDINGS] if (race := race_of(analysis, each))}
-    memory = _memory(analysis, process.chart.first_row, points) if process.chart else None
-    accounts = analysis.accounts
-    return process, Pictures(memory, _flame(call_tree(analysis, accounts.live_at(accounts.live().peak_row))), races)
+    groupings = groupings_of(analysis)
+    memory = _memory(analysis, groupings, process.chart.first_row, points) if process.chart else None
+    held = analysis.accounts.live_at(analysis.accounts.live().peak_row)
+    for key in GROUPINGS.keys() - process.holders.keys():
+        groups = group_blocks(analysis, held, key) if key in groupings else []
+        process.holders[key] = [Holder(group.name, group.bytes, len(group.blocks)) for group in groups]
+    return process, Pictures(memory, _flame(call_tree(analysis, held)), races)
 
 
 def differences(values: NDArray[Any]) -> list[int]:
@@ -47,7 +52,7 @@ def label(name: str) -> str:
     return printable(name[:160])
 
 
-def _memory(analysis: Analysis, first: int, points: int) -> dict[str, Any]:
+def _memory(analysis: Analysis, groupings: list[str], first: int, points: int) -> dict[str, Any]:
     """The fullest device. Where changes outnumber the points, each point is the moment at which most was live."""
     accounts, count = analysis.accounts, len(analysis.events)
     live, reserved = accounts.live(), accounts.reserved()
@@ -63,10 +68,10 @@ def _memory(analysis: Analysis, first: int, points: int) -> dict[str, Any]:
     blocks = np.flatnonzero(accounts.is_programs & (accounts.place == accounts.fullest))
     bands = {
         key: [
-            {"name": label(band.name), "steps": differences(band.curve.sample(rows))}
-            for band in chief_bands(analysis, groups_of(analysis, blocks, key), live.peak_row)
+            {"name": label(band.name), "colour": band.colour, "steps": differences(band.curve.sample(rows))}
+            for band in bands_of(analysis, blocks, key, live.peak_row)
         ]
-        for key in groupings_of(analysis)
+        for key in groupings
     }
     return {
         "edges": differences(edges),

@@ -8,7 +8,6 @@ from allotrace.analysis.model.accounting import NO_MARK
 from allotrace.multiprocess.process_summary import ProcessSummary
 from allotrace.multiprocess.run_summary import RunSummary
 from allotrace.report.run_overview import ProcessRow
-from allotrace.report.source_lines import source_line
 from allotrace.report.text.run_summary import PROCESS_COLUMNS, process_row
 from allotrace.units import format_bytes
 
@@ -63,7 +62,7 @@ def peak_tables(run: RunSummary, process: ProcessSummary, most: int) -> Iterator
                 else _number(f"{holder.bytes / peak:.0%}", holder.bytes),
                 _number(f"{holder.blocks:,}", holder.blocks),
                 Cell(holder.name[:200]),
-                Cell(source_line(holder.frame)[:120] if holder.frame else "", None, "source"),
+                Cell(holder.source[:120], None, "source"),
             ]
             for holder, median in run.compared(process, key, most)
         ]

@@ -112,7 +112,7 @@ class MemoryChart {
   }
 
   setGrouping(grouping) {
-    this.bands = this.memory.bands[grouping].map(({ name, steps }) => ({ name, values: runningSum(steps) }));
+    this.bands = this.memory.bands[grouping].map((band) => ({ ...band, values: runningSum(band.steps) }));
     this.redraw();
   }
 
@@ -143,7 +143,8 @@ class MemoryChart {
     let tops = live.map(() => 0);
     for (let band = 0; band <= BAND_COLOURS.length; band++) {
       data[`top${band}`] = stepY(tops);
-      tops = tops.map((top, place) => top + (this.bands[band]?.values[shown[place].point] ?? 0));
+      const values = this.bands.find((each) => each.colour === band)?.values;
+      tops = tops.map((top, place) => top + (values?.[shown[place].point] ?? 0));
     }
     this.source.data = data;
     this.figure.y_range.end = 1.12 * Math.max(highest(live), this.fitsReserved ? highest(reserved) : 0, 16);
@@ -154,9 +155,9 @@ class MemoryChart {
     if (!this.shown.length) return;
     const top = this.shown.reduce((a, b) => (this.live[b.point] > this.live[a.point] ? b : a)).point;
     const point = pointed ?? top;
-    const parts = this.bands.map(({ name, values }, band) => ({ name, bytes: values[point], fill: BAND_COLOURS[band] }));
+    const parts = this.bands.map((band) => ({ name: band.name, bytes: band.values[point], fill: BAND_COLOURS[band.colour] }));
     const others = parts.reduce((left, part) => left - part.bytes, this.live[point]);
-    if (others) parts.push({ name: "others", bytes: others, fill: "var(--other)" });
+    if (others) parts.push({ name: "other", bytes: others, fill: "var(--other)" });
     const reserved = this.memory.knowsReserved ? this.reserved[point] : null;
     this.report({ isHighest: pointed === undefined, event: this.edges[point], live: this.live[point], reserved, parts });
   }
