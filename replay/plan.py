@@ -132,7 +132,7 @@ class Plan:
         defaults = {s.device: s for s in self.analysis.streams.values() if Flag.LEGACY in s.flags}
         kept[[stream.created for stream in defaults.values()]] = False
         devices = {*defaults, *np.unique(np.maximum(events.device[events.where(Op.ALLOC)], 0)).tolist()}
-        spare = int(events.stream.max(initial=NONE)) + 1
+        spare = min(int(events.stream.max(initial=NONE)) + 1, np.iinfo(np.int32).max - max(devices, default=0))
         self.default_streams = {d: defaults[d].id if d in defaults else spare + d for d in sorted(devices)}
 
         parts = {
