@@ -57,9 +57,14 @@ def end_of_replay(plan: Plan, outcomes: dict[int, Outcome]) -> ReplayEnd:
     return replace(min(endings, key=lambda ending: ending.failed_row, default=ReplayEnd(NONE)), last_row=last_row)
 
 
-def failure_beside_requests(plan: Plan) -> Row:
-    """The first recorded row that ran out of memory for good and that no replay repeats, such as a launch; or NONE."""
-    asked = plan.trace.events.origin[plan.requests["row"][plan.requests["may_fail"]]]
+def first_lasting_failure(plan: Plan, beside_requests: bool = False) -> Row:
+    """The first recorded row that ran out of memory and was not got over, or NONE.
+
+    `beside_requests` asks only for those that no replay repeats, such as a launch.
+    """
+    asked = set(
+        plan.trace.events.origin[plan.requests["row"][plan.requests["may_fail"]]].tolist() if beside_requests else ()
+    )
     failures = plan.analysis.failures
     rows = (each.row for each in failures.unrecovered if each.row not in asked)
     return next((row for row in rows if failures.outcome(row) != FailureOutcome.RECOVERED), NONE)

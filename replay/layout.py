@@ -94,9 +94,12 @@ class Layout:
 
     def limit_at(self, request: int, allocator: int) -> int | None:
         """The lowest of the allocator's limits when it serves this request."""
-        table = self.changes[(self.changes["request"] <= request) & (self.changes["allocator"] == allocator)]
-        limits = {ChangeKind.MAX: self.specs[allocator].limit or UNSET}
-        limits |= {kind: size for kind, size in table[["kind", "size"]].tolist() if kind in LIMITS}
+        table = self.changes[np.isin(self.changes["kind"], LIMITS)]
+        table = table[(table["request"] <= request) & (table["allocator"] == allocator)]
+        limits: dict[int, int] = {
+            ChangeKind.MAX: self.specs[allocator].limit or UNSET,
+            **dict(table[["kind", "size"]].tolist()),
+        }
         return None if min(limits.values()) == UNSET else min(limits.values())
 
 

@@ -82,8 +82,8 @@ class Plan:
 
     @cached_property
     def all_devices(self) -> list[int]:
-        """Those with a request for the new allocator; if there are none, those with memory that stays."""
-        return self.devices or [int(device) for device in np.unique(self.device[self.requests["kind"] == Kind.HOLD])]
+        """With those that have only memory that stays."""
+        return [int(device) for device in np.flatnonzero(np.bincount(self.device))]
 
     def on(self, device: int) -> tuple[Rows, NDArray[np.void]]:
         """One device's requests: their places in `requests`, and a table of their own."""

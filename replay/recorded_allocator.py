@@ -147,9 +147,11 @@ class RecordedAllocators(list[RecordedAllocator]):
         held = np.flatnonzero((kinds == Kind.HOLD) & (self.blocks != NONE))
         trims = np.flatnonzero(kinds == Kind.TRIM)
         owner = self.analysis.accounts.owner
-        owners[held[selection.of_unseen_pools[self.blocks[held]] | (owner[self.blocks[held]] != 0) | (not self)]] = (
-            UNSEEN_POOL
-        )
+        owners[
+            held[
+                selection.of_unseen_pools[self.blocks[held]] | (owner[self.blocks[held]] != 0) | (not self.plan.devices)
+            ]
+        ] = UNSEEN_POOL
         for number, allocator in enumerate(self):
             owners[allocator.requests] = number
             if allocator.spec.library.is_cache:

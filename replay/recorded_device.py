@@ -111,14 +111,20 @@ class RecordedDevice:
         spec = spec.sized(card, self.peak_demand)
 
         owners = self.allocators.owners
-        is_held = np.isin(self.requests["kind"], (Kind.HOLD, Kind.DROP))
-        alike = [number for number, each in enumerate(self.allocators) if each.spec.name == spec.name]
+        is_used = self.allocators.device in self._plan.devices
+        is_held = np.isin(self.requests["kind"], (Kind.HOLD, Kind.DROP)) | (not is_used)
+        alike = [
+            number for number, each in enumerate(self.allocators) if each.spec.name == spec.name and len(each.requests)
+        ]
         # A private pool stays with its library's allocator.
         stays = np.where(np.isin(owners, alike), 0, np.where(owners == UNSEEN_POOL, UNSEEN_POOL, NONE))
         layout = Layout(
-            [spec], self._default_stream, np.where(is_held, stays, 0).astype(np.int32), joined(self._card(room), limits)
+            [spec] if is_used else [],
+            self._default_stream,
+            np.where(is_held, stays, 0).astype(np.int32),
+            joined(self._card(room), limits if is_used else joined()),
         )
-        if is_seeded and self.is_like(spec):
+        if is_seeded and is_used and self.is_like(spec):
             layout = replace(layout, slab_addresses=self._hints[0], block_addresses=self._hints[1])
             layout = layout.adding(self._seeds[0]) if spec.library.is_cache else layout
         return layout, used

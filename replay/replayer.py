@@ -15,7 +15,7 @@ from allotrace.analysis.rules import out_of_memory
 from allotrace.errors import UserError
 from allotrace.replay import gpu, measure
 from allotrace.replay.build_trace import assemble
-from allotrace.replay.failure import ReplayEnd, end_of_replay, failure_beside_requests
+from allotrace.replay.failure import ReplayEnd, end_of_replay, first_lasting_failure
 from allotrace.replay.layout import LIMITS, Layout
 from allotrace.replay.plan import Plan
 from allotrace.replay.recommend import Cost
@@ -206,7 +206,7 @@ class Replayer:
             wanted = self._device_memory or max((room.bytes or 0 for room in rooms.values() if ran_out), default=0)
             if wanted > self._card.free_bytes:
                 obstacle = f"{self._card.name} has only {format_bytes(self._card.free_bytes)} free"
-            elif spec is None and any(not _is_one_allocator(layout.specs) for layout in layouts.values()):
+            elif spec is None and any(not _is_one_allocator(layouts[each].specs) for each in self.plan.devices):
                 obstacle = "the real allocators run one at a time, and the recording has not just one"
             elif (
                 not is_needed
@@ -233,15 +233,16 @@ class Replayer:
         agreements = {device: compare(self.devices[device], outcome) for device, outcome in outcomes.items()}
         if fullest is not None:
             parted = [each for each in agreements.values() if each.parts_at is not None]
-            first = min(parted, key=lambda each: each.parts_at or 0, default=agreements[fullest])
-            result.agreement = replace(first, recorded_bytes=agreements[fullest].recorded_bytes)
+            earliest = min(parted, key=lambda each: each.parts_at or 0, default=agreements[fullest])
+            result.agreement = replace(earliest, recorded_bytes=agreements[fullest].recorded_bytes)
             result.is_estimate |= result.agreement.recorded_bytes is None
-        other = failure_beside_requests(self.plan)
-        if other != NONE and (result.failed_event is None or other < result.failed_event):
-            result.failure = self.analysis.operation("failed", other)
-            result.error = (
-                "the run ran out of memory in a call that is no request to a pool. That is taken as recorded."
-            )
+        else:
+            result.peak_reserved_bytes = self.analysis.accounts.reserved().peak
+        if (first := first_lasting_failure(self.plan)) != NONE and (
+            result.failed_event is None or first < result.failed_event
+        ):
+            result.failure = self.analysis.operation("failed", first)
+            result.error = "the run ran out of memory here. The models do not repeat that, so it is taken as recorded."
         if not result.failure or result.failed_event in [each.row for each in self.analysis.failures.unrecovered]:
             # The recording has the facts of this failure, and a replay only what follows from them.
             recorded = fold_repeats(out_of_memory.find(self.analysis), self.analysis.identity)
@@ -259,7 +260,7 @@ class Replayer:
             cost.is_native = "rmm" in self.libraries or "import rmm" not in result.setup
         if result.ok and self.plan.ends_in_failure:
             notices.append(LATER_NEEDS_UNKNOWN)
-        if result.ok and failure_beside_requests(self.plan) != NONE:
+        if result.ok and first_lasting_failure(self.plan, beside_requests=True) != NONE:
             notices.append(
                 "The run also ran out of memory in a call that is no request to a pool, and is not replayed."
             )

@@ -29,7 +29,11 @@ def render_results(results: Sequence[Result], all_frames: bool = False) -> Itera
         yield from (_failure(item) if isinstance(item, Result) else render_finding(item, all_frames) for item in items)
     yield _results_table(results)
     notices = dict.fromkeys(result.room.sentence for result in results)
-    notices |= dict.fromkeys(result.agreement.sentence for result in results if result.agreement)
+    for agreement in filter(None, (result.agreement for result in results)):
+        if agreement.parting:
+            yield Text(printable(agreement.parting), "bold yellow")
+        else:
+            notices[agreement.sentence] = None
     notices |= dict.fromkeys(notice for result in results for notice in result.notices)
     for result in results:
         if result.resolved_mr != result.mr:
@@ -92,7 +96,7 @@ def _failure(result: Result) -> Text:
 
 def outcome_of(result: Result) -> str:
     if result.ok:
-        return "fits"
+        return "fits" if result.cost.allocations or not result.peak_reserved_bytes else "as recorded"
     if result.is_refused:
         return "refused"
     return f"fails at event {result.failed_event}" if result.failure else "fails"

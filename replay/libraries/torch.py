@@ -38,7 +38,9 @@ class TorchBinding(Binding):
 
     def adoption(self, spec: Spec, libraries: Collection[str]) -> list[str]:
         lines = self.construction(spec, "mr", None)
-        return lines if len(lines) > 1 else ["# PyTorch's default: nothing to set"]
+        return [line for line in lines if line != "import torch" or spec.limit] or [
+            "# PyTorch's default: nothing to set"
+        ]
 
     def equivalent(self, spec: Spec) -> list[str]:
         setting = _DIRECT.get(str(spec))

@@ -15,6 +15,7 @@ from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import StackId
 from allotrace.trace.schema import NONE
 
+_SLACK: Final = 0.02
 _WINDOW: Final = 192
 _ANCHOR: Final = 12
 """After a window with few pairs, the runs are picked up again where this many places in a row agree."""
@@ -54,9 +55,12 @@ def _place(analysis: Analysis, stack: StackId) -> object:
     return lines or (site and site.function)
 
 
-def is_exact(small: NDArray[np.int64], large: NDArray[np.int64], ratio: float) -> Mask:
-    """Whether a size stayed, or grew as the batch or its square did."""
-    return np.asarray((small == large) | (np.abs(small * ratio - large) < 1) | (np.abs(small * ratio**2 - large) < 1))
+def is_regular(small: NDArray[np.int64], large: NDArray[np.int64], ratio: float) -> Mask:
+    """Whether a size stayed, or grew as the batch or its square did, but for a header or some rounding."""
+    slack = large * _SLACK + 1
+    return np.asarray(
+        (small == large) | (np.abs(small * ratio - large) < slack) | (np.abs(small * ratio**2 - large) < slack)
+    )
 
 
 def match(small: Allocations, large: Allocations, ratio: float) -> Rows:
@@ -92,7 +96,7 @@ def _same_start(small: Allocations, large: Allocations, ratio: float) -> int:
     agrees = (
         (small.made_at == large.made_at)
         & (small.freed_at == large.freed_at)
-        & is_exact(small.sizes, large.sizes, ratio)
+        & is_regular(small.sizes, large.sizes, ratio)
     )
     return max(int(np.append(agrees, False).argmin()) - _ANCHOR, 0)
 
@@ -100,8 +104,12 @@ def _same_start(small: Allocations, large: Allocations, ratio: float) -> int:
 def _align(small: Allocations, large: Allocations, ratio: float) -> Rows:
     """The rising pairs of indices with the highest score. A pair has one place, and scores for each likeness."""
     before, after = small.sizes[:, None], large.sizes[None, :]
-    is_plausible = (before <= after) & (after <= before * ratio**2)
-    likeness = 2 + 2 * (small.freed_at[:, None] == large.freed_at) + is_plausible + 2 * is_exact(before, after, ratio)
+    is_plausible = (before <= after) & (after <= before * ratio**2 * (1 + _SLACK))
+    # Where sizes halve from layer to layer, pairs that are off by one look constant and quadratic in turn.
+    is_linear = np.abs(before * ratio - after) < after * _SLACK + 1
+    likeness = 1 + is_plausible * (
+        2 + 3 * (small.freed_at[:, None] == large.freed_at) + 4 * is_regular(before, after, ratio) + is_linear
+    )
     scores = np.where(small.made_at[:, None] == large.made_at, likeness, 0)
     best = np.zeros((len(small) + 1, len(large) + 1), np.int64)
     for i, row in enumerate(scores):
