@@ -21,7 +21,7 @@ _SIGNATURES: dict[str, list[type]] = {
     "pool": [c_char_p, c_char_p, c_uint64],
     "pool_alloc": [c_int, c_uint64, c_uint64, c_int64, c_int],
     "pool_free": [c_int, c_uint64, c_uint64, c_int64, c_int],
-    "watch_torch": [c_void_p, c_void_p],
+    "watch_torch": [c_void_p, c_void_p, c_void_p],
     "watch_torch_pinned": [c_void_p],
     "watch_cupy": [c_void_p, c_void_p, c_void_p, py_object, py_object],
     "add_cupy_shortcuts": [c_void_p, py_object, py_object, py_object, c_void_p],
@@ -95,9 +95,9 @@ def journal_path() -> str:
 
 def cupti_paths() -> str:
     """Where CUPTI is installed, best first. The wheel comes before a toolkit because PyTorch will want that one."""
-    folders = [os.path.join(entry, "nvidia", "cu13", "lib") for entry in sys.path]
+    folders = [os.path.join(entry, "nvidia", wheel, "lib") for entry in sys.path for wheel in ("cu13", "cuda_cupti")]
     for root in (sys.prefix, os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"):
         folders += [os.path.join(root, part) for part in ("lib", "lib64", "extras/CUPTI/lib64") if root]
-    paths = [os.path.abspath(os.path.join(folder, "libcupti.so.13")) for folder in folders]
+    paths = [os.path.abspath(os.path.join(folder, f"libcupti.so.{n}")) for folder in folders for n in (13, 12)]
     paths = os.environ.get("ALLOTRACE_CUPTI", "").split(":") + paths
     return ":".join(dict.fromkeys(filter(os.path.exists, paths)))
