@@ -11,7 +11,7 @@ SINCE ?= HEAD
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: setup demo test test-changed test-install sanitize generate probes lint types layers
+.PHONY: setup demo test test-changed test-install wheels sanitize generate probes lint types layers
 
 setup: $(VENV)/.dev
 
@@ -39,6 +39,13 @@ test-changed: setup
 test-install: | $(BIN)/pip
 	$(BIN)/python tests/install.py
 
+# With Docker, a wheel for every Python. Without, one for this Python, tagged for the oldest glibc that it can use.
+wheels: | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check cibuildwheel auditwheel patchelf
+	if docker info >/dev/null 2>&1; then $(BIN)/cibuildwheel --output-dir dist; else \
+	  raw=$$(mktemp -d) && trap 'rm -rf "$$raw"' EXIT && $(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir $$raw . && \
+	  PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --wheel-dir dist $$raw/*.whl; fi
+
 sanitize: setup
 	tests/sanitize.sh $(BIN)/python address,undefined tests/hooks tests/recording tests/trace tests/analysis tests/replay \
 	  -k 'not given_to_free'  # that program makes a bad free on purpose
@@ -48,9 +55,10 @@ sanitize: setup
 generate: setup
 	$(BIN)/python tools/generate_native.py
 
-# Needs nvcc. The result is checked in, so that nothing else does.
+# Needs nvcc. The result is checked in, so that nothing else does. It is marked as CUDA 12.0's, which ptxas confirms.
 probes:
-	cd allotrace/native/recorder/deep && nvcc -std=c++17 -ptx -arch=compute_75 -O3 probes.cu -o probes.ptx
+	cd allotrace/native/recorder/deep && nvcc -std=c++17 -ptx -arch=compute_75 -O3 probes.cu -o probes.ptx && \
+	  sed -i 's/^\.version .*/.version 8.0/' probes.ptx && ptxas -arch=sm_75 probes.ptx -o /dev/null
 
 lint: setup types layers
 	$(BIN)/ruff check .

@@ -24,7 +24,7 @@ from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Op
 
 TIMEOUT_SECONDS: Final = 120
-OLDEST_CUDA: Final = 13000
+OLDEST_CUDA: Final = 12010
 REINSTALL: Final = "pip install --force-reinstall allotrace"
 _LIBRARIES: Final = {name: adaptor_for(name).TITLE for name in ADAPTORS if hasattr(adaptor_for(name), "allocate")}
 _EXTRAS: Final = (
@@ -100,11 +100,11 @@ def _hook() -> Check:
 def _driver() -> Check:
     answer = _run_probe("driver")
     if "error" in answer:
-        cure = "Install NVIDIA's driver, release 580 or later. Start a container with `--gpus all`."
+        cure = "Install NVIDIA's driver, release 550 or later. Start a container with `--gpus all`."
         return Check("driver", State.PROBLEM, f"none can be used: {answer['error']}", cure)
     cuda = f"CUDA {answer['version'] // 1000}.{answer['version'] % 1000 // 10}"
     if answer["version"] < OLDEST_CUDA:
-        return Check("driver", State.PROBLEM, f"it supports {cuda}, not 13", "Upgrade it to release 580 or later.")
+        return Check("driver", State.PROBLEM, f"it supports {cuda}, not 12.1", "Upgrade it to release 550 or later.")
     if not answer["devices"]:
         hidden = os.environ.get("CUDA_VISIBLE_DEVICES")
         cure = "See what nvidia-smi says." if hidden is None else f"Unset CUDA_VISIBLE_DEVICES, which is {hidden!r}."
@@ -117,7 +117,7 @@ def _driver() -> Check:
 
 def _cupti() -> Check:
     if "error" in (answer := _run_probe("cupti")):
-        cure = "pip install 'nvidia-cuda-cupti>=13,<14', or set ALLOTRACE_CUPTI to the path of libcupti.so.13."
+        cure = "Install the cu13 or cu12 extra, for the CUDA that the program uses, or set ALLOTRACE_CUPTI."
         return Check("CUPTI", State.PROBLEM, f"without it, only pools are recorded: {answer['error']}", cure)
     return Check("CUPTI", State.OK, answer["path"])
 

@@ -3,6 +3,7 @@
 import ctypes
 import json
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import Any
 
@@ -25,9 +26,12 @@ def driver() -> dict[str, Any]:
 def cupti() -> dict[str, Any]:
     from allotrace.hooks.native import cupti_paths
 
-    path = cupti_paths().partition(":")[0] or "libcupti.so.13"
-    ctypes.CDLL(path).cuptiSubscribe  # noqa: B018
-    return {"path": path}
+    paths = [*filter(None, cupti_paths().split(":")), "libcupti.so.13", "libcupti.so.12"]
+    for path in paths:
+        with suppress(OSError):
+            ctypes.CDLL(path).cuptiSubscribe  # noqa: B018
+            return {"path": path}
+    raise OSError(f"cannot load {' or '.join(paths)}")
 
 
 def hook() -> dict[str, Any]:

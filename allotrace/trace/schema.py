@@ -21,12 +21,12 @@ PENDING: Final = -1
 class Op(IntEnum):
     """What an event did. The `name` column says through which function."""
 
-    CALL = 0  # any other call, kept because it failed
+    CALL = 0  # any other call, kept because it failed; or, with TRUNCATED, one that may order or write in unknown ways
     ALLOC = 1
     FREE = 2
     RECLAIM = 3  # the pool may now reuse a block whose FREE was DEFERRED
     VIRTUAL = 4  # address ranges and physical handles; mapping and unmapping are ALLOC and FREE
-    SHARE = 5  # the block was exported to another process
+    SHARE = 5  # the block, the CUDA event or (VIRTUAL) the handle in `value` was given to another process or device
     PREFETCH = 6
     ADVISE = 7
     COPY = 8
@@ -46,7 +46,7 @@ class Op(IntEnum):
     DEVICE_SYNC = 22
     DEVICE_RESET = 23
     WRITE_VALUE = 24
-    WAIT_VALUE = 25  # with no address: waits for something outside the trace
+    WAIT_VALUE = 25  # `source` is CUDA's comparison. With no address: waits for something outside the trace
     CAPTURE_BEGIN = 26
     CAPTURE_END = 27
     GRAPH_INSTANTIATE = 28  # `graph` takes the work of the graph in `value`; NONE there means work we cannot see

@@ -128,7 +128,7 @@ def test_a_profiler_that_came_first_is_named(program):
 def test_an_unknown_pytorch_gets_a_notice_and_cuda_level_recording(program):
     done = program.run("""
         import allotrace.hooks.adaptors.torch
-        allotrace.hooks.adaptors.torch.NEWEST = (1, 0)
+        allotrace.hooks.adaptors.torch.OLDEST = (99, 0)
         import torch
         side = torch.cuda.Stream()
         for stream in (side, torch.cuda.current_stream()):
@@ -138,7 +138,7 @@ def test_an_unknown_pytorch_gets_a_notice_and_cuda_level_recording(program):
     assert (done.returncode, done.stderr.count("cannot see inside")) == (0, 1)
     trace = program.trace()
     assert (sizes(trace, "torch device"), len(trace.events.where(Op.LAUNCH)), alarms(trace)) == ([], 2, [])
-    assert any("has no adaptor" in limit for limit in Analysis(trace).limits)
+    assert Analysis(trace).limits[0].startswith("The tensors of PyTorch")
 
 
 def test_nvtx_ranges_become_marks(program):

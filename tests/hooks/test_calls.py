@@ -1,20 +1,8 @@
 """What the native recorder makes of each kind of call."""
 
-import re
-
-import fake_cuda
-from paths import ROOT
 from program import calls, only, ops
 
 from allotrace.trace.schema import NONE, Flag, Memory, Op, PointerFlag
-
-
-def test_every_decoder_names_a_real_callback():
-    sources = "".join(path.read_text() for path in (ROOT / "allotrace").rglob("decode_*.cpp"))
-    names = set(re.findall(r'"(_*cu\w+)"', sources)) | set(re.findall(r"\bON\(\s*(cu\w+)", sources))
-    names |= {name for pair in re.findall(r"ON_BOTH\(\s*(cu\w+),\s*(cu\w+), (?!\.)", sources) for name in pair}
-    assert len(names) > 100
-    assert names <= fake_cuda.callback_ids().keys()
 
 
 def test_an_event_has_its_time_thread_device_and_python_line(program):

@@ -12,6 +12,7 @@ from allotrace.analysis.access.kernel_signatures import (
     SMALL_STRUCT,
     Direction,
     Trust,
+    knows_torch_layouts,
     parameter_types,
     passes_real_operands,
     slot_of,
@@ -64,8 +65,9 @@ class Arguments:
 
         labels = [trace.labels[index] for index in events.label[self.row[examples]].tolist()]
         places = pointers[["parameter", "offset", "parameter_size"]][examples].tolist()
-        slots = np.array([slot_of(name, *place) for name, place in zip(labels, places, strict=True)], np.uint8)
-        trust, direction, is_exact, needs_start = slots.reshape(-1, 4).T
+        known = knows_torch_layouts(trace.meta.versions)
+        slots = [slot_of(name, at, word, size, known) for name, (at, word, size) in zip(labels, places, strict=True)]
+        trust, direction, is_exact, needs_start = np.array(slots, np.uint8).reshape(-1, 4).T
         # In a large struct or a library's kernel, a slot that ever pointed at freed memory is more likely unused.
         may_be_unused = (trust == Trust.LIKELY) & (pointers["parameter_size"][examples] > SMALL_STRUCT)
         may_be_unused |= self.is_vendor_kernel[examples]

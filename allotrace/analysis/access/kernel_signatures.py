@@ -5,11 +5,14 @@ earlier launch. So a word is trusted only if the kernel's signature or known lay
 """
 
 import re
+from collections.abc import Mapping
 from enum import IntEnum
 from functools import lru_cache
 from typing import NamedTuple
 
 SMALL_STRUCT = 64
+TORCH_LAYOUTS = (2, 4), (2, 16)
+"""The first and last releases in whose headers tools/check_wheels.py found the structs laid out as they are below."""
 
 
 class Trust(IntEnum):
@@ -58,11 +61,17 @@ def passes_real_operands(label: str) -> bool:
     return bool(re.search(r"gemm|gemv|nvjet|cutlass|xmma|conv|fprop|[dw]grad|sdpa|fmha|fft|^(void )?cudnn", label))
 
 
-def slot_of(label: str, parameter: int, offset: int, size: int) -> Slot:
+def knows_torch_layouts(versions: Mapping[str, str]) -> bool:
+    """True too when no version is given: without its Python package, PyTorch's blocks are not checked at all."""
+    release = re.match(r"(\d{1,4})\.(\d{1,4})", versions.get("torch", ""))
+    return not release or TORCH_LAYOUTS[0] <= (int(release[1]), int(release[2])) <= TORCH_LAYOUTS[1]
+
+
+def slot_of(label: str, parameter: int, offset: int, size: int, knows_torch: bool) -> Slot:
     """`offset` is the word's, inside a parameter of `size` bytes."""
     if label.startswith("nccl"):
         return _IGNORED  # its kernels are ordered through flags in memory
-    if "at::native::" in label[:40] and (slot := _torch_slot(label, parameter, offset, size)):
+    if "at::native::" in label[:40] and (slot := _torch_slot(label, parameter, offset, size, knows_torch)):
         return slot
     if label.startswith(("cupy_", "cupyx_")) and size > 8:
         # An array is its data pointer, and then a size, a shape and strides that may be left unset.
@@ -79,11 +88,14 @@ def _operand(index: int) -> Slot:
     return Slot(Trust.SURE, Direction.READ if index else Direction.WRITE, is_exact=True)
 
 
-def _torch_slot(label: str, parameter: int, offset: int, size: int) -> Slot | None:
-    """These layouts were read from PyTorch 2.11. Where another differs, its operands are merely passed over."""
+def _torch_slot(label: str, parameter: int, offset: int, size: int, knows_layouts: bool) -> Slot | None:
     name = label.partition("<")[0].rpartition("::")[2]
     if name in ("vectorized_elementwise_kernel", "unrolled_elementwise_kernel"):
-        return _operand(offset // 8) if parameter == 2 else _IGNORED  # a count, the functor, then the operands
+        # A count, the functor, then the operands. The signature shows as much in any release.
+        is_array = knows_layouts or "".join(parameter_types(label)[2:3]).startswith("std::array<char*")
+        return _operand(offset // 8) if parameter == 2 and is_array else _IGNORED
+    if not knows_layouts:
+        return _IGNORED if size > SMALL_STRUCT else None
     if name == "elementwise_kernel" and "gpu_kernel_impl" in label:
         # A lambda holds an offset calculator for 25 dimensions, and then the operands.
         starts = {count: (304 + 100 * count + 7) // 8 * 8 for count in range(1, 9)}

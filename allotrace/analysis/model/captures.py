@@ -17,7 +17,8 @@ class Capture(NamedTuple):
 
 
 def captures(events: Events) -> list[Capture]:
-    found, begins = [], {}
+    found: list[Capture] = []
+    begins: dict[int, Row] = {}
     for row in map(Row, events.where(Op.CAPTURE_BEGIN, Op.CAPTURE_END).tolist()):
         stream = int(events.stream[row])
         if events.op[row] == Op.CAPTURE_END and stream in begins:

@@ -41,6 +41,8 @@ class OpaqueBlocks:
         by_unseen_pool = made_by(_POOLS) & ~(
             trace.events.has(Flag.ASYNC, blocks.alloc) & made_by(re.compile("/libc10_cuda"))
         )
+        if "rmm" in _failed_adaptors(trace.meta):
+            by_unseen_pool |= made_by(re.compile(r"/(?:lib)?rmm[/.]"))
         by_vendor = made_by(VENDORS)
         is_private = has_frame([bool(_PRIVATE_STATE.search(frame.function)) for frame in frames])
         self.is_opaque: Mask = blocks.is_slab | by_unseen_pool | by_vendor | is_private
@@ -58,10 +60,14 @@ class OpaqueBlocks:
             self.in_graph_pool[:] = False
 
 
+def _failed_adaptors(meta: Meta) -> list[str]:
+    return [match[1] for notice in meta.notices if (match := _ADAPTOR_FAILED.match(notice))]
+
+
 def unchecked_pools(meta: Meta, libraries: list[str]) -> list[str]:
     """A sentence for each of these libraries, and for each whose adaptor said that it could not attach."""
-    failed = [match[1] for notice in meta.notices if (match := _ADAPTOR_FAILED.match(notice))]
-    titles = (f"{library_named(name).title or name} {meta.versions.get(name, '')}" for name in (*libraries, *failed))
+    names = (*libraries, *_failed_adaptors(meta))
+    titles = (f"{library_named(name).title or name} {meta.versions.get(name, '')}" for name in names)
     return [
         f"The tensors of {title.strip()} {UNCHECKED} its pool, so their races, bounds and leaks are missed."
         for title in dict.fromkeys(titles)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allotrace.analysis.access.kernel_signatures import Trust, slot_of
+from allotrace.analysis.access.kernel_signatures import Trust, knows_torch_layouts, slot_of
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import kernel_name
 from allotrace.analysis.findings.finding import Finding, Severity
@@ -33,7 +33,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
             Row(rows[index]),
             pointers[["parameter", "offset", "parameter_size"]][index].tolist(),
         )
-        trust = slot_of(trace.label(row), parameter, offset, size).trust
+        trust = slot_of(trace.label(row), parameter, offset, size, knows_torch_layouts(trace.meta.versions)).trust
         # NVIDIA's libraries pass their host scalars' addresses along with the values.
         if (
             trust == Trust.DOUBTFUL

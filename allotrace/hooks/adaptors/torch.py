@@ -1,7 +1,8 @@
-"""The adaptors for PyTorch's device and pinned allocators; native/recorder/adaptors/torch.cpp has the hooks."""
+"""The adaptors for PyTorch's device and pinned allocators; native/recorder/adaptors/torch*.cpp have the hooks."""
 
 import ctypes
 import os
+from contextlib import suppress
 from types import ModuleType
 
 from allotrace.hooks import native
@@ -10,13 +11,20 @@ from allotrace.hooks.adaptors.compatibility import UnknownVersionError, notice_o
 from allotrace.native.elf import Elf
 
 TITLE = "PyTorch"
+OLDEST = (2, 4)
 
-# The releases whose TraceEntry and DataPtr are laid out as the hooks expect.
-OLDEST, NEWEST = (2, 9), (2, 14)
-
-_ALLOCATOR = "_ZN3c104cuda20CUDACachingAllocator9allocatorE"
-_ATTACH = b"_ZN3c104cuda20CUDACachingAllocator6Native22NativeCachingAllocator27attachAllocatorTraceTrackerE"
-_HOST_ALLOCATOR = "_ZN2at16getHostAllocatorEN3c1010DeviceTypeE"
+ALLOCATOR = "_ZN3c104cuda20CUDACachingAllocator9allocatorE"
+ATTACH = b"_ZN3c104cuda20CUDACachingAllocator6Native22NativeCachingAllocator27attachAllocatorTraceTrackerESt8function"
+PUBLIC_HOOKS = (
+    b"_ZN3c1027reportMemoryUsageToProfilerEPvlmmNS_6DeviceE",
+    b"_ZN3c1027reportOutOfMemoryToProfilerElmmNS_6DeviceE",
+    b"_ZN3c104cuda20getCurrentCUDAStreamEa",
+    b"_ZNK3c104cuda10CUDAStream6streamEv",
+)
+HOST_ALLOCATORS = (
+    ("libtorch_cpu.so", "_ZN2at16getHostAllocatorEN3c1010DeviceTypeE"),
+    ("libtorch_cuda.so", "_ZN2at4cuda23getCachingHostAllocatorEv"),  # before 2.8
+)
 _DEVICE_TYPE_CUDA = 1
 
 
@@ -27,8 +35,8 @@ def allocate(torch: ModuleType, size: int) -> object:
 def attach(torch: ModuleType) -> None:
     if not torch.version.cuda:
         return
-    if not OLDEST <= release(torch) <= NEWEST:
-        raise UnknownVersionError("the adaptor knows {}.{} to {}.{}".format(*OLDEST, *NEWEST))
+    if release(torch) < OLDEST:
+        raise UnknownVersionError("the adaptor needs {}.{} or later".format(*OLDEST))
     with notice_on_failure("the pinned allocator", torch):
         _attach_pinned()
 
@@ -45,11 +53,13 @@ def _loaded(name: str) -> ctypes.CDLL:
 
 
 def _attach_pinned() -> None:
-    get_allocator = _loaded("libtorch_cpu.so")[_HOST_ALLOCATOR]
-    get_allocator.restype, get_allocator.argtypes = ctypes.c_void_p, [ctypes.c_int8]
-    allocator = get_allocator(_DEVICE_TYPE_CUDA)
-    if not allocator or not native.blocking_recorder().allotrace_watch_torch_pinned(allocator):
-        raise UnknownVersionError("it cannot be hooked")
+    for library, symbol in HOST_ALLOCATORS:
+        if get_allocator := getattr(_loaded(library), symbol, None):
+            get_allocator.restype, get_allocator.argtypes = ctypes.c_void_p, [ctypes.c_int8]
+            allocator = get_allocator(_DEVICE_TYPE_CUDA)
+            if allocator and native.blocking_recorder().allotrace_watch_torch_pinned(allocator):
+                return
+    raise UnknownVersionError("it cannot be hooked")
 
 
 def _attach_device(torch: ModuleType) -> None:
@@ -57,13 +67,17 @@ def _attach_device(torch: ModuleType) -> None:
     if torch.cuda.get_allocator_backend() != "native" or os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING", "0") != "0":
         return
     limits.watch_torch(torch)
-    library = _loaded("libc10_cuda.so")
-    allocator = ctypes.c_void_p.in_dll(library, _ALLOCATOR)
-    # The function is virtual and not exported. Its place in the table differs between releases; its name does not.
-    elf = Elf(os.path.join(os.path.dirname(str(torch.__file__)), "lib", "libc10_cuda.so"))
-    function, anchor = elf.address_of(_ATTACH), elf.address_of(_ALLOCATOR.encode())
-    if function is None or anchor is None:
-        raise UnknownVersionError("its libc10_cuda.so has no symbol table")
-    base = ctypes.addressof(allocator) - anchor
-    if not native.blocking_recorder().allotrace_watch_torch(allocator.value, base + function):
-        raise UnknownVersionError("it cannot be hooked")
+    allocator = ctypes.addressof(ctypes.c_void_p.in_dll(_loaded("libc10_cuda.so"), ALLOCATOR))
+    names = (ctypes.c_char_p * len(PUBLIC_HOOKS))(*PUBLIC_HOOKS)
+    if not native.blocking_recorder().allotrace_watch_torch(allocator, _attach_function(torch, allocator), names):
+        raise UnknownVersionError("it makes no reports to its profiler")
+
+
+def _attach_function(torch: ModuleType, allocator: int) -> int | None:
+    """It is virtual and not exported. Its place in the table differs between releases; its name does not."""
+    with suppress(OSError, ValueError):
+        elf = Elf(os.path.join(os.path.dirname(str(torch.__file__)), "lib", "libc10_cuda.so"))
+        function, anchor = elf.address_of(ATTACH), elf.address_of(ALLOCATOR.encode())
+        if function and anchor:
+            return allocator - anchor + function
+    return None

@@ -24,9 +24,6 @@ class BlockPass {
     std::fill_n(pointee, pointers.count, kNone);
     blocks_.reserve(std::count(e_.op, e_.op + e_.count, Op::Alloc));
     handovers_.reserve(2 * blocks_.capacity());
-    for (Row row = 0; row < e_.count; ++row) {
-      if (e_.op[row] == Op::Free && is_programs_unmap(row)) unmapped_by_program_.insert(e_.address[row]);
-    }
     int64_t next = 0;
     for (Row row = 0; row < e_.count; ++row) {
       target[row] = step(row);
@@ -97,10 +94,11 @@ class BlockPass {
   // Such a program saves and restores the slab whole, which is no overrun of its first block.
   BlockId holder(uint64_t address, uint64_t size) const {
     const BlockId block = innermost(address);
-    if (block == kNone || unmapped_by_program_.empty() || !unmapped_by_program_.count(address)) return block;
+    if (block == kNone || (is_live(block) && address - start_of(block) + size <= e_.size[blocks_[block].alloc]))
+      return block;
     const BlockId slab = maps_[0].at(address);
-    const bool is_whole = is_live(slab) && start_of(slab) == address && e_.size[blocks_[slab].alloc] == size;
-    return is_whole && !(is_live(block) && e_.size[blocks_[block].alloc] == size) ? slab : block;
+    if (!is_live(slab) || !e_.has(blocks_[slab].alloc, flag::Virtual)) return block;
+    return start_of(slab) == address && e_.size[blocks_[slab].alloc] == size ? slab : block;
   }
 
   BlockId allocate(Row row) {
@@ -223,7 +221,6 @@ class BlockPass {
   int deepest_ = 0;
   std::vector<Block> blocks_;
   std::vector<Handover> handovers_;
-  std::unordered_set<uint64_t> unmapped_by_program_;
   std::unordered_set<BlockId> suspended_;
 };
 

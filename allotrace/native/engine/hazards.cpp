@@ -99,7 +99,8 @@ void Hazards::inherit(BlockId tenant, BlockId previous, Row row, const Point& at
     const Access& access = accesses_[use.access];
     if (access.reach <= Reach::WholeRange && (access.end <= start || end <= access.start)) continue;
     if (e_.stream[row] == kNone) {
-      add(Hazard::Reuse, tenant, use, kNone, row);  // the host may write it at once, unseen
+      // The host may write it at once, unseen. A device block with no stream is one whose stream we were not told.
+      if (e_.memory[row] != Memory::Device) add(Hazard::Reuse, tenant, use, kNone, row);
     } else {
       state_of(tenant).inherited.push_back({track.track, use, at.follows(stamp)});
     }
@@ -144,7 +145,8 @@ void Hazards::check_races(State& state, int32_t index, Row row, const Point& at)
       if (clocks_.precedes({other.track, use->tick}, at)) break;
       const Access& earlier = accesses_[use->access];
       if (!(earlier.writes || access.writes) || !overlap(earlier, access, strides_)) continue;
-      add(Hazard::Data, access.block, *use, index, row);
+      Pair& pair = add(Hazard::Data, access.block, *use, index, row);
+      pair.order_unknown |= capture != kNone && pair.first_row < unknown_captured_until_[capture];
       ++found;
     }
     return false;

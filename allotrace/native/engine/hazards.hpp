@@ -27,6 +27,7 @@ class Hazards {
   // A wait that we cannot pair may order anything that comes before it ends.
   void unknown_wait(Stamp wait) { unknown_waits_[wait.track].push_back(wait.tick); }
   void unknown_sync(Row row) { unknown_until_ = row; }
+  void unknown_in_capture(CaptureId capture, Row row) { unknown_captured_until_[capture] = row; }
 
   std::vector<Pair> pairs;
 
@@ -80,6 +81,7 @@ class Hazards {
   std::map<std::pair<int16_t, int32_t>, std::vector<std::pair<size_t, Stamp>>> unexposed_;
   std::map<TrackId, std::deque<Tick>> unknown_waits_;
   Row unknown_until_ = kNone;
+  std::map<CaptureId, Row> unknown_captured_until_;
 };
 
 }  // namespace allotrace

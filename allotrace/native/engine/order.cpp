@@ -1,5 +1,6 @@
 // The second pass: walks the events, and tells the clocks and the hazards what each one means.
 #include <queue>
+#include <set>
 
 #include "hazards.hpp"
 
@@ -19,6 +20,7 @@ struct Inputs {
 // What a graph does each time it is launched.
 struct Work {
   std::vector<int32_t> accesses, waits, records;
+  std::vector<Row> values;  // its writes of values, and its waits for values from outside it
   bool calls_host = false;
 };
 
@@ -49,6 +51,7 @@ class OrderPass {
         hazards_(e_, in.blocks, in.handovers, in.accesses, in.strides, clocks_) {}
 
   void run() {
+    has_several_devices_ = std::any_of(e_.device, e_.device + e_.count, [](int16_t device) { return device > 0; });
     for (Row row = 0; row < e_.count; ++row) {
       return_until(e_.time[row]);
       first_access_ = end_access_;
@@ -73,6 +76,11 @@ class OrderPass {
     }
     if (is_work) return work(row);
     switch (op) {
+      case Op::Call:
+        return unknown_call(row);
+      case Op::Share:
+        if (e_.cuda_event[row] != kNone) events_[e_.cuda_event[row]].is_foreign = true;
+        return;
       case Op::Alloc:
         return allocate(row);
       case Op::Free:
@@ -127,6 +135,12 @@ class OrderPass {
 
   TrackId track_of(Row row) { return clocks_.track_of(e_.stream[row], e_.device[row]); }
 
+  void unknown_call(Row row) {
+    if (!e_.has(row, flag::Truncated)) return;
+    e_.stream[row] != kNone&& is_captured(row) ? hazards_.unknown_in_capture(capture_[row], row)
+                                               : hazards_.unknown_sync(row);
+  }
+
   void on_return(Row row, const Point& learned, BlockId released = kNone) {
     if (e_.succeeded(row)) returns_.push({e_.time[row] + e_.duration[row], row, released, learned});
   }
@@ -152,11 +166,19 @@ class OrderPass {
     const Point& at = clocks_.act(track, row, true);
     if (is_barrier) clocks_.wait(track, all), clocks_.barrier(kNone, at, row);
     for (int64_t index = first_access_; index < end_access_; ++index) hazards_.access(index, row, at);
+    if (has_several_devices_) note_peers(track);
     if (blocks == Blocks::Yes) on_return(row, at);
     if (blocks == Blocks::Weakly) {
       // Frameworks follow such a copy with a real sync at once, and then nothing rests on it.
       weak_waits += !(row + 1 < e_.count && e_.op[row + 1] == Op::StreamSync && e_.stream[row + 1] == e_.stream[row]);
       if (!in_.promised_only) on_return(row, at);
+    }
+  }
+
+  void note_peers(TrackId track) {
+    for (int64_t index = first_access_; index < end_access_; ++index) {
+      const int16_t owner = e_.device[in_.blocks[in_.accesses[index].block].alloc];
+      if (owner != clocks_.track(track).device) peers_[owner].insert(clocks_.track(track).device);
     }
   }
 
@@ -188,10 +210,11 @@ class OrderPass {
   void free(Row row) {
     const BlockId block = in_.target[row];
     const bool is_captured_free = e_.stream[row] != kNone && is_captured(row);
+    if (!e_.pool[row] && e_.has(row, flag::GraphPool)) return;  // a graph's node, which frees nothing yet
     if (!e_.pool[row] && e_.has(row, flag::Async)) {
       clocks_.act(track_of(row), row);
     } else if (!e_.pool[row] && !e_.has(row, flag::Virtual | flag::External) && !is_stream_ordered(block)) {
-      clocks_.host_learns(clocks_.everything(kNone), row);  // cudaFree and cudaFreeHost wait for the device
+      wait_as_free_does(block, row);
     }
     if (block == kNone || in_.blocks[block].reclaim != row || !in_.blocks[block].freed_by_call) return;
     // A pool's own calls come inside its free, and may be what makes the block safe to reuse.
@@ -202,6 +225,16 @@ class OrderPass {
     } else {
       on_return(row, {}, block);
     }
+  }
+
+  // cudaFree waits for the block's device, and for those that reach its memory. All of them reach the other kinds.
+  void wait_as_free_does(BlockId block, Row row) {
+    const Row alloc = block == kNone ? row : in_.blocks[block].alloc;
+    if (!has_several_devices_ || e_.memory[alloc] != Memory::Device) {
+      return clocks_.host_learns(clocks_.everything(kNone), row);
+    }
+    clocks_.host_learns(clocks_.everything(e_.device[alloc]), row);
+    for (int16_t peer : peers_[e_.device[alloc]]) clocks_.host_learns(clocks_.everything(peer), row);
   }
 
   bool is_stream_ordered(BlockId block) const {
@@ -254,18 +287,36 @@ class OrderPass {
     if (event.is_foreign && clocks_.track(track).capture == kNone) hazards_.unknown_wait(stamp);
   }
 
+  struct Written {
+    int64_t value;
+    Point point;
+  };
+
+  // The write that lets this wait go on, or null. Captured writes count only within their capture.
+  const Written* write_for(Row wait, CaptureId capture) const {
+    const auto found = written_.find({capture, e_.address[wait]});
+    if (found == written_.end()) return nullptr;
+    const int unused = e_.size[wait] == 4 ? 32 : 0;
+    const uint64_t held = uint64_t(found->second.value) << unused, wanted = uint64_t(e_.value[wait]) << unused;
+    const bool by_comparison[] = {int64_t(held - wanted) >= 0, held == wanted, (held & wanted) != 0,
+                                  ~(held | wanted) >> unused != 0};
+    return by_comparison[e_.source[wait] & 3] ? &found->second : nullptr;
+  }
+
   void value(Row row) {
-    if (is_captured(row)) return;
     const TrackId track = track_of(row);
-    const Point& at = clocks_.act(track, row);
-    if (e_.op[row] == Op::WriteValue) {
-      written_[e_.address[row]] = {e_.value[row], at};
-      return;
-    }
-    const auto found = written_.find(e_.address[row]);
-    const uint64_t ahead = found == written_.end() ? 0 : uint64_t(found->second.first) - uint64_t(e_.value[row]);
-    const bool is_met = found != written_.end() && (e_.size[row] == 4 ? int32_t(ahead) >= 0 : int64_t(ahead) >= 0);
-    is_met ? clocks_.wait(track, found->second.second) : hazards_.unknown_wait(at.own);
+    const CaptureId into = clocks_.track(track).capture;
+    if (into != kNone) capture(row, into);
+    if (apply_value(row, track, clocks_.act(track, row), into)) return;
+    into == kNone ? hazards_.unknown_wait(clocks_.track(track).now.own) : hazards_.unknown_in_capture(into, row);
+  }
+
+  // False for a wait that no write is known to end.
+  bool apply_value(Row row, TrackId track, const Point& at, CaptureId capture) {
+    if (e_.op[row] == Op::WriteValue) return written_[{capture, e_.address[row]}] = {e_.value[row], at}, true;
+    const Written* write = write_for(row, capture);
+    if (write) clocks_.wait(track, write->point);
+    return write;
   }
 
   // Graphs ----------------------------------------------------------------------------------------------------------
@@ -282,6 +333,8 @@ class OrderPass {
     Work& work = works_[into];
     for (int64_t index = first_access_; index < end_access_; ++index) work.accesses.push_back(index);
     work.calls_host |= e_.op[row] == Op::HostFunction;
+    if (e_.op[row] == Op::WriteValue || (e_.op[row] == Op::WaitValue && !write_for(row, into)))
+      work.values.push_back(row);
     if (e_.op[row] == Op::StreamWait) work.waits.push_back(e_.cuda_event[row]);
     if (e_.op[row] == Op::EventRecord && e_.has(row, flag::External)) work.records.push_back(e_.cuda_event[row]);
   }
@@ -312,11 +365,17 @@ class OrderPass {
     for (int32_t event : work.waits) {
       if (capture_of(events_[event].point) == kNone) clocks_.wait(track, events_[event].point);
     }
+    for (Row value : work.values) {
+      if (e_.op[value] == Op::WaitValue && !apply_value(value, track, at, kNone)) hazards_.unknown_wait(at.own);
+    }
     for (size_t i = 0; !executable.is_edited && i < work.accesses.size(); ++i) {
       const Row freed = in_.blocks[in_.accesses[work.accesses[i]].block].free;
       if (freed == kNone || freed > row) hazards_.access(work.accesses[i], row, at);
     }
     for (int32_t event : work.records) events_[event].point = at;
+    for (Row value : work.values) {
+      if (e_.op[value] == Op::WriteValue) apply_value(value, track, at, kNone);
+    }
     executable.last_launch = at;
     if (work.calls_host) clocks_.host_learns(at, row);
     if (!executable.is_edited) capture_[row] = executable.work;
@@ -335,7 +394,9 @@ class OrderPass {
   int64_t first_access_ = 0, end_access_ = 0;
   std::priority_queue<Return> returns_;
   std::unordered_map<int32_t, Event> events_;
-  std::unordered_map<uint64_t, std::pair<int64_t, Point>> written_;
+  std::map<std::pair<CaptureId, uint64_t>, Written> written_;
+  bool has_several_devices_ = false;
+  std::map<int16_t, std::set<int16_t>> peers_;  // for each device, the others that have used its memory
   std::vector<Work> works_;
   std::unordered_map<CaptureId, bool> has_ended_;
   std::unordered_map<int64_t, CaptureId> graphs_;

@@ -3,7 +3,7 @@
 import pytest
 from story import Story
 
-from allotrace.trace.schema import Memory, Op, Result
+from allotrace.trace.schema import Flag, Memory, Op, Result
 
 
 @pytest.fixture
@@ -76,3 +76,22 @@ def test_unjoined_work_is_that_after_its_stream_s_last_join(story):
     story.follow(origin, right)
     end(story, origin, Result.CAPTURE_UNJOINED)
     assert [finding.ops[0].event for finding in story.findings()] == [unjoined]
+
+
+@pytest.mark.parametrize(
+    ("between", "severity"), [("nothing", "error"), ("value", None), ("unseen value", "note"), ("nodes", "note")]
+)
+def test_order_inside_a_capture_that_no_event_gives(story, between, severity):
+    origin, side, block, flag = story.stream(), story.stream(), story.malloc(), story.malloc()
+    with story.capture(origin):
+        story.follow(side, origin)
+        story.memset(block, origin)
+        if between == "value":
+            story.add(Op.WRITE_VALUE, stream=origin, address=flag.address, size=4, value=1)
+        if "value" in between:
+            story.add(Op.WAIT_VALUE, stream=side, address=flag.address, size=4, value=1)
+        if between == "nodes":
+            story.add(Op.CALL, "cudaStreamUpdateCaptureDependencies", stream=side, flags=Flag.TRUNCATED)
+        story.memset(block, side)
+        story.follow(origin, side)
+    assert [f.severity for f in story.findings() if f.kind == "data-race"] == ([severity] if severity else [])

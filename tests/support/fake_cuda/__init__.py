@@ -15,6 +15,7 @@ from functools import cache
 from pathlib import Path
 
 DRIVER, RUNTIME = 1, 2
+FUTURE_CALL = "cuDoSomethingNew"
 _handles = itertools.count(0x10_0000, 0x100)
 _addresses = itertools.count(0x6000_0000_0000, 1 << 24)
 
@@ -34,10 +35,13 @@ def build(folder):
 
 @cache
 def callback_ids():
-    return {
+    """Those of the installed headers, those that CUPTI 13.5 added, and one that no release has."""
+    newer = (Path(__file__).parents[2] / "data/newer_driver_calls.txt").read_text().splitlines()
+    return {name: (DRIVER, int(number)) for name, number in map(str.split, [*newer, f"{FUTURE_CALL} 2000"])} | {
         name: (domain, int(number))
         for domain, header in ((DRIVER, "cupti_driver_cbid.h"), (RUNTIME, "cupti_runtime_cbid.h"))
         for name, number in re.findall(r"CBID_(_*cu\w+) += (\d+)", (headers() / header).read_text())
+        if not re.fullmatch(r"cuda\d+", name)  # an id that was kept for a later call
     }
 
 

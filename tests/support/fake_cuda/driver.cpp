@@ -26,6 +26,7 @@ std::map<std::pair<int, uint32_t>, std::string> names;
 std::atomic<bool> enabled[8][2048];
 std::atomic<CUpti_CallbackFunc> subscriber;
 thread_local int device;
+std::atomic<CUstream> capturing;
 
 // A stream's writes happen at once unless it is stalled. Its waits are put off until `fake_finish`.
 struct Stream {
@@ -96,7 +97,13 @@ CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const
 
 CUresult cuCtxGetCurrent(CUcontext* current) { return *current = context(), CUDA_SUCCESS; }
 CUresult cuCtxGetDevice(CUdevice* current) { return *current = device, CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int* version) { return *version = 13000, CUDA_SUCCESS; }
+CUresult cuCtxGetDevice_v2(CUdevice* owner, CUcontext of) { return *owner = uintptr_t(of) - 0x1000, CUDA_SUCCESS; }
+
+CUresult cuDriverGetVersion(int* version) {
+  const char* wanted = std::getenv("FAKE_DRIVER_VERSION");
+  return *version = wanted ? std::atoi(wanted) : 13000, CUDA_SUCCESS;
+}
+
 CUresult cuDeviceGetName(char* name, int size, CUdevice) { return std::strncpy(name, "Fake card", size), CUDA_SUCCESS; }
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return *bytes = size_t{8} << 30, CUDA_SUCCESS; }
 CUresult cuMemGetInfo(size_t* free, size_t* total) { return *free = 12345, cuDeviceTotalMem(total, 0); }
@@ -131,8 +138,10 @@ CUresult cuEventCreate(CUevent* event, unsigned) {
   return *event = reinterpret_cast<CUevent>(++last), CUDA_SUCCESS;
 }
 
-CUresult cuStreamIsCapturing(CUstream, CUstreamCaptureStatus* status) {
-  return *status = CU_STREAM_CAPTURE_STATUS_NONE, CUDA_SUCCESS;
+void fake_capture(CUstream stream) { capturing = stream; }
+
+CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
+  return *status = CUstreamCaptureStatus(stream && stream == capturing), CUDA_SUCCESS;
 }
 
 void fake_stall(CUstream stream) {

@@ -14,6 +14,7 @@ namespace {
 
 Span allocator_code;
 std::atomic<int16_t> allocator_code_pool{0};
+thread_local bool allocator_has_recorded = false;
 
 // In a recording that began late, the slab is not on the map, and kernels' pointers into it would be passed over.
 Memory memory_of_block(const PoolCall& call) {
@@ -41,6 +42,7 @@ void describe(Thread& thread, Event& event, Op op, const PoolCall& call) {
   thread.device = current;
   event.pool = call.pool;
   event.name = Recorder::get().id_of(call.name);
+  if (!call.label.empty()) event.label = Recorder::get().id_of(call.label, Lock(Recorder::get().mutex()));
   event.address = call.address;
   event.size = call.size;
   event.flags = call.flags;
@@ -91,6 +93,10 @@ void set_allocator_code(Span code, int16_t pool) {
   allocator_code = code;
   allocator_code_pool.store(pool, std::memory_order_release);
 }
+
+bool take_allocators_record() { return std::exchange(allocator_has_recorded, false); }
+
+void note_allocators_record() { allocator_has_recorded = true; }
 
 bool has_allocator_code() { return allocator_code_pool.load(std::memory_order_acquire); }
 

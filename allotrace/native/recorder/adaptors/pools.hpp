@@ -17,6 +17,7 @@ struct PoolCall {
   uint32_t flags = 0;
   int device = kNone;           // kNone for the current device
   bool is_from_python = false;  // the native frames would be those of ctypes
+  std::string_view label = {};  // the part of the pool that it comes from
 };
 
 // After the pool has answered. A failure has a result, and no address.
@@ -45,6 +46,10 @@ int16_t active_allocator(const Thread& thread);
 void set_allocator_code(Span code, int16_t pool);
 bool has_allocator_code();
 int16_t allocator_in(const NativePath& path);
+
+// Whether an allocator has recorded an event on this thread since this was last asked.
+bool take_allocators_record();
+void note_allocators_record();
 
 // Hooks the RMM resources of any binary loaded since last time. Returns whether a pool's type has been hooked.
 bool look_for_new_resources();

@@ -32,6 +32,11 @@ constexpr size_t kMaxParameterBytes = 32768;
 constexpr size_t kSmallParameter = 64;  // larger structs have unused slots, full of whatever the stack held
 constexpr size_t kUploadBytes = 4096;
 
+constexpr size_t kMaxCarried = 256;
+constexpr uint16_t kNoParameter = UINT16_MAX;
+
+thread_local std::vector<uint64_t> carried;
+
 struct Kernels : std::unordered_map<CUfunction, Kernel> {};
 
 Kernel describe(CUfunction function, const char* symbol) {
@@ -198,6 +203,17 @@ void scan_launch(Thread& thread, Event& launch, CUfunction function, const char*
   for (PointerWord& pointer : launch.pointers) {
     if (pointer.memory == Memory::Unknown) resolve(thread, pointer);
   }
+  for (uint64_t address : carried) {
+    const auto is_same = [&](const PointerWord& pointer) { return pointer.address == address; };
+    if (std::any_of(launch.pointers.begin(), launch.pointers.end(), is_same)) continue;
+    launch.pointers.push_back({address, 0, kNoParameter, 8, region_at(address).memory, pointer_flag::NoisySlot});
+  }
+  if (carried.size() == kMaxCarried) launch.flags |= flag::Truncated;
+  carried.clear();
+}
+
+void carry_to_next_launch(uint64_t address) {
+  if (address && carried.size() < kMaxCarried) carried.push_back(address);
 }
 
 bool may_be_host_address(uint64_t word) { return is_high_address(word) || is_in_low_heap(word); }

@@ -18,4 +18,8 @@ void forget_kernels();
 // For a copy that succeeded, so that its source is known to be readable. Returns whether it found any pointer.
 bool scan_upload(Event& copy);
 
+// An address has gone into a tensor map, which any later kernel may be given. This thread's next launch lists it, as a
+// word that proves no use.
+void carry_to_next_launch(uint64_t address);
+
 }  // namespace allotrace

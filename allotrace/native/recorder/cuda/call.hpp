@@ -19,6 +19,7 @@ class Call {
   Event& add(Op op, const void* stream, uint32_t flags);
   Event& on_stream(Op op, const void* stream) { return add(op, stream, 0); }
   Event& on_event(Op op, const void* event);
+  Api& api() const { return *open_.api; }
   size_t count() const { return open_.count; }
   Event& event(size_t index) { return open_.events[index]; }
   Event& first() { return event(0); }
@@ -62,6 +63,7 @@ struct Api {
   Name name;
   const Decoder* decoder = nullptr;
   bool is_runtime = false, per_thread = false, collects_error = false;
+  std::atomic<Epoch> announced_in{0};  // the last recording that was told that this call is unknown
 };
 
 // By CUPTI's name for the function, less `_ptsz` or `_ptds`: those forms take the same parameters.
@@ -96,6 +98,7 @@ void add_stream_decoders(Decoders& decoders);
 void add_graph_decoders(Decoders& decoders);
 void add_runtime_decoders(Decoders& decoders);
 
+void decode_values(Call& call, CUstream stream, const CUstreamBatchMemOpParams* operations, unsigned count);
 void decode_copy_3d(Call& call, const CUDA_MEMCPY3D& copy, Call::Stream stream);
 // A prefetch's or an advice's target: the device, or -1 for the host.
 inline int64_t location_of(const CUmemLocation& place) {

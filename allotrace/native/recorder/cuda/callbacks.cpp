@@ -55,6 +55,7 @@ void begin(Thread& thread, OpenCall& call) {
   // A completion that follows other calls has waited for them, and gets an event of its own.
   thread.torch_free.place = {};
   attribute(thread, call, false);
+  if (call.events[0].op == Op::EventRecord && call.events[0].within) note_allocators_record();
   // The driver's events stand for the runtime call from here on.
   if (OpenCall* around = runtime_call_around(thread, call); around && around->count) {
     call.events[0].place = std::move(around->events[0].place);

@@ -2,14 +2,17 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+#include <climits>
 #include <sstream>
 
 #include "callbacks.hpp"
+#include "unknown_calls.hpp"
 
 namespace allotrace {
 namespace {
 
-constexpr const char* kSoname = "libcupti.so.13";
+constexpr int kMajors[] = {13, 12};
 constexpr CUpti_CallbackId kMaxCallbacks = 2048;
 
 // Getters that frameworks call many times a launch, and functions that return no error code.
@@ -68,15 +71,24 @@ bool erase(std::string& text, std::string_view part) {
   return at != text.npos;
 }
 
-// Callbacks are matched by name, so that a later CUPTI's new functions are at least watched for failure.
-std::unique_ptr<Api> describe(std::string name, bool is_runtime) {
+const Decoder* decoder_named(std::string name, bool per_thread) {
+  const Decoders& decoders = cupti().decoders;
+  // The runtime's per-thread forms came in 7.0, and carry that version where their twins have an older one.
+  if (per_thread && !decoders.count(name) && erase(name, "_v7000")) name += "_v3020";
+  const auto found = decoders.find(name);
+  return found == decoders.end() ? nullptr : &found->second;
+}
+
+// Callbacks are matched by name, so one build serves every CUPTI.
+std::unique_ptr<Api> describe(std::string name, bool is_runtime, CUpti_CallbackId id) {
   for (std::string_view prefix : kIgnored) {
     if (name.rfind(prefix, 0) == 0) return nullptr;
   }
   auto api = std::make_unique<Api>();
   api->is_runtime = is_runtime;
   api->per_thread = erase(name, "_ptsz") || erase(name, "_ptds");
-  if (const auto found = cupti().decoders.find(name); found != cupti().decoders.end()) api->decoder = &found->second;
+  api->decoder = decoder_named(name, api->per_thread);
+  if (!api->decoder && !is_runtime) api->decoder = decoder_for_unknown(name, id);
   const size_t start = name.find_first_not_of('_');
   api->text = start == name.npos ? name : name.substr(start, name.rfind("_v") - start);
   api->name.text = api->text.c_str();
@@ -84,14 +96,40 @@ std::unique_ptr<Api> describe(std::string name, bool is_runtime) {
   return api;
 }
 
+void* if_loaded(const char* library, int major) {
+  return dlopen((library + std::to_string(major)).c_str(), RTLD_LAZY | RTLD_NOLOAD);
+}
+
+// Those that the driver can run. That of the program's own runtime comes first, and otherwise the newest.
+std::vector<int> usable_majors() {
+  int version = 0;
+  if (!find_driver() || driver().cuDriverGetVersion(&version)) version = INT_MAX;
+  std::vector<int> majors;
+  std::copy_if(std::begin(kMajors), std::end(kMajors), std::back_inserter(majors),
+               [&](int major) { return major <= version / 1000; });
+  std::stable_partition(majors.begin(), majors.end(), [](int major) { return if_loaded("libcudart.so.", major); });
+  return majors;
+}
+
+// A path whose name does not end in a major version is one that the user gave, and serves for any.
+bool serves(const std::string& path, int major) {
+  const auto is = [&](int some) { return path.find("libcupti.so." + std::to_string(some)) != path.npos; };
+  return is(major) || (!path.empty() && std::none_of(std::begin(kMajors), std::end(kMajors), is));
+}
+
 void* open_library() {
+  const std::vector<int> majors = usable_majors();
   // PyTorch pins its own copy, and two in one process would fight over the driver.
-  if (void* loaded = dlopen(kSoname, RTLD_LAZY | RTLD_NOLOAD)) return loaded;
-  std::istringstream paths(cupti().paths);
-  for (std::string path; std::getline(paths, path, ':');) {
-    if (void* library = path.empty() ? nullptr : dlopen(path.c_str(), RTLD_LAZY)) return library;
+  for (int major : majors) {
+    if (void* loaded = if_loaded("libcupti.so.", major)) return loaded;
   }
-  return dlopen(kSoname, RTLD_LAZY);
+  for (int major : majors) {
+    std::istringstream paths(cupti().paths + ":libcupti.so." + std::to_string(major));
+    for (std::string path; std::getline(paths, path, ':');) {
+      if (void* library = serves(path, major) ? dlopen(path.c_str(), RTLD_LAZY) : nullptr) return library;
+    }
+  }
+  return nullptr;
 }
 
 bool load() {
@@ -118,7 +156,7 @@ bool load() {
     for (CUpti_CallbackId id = 1; id < kMaxCallbacks; ++id) {
       const char* name = nullptr;
       if (c.name_of(domain_of(is_runtime), id, &name) != CUPTI_SUCCESS || !name) continue;
-      c.apis[is_runtime][id] = describe(name, is_runtime);
+      c.apis[is_runtime][id] = describe(name, is_runtime, id);
     }
   }
   return true;
@@ -158,7 +196,11 @@ void subscribe() {
   Recorder& recorder = Recorder::get();
   const char* const consequence = " Recording the pools alone, so races cannot be checked.";
   if (!load()) {
-    return recorder.notice(std::string("cannot load ") + kSoname + "; install allotrace's cu13 extra." + consequence);
+    const std::vector<int> majors = usable_majors();
+    if (majors.empty()) return recorder.notice(std::string("the driver is older than CUDA 12.") + consequence);
+    const std::string major = std::to_string(majors[0]);
+    return recorder.notice("cannot load libcupti.so." + major + "; install allotrace's cu" + major + " extra." +
+                           consequence);
   }
   CUpti_SubscriberHandle subscriber;
   if (const CUptiResult result = c.subscribe(&subscriber, callback, nullptr); result != CUPTI_SUCCESS) {
@@ -170,6 +212,9 @@ void subscribe() {
   c.subscriber = subscriber;
   c.watches_last_error = false;
   recorder.note("ordered", "1");
+  if (find_driver() && !driver().cuFuncGetParamInfo.address) {
+    recorder.notice("a driver older than CUDA 12.4 does not describe kernels' arguments, so only copies are checked.");
+  }
   enable(subscriber, false);
   c.enable(1, subscriber, CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_STREAM_CREATED);
 }

@@ -1,6 +1,7 @@
 // The driver's copies and memsets.
 #include "arguments.hpp"
 #include "call.hpp"
+#include "other_releases.hpp"
 
 namespace allotrace {
 namespace {
@@ -101,6 +102,12 @@ void add_flat_copies(Decoders& decoders) {
           [](Call& c, auto& p) { c.copy(p.dstDevice, p.srcDevice, p.ByteCount, stream_of(p, 0)).flags |= flag::Peer; });
   ON(cuMemcpyBatchAsync, batch, uploaded);
   ON(cuMemcpyBatchAsync_v2, batch, uploaded);
+  decoders.on<CopyWithAttributes>(
+      {"cuMemcpyWithAttributesAsync"},
+      [](Call& c, auto& p) {
+        c.copy(p.dst, p.src, p.size, p.hStream).flags |= p.attr ? source_order(p.attr->srcAccessOrder) : 0;
+      },
+      uploaded);
 
   ON_BOTH(cuMemcpyHtoA_v2, cuMemcpyHtoAAsync_v2,
           [](Call& c, auto& p) { c.copy(0, word(p.srcHost), p.ByteCount, stream_of(p, 0)).memory = Memory::Array; });
@@ -129,6 +136,10 @@ void add_strided_copies(Decoders& decoders) {
   });
   ON(cuMemcpy3DBatchAsync, batch_3d);
   ON(cuMemcpy3DBatchAsync_v2, batch_3d);
+  decoders.on<Copy3DWithAttributes>({"cuMemcpy3DWithAttributesAsync"}, [](Call& c, auto& p) {
+    const cuMemcpy3DBatchAsync_v2_params one{1, p.op, p.flags, p.hStream};
+    batch_3d(c, one);
+  });
 }
 
 void add_memsets(Decoders& decoders) {

@@ -2,6 +2,7 @@
 // read back from the driver when it is instantiated, which covers every way of building or editing one.
 #include "arguments.hpp"
 #include "call.hpp"
+#include "other_releases.hpp"
 
 namespace allotrace {
 namespace {
@@ -34,7 +35,13 @@ void describe_node(Call& call, CUgraphNode node, int nesting) {
     call.add(Op::HostFunction);
   } else if (CUgraph child; type == CU_GRAPH_NODE_TYPE_GRAPH && !d.cuGraphChildGraphNodeGetGraph(node, &child)) {
     describe_nodes(call, child, nesting + 1);
-  } else if (type != CU_GRAPH_NODE_TYPE_EMPTY) {
+  } else if (CUDA_BATCH_MEM_OP_NODE_PARAMS b{};
+             type == CU_GRAPH_NODE_TYPE_BATCH_MEM_OP && !d.cuGraphBatchMemOpNodeGetParams(node, &b)) {
+    decode_values(call, nullptr, b.paramArray, b.count);
+  } else if (type == CU_GRAPH_NODE_TYPE_EXT_SEMAS_WAIT) {
+    call.add(Op::WaitValue);
+  } else if (type != CU_GRAPH_NODE_TYPE_EMPTY && type != CU_GRAPH_NODE_TYPE_MEM_ALLOC &&
+             type != CU_GRAPH_NODE_TYPE_MEM_FREE) {
     call.add(Op::Launch, flag::Truncated);  // work that we cannot read
   }
 }
@@ -65,25 +72,58 @@ void forget(CUgraph graph) {
   state<UneditedCaptures>(lock).erase(graph);
 }
 
+// A node's block has its address from the start, and the graph gives it memory at each launch.
+void add_memory_nodes(Decoders& decoders) {
+  constexpr uint32_t kFlags = flag::Async | flag::GraphPool;
+  const auto allocate = [](Call& c, size_t size) { c.alloc(size, Memory::Device, kFlags); };
+  const auto free = [](Call& c, CUdeviceptr address) { c.free(address).flags |= kFlags; };
+  ON(
+      cuGraphAddMemAllocNode,
+      [=](Call& c, auto& p) { forget(p.hGraph), allocate(c, p.nodeParams ? p.nodeParams->bytesize : 0); },
+      [](Call& c, auto& p) { c.allocated(p.nodeParams->dptr); });
+  ON(cuGraphAddMemFreeNode, [=](Call& c, auto& p) { forget(p.hGraph), free(c, p.dptr); });
+  const auto add = [=](Call& c, auto& p) {
+    forget(p.hGraph);
+    if (p.nodeParams && p.nodeParams->type == CU_GRAPH_NODE_TYPE_MEM_ALLOC) allocate(c, p.nodeParams->alloc.bytesize);
+    if (p.nodeParams && p.nodeParams->type == CU_GRAPH_NODE_TYPE_MEM_FREE) free(c, p.nodeParams->free.dptr);
+  };
+  const auto added = [](Call& c, auto& p) {
+    if (c.count() && c.first().op == Op::Alloc) c.allocated(p.nodeParams->alloc.dptr);
+  };
+  ON(cuGraphAddNode, add, added);
+  decoders.on<cuGraphAddNode_v2_params>({"cuGraphAddNode_v2", "cuGraphAddNode_v3"}, add, added);
+}
+
 void add_edits(Decoders& decoders) {
   // Each of these begins with the node that it makes, and then the graph.
   decoders.on<cuGraphAddEmptyNode_params>(
       {"cuGraphAddKernelNode", "cuGraphAddKernelNode_v2", "cuGraphAddMemcpyNode", "cuGraphAddMemsetNode",
        "cuGraphAddHostNode", "cuGraphAddChildGraphNode", "cuGraphAddEventRecordNode", "cuGraphAddEventWaitNode",
-       "cuGraphAddBatchMemOpNode", "cuGraphAddNode", "cuGraphAddNode_v2"},
+       "cuGraphAddBatchMemOpNode", "cuGraphAddExternalSemaphoresWaitNode"},
       [](Call&, auto& p) { forget(p.hGraph); });
-  decoders.on<char>({"cuGraphKernelNodeSetParams", "cuGraphKernelNodeSetParams_v2", "cuGraphMemcpyNodeSetParams",
-                     "cuGraphMemsetNodeSetParams", "cuGraphNodeSetParams", "cuGraphDestroyNode",
-                     "cuGraphEventRecordNodeSetEvent", "cuGraphEventWaitNodeSetEvent"},
-                    [](Call&, auto&) {
-                      const Lock lock(Recorder::get().mutex());
-                      state<UneditedCaptures>(lock).clear();
-                    });
+  ON(
+      cuGraphClone, [](Call&, auto&) {},
+      [](Call&, auto& p) {
+        const Lock lock(Recorder::get().mutex());
+        auto& captures = state<UneditedCaptures>(lock);
+        const auto found = captures.find(p.originalGraph);
+        const int32_t source = found == captures.end() ? kNone : found->second;
+        captures[*p.phGraphClone] = source;
+      });
+  decoders.on<char>(
+      {"cuGraphKernelNodeSetParams", "cuGraphKernelNodeSetParams_v2", "cuGraphMemcpyNodeSetParams",
+       "cuGraphMemsetNodeSetParams", "cuGraphNodeSetParams", "cuGraphNodeSetParams_v2", "cuGraphDestroyNode",
+       "cuGraphBatchMemOpNodeSetParams", "cuGraphEventRecordNodeSetEvent", "cuGraphEventWaitNodeSetEvent"},
+      [](Call&, auto&) {
+        const Lock lock(Recorder::get().mutex());
+        state<UneditedCaptures>(lock).clear();
+      });
   // Each of these begins with the executable graph, which cannot be read back.
   decoders.on<cuGraphExecDestroy_params>(
       {"cuGraphExecKernelNodeSetParams", "cuGraphExecKernelNodeSetParams_v2", "cuGraphExecMemcpyNodeSetParams",
        "cuGraphExecMemsetNodeSetParams", "cuGraphExecChildGraphNodeSetParams", "cuGraphExecNodeSetParams",
-       "cuGraphExecEventRecordNodeSetEvent", "cuGraphExecEventWaitNodeSetEvent", "cuGraphNodeSetEnabled"},
+       "cuGraphExecEventRecordNodeSetEvent", "cuGraphExecEventWaitNodeSetEvent", "cuGraphNodeSetEnabled",
+       "cuGraphExecBatchMemOpNodeSetParams"},
       [](Call& c, auto& p) {
         Event& event = c.add(Op::GraphInstantiate);
         event.graph = graph_id(p.hGraphExec), event.value = kNone;
@@ -96,11 +136,17 @@ void add_edits(Decoders& decoders) {
 void add_graph_decoders(Decoders& decoders) {
   decoders.on<cuStreamBeginCapture_v2_params>({"cuStreamBeginCapture", "cuStreamBeginCapture_v2"},
                                               [](Call& c, auto& p) { c.on_stream(Op::CaptureBegin, p.hStream); });
-  ON(cuStreamBeginCaptureToGraph, [](Call& c, auto& p) {
+  const auto begin_into = [](Call& c, auto& p) {
     c.on_stream(Op::CaptureBegin, p.hStream);
     const Lock lock(Recorder::get().mutex());
     state<UneditedCaptures>(lock)[p.hGraph] = kNone;  // it may hold more than this capture
-  });
+  };
+  ON(cuStreamBeginCaptureToGraph, begin_into);
+  decoders.on<BeginRecapture>({"cuStreamBeginRecaptureToGraph"}, begin_into);
+  // It names nodes, which the captured calls do not, so the order that it adds is not known.
+  decoders.on<cuStreamUpdateCaptureDependencies_params>(
+      {"cuStreamUpdateCaptureDependencies", "cuStreamUpdateCaptureDependencies_v2"},
+      [](Call& c, auto& p) { c.add(Op::Call, p.hStream, flag::Truncated); });
   ON(
       cuStreamEndCapture, [](Call& c, auto& p) { c.on_stream(Op::CaptureEnd, p.hStream); },
       [](Call& c, auto& p) {
@@ -120,6 +166,7 @@ void add_graph_decoders(Decoders& decoders) {
   decoders.on<cuGraphLaunch_params>(
       {"cuGraphLaunch"}, [](Call& c, auto& p) { c.on_stream(Op::GraphLaunch, p.hStream).graph = graph_id(p.hGraph); });
   ON(cuGraphExecDestroy, [](Call& c, auto& p) { c.add(Op::GraphDestroy).graph = graph_id(p.hGraphExec); });
+  add_memory_nodes(decoders);
   add_edits(decoders);
 }
 

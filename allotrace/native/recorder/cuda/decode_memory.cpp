@@ -1,6 +1,7 @@
 // The driver's allocations, frees, prefetches and advice.
 #include "call.hpp"
 #include "memory_map.hpp"
+#include "other_releases.hpp"
 
 namespace allotrace {
 namespace {
@@ -48,7 +49,9 @@ void add_allocations(Decoders& decoders) {
       [](Call& c, auto& p) { c.allocated(word(p.p), p.Flags & CU_MEMHOSTREGISTER_IOMEMORY); });
 
   const auto import = [](Call& c, auto&) { c.alloc(0, Memory::Device, flag::External); };
-  ON(cuIpcOpenMemHandle_v2, import, [](Call& c, auto& p) { imported(c, *p.pdptr); });
+  decoders.on<cuIpcOpenMemHandle_v2_params>({"cuIpcOpenMemHandle", "cuIpcOpenMemHandle_v2"}, import,
+                                            [](Call& c, auto& p) { imported(c, *p.pdptr); });
+  ON(cuExternalMemoryGetMappedBuffer, import, [](Call& c, auto& p) { imported(c, *p.devPtr); });
   ON(cuMemPoolImportPointer, import, [](Call& c, auto& p) { imported(c, *p.ptr_out); });
   ON(cuIpcCloseMemHandle, [](Call& c, auto& p) { c.free(p.dptr).flags |= flag::External; });
   ON(cuIpcGetMemHandle, [](Call& c, auto& p) { c.add(Op::Share).address = p.dptr; });
@@ -84,6 +87,15 @@ void add_virtual_memory(Decoders& decoders) {
   ON(
       cuMemMap, [](Call& c, auto& p) { c.alloc(p.size, Memory::Device, flag::Virtual).value = p.handle; },
       [](Call& c, auto& p) { allocated_from_pool(c, p.ptr); });
+  // Other processes and devices can write such memory. A handle is known by the mappings that have it in `value`.
+  const auto share_handle = [](Call& c, uint64_t handle) { c.add(Op::Share, flag::Virtual).value = handle; };
+  const auto bind_handle = [=](Call& c, auto& p) { share_handle(c, p.memHandle); };
+  const auto bind_address = [](Call& c, auto& p) { c.add(Op::Share).address = p.memptr; };
+  ON(cuMemExportToShareableHandle, [=](Call& c, auto& p) { share_handle(c, p.handle); });
+  ON(cuMulticastBindMem, bind_handle);
+  ON(cuMulticastBindAddr, bind_address);
+  decoders.on<BindHandle>({"cuMulticastBindMem_v2"}, bind_handle);
+  decoders.on<BindAddress>({"cuMulticastBindAddr_v2"}, bind_address);
   ON(cuMemUnmap, [](Call& c, auto& p) {
     Event& event = c.free(p.ptr);
     event.size = p.size;

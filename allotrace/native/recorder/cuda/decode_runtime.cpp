@@ -1,6 +1,7 @@
 // The runtime's calls. The driver's events replace these as soon as a call gets that far, so they stand only for calls
 // that the runtime itself refused, that needed no driver, or that died on the way.
 #include "call.hpp"
+#include "other_releases.hpp"
 
 namespace allotrace {
 namespace {
@@ -27,8 +28,12 @@ void add_memory(Decoders& decoders) {
     const int64_t location = p.location.type == cudaMemLocationTypeDevice ? p.location.id : -1;
     c.range(c.on_stream(Op::Prefetch, p.stream), word(p.devPtr), p.count).value = location;
   });
-  ON(cudaMemAdvise_v12020,
-     [](Call& c, auto& p) { c.range(c.add(Op::Advise), word(p.devPtr), p.count).value = p.advice; });
+  decoders.on<PrefetchToDevice>({"cudaMemPrefetchAsync_v8000"}, [](Call& c, auto& p) {
+    c.range(c.on_stream(Op::Prefetch, p.stream), word(p.devPtr), p.count).value = p.dstDevice;
+  });
+  decoders.on<cudaMemAdvise_v12020_params>({"cudaMemAdvise_v8000", "cudaMemAdvise_v12020"}, [](Call& c, auto& p) {
+    c.range(c.add(Op::Advise), word(p.devPtr), p.count).value = p.advice;
+  });
 }
 
 void add_copies(Decoders& decoders) {

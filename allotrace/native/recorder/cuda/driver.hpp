@@ -10,6 +10,7 @@ namespace allotrace {
 #define ALLOTRACE_DRIVER_FUNCTIONS(F) \
   F(cuCtxGetCurrent)                  \
   F(cuCtxGetDevice)                   \
+  F(cuCtxGetDevice_v2)                \
   F(cuCtxGetId)                       \
   F(cuDeviceGetAttribute)             \
   F(cuDeviceGetName)                  \
@@ -22,6 +23,7 @@ namespace allotrace {
   F(cuEventSynchronize)               \
   F(cuFuncGetName)                    \
   F(cuFuncGetParamInfo)               \
+  F(cuGraphBatchMemOpNodeGetParams)   \
   F(cuGraphChildGraphNodeGetGraph)    \
   F(cuGraphEventRecordNodeGetEvent)   \
   F(cuGraphEventWaitNodeGetEvent)     \

@@ -46,24 +46,11 @@ void watched_free(void* pointer) {
   std::free(pointer);
 }
 
-__attribute__((no_sanitize("address"))) void patch_imports(const Module& module) {
-  uintptr_t tags[DT_NUM] = {};
-  for (auto* entry = reinterpret_cast<const ElfW(Dyn)*>(module.dynamic); entry && entry->d_tag != DT_NULL; ++entry) {
-    if (entry->d_tag < DT_NUM) tags[entry->d_tag] = entry->d_un.d_val;
-  }
-  const auto located = [&](int tag) { return tags[tag] + (tags[tag] < module.base ? module.base : 0); };
-  const auto* symbols = reinterpret_cast<const ElfW(Sym)*>(located(DT_SYMTAB));
-  const auto* names = reinterpret_cast<const char*>(located(DT_STRTAB));
-  for (const auto& [table, size] : {std::pair(DT_JMPREL, DT_PLTRELSZ), std::pair(DT_RELA, DT_RELASZ)}) {
-    const auto* relocation = reinterpret_cast<const ElfW(Rela)*>(located(table));
-    for (size_t left = tags[table] ? tags[size] / sizeof *relocation : 0; left--; ++relocation) {
-      const ElfW(Sym)& symbol = symbols[ELF64_R_SYM(relocation->r_info)];
-      if (!symbol.st_name || symbol.st_shndx != SHN_UNDEF || std::strcmp(names + symbol.st_name, "free")) continue;
-      // One that is not yet bound points back into its own binary. One bound to another allocator is left alone.
-      auto* slot = reinterpret_cast<uintptr_t*>(module.base + relocation->r_offset);
-      if (*slot == reinterpret_cast<uintptr_t>(&std::free) || (table == DT_JMPREL && module.whole.holds(*slot))) {
-        patch(module, slot, reinterpret_cast<uintptr_t>(&watched_free));
-      }
+void patch_imports(const Module& module) {
+  for (uintptr_t* slot : import_slots(module, "free")) {
+    // One that is not yet bound points back into its own binary. One bound to another allocator is left alone.
+    if (*slot == reinterpret_cast<uintptr_t>(&std::free) || module.whole.holds(*slot)) {
+      patch(module, slot, reinterpret_cast<uintptr_t>(&watched_free));
     }
   }
 }

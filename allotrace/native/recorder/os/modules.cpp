@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
 
 namespace allotrace {
 namespace {
@@ -108,6 +109,26 @@ std::string peek_string(uintptr_t address) {
     if (end != piece + size) break;
   }
   return text;
+}
+
+__attribute__((no_sanitize("address"))) std::vector<uintptr_t*> import_slots(const Module& module, const char* symbol) {
+  uintptr_t tags[DT_NUM] = {};
+  for (auto* entry = reinterpret_cast<const ElfW(Dyn)*>(module.dynamic); entry && entry->d_tag != DT_NULL; ++entry) {
+    if (entry->d_tag < DT_NUM) tags[entry->d_tag] = entry->d_un.d_val;
+  }
+  const auto located = [&](int tag) { return tags[tag] + (tags[tag] < module.base ? module.base : 0); };
+  const auto* symbols = reinterpret_cast<const ElfW(Sym)*>(located(DT_SYMTAB));
+  const auto* names = reinterpret_cast<const char*>(located(DT_STRTAB));
+  std::vector<uintptr_t*> slots;
+  for (const auto& [table, size] : {std::pair(DT_JMPREL, DT_PLTRELSZ), std::pair(DT_RELA, DT_RELASZ)}) {
+    const auto* relocation = reinterpret_cast<const ElfW(Rela)*>(located(table));
+    for (size_t left = tags[table] ? tags[size] / sizeof *relocation : 0; left--; ++relocation) {
+      const ElfW(Sym)& entry = symbols[ELF64_R_SYM(relocation->r_info)];
+      if (!entry.st_name || entry.st_shndx != SHN_UNDEF || std::strcmp(names + entry.st_name, symbol)) continue;
+      slots.push_back(reinterpret_cast<uintptr_t*>(module.base + relocation->r_offset));
+    }
+  }
+  return slots;
 }
 
 bool patch(const Module& module, uintptr_t* slot, uintptr_t value) {

@@ -37,6 +37,9 @@ uint64_t load_count();
 bool peek(uintptr_t address, void* into, size_t size);
 std::string peek_string(uintptr_t address);
 
+// Where the module keeps the address of a function that it imports.
+std::vector<uintptr_t*> import_slots(const Module& module, const char* symbol);
+
 // Stores a function pointer where other threads may be reading it, in a read-only table too.
 bool patch(const Module& module, uintptr_t* slot, uintptr_t value);
 
