@@ -212,7 +212,9 @@ class Analysis:
     def operation(self, role: str, row: Row | np.integer) -> Operation:
         row = Row(row)
         stream = StreamId(self.events.stream[row])
-        text = describe_event(self.trace, row) + (f" on {self.streams.name(stream)}" if stream != NONE else "")
+        text, event = describe_event(self.trace, row), self.events.cuda_event[row]
+        text += f" of {self.streams.event_name(event)}" if event != NONE else ""
+        text += f" on {self.streams.name(stream)}" if stream != NONE else ""
         stack = self.trace.stack(row)
         if not any(map(is_own, stack)) and (forward := self.tensors.forward_row(row)) != NONE:
             stack += tuple(frame for frame in self.trace.stack(forward) if not frame.module)

@@ -4,7 +4,7 @@ import re
 from typing import Final
 
 from allotrace.analysis.model.blocks import Blocks
-from allotrace.analysis.model.call_sites import without_signature
+from allotrace.analysis.model.kernel_names import kernel_name as kernel_name
 from allotrace.analysis.model.libraries import CUDA, library_of_pool
 from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.ops import Trait, ops_with
@@ -72,11 +72,6 @@ def result_name(result: int) -> str:
 
 def memory_name(memory: int) -> str:
     return _SIDES.get(Memory(memory), Memory(memory).name.lower())
-
-
-def kernel_name(label: str) -> str:
-    """A kernel's name without its return type, template arguments and parameters."""
-    return without_signature(label) or "a kernel"
 
 
 def call_name(trace: Trace, row: Row) -> str:

@@ -18,6 +18,7 @@ from allotrace.cli._runs import (
     summarize_run,
     work_on,
 )
+from allotrace.cli._sources import SourceRootOption
 from allotrace.errors import UserError
 
 
@@ -32,6 +33,7 @@ def check(
     max_reserved: Annotated[str | None, typer.Option(metavar="SIZE", help="The same, for reserved bytes.")] = None,
     suppressions: SuppressionsOption = None,
     all_frames: AllFramesOption = False,
+    source_root: SourceRootOption = None,
     jobs: JobsOption = None,
     scheduler: SchedulerOption = None,
     events: EventsOption = None,

@@ -27,7 +27,7 @@ def trace(tmp_path):
 def test_a_finding_reads_like_a_compiler_s_error(allotrace):
     done = allotrace("check", "trace.arrow")
     assert done.returncode == 1
-    assert done.stdout.startswith("warning[free-race]: a 1 KiB block from RMM's pool resource is freed while stream 2")
+    assert done.stdout.startswith("warning[free-race]: a 1 KiB block from RMM's pool resource is freed while the 2nd")
     for part in ("(1 frame in torch)", "test_check.py:22 in trace", "story.free(block)", "  fix: ", "\n1 warning\n"):
         assert part in done.stdout
     assert "adam.py" not in done.stdout

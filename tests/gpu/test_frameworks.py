@@ -149,8 +149,8 @@ def test_nvtx_ranges_become_marks(program):
             cupy.sort(cupy.ones(10_000))
             cupy.cuda.nvtx.RangePop()
     """)
-    marks = trace.events.where(Op.MARK_BEGIN, Op.MARK_END)
-    assert [trace.label(row) for row in marks] == ["outer", "inner", "inner", "outer"]
+    marks = Analysis(trace).accounts.marks  # CUB marks its own ranges too, in a domain that is kept apart
+    assert [(marks.name(k), marks.depth[k]) for k in range(len(marks))] == [("outer", 0), ("inner", 1)]
 
 
 def test_pytest_fails_the_test_with_the_race(tmp_path):
@@ -171,3 +171,27 @@ def test_download(waits):
     assert "1 failed, 1 passed" in done.stdout, done.stdout + done.stderr
     assert "FAILED test_streams.py::test_download[False]" in done.stdout
     assert "values.get(stream=transfer)" in done.stdout
+
+
+def test_named_domains_and_streams_names_are_recorded(program, tmp_path):
+    (tmp_path / "domains.cu").write_text("""
+#include <nvtx3/nvToolsExtCudaRt.h>
+extern "C" void work() {
+  cudaStream_t stream;
+  cudaStreamCreate(&stream);
+  nvtxNameCudaStreamA(stream, "upload");
+  nvtxEventAttributes_t range = {NVTX_VERSION, NVTX_EVENT_ATTRIB_STRUCT_SIZE};
+  range.messageType = NVTX_MESSAGE_TYPE_ASCII;
+  range.message.ascii = "gather";
+  nvtxDomainHandle_t domain = nvtxDomainCreateA("tables");
+  nvtxDomainRangePushEx(domain, &range);
+  void* block;
+  cudaMalloc(&block, 1 << 20);
+  cudaFree(block);
+  nvtxDomainRangePop(domain);
+}
+""")
+    subprocess.run(["nvcc", "-shared", "-Xcompiler=-fPIC", "domains.cu", "-o", "domains.so"], cwd=tmp_path, check=True)
+    analysis = Analysis(program.record(f"\nimport ctypes; ctypes.CDLL('{tmp_path}/domains.so').work()"))
+    assert analysis.accounts.operations.names_at(analysis.blocks.alloc)[0] == "tables: gather"
+    assert 'the stream "upload"' in map(str, analysis.streams.values())

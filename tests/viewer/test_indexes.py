@@ -62,7 +62,7 @@ def test_lanes_hold_every_event_and_hide_idle_streams(training_trace):
         failed = story.launch(busy, result=Result.INVALID_VALUE)
         asked = story.add(Op.STREAM_QUERY, stream=busy, result=Result.NOT_READY)
     lanes = Lanes(Analysis(story.trace()))
-    assert [lane.name for lane in lanes] == ["stream 1", "thread 1", f"thread {2**31 - 1}"]
+    assert [lane.name.partition(" made")[0] for lane in lanes] == ["1st stream", "thread 1", f"thread {2**31 - 1}"]
     assert lanes.idle_streams == 2
     assert (list(lanes[0].rows[Family.FAILED]), list(lanes[0].rows[Family.SYNC])) == ([failed], [asked])
 

@@ -97,7 +97,8 @@ def test_lanes_show_calls_and_waits_and_a_click_selects(viewer):
     story.launch(b, block)
     viewer.tell(story)
     lanes = viewer.plots.lanes
-    assert [lane.name for lane in viewer.parts.lanes] == ["stream 1", "stream 2", "thread 1"]
+    names = [lane.name.partition(" made at ")[0] for lane in viewer.parts.lanes]
+    assert names == ["1st stream", "2nd stream", "thread 1"]
     assert any("host's calls" in entry.text for entry in viewer.plots.titled["Streams and threads"].legend.entries)
     assert list(viewer.parts.waits.wait[lanes.arrows]) == [wait]
     point = viewer.in_lane(launch)

@@ -81,6 +81,9 @@ def _logits(moment: Moment) -> Iterator[Saving]:
     """The loss's own result gives their shape. They are the blocks with as many rows and columns, in any dtype."""
     shapes, blocks = moment.analysis.tensors.shape, _with_role(moment, Role.ACTIVATIONS, Role.TEMPORARIES, Role.OTHER)
     of_loss = {_matrix(shapes[block]) for block in _made_while(moment, blocks, Doing.CROSS_ENTROPY)}
+    analysis = moment.analysis
+    if moment.row >= 0 and analysis.steps.doing[analysis.events.stack[moment.row]] & Doing.CROSS_ENTROPY:
+        of_loss.add(_matrix(analysis.tensors.request(moment.row)[0]))  # it may be the request that failed
     rows, classes = max(of_loss, key=math.prod, default=(0, 0))
     if classes >= LEAST_CLASSES:
         is_alike = np.array([_matrix(text) == (rows, classes) for text in shapes.texts])

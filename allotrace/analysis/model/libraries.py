@@ -33,6 +33,7 @@ class Library:
     """The kinds of pool that cut up slabs, where the others pass requests on to CUDA. None stands for all."""
 
     wait_code: str = ""  # makes `waiter` wait for `other`; empty when it has no stream objects
+    default_stream: str = ""  # its code for the legacy default stream
     sync_code: str = "`stream.synchronize()`"
     early_free_fix: str = "{wait}; or free it on the stream that uses it"
     leak_fix: str = "Free the block when its step ends, or allocate it once, before the loop."
@@ -53,6 +54,7 @@ CUDA: Final = Library(
     "CUDA",
     subdividing_kinds=(),
     wait_code="`cudaEventRecord(event, {other}); cudaStreamWaitEvent({waiter}, event)`",
+    default_stream="cudaStreamLegacy",
     sync_code="`cudaStreamSynchronize(stream)`",
 )
 
@@ -76,8 +78,8 @@ TORCH: Final = Library(
     is_cache=True,
     follows_other_streams=True,
     wait_code="`{waiter}.wait_stream({other})`",
-    early_free_fix="call `x.record_stream(side)` before the tensor is dropped, where `side` is {user}; or keep it "
-    "until `owner.wait_stream(side)`",
+    default_stream="torch.cuda.default_stream()",
+    early_free_fix="call `{tensor}.record_stream({side})` before the tensor is dropped{where}; or keep it until {code}",
     leak_fix="Drop each tensor when its step ends. To keep a value, store tensor.item() or tensor.detach().cpu(): "
     "a tensor that requires grad also keeps its step's whole graph.",
     raise_limit="Raise the fraction given to torch.cuda.set_per_process_memory_fraction",
@@ -96,6 +98,7 @@ CUPY: Final = Library(
     is_cache=True,
     knows_streams_by_handle=True,
     wait_code="`{waiter}.wait_event({other}.record())`",
+    default_stream="cupy.cuda.Stream.null",
     early_free_fix="{wait}; or allocate the array on the stream that uses it",
     leak_fix="Drop each array when its step ends. To keep a value, store array.get(), which is on the host.",
     raise_limit="Raise the limit given to the pool's set_limit, or CUPY_GPU_MEMORY_LIMIT",
@@ -105,7 +108,9 @@ CUPY: Final = Library(
     use_rmm="cupy.cuda.set_allocator(rmm.allocators.cupy.rmm_cupy_allocator)",
 )
 
-NUMBA: Final = Library("Numba", wait_code="`event.record({other}); event.wait({waiter})`")
+NUMBA: Final = Library(
+    "Numba", wait_code="`event.record({other}); event.wait({waiter})`", default_stream="cuda.default_stream()"
+)
 
 LIBRARIES: Final = {"torch": TORCH, "cupy": CUPY, "numba": NUMBA, "rmm": RMM, "cuda": CUDA}
 """By the name of their Python package, which is also a pool's `library`. Advice prefers the earlier ones' terms."""

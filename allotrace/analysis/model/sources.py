@@ -1,8 +1,9 @@
 """The source lines of a trace's frames, where this machine has them as they were recorded."""
 
 import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
-from typing import Final
+from typing import Final, NamedTuple
 
 from allotrace.trace.source_files import CHANGED, checksum, read_lines, saved_at
 from allotrace.trace.stacks import Frame
@@ -17,41 +18,63 @@ CHECKOUT_SLACK: Final = 2_000_000_000
 """Files that were copied with a trace are newer than it by a moment."""
 
 
+class _Found(NamedTuple):
+    text: str = ""
+    lines_above: Sequence[str] = ()
+    indent: int = 0
+
+
+def _at(lines: list[str], index: int) -> _Found:
+    return _Found(lines[index].strip(), lines[:index], _indent(lines[index])) if index < len(lines) else _Found()
+
+
+def _indent(line: str) -> int:
+    return len(line) - len(line.lstrip())
+
+
 class Sources:
     def __init__(self, trace: Trace) -> None:
         self._checksums, self._trace = trace.meta.source_checksums, trace.path
-        self._found: dict[tuple[Frame, str], str] = {}
+        self._lines: dict[tuple[Frame, str], str] = {}
 
     def line(self, frame: Frame) -> str:
         """Empty if the file is not here, and EDITED if it no longer has the line."""
-        root = os.environ.get(ROOT_SETTING, "")
-        if (frame, root) not in self._found:
-            self._found[frame, root] = self._find(frame, root) if frame.line > 0 else ""
-        return self._found[frame, root]
+        if (key := (frame, os.environ.get(ROOT_SETTING, ""))) not in self._lines:
+            self._lines[key] = self._find(frame).text
+        return self._lines[key]
 
     def code(self, frame: Frame | None) -> str:
         """The line, or nothing."""
         return "" if frame is None or (line := self.line(frame)) == EDITED else line
 
-    def _find(self, frame: Frame, root: str) -> str:
-        wanted = self._checksums.get(f"{frame.file}:{frame.line}")
-        chosen = _endings(frame.file, [Path(root)] if root else [])
+    def enclosing(self, frame: Frame) -> Iterator[str]:
+        """The first lines of the blocks of Python that the line is in, innermost first, as far as its function's."""
+        _, above, indent = self._find(frame)
+        for line in reversed(above):
+            if (text := line.strip()) and not text.startswith("#") and _indent(line) < indent:
+                if text.startswith(("def ", "async def ", "class ")):
+                    return
+                indent = _indent(line)
+                yield text
+
+    def _find(self, frame: Frame) -> _Found:
+        if frame.line <= 0:
+            return _Found()
+        wanted, root = self._checksums.get(f"{frame.file}:{frame.line}"), os.environ.get(ROOT_SETTING)
+        named = [*_endings(frame.file, [Path(root)] if root else []), frame.file]
         if wanted is None:
             # With nothing to check a line by, only the user can say that another file is the same.
-            file = next(filter(read_lines, [*chosen, frame.file]), "")
+            file = next(filter(read_lines, named), "")
             if file == frame.file and self._trace and saved_at(file) > saved_at(str(self._trace)) + CHECKOUT_SLACK:
-                return EDITED
-            return "".join(read_lines(file)[frame.line - 1 : frame.line]).strip()
+                return _Found(EDITED)
+            return _at(read_lines(file), frame.line - 1)
         nearby = _endings(frame.file, [Path(), *([self._trace.parent] if self._trace else [])])
-        for file in [*chosen, frame.file, *nearby] if wanted != CHANGED else ():
-            lines = read_lines(file)
-            for index in sorted(
-                range(max(frame.line - NEAR, 0), min(frame.line + NEAR, len(lines))),
-                key=lambda index: abs(index + 1 - frame.line),
-            ):
+        for lines in map(read_lines, [*named, *nearby] if wanted != CHANGED else ()):
+            near = range(max(frame.line - NEAR, 0), min(frame.line + NEAR, len(lines)))
+            for index in sorted(near, key=lambda index: abs(index + 1 - frame.line)):
                 if checksum(lines[index]) == wanted:
-                    return lines[index].strip()
-        return EDITED if any(map(read_lines, [*chosen, frame.file])) else ""
+                    return _at(lines, index)
+        return _Found(EDITED if any(map(read_lines, named)) else "")
 
 
 def _endings(file: str, folders: list[Path]) -> list[str]:

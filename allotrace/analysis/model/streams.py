@@ -1,7 +1,9 @@
 """What is known of each stream."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+from allotrace.analysis.model.handle_names import handle_names
 from allotrace.trace.schema import NONE, Flag, Op
 from allotrace.trace.trace import Trace
 
@@ -15,13 +17,14 @@ class Stream:
     thread: int = 0
     created: int = NONE
     destroyed: int = NONE
+    title: str = ""  # by NVTX's name, or by the line that made it
 
     def __str__(self) -> str:
         if Flag.LEGACY in self.flags:
             return "the default stream" + (f" of device {self.device}" if self.device > 0 else "")
         if Flag.PER_THREAD in self.flags:
             return f"thread {self.thread}'s default stream"
-        return f"stream {self.id}"
+        return self.title or f"side stream {self.id}"
 
 
 class Streams(dict[int, Stream]):
@@ -38,6 +41,16 @@ class Streams(dict[int, Stream]):
                 self[number] = Stream(number, device, Flag(int(events.flags[row])), handle, thread, row)
             elif (stream := self.setdefault(number, Stream(number))).destroyed == NONE:
                 stream.destroyed = row
+        for number, title in handle_names(trace, of_events=False).items():
+            self[number].title = title
+        self._trace = trace
+
+    @cached_property
+    def _event_names(self) -> dict[int, str]:
+        return handle_names(self._trace, of_events=True)
+
+    def event_name(self, number: int) -> str:
+        return self._event_names.get(int(number), "a CUDA event")
 
     def __missing__(self, number: int) -> Stream:
         return Stream(number)

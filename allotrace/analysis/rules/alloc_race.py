@@ -28,7 +28,9 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         use, alloc = Row(pair["second_row"]), Row(blocks.alloc[pair["block"]])
         user, owner = (analysis.streams.name(events.stream[row]) for row in (use, alloc))
         earlier = NONE if pair["first"] == NONE else int(pair["first_row"])
-        wait = race_advice.wait(race_advice.dialect(analysis, use, alloc), "user", "owner")
+        wait = race_advice.wait_between(
+            analysis, race_advice.dialect(analysis, use, alloc), (use, "user"), (alloc, "owner")
+        )
         yield analysis.finding(
             "alloc-race",
             Severity.NOTE if pair["order_unknown"] else Severity.ERROR if is_sure[index] else Severity.WARNING,

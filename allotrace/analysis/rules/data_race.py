@@ -47,7 +47,11 @@ def _findings(analysis: Analysis, pairs: NDArray[np.void], is_ordered_in_practic
             message += "; only a copy that blocks in practice, though CUDA does not promise it, keeps them apart"
         library = race_advice.dialect(analysis, after, before, Row(analysis.blocks.alloc[pair["block"]]))
         is_host = events.stream[after] == NONE
-        wait = library.sync_code if is_host else race_advice.wait(library, "later", "earlier")
+        wait = (
+            library.sync_code
+            if is_host
+            else race_advice.wait_between(analysis, library, (after, "later"), (before, "earlier"))
+        )
         ops = [(_role(later), after), (f"earlier {_role(earlier)}", before)]
         ops += [("captured", access["row"]) for access in (later, earlier)]
         yield analysis.finding(
@@ -75,6 +79,7 @@ def _verb(access: np.void, ending: str = "s") -> str:
 def _hints(analysis: Analysis, before: Row, after: int) -> Iterator[str]:
     """Name the usual reasons for thinking that the two were ordered."""
     events = analysis.events
+    yield from race_advice.early_waits(analysis, before, Row(after))
     if events.op[before] in (Op.COPY, Op.MEMSET) and not events.has(Flag.ASYNC, before):
         source = "from pageable memory " if events.source_memory[before] == Memory.PAGEABLE else "on the device "
         yield f"{analysis.trace.name(before)} {source}may return before the device has been written."

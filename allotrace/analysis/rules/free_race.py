@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from allotrace.analysis.access.happens_before import Hazard
 from allotrace.analysis.access.kernel_signatures import Trust
 from allotrace.analysis.advice import race_advice
+from allotrace.analysis.advice.variables import tensor_variable
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.model.call_sites import users_frames
@@ -72,9 +73,12 @@ def _fix(analysis: Analysis, block: BlockId, use: Row, free: Row) -> str:
     stream = events.stream[free] if events.stream[free] != NONE or library is CUDA else analysis.blocks.stream[block]
     if stream == NONE and not library.follows_other_streams:
         return f"this free does not wait for the device: call {dialect.sync_code} on {user} first"
-    code = race_advice.wait(dialect, "owner", "user")
+    owner = free if events.stream[free] != NONE else Row(analysis.blocks.alloc[block])
+    side = race_advice.stream_code(analysis, dialect, use, "")
+    code = race_advice.wait_between(analysis, dialect, (owner, "owner"), (use, "side"))
     wait = f"before the free, make {analysis.streams.name(stream)} wait for {user}: {code}"
-    return library.early_free_fix.format(wait=wait, user=user)
+    tensor, where = tensor_variable(analysis, block) or "tensor", "" if side else f", where `side` is {user}"
+    return library.early_free_fix.format(wait=wait, code=code, tensor=tensor, side=side or "side", where=where)
 
 
 def _early_handovers(analysis: Analysis, pairs: NDArray[np.void]) -> Iterator[Finding]:

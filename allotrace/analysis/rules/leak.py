@@ -75,6 +75,8 @@ def _growing(analysis: Analysis, growth: LeakFinder, candidate: LeakCandidate) -
     memory = "" if blocks.on_device[last] else " of pinned memory"
     details = [f"{format_bytes(candidate.bytes // count)} more each time, since event {blocks.alloc[first]}"]
     details += holder_details(analysis, candidate.blocks, Row(blocks.alloc[last]))
+    if len(details) == 1 and blocks.free[last] != NONE and len(analysis.trace.table("walks")):
+        details.append("To learn who holds them, call allotrace.record_holders() before they are freed.")
     if growth.ran_out:
         details.append("The run ended out of memory.")
     return Finding(
