@@ -170,7 +170,11 @@ class Details(Document):
         if source.is_edited:
             self.dim(f"  {EDITED}")
         elif str(source.path) != frame.file:
-            self.add("  (local copy)", theme.dim, tip=f"This is {source.path}. The program ran {frame.file}.")
+            self.add(
+                "  (local\N{NO-BREAK SPACE}copy)",
+                theme.dim,
+                tip=f"This is {source.path}. The program ran {frame.file}.",
+            )
         self.add("  edit", link=edit, tip="Open it in your editor.")
         start = max(source.line - 1 - CONTEXT, 0)
         excerpt = "\n".join(line[:200].expandtabs(4) for line in source.lines[start : source.line + CONTEXT])

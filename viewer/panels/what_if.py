@@ -181,14 +181,14 @@ class WhatIf(Page):
         def swatch(item: int) -> str:
             return colours.get(specs[item], session.theme.grid)
 
-        reached = [result.reached_bytes or result.peak_reserved_bytes for result in results]
+        reached = [NONE if result.reached_bytes is None else result.reached_bytes for result in results]
         syncs = [result.cost.syncs for result in results]
         columns = [
             Column("Allocator", 24, specs.__getitem__, ranks(specs).__getitem__, swatch=swatch),
             Column("Outcome", 20, outcomes.__getitem__, ranks(outcomes).__getitem__),
             Column("Findings", 10, tallies.__getitem__, ranks(tallies).__getitem__),
             figure("Reserved", 10, [result.peak_reserved_bytes for result in results], reserved),
-            figure("Reached", 9, reached, lambda item: format_bytes(reached[item])),
+            figure("Reached", 9, reached, lambda item: "" if reached[item] == NONE else format_bytes(reached[item])),
             figure("Syncs", 7, syncs, lambda item: f"{syncs[item]:,}"),
         ]
         notice = "Working…" if session.background.is_running("replay") else "Add an allocator to try."

@@ -266,10 +266,16 @@ class LanesPane(Pane):
             arrow = self.arrow_between(*self.boxes_of(parts, list(finding.missing_wait)))
             size, room = tag_size(metrics, "missing wait"), QRectF(arrow.p1(), arrow.p2()).normalized()
             if area.contains(middle := arrow.center()):
-                # A long arrow can carry its label. A short one would be hidden by it.
-                is_long, aside = room.width() > 2 * size.width(), QPointF((size.width() + room.width()) / 2 + 5, 0)
-                spots = [middle] if is_long else [middle + aside, middle - aside]
-                taken += [] if is_long else [room.adjusted(-4, 0, 4, 0)]
+                # A long arrow can carry its label. A shorter one has it in a free corner, or beside it.
+                corner = QPointF(size.width() / 2 + 6, np.copysign(size.height() / 2 - 2, -arrow.dy()))
+                aside = QPointF((size.width() + room.width()) / 2 + 5, 0)
+                spots = [middle + aside, middle - aside]
+                if room.width() > 2 * size.width():
+                    spots = [middle]
+                elif room.width() > size.width() / 2:
+                    spots = [middle + corner, middle - corner, *spots]
+                else:
+                    taken.append(room.adjusted(-4, 0, 4, 0))
                 tags.append(Tag("missing wait", place_tag(size, spots, area, taken), middle))
         # Labels go on the outer side of their lanes, which leaves the space between to the arrow.
         lowest = max((box.top() for box in boxes), default=0)

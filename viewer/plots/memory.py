@@ -46,8 +46,8 @@ def why_no_blocks(session: Session) -> str:
 
 
 def _brief(name: str) -> str:
-    """A call site without its function, and a native function without its namespace and library."""
-    return re.sub(r"(?<=\d) in .*|(?<=\w) \(lib.*|^[\w:]*::", "", name)
+    """A call site without its function, a native function by its own name, and a module from its layers on."""
+    return re.sub(r"(?<=\d) in .*|(?<=\w) \(lib.*|^[\w:]*::|^[\w.]+\.(?=\w+\.\*)", "", name)
 
 
 class MemoryPane(Pane):
@@ -229,12 +229,12 @@ class MemoryPane(Pane):
     def _paint_moments(self, painter: QPainter, parts: Parts) -> None:
         assert parts.holdings
         theme, area, taken = self.session.theme, self.area, list[QRectF]()
-        y = self._ceiling - self._line / 2 - 4
+        y, tags = self._ceiling - self._line / 2 - 4, list[tuple[str, float, str]]()
 
         def flag(row: int, colour: str, text: str) -> None:
             if self.edges[0] <= row < self.edges[-1]:
                 draw_upright(painter, pen(colour, dashed=True), x := self.x_of_row(parts, row), y, area.height())
-                draw_tag(painter, colour, QPointF(x, y), text, area.adjusted(0, y - self._line / 2, 0, 0), taken)
+                tags.append((colour, x, text))
 
         if len(failures := self._visible_failures(parts)):
             x = np.unique(np.floor(self.x_of(parts.axis.start(failures))))
@@ -252,6 +252,8 @@ class MemoryPane(Pane):
             whose = f"{len(names)} allocators" if names[1:] else names[0]
             flag(row, theme.dim if names[1:] else self._overlay_colours()[names[0]], f"fails under {whose}")
         flag(parts.holdings.peak_row, theme.dim, f"peak {format_bytes(parts.holdings.peak)}")
+        for colour, at, text in tags:  # last, so that no line crosses one
+            draw_tag(painter, colour, QPointF(at, y), text, area.adjusted(0, y - self._line / 2, 0, 0), taken)
 
     def paint_selection(self, painter: QPainter, parts: Parts) -> None:
         self._paint_moments(painter, parts)

@@ -93,10 +93,11 @@ class MemoryChart {
     const [first, last] = [this.edges[0], this.edges.at(-1)];
     const figure = (this.figure = newFigure(first, last, "event", 300));
     const source = (this.source = new Bokeh.ColumnDataSource());
-    this.setGrouping(Object.keys(memory.bands)[0]);
+    this.redraw();
     const area = (y1, y2) => figure.varea({ x: { field: "x" }, y1: { field: y1 }, y2: { field: y2 }, source }).glyph;
     const [slabs, others] = [area("live", "reserved"), area(`top${BAND_COLOURS.length}`, "live")];
-    BAND_COLOURS.forEach((fill, band) => (area(`top${band}`, `top${band + 1}`).fill_color = fill));
+    this.layers = BAND_COLOURS.map((_, band) => area(`top${band}`, `top${band + 1}`));
+    this.setGrouping(Object.keys(memory.bands)[0]);
     followTheme(() => ([slabs.fill_color, others.fill_color] = [colour("slab"), colour("other")]));
     for (const [number, event, severity] of memory.pins) {
       const [x, ink] = [Math.max(event, first) + 0.5, colour(severity)];
@@ -113,6 +114,7 @@ class MemoryChart {
 
   setGrouping(grouping) {
     this.bands = this.memory.bands[grouping].map((band) => ({ ...band, values: runningSum(band.steps) }));
+    this.layers.forEach((layer, band) => (layer.fill_color = BAND_COLOURS[this.bands[band]?.colour] ?? null));
     this.redraw();
   }
 
@@ -143,7 +145,7 @@ class MemoryChart {
     let tops = live.map(() => 0);
     for (let band = 0; band <= BAND_COLOURS.length; band++) {
       data[`top${band}`] = stepY(tops);
-      const values = this.bands.find((each) => each.colour === band)?.values;
+      const values = this.bands[band]?.values;
       tops = tops.map((top, place) => top + (values?.[shown[place].point] ?? 0));
     }
     this.source.data = data;
