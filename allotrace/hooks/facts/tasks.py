@@ -19,7 +19,7 @@ from allotrace.hooks.facts.torch_models import Models
 NAME_MODULES, FIND_ROLES, WALK_AFTER_FAILURE, WALK_GARBAGE = 1, 2, 4, 8
 
 WALK_SECONDS = 2.0
-REST = 400
+REST = 1000
 """After its first few runs, a task waits this many times as long as it took."""
 FREE_RUNS = {NAME_MODULES: 32, FIND_ROLES: 6, WALK_AFTER_FAILURE: 3, WALK_GARBAGE: 12}
 

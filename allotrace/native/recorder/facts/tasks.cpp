@@ -45,13 +45,14 @@ std::atomic<int64_t> not_before[4];
 std::atomic<uint64_t> collected_bytes{0};  // since the garbage was last walked
 thread_local int collecting = -1;          // the generation
 
-int64_t now() {
+// Roles are sought again and again, so their pause is measured in the program's own work.
+int64_t now(int task) {
   timespec time;
-  clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
+  clock_gettime(task == kFindRoles ? CLOCK_PROCESS_CPUTIME_ID : CLOCK_MONOTONIC_COARSE, &time);
   return time.tv_sec * int64_t{1000000000} + time.tv_nsec;
 }
 
-bool is_due(Task task) { return now() >= not_before[__builtin_ctz(task)].load(std::memory_order_relaxed); }
+bool is_due(Task task) { return now(task) >= not_before[__builtin_ctz(task)].load(std::memory_order_relaxed); }
 
 // With the GIL. The program's debugger, profiler and pending exception see nothing of it. False after Ctrl-C.
 bool run(int tasks, int generation) {
@@ -112,7 +113,7 @@ ALLOTRACE_EXPORT void allotrace_set_frame_evaluator(PyObject* setter) {
 }
 
 ALLOTRACE_EXPORT void allotrace_delay_task(int task, int64_t nanoseconds) {
-  not_before[__builtin_ctz(task)] = now() + nanoseconds;
+  not_before[__builtin_ctz(task)] = now(task) + nanoseconds;
 }
 
 // An entry of gc.callbacks. It is native, so that a collection runs no Python of ours until one has freed a block.

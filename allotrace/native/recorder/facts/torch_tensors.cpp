@@ -6,6 +6,7 @@
 #include <dlfcn.h>
 
 #include <charconv>
+#include <cstring>
 #include <memory>
 #include <utility>
 
@@ -70,6 +71,9 @@ std::atomic<bool> is_watching{false};
 
 thread_local const NewTensor* new_tensor = nullptr;
 std::atomic<uint8_t> last_phase{0};
+Name tensors_table("tensors"), saved_table("saved");
+// Several nodes save one block, and a record for each would add nothing. Emptied whenever the phase changes.
+std::array<std::atomic<uint64_t>, 64> recently_saved{};
 
 struct Modules {
   struct Known {
@@ -84,6 +88,15 @@ struct Modules {
     if (!known.number) known.number = ++count;
     return known;
   }
+};
+
+struct Tensors {
+  struct KnownShape {
+    uint64_t hash = 0;
+    TextId text = 0;
+  };
+  int64_t last_allocation = 0;  // its time
+  std::array<KnownShape, 256> shapes;
 };
 
 class Making {
@@ -118,13 +131,32 @@ uint64_t address_of(const void* tensor, int device_type) {
                                                                            : 0;
 }
 
+// Recorder::add_record looks up every text, which is too slow for a record at each allocation.
+template <class Record>
+void write(int32_t table, const Record& record, uint8_t texts, int64_t time, bool is_exact, const Lock& lock) {
+  SideRecordSlot slot;
+  std::memcpy(slot.record, &record, slot.length = sizeof record);
+  slot.texts = texts;
+  slot.table = table;
+  slot.is_exact = is_exact;
+  slot.time = time;
+  if (Recorder::get().takes_marks(lock)) Recorder::get().write_record(slot, lock);
+}
+
+std::atomic<uint64_t>& saved_entry(uint64_t address) { return recently_saved[mix(0, address) % recently_saved.size()]; }
+
 void save(void* self, void* const* tensor, bool is_output, bool is_inplace_on_view) {
-  hook([&](Thread&) {
-    SavedRecord record;
-    record.address = address_of(*tensor, torch.device_type);
-    record.sequence = torch.next_sequence() - 1;
-    if (record.address) add("saved", record);
-  });
+  const uint64_t address = Recorder::get().is_on() ? address_of(*tensor, torch.device_type) : 0;
+  if (address && saved_entry(address).exchange(address, std::memory_order_relaxed) != address) {
+    hook([&](Thread&) {
+      SavedRecord record;
+      record.address = address;
+      record.sequence = torch.next_sequence() - 1;
+      const int32_t table = Recorder::get().id_of(saved_table);
+      const Lock lock(Recorder::get().mutex());
+      write(table, record, 0, state<Tensors>(lock).last_allocation, false, lock);
+    });
+  }
   torch.save(self, tensor, is_output, is_inplace_on_view);
 }
 
@@ -156,6 +188,16 @@ std::string_view spell(const NewTensor& tensor, char (&text)[32 + 22 * kMaxDimen
   return {text, size_t(end - text)};
 }
 
+TextId shape_of(const NewTensor& tensor, const Lock& lock) {
+  uint64_t hash = mix(mix(0, Recorder::get().generation()), tensor.sizes.count << 8 | uint8_t(tensor.dtype));
+  for (size_t i = 0; i < tensor.sizes.count; ++i) hash = mix(hash, tensor.sizes.data[i]);
+  auto& shapes = state<Tensors>(lock).shapes;
+  Tensors::KnownShape& known = shapes[hash % shapes.size()];
+  char text[32 + 22 * kMaxDimensions];
+  if (known.hash != hash) known = {hash, Recorder::get().id_of(spell(tensor, text), lock)};
+  return known.text;
+}
+
 template <class Function>
 void redirect(void* library, const char* symbol, Function*& original, Function* ours, const char* importer) {
   original = reinterpret_cast<Function*>(dlsym(library, symbol));
@@ -171,21 +213,31 @@ void describe_tensor(const Event& event) {
   const Callers callers = find_callers(torch.call_code, torch.step_code);
   const std::optional<int64_t> node = running_node();
   const uint8_t phase = (node ? kInBackward : 0) | (callers.has_other ? kInOptimizer : 0);
-  if (last_phase.exchange(phase, std::memory_order_relaxed) != phase) request(kFindRoles);
+  if (last_phase.load(std::memory_order_relaxed) != phase) {
+    last_phase = phase;
+    for (auto& entry : recently_saved) entry.store(0, std::memory_order_relaxed);
+    request(kFindRoles);
+  }
+  saved_entry(event.address).store(0, std::memory_order_relaxed);
 
   TensorsRecord record;
   record.sequence = torch.next_sequence() - 1;
   record.node = node.value_or(-1);
   record.flags = phase | (torch.is_grad_enabled() ? kGradMode : 0);
-  if (callers.self) {
-    const Modules::Known known = state<Modules>(Lock(Recorder::get().mutex())).of(callers.self);
-    record.module = known.number;
-    if (!known.is_named) request(kNameModules);
+  const int32_t table = Recorder::get().id_of(tensors_table);
+  bool is_named = true;
+  {
+    const Lock lock(Recorder::get().mutex());
+    state<Tensors>(lock).last_allocation = std::max(state<Tensors>(lock).last_allocation, event.time);
+    if (callers.self) {
+      const Modules::Known& known = state<Modules>(lock).of(callers.self);
+      record.module = known.number;
+      is_named = known.is_named;
+    }
+    if (new_tensor && event.size >= kLargeBytes) record.shape = shape_of(*new_tensor, lock);
+    if (record.shape || record.module || phase || record.sequence >= 0) write(table, record, 1, event.time, true, lock);
   }
-  char text[32 + 22 * kMaxDimensions];
-  const std::string_view shape = new_tensor && event.size >= kLargeBytes ? spell(*new_tensor, text) : "";
-  if (!shape.empty()) return add("tensors", record, {shape}, event.time);
-  if (phase || record.module || record.sequence >= 0) add("tensors", record, {}, event.time);
+  if (!is_named) request(kNameModules);
 }
 
 // `maker` is the library whose calls make the device's tensors.
