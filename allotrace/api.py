@@ -1,21 +1,34 @@
 """Reading a trace from Python: `allotrace.open(path)`."""
 
+import html
+import io
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
+from rich.console import Console
 
 from allotrace.analysis import Analysis, Finding
+from allotrace.analysis.memory.groupings import check_grouping, group_blocks
+from allotrace.analysis.memory.moments import find_moment
+from allotrace.analysis.memory.summary import MemorySummary
+from allotrace.analysis.model.names import Names
 from allotrace.errors import UserError
+from allotrace.multiprocess.diff import difference
 from allotrace.multiprocess.executor import map_run
 from allotrace.multiprocess.merge_findings import run_findings
-from allotrace.multiprocess.process_summary import summarize_trace
+from allotrace.multiprocess.process_summary import summarize_process, summarize_trace
 from allotrace.multiprocess.run_summary import RunSummary
 from allotrace.replay.remedies import findings_with_remedies
+from allotrace.report.text.diff import render_difference
 from allotrace.report.text.findings import render_report
+from allotrace.report.text.run_summary import render_run
+from allotrace.report.text.summary import render_summary
 from allotrace.trace.arrow.schema import WORDS
 from allotrace.trace.arrow.writer import to_table
 from allotrace.trace.discovery import Process, Run, find_run, list_names
@@ -24,6 +37,24 @@ from allotrace.trace.loading import load_trace
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE
 from allotrace.trace.stacks import Stack
+
+
+class Report(dict[str, Any]):
+    """A command's JSON. Printed, or shown in a notebook, it is the command's text."""
+
+    def __init__(self, figures: dict[str, Any], text: str = "") -> None:
+        super().__init__(figures)
+        self._text = text
+
+    def __str__(self) -> str:
+        return self._text
+
+    def _repr_html_(self) -> str:
+        return _as_html(self._text)
+
+
+def _as_html(text: str) -> str:
+    return f'<pre style="line-height: 1.2; white-space: pre; overflow-x: auto">{html.escape(text)}</pre>'
 
 
 class OpenTrace:
@@ -63,9 +94,12 @@ class OpenTrace:
 
     @cached_property
     def _run_summary(self) -> RunSummary:
+        if not self._has_several_processes:
+            summary = summarize_process(self._analysis, findings=True)
+            return RunSummary([replace(summary, name=self._run.processes[0].name)], self._run.problems)
         # In this process: a pool would run the caller's script again in each worker.
         done, problems = map_run(
-            self._run, partial(summarize_trace, findings=True, find=findings_with_remedies), jobs=1
+            self._run, partial(summarize_trace, summary=True, findings=True, find=findings_with_remedies), jobs=1
         )
         return RunSummary([replace(summary, name=process.name) for process, summary in done], problems)
 
@@ -101,7 +135,11 @@ class OpenTrace:
             return _concatenate({name: each.blocks for name, each in self.processes.items()})
         analysis = self._analysis
         blocks, frames = analysis.blocks, analysis.trace.stacks.frames
-        site = analysis.sites.site[analysis.events.stack[blocks.alloc]]
+        accounts, time = analysis.accounts, analysis.events.time
+        site = np.maximum(accounts.sites_of(np.arange(len(blocks))), NONE)
+
+        def texts(names: Names) -> pa.Array:
+            return pa.array(names.texts, pa.string()).take(pa.array(names.codes, mask=names.codes == 0))
 
         def optional(values: np.ndarray) -> pa.Array:
             return pa.array(values, mask=values == NONE)
@@ -121,6 +159,15 @@ class OpenTrace:
                 "freed": optional(blocks.free),
                 "file": pa.array([frame.file for frame in frames], pa.string()).take(optional(site)),
                 "line": pa.array([frame.line for frame in frames], pa.int32()).take(optional(site)),
+                "function": pa.array([frame.function for frame in frames], pa.string()).take(optional(site)),
+                "role": texts(replace(roles := analysis.roles.names, codes=roles.codes * accounts.is_programs)),
+                "module": texts(analysis.tensors.module),
+                "shape": texts(analysis.tensors.shape),
+                "holder": texts(analysis.holders.path),
+                "mark": texts(accounts.marks.names_at(blocks.alloc)),
+                "operation": texts(accounts.operations.names_at(blocks.alloc)),
+                "allocated_time": time[blocks.alloc],
+                "freed_time": pa.array(time[blocks.free], mask=blocks.free == NONE),
             }
         )
 
@@ -142,6 +189,59 @@ class OpenTrace:
         if self._has_several_processes:
             return list(self._run_summary.limits)
         return [*self._analysis.limits, *RunSummary([], self._run.problems).limits]
+
+    @cached_property
+    def _memory(self) -> MemorySummary:
+        if self._has_several_processes:
+            raise UserError(
+                f"{self._path} has several processes. Ask one of `processes`: {list_names(self.processes)}."
+            )
+        return MemorySummary(self._analysis)
+
+    def summary(self, at: str | int | None = None, by: str | Sequence[str] = ()) -> Report:
+        """What `allotrace summary --json` prints, as a dict that shows itself as the text."""
+        keys = [check_grouping(key) for key in ([by] if isinstance(by, str) else by)]
+        if self._has_several_processes and at is None and not keys:
+            return Report(self._run_summary.to_json(), render_run(self._run_summary).plain)
+        moment = None if at is None else str(at)
+        return Report(self._memory.to_json(moment, keys), render_summary(self._memory, at=moment, by=keys).plain)
+
+    def peak(self, by: str = "role", at: str | int = "peak") -> pa.Table:
+        """The blocks that were live at the peak, or `at` another moment, in groups: `name`, `bytes` and `blocks`."""
+        moment = find_moment(self._memory.analysis, str(at))
+        groups = group_blocks(moment.analysis, moment.blocks, by, moment.row)
+        rows = [{"name": group.name, "bytes": group.bytes, "blocks": len(group.blocks)} for group in groups]
+        return pa.Table.from_pylist(rows, pa.schema({"name": pa.string(), "bytes": pa.int64(), "blocks": pa.int64()}))
+
+    def diff(self, after: "OpenTrace | str | os.PathLike[str]") -> Report:
+        """What `allotrace diff --json` prints, with this trace as the earlier. No suppression is applied."""
+        old, new = self._run_summary, (after if isinstance(after, OpenTrace) else OpenTrace(after))._run_summary
+        found = difference(old, new, run_findings(old), run_findings(new))
+        limits = [f"{when}: {limit}" for when, run in (("before", old), ("after", new)) for limit in run.limits]
+        return Report(found.to_json() | {"limits": limits}, render_difference(found, limits, [], 8, False).plain)
+
+    def fit(self, *allocators: str) -> Report:
+        """What `allotrace fit --json` prints, for these specs or else for all the usual ones, on the models."""
+        from allotrace.replay import Replayer, parse_spec
+        from allotrace.replay import fit as fitting
+        from allotrace.replay.multiprocess import fit_notices
+        from allotrace.replay.recommend import recommend
+        from allotrace.replay.report import render_fits
+
+        specs = [parse_spec(text) for text in allocators or fitting.CANDIDATES]
+        if not (replayer := Replayer(self._memory.analysis, "model")).plan.devices:
+            raise UserError(f"{self._path} has no block that an allocator could serve, so there is nothing to fit.")
+        fits, notices = [fitting.fit(replayer, spec) for spec in specs], fit_notices(replayer)
+        if not allocators:
+            fits.sort(key=lambda found: (not found.ok, found.card_bytes))
+        console, best = Console(file=(text := io.StringIO()), width=120, color_system=None), recommend(fits)
+        console.print(*render_fits(fits, notices), sep="\n\n")
+        figures = {"fits": [found.to_json() for found in fits], "notices": notices}
+        return Report(figures | {"recommendation": best and best.to_json()}, text.getvalue().rstrip())
+
+    def _repr_html_(self) -> str:
+        """A notebook shows the summary and the findings."""
+        return _as_html(f"{self.summary()}\n\n{self.report()}")
 
     def stack(self, event: Row, process: str | None = None) -> Stack:
         """The call stack of an event, innermost frame first. For a run, name the process too."""
