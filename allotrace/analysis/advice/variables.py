@@ -26,6 +26,8 @@ def _assigned(line: str) -> list[tuple[str, str]]:
     pairs = [(statement.targets[0], statement.value)]
     if isinstance(statement.targets[0], ast.Tuple) and isinstance(statement.value, ast.Tuple):
         pairs = list(zip(statement.targets[0].elts, statement.value.elts, strict=False))
+    elif isinstance(statement.targets[0], ast.Tuple) and isinstance(statement.value, ast.GeneratorExp | ast.ListComp):
+        pairs = [(name, statement.value.elt) for name in statement.targets[0].elts]
     named = [(name, value) for name, value in pairs if isinstance(name, ast.Name | ast.Attribute)]
     return [(ast.unparse(name), ast.unparse(value)) for name, value in named if not isinstance(value, ast.ListComp)]
 
