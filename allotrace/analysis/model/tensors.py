@@ -2,6 +2,7 @@
 
 from enum import IntFlag
 from functools import cached_property
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,9 @@ from allotrace.trace.events import Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE
 from allotrace.trace.trace import Trace, span_of
+
+NAME_LOST: Final = "(a module whose name is not in the trace)"
+"""It lived for one call, or a size cap dropped its name before a killed run could repeat it."""
 
 
 class TensorFlag(IntFlag):
@@ -83,7 +87,7 @@ class Tensors:
         some = np.flatnonzero(numbers)
         used, which = np.unique(numbers[some], return_inverse=True)
         numbers[some] = which + 1
-        return Names.of(numbers, ["", *(self._module_names.get(number, "") for number in used.tolist())])
+        return Names.of(numbers, ["", *(self._module_names.get(number, NAME_LOST) for number in used.tolist())])
 
     @cached_property
     def _module_names(self) -> dict[int, str]:

@@ -21,12 +21,14 @@ NAME_MODULES, FIND_ROLES, WALK_AFTER_FAILURE, WALK_GARBAGE = 1, 2, 4, 8
 WALK_SECONDS = 2.0
 REST = 1000
 """After its first few runs, a task waits this many times as long as it took."""
+SHARE_FOR_ENDS = 0.02
 FREE_RUNS = {NAME_MODULES: 32, FIND_ROLES: 6, WALK_AFTER_FAILURE: 3, WALK_GARBAGE: 12}
 
 _torch: Torch | None = None
 _models: Models | None = None
 _runs_left = dict(FREE_RUNS)
 _is_busy = False
+_imported, _spent_on_ends = time.monotonic(), 0.0
 
 
 def _setting(name: str) -> str:
@@ -75,8 +77,17 @@ def _walk_if_recording(reason: str) -> None:
 
 def end_recording() -> None:
     """Ctrl-C ends the walk, and the trace is still written. The next recording starts with no task delayed."""
+    global _spent_on_ends
+    threading, began = sys.modules.get("threading"), time.monotonic()
+    # A test suite makes a recording for each test. The program's own end always gets its walk.
+    is_exiting = not threading or not threading.main_thread().is_alive()
     with suppress(KeyboardInterrupt):
-        _walk_if_recording("exit")
+        if is_exiting or _spent_on_ends < 2 * WALK_SECONDS + SHARE_FOR_ENDS * (began - _imported):
+            _walk_if_recording("exit")
+        elif _models and native.journal_path():
+            with _guarded("roles"):
+                _models.find_roles()
+    _spent_on_ends += time.monotonic() - began
     _runs_left.update(FREE_RUNS)
     for task in FREE_RUNS:
         recorder().allotrace_delay_task(task, 0)

@@ -34,7 +34,8 @@ def roles_section(moment: Moment, title: str) -> Iterator[Text]:
     if not analysis.roles.are_recorded and analysis.steps.count:
         yield Text("  This trace has no record of tensors, so these are judged from stacks and lifetimes.", "dim")
     elif analysis.steps.count and analysis.trace.meta.is_cut and analysis.events.has(Flag.IMPLICIT, made).any():
-        yield Text("  Blocks older than the size cap's cut are not known as activations, if they are.", "dim")
+        lost = "activation" if len(analysis.trace.table("roles")) else "activation or a gradient"
+        yield Text(f"  A block older than the size cap's cut may count as other, though it is an {lost}.", "dim")
 
 
 def savings_section(moment: Moment) -> Iterator[Text]:
