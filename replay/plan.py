@@ -83,7 +83,7 @@ class Plan:
     @cached_property
     def all_devices(self) -> list[int]:
         """With those that have only memory that stays."""
-        return [int(device) for device in np.flatnonzero(np.bincount(self.device))]
+        return [int(device) for device in np.flatnonzero(np.bincount(self.device)) if device in self.default_streams]
 
     def on(self, device: int) -> tuple[Rows, NDArray[np.void]]:
         """One device's requests: their places in `requests`, and a table of their own."""

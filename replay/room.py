@@ -15,7 +15,7 @@ from allotrace.replay.models.backend import UNSET
 from allotrace.replay.recorded_allocator import RecordedAllocator, RecordedAllocators
 from allotrace.replay.recorded_spec import reach
 from allotrace.replay.requests import ChangeKind
-from allotrace.trace.schema import NONE
+from allotrace.trace.schema import NONE, Op
 from allotrace.trace.side_tables import NO_LIMIT
 from allotrace.units import MIB, format_bytes, parse_bytes
 
@@ -103,6 +103,8 @@ class RecordedRoom:
         is_own = np.isin(at, np.flatnonzero(self._recorded.owners == number)) & (
             np.append(rows, NONE)[at] == table["row"]
         )
+        if len(self._recorded) == len(self._recorded.plan.devices) == 1:
+            is_own |= self._analysis.events.op[table["row"]] != Op.ALLOC  # before a part of a trace, rows are blank
         if not is_own.any():
             return None
         table, at, parts = table[is_own], at[is_own], []
