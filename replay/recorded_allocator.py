@@ -88,14 +88,19 @@ class RecordedAllocators(list[RecordedAllocator]):
                 heirs = [
                     (self.rows[each.requests[0]], number)
                     for number, each in enumerate(self)
-                    if pools[each.pool] == pools[idle.pool]
-                    and len(each.requests)
+                    if len(each.requests)
                     and blocks.is_held_after(self.rows[each.requests[0]], slab)
-                    and (within[blocks.alloc[each.slabs]] == each.pool).all()
+                    and (
+                        (pools[idle.pool].kind, pools[each.pool].kind) == ("fixed", "binning")
+                        or (
+                            pools[each.pool] == pools[idle.pool]
+                            and (within[blocks.alloc[each.slabs]] == each.pool).all()
+                        )
+                    )
                 ]
                 if heirs:
                     heir = self[min(heirs)[1]]
-                    heir.slabs = np.append(slab, heir.slabs)
+                    heir.slabs = np.sort(np.append(slab, heir.slabs))
                 else:
                     self.append(replace(idle, slabs=np.array([slab])))
 

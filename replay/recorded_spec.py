@@ -34,12 +34,16 @@ def spec_of(analysis: Analysis, pool: PoolId, made: Rows, slabs: Rows, requests:
     is_async = events.has(Flag.ASYNC, blocks.alloc[slabs] if pool else requests).any()
     is_managed = len(memory) and (memory == Memory.MANAGED).all()
     sizes = [reach(analysis, made)] if lacks_slabs(analysis, pool, made) else blocks.size[slabs[:2]].tolist()
+    makers = np.array([each.kind for each in meta.pools])[events.within[blocks.alloc[slabs]]]
+    is_inherited = events.within[blocks.alloc[slabs]] != pool
     shown = RecordedPool(
         meta.pools[pool].kind,
         Spec("managed" if is_managed else "async" if is_async else "cuda"),
         [min(size, MAX_BYTES) for size in sizes],
         int(blocks.size[made[np.isin(blocks.parent[made], slabs[1:2])][:1]].sum()),
         int(blocks.size[made].max(initial=0)),
+        blocks.size[slabs[is_inherited & (makers == "fixed")]].tolist(),
+        makers[:1].tolist() == ["pool"],
         bool(events.has(Flag.VIRTUAL, blocks.alloc[slabs]).mean() > 0.5) if len(slabs) else None,
         meta.settings,
     )

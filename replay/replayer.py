@@ -14,9 +14,10 @@ from allotrace.analysis.findings.suppressions import Policy
 from allotrace.analysis.rules import out_of_memory
 from allotrace.errors import UserError
 from allotrace.replay import gpu, measure
+from allotrace.replay.backend_choice import Backend, is_one_allocator, size_on_gpu
 from allotrace.replay.build_trace import assemble
 from allotrace.replay.failure import ReplayEnd, end_of_replay, first_lasting_failure
-from allotrace.replay.layout import LIMITS, Layout
+from allotrace.replay.layout import Layout
 from allotrace.replay.plan import Plan
 from allotrace.replay.recommend import Cost
 from allotrace.replay.recorded_device import RecordedDevice
@@ -33,8 +34,6 @@ from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE
 from allotrace.trace.trace import Trace
 from allotrace.units import format_bytes
-
-BACKENDS: Final = ("auto", "gpu", "model")
 
 LATER_NEEDS_UNKNOWN: Final = (
     "The recorded program stopped when it ran out of memory. It may have needed more after that."
@@ -67,11 +66,6 @@ def _part_of(report: Progress, start: float, share: float) -> Progress:
     return lambda fraction: report(start + share * fraction)
 
 
-def _is_one_allocator(specs: Sequence[Spec]) -> bool:
-    """False too for one library's pool over another's, which no spec can name."""
-    return len(specs) == 1 and not (specs[0].allocator.upstreams and len(list(specs[0])) > 2)
-
-
 class Replayer:
     """Does the work that does not depend on the allocator once."""
 
@@ -86,13 +80,12 @@ class Replayer:
         room: Room | None = None,
     ) -> None:
         """`policy` names the findings to leave out. With a `room`, an allocator starts empty and has exactly that."""
-        if backend not in BACKENDS:
-            raise UserError(f"there is no backend named {backend!r}. Choose {', '.join(BACKENDS)}.")
+        self._backend = Backend(backend)
         if device_memory is not None and not 0 < device_memory < 1 << 60:
             raise UserError("the device's memory must be above 0, and a size that a card could have.")
         self._policy, self._room = policy or Policy(), room
         self.analysis = trace if isinstance(trace, Analysis) else Analysis(trace)
-        self._backend, self._device_memory, self._oversubscribe = backend, device_memory, oversubscribe
+        self._device_memory, self._oversubscribe = device_memory, oversubscribe
 
     @cached_property
     def plan(self) -> Plan:
@@ -105,10 +98,6 @@ class Replayer:
     @cached_property
     def libraries(self) -> set[str]:
         return libraries_of(self.analysis)
-
-    @cached_property
-    def _card(self) -> gpu.Card | str:
-        return gpu.find_card()
 
     def on_card(self, device_memory: int | None) -> "Replayer":
         """The same, asking about a card of another size."""
@@ -129,7 +118,7 @@ class Replayer:
         report(0.0)
         plan = self.plan
         layouts, rooms = self._layouts(spec)
-        card, notices = self._choose_card(spec, layouts, rooms, confirm)
+        card, notices = self._backend.choose(spec, self.devices, layouts, rooms, self._device_memory, confirm)
         if card and not self._device_memory:
             layouts, rooms = self._layouts(spec, card)
         notices += self.analysis.limits
@@ -145,7 +134,9 @@ class Replayer:
         outcomes, jobs = dict(modelled), {}
         if card and not refusal:
             for done, device in enumerate(plan.devices):
-                size = self._size_on_gpu(device, layouts[device], rooms[device], card)
+                size = size_on_gpu(
+                    self.devices[device], layouts[device], rooms[device], card, bool(self._device_memory)
+                )
                 jobs[device] = gpu.Job(plan, device, layouts[device].specs[0], card, size, self._oversubscribe)
                 part = _part_of(report, 0.2 + 0.6 * done / len(layouts), 0.6 / len(layouts))
                 outcomes[device] = jobs[device].run(part, timed)
@@ -192,42 +183,6 @@ class Replayer:
     def _recorded_name(self, device: int | None) -> str:
         allocators = [] if device is None else self.devices[device].allocators
         return " + ".join(dict.fromkeys(str(each.spec) for each in allocators)) or "cuda"
-
-    def _choose_card(
-        self, spec: Spec | None, layouts: dict[int, Layout], rooms: dict[int, Room], confirm: bool
-    ) -> tuple[gpu.Card | None, list[str]]:
-        obstacle, is_needed = "--backend model was given", confirm or self._backend == "gpu"
-        if self._backend != "model":
-            specs = [spec] if spec else [each for layout in layouts.values() for each in layout.specs]
-            obstacle = next(filter(None, map(gpu.missing_library, specs or [Spec("cuda")])), "")
-            obstacle = obstacle or (self._card if isinstance(self._card, str) else "")
-        if not obstacle and isinstance(self._card, gpu.Card):
-            ran_out = not is_needed and any(len(device.room.failures) for device in self.devices.values())
-            wanted = self._device_memory or max((room.bytes or 0 for room in rooms.values() if ran_out), default=0)
-            if wanted > self._card.free_bytes:
-                obstacle = f"{self._card.name} has only {format_bytes(self._card.free_bytes)} free"
-            elif spec is None and any(not _is_one_allocator(layouts[each].specs) for each in self.plan.devices):
-                obstacle = "the real allocators run one at a time, and the recording has not just one"
-            elif (
-                not is_needed
-                and spec is None
-                and (ran_out or any(each.starts_mid_run for each in self.devices.values()))
-            ):
-                obstacle = "only a model can be given the very state and room that the run had"
-            else:
-                return self._card, []
-        if is_needed:
-            raise UserError(f"cannot {'confirm races' if confirm else 'replay'} on a GPU: {obstacle}.")
-        return None, [] if self._backend == "model" else [f"This ran on a model of the allocator, because {obstacle}."]
-
-    def _size_on_gpu(self, device: int, layout: Layout, room: Room, card: gpu.Card) -> int | None:
-        """The size to which the real card is cut down, unless it is near that or the allocator's own limit does it."""
-        if room.bytes is None or (room.is_limit and not np.isin(layout.changes["kind"], LIMITS).any()):
-            return self._device_memory
-        if room.is_limit:
-            return room.bytes + self.plan.peak_demand(device, Kind.HOLD, ~self.devices[device].requests["may_fail"])
-        is_tight = self._device_memory or len(self.devices[device].room.failures) or room.bytes < 0.9 * card.free_bytes
-        return max(room.bytes, 1) if is_tight else None
 
     def _check_against_recording(self, result: Result, outcomes: dict[int, Outcome], fullest: int | None) -> None:
         agreements = {device: compare(self.devices[device], outcome) for device, outcome in outcomes.items()}
@@ -299,7 +254,7 @@ class Replayer:
                 devices[index] = replace(meta.device(index), total_bytes=total)
         settings = {key: value for key, value in meta.settings.items() if not key.startswith("replay.")}
         settings |= {"replay.backend": "gpu" if card else "model"}
-        if _is_one_allocator(specs):
+        if is_one_allocator(specs):
             settings["replay.mr"] = str(specs[0])
         if self._device_memory:
             settings["replay.device_memory"] = exact_bytes(self._device_memory)

@@ -20,6 +20,8 @@ class RecordedPool(NamedTuple):
     first_slabs: Sequence[int]  # the sizes of the first two; where none is seen, of one that would hold its blocks
     second_request: int  # the size of the block for which it took the second
     largest_block: int
+    bin_slabs: Sequence[int]  # the sizes of those that fixed-size resources took as they were made
+    is_over_pool: bool  # its first slab was taken by one of RMM's pools, under it
     is_mapped: bool | None  # whether its slabs are mapped pages; None if it has none
     settings: Mapping[str, str]
 

@@ -10,7 +10,9 @@ from allotrace.replay.allocators import ALIGNMENT, MAX_BYTES
 from allotrace.replay.libraries.base import PASSING_KINDS, Binding, RealAllocator, RecordedPool, StreamHandle, number
 from allotrace.replay.requests import Reason
 from allotrace.replay.spec import Spec
-from allotrace.units import MIB, TIB
+from allotrace.units import GIB, MIB, TIB
+
+_CHUNK_BLOCKS = 128
 
 
 class RmmBinding(Binding):
@@ -23,10 +25,11 @@ class RmmBinding(Binding):
             return Spec(kind) if kind in ("managed", "async") else base
         if kind == "arena":
             return Spec("arena", {"size": min(max(first, MIB), TIB)} if first else {}, base)
+        upstream = Spec("pool", {"initial": first}, base) if pool.is_over_pool else base
         if kind == "fixed":
-            return Spec("fixed", {"size": min(max(pool.largest_block, MIB), TIB // 128)}, base)
+            return Spec("fixed", _chunk(first if pool.bin_slabs else 0, pool), upstream)
         if kind == "binning":
-            return Spec("binning", {}, base)
+            return Spec("binning", _bins(pool, first), upstream)
         spec, grown = Spec("pool", {"initial": first}, base), sum(pool.first_slabs[1:])
         # With no maximum it doubles, or halves that on a full card. With one, it takes half of what is left.
         if grown > pool.second_request + ALIGNMENT and (first % grown or (first // grown).bit_count() != 1):
@@ -68,6 +71,26 @@ class RmmBinding(Binding):
 
     def release(self, variable: str, address: str, size: str, stream: str) -> str:
         return f"{variable}.deallocate({address}, {size}, Stream(Handle({stream})))"
+
+
+def _chunk(slab: int, pool: RecordedPool) -> dict[str, int]:
+    """The most blocks, up to RMM's default count, into which the slab divides. With no slab seen, a least guess."""
+    size = min(max(-(-pool.largest_block // ALIGNMENT), 1) * ALIGNMENT, TIB // _CHUNK_BLOCKS)
+    counts = [
+        count for count in range(1, _CHUNK_BLOCKS + 1) if not slab % (count * ALIGNMENT) and slab // count >= size
+    ]
+    if counts:
+        return {"size": slab // counts[-1], "blocks": counts[-1]}
+    return {"size": size, "blocks": 1} if pool.is_over_pool else {"size": max(size, MIB)}
+
+
+def _bins(pool: RecordedPool, first: int) -> dict[str, int]:
+    """Each bin takes a slab as it is made. Inside a pool that is not seen, so they are the default, if those fit."""
+    sizes = [slab // _CHUNK_BLOCKS for slab in pool.bin_slabs]
+    if sizes and all(size.bit_count() == 1 and ALIGNMENT <= size <= GIB for size in sizes):
+        return {"min": min(sizes), "max": max(sizes)}
+    is_small = pool.is_over_pool and len(pool.first_slabs) == 1 and first < 2 * MIB * _CHUNK_BLOCKS
+    return {"min": ALIGNMENT, "max": ALIGNMENT} if is_small else {}
 
 
 def _keywords(link: Spec) -> dict[str, int]:
