@@ -163,9 +163,12 @@ class Workspace(QMainWindow):
 
     def _tidy_tabs(self) -> None:
         """When Qt rearranges docks it leaves old tab bars on show, and may leave one that it reuses hidden."""
-        feet = [dock.geometry().bottomLeft() for dock in self.docks.values() if dock.isVisible()]
+        shown = [dock.geometry() for dock in self.docks.values() if dock.isVisible()]
         for bar in self.findChildren(QTabBar):
-            bar.setVisible(bar.count() > 0 and any((bar.pos() - foot).manhattanLength() < 10 for foot in feet))
+            offsets = (
+                (bar.pos() - box.bottomLeft()).manhattanLength() + abs(bar.width() - box.width()) for box in shown
+            )
+            bar.setVisible(bar.count() > 0 and any(offset < 10 for offset in offsets))
 
     def showEvent(self, event: QShowEvent) -> None:
         QTimer.singleShot(0, self, self._tidy_tabs)

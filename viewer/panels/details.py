@@ -102,10 +102,12 @@ class Details(Document):
         if has_times(events) and events.duration[row]:
             facts.append(f"took {format_duration(int(events.duration[row]))} on the host")
         self.line(gap=3).dim(", ".join(filter(None, [*facts, analysis.steps.describe(row)])))
-        places = [analysis.streams.name(events.stream[row])] * int(events.stream[row] != NONE)
+        places = [f"{analysis.streams.name(events.stream[row])} (stream:{events.stream[row]})"] * int(
+            events.stream[row] != NONE
+        )
         places += [f"thread {events.thread[row]}"] * bool(events.thread[row])
         places += [f"device {events.device[row]}"] * int(events.device[row] != NONE)
-        self.line().dim(", ".join(places).capitalize())
+        self.line().dim(sentence(", ".join(places)))
         if events.within[row]:
             self.line().dim(f"Made from inside the {analysis.trace.meta.pools[events.within[row]]} allocator")
         if events.op[row] == Op.LAUNCH and "(" in (label := analysis.trace.label(row)):

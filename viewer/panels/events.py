@@ -52,12 +52,12 @@ def _columns(session: Session, parts: Parts) -> list[Column]:
         Column("Time, s", 10, lambda row: f"{events.time[row] / 1e9:.6f}" if timed else "", None, True),
         Column(
             "Call",
-            42,
+            32,
             lambda row: ("earlier: " if row < older else "") + describe_event(trace, Row(row)),
             call_key,
             swatch=lambda row: session.theme.kind(kinds_of(events, slice(row, row + 1))[0]),
         ),
-        Column("Stream", 11, stream_text, lambda rows: events.stream[rows]),
+        Column("Stream", 20, stream_text, lambda rows: events.stream[rows]),
         Column(
             "Call site", 26, lambda row: analysis.sites.name(SiteId(analysis.sites.site[events.stack[row]])), site_key
         ),
