@@ -12,7 +12,6 @@ from typing import Any, Final, NamedTuple
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from allotrace import __version__
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.memory.bands import GROUPINGS
 from allotrace.multiprocess.process_summary import ProcessSummary
@@ -25,6 +24,7 @@ from allotrace.report.text.findings import render_finding, tally
 from allotrace.report.text.run_summary import run_title
 from allotrace.terminal import console, printable
 from allotrace.units import format_bytes
+from allotrace.version import __version__
 
 MOST_BYTES: Final = 4_900_000
 MOST_CHARACTERS: Final = 1000
