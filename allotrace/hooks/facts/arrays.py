@@ -1,5 +1,6 @@
 """The Python objects that own device memory."""
 
+import ctypes
 import sys
 from collections.abc import Callable
 from itertools import compress
@@ -71,4 +72,8 @@ def _cupy_pointer(kind: Any, pointer: Any) -> Array:
 
 
 def _rmm_buffer(kind: Any, buffer: Any) -> Array:
+    # One that is still being made, or whose memory C++ has taken, has a null field, which `ptr` would follow.
+    fields = set(range(object.__basicsize__, kind.__basicsize__, 8)) - {kind.__weakrefoffset__, kind.__dictoffset__}
+    if not all(ctypes.c_void_p.from_address(id(buffer) + offset).value for offset in fields):
+        return Array(0, 0)
     return Array(kind.ptr.__get__(buffer), kind.size.__get__(buffer))
