@@ -50,7 +50,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     meta, blocks = analysis.trace.meta, analysis.blocks
     # A worker that goes on running holds its tasks' results, as it should.
     if meta.complete and meta.source == "recording" and (meta.from_start or not meta.worker):
-        left = analysis.accounts.is_new & (blocks.free == NONE) & ~is_explained
+        left = analysis.accounts.is_new & (blocks.free == NONE)
         for candidate in candidates:
             left[candidate.blocks] = False
         if blocks.size[left].sum() >= WORTH_A_NOTE:
