@@ -213,6 +213,8 @@ class Replayer:
         if spec:
             result.setup, cost.can_adopt = adoption(spec, self.libraries), can_adopt(spec, self.libraries)
             cost.is_native = "rmm" in self.libraries or "import rmm" not in result.setup
+        if spec and result.ok and result.room.is_limit and result.peak_reserved_bytes > (result.room.bytes or 0):
+            notices.append(f"Under {spec}, the limit counts live bytes alone. The card must hold all that it reserves.")
         if result.ok and self.plan.ends_in_failure:
             notices.append(LATER_NEEDS_UNKNOWN)
         if result.ok and first_lasting_failure(self.plan, beside_requests=True) != NONE:

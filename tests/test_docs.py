@@ -5,6 +5,8 @@ import re
 import pytest
 from paths import ROOT
 
+from allotrace.trace.arrow.schema import file_schema
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 SOURCE_FOLDERS = ("allotrace", "replay", "viewer", "tests", "benchmarks", "tools")
 REPOSITORY_PATH = re.compile(rf"(?<![\w./~-])(?:{'|'.join(SOURCE_FOLDERS)}|docs|\.ci)/[\w./*-]*[\w/*]")
@@ -60,3 +62,8 @@ def test_the_source_names_only_pages_that_exist():
     files = [file for file in files if file.suffix in (".py", ".cpp", ".hpp", ".cu")]
     named = [(file, page) for file in files for page in re.findall(r"docs/[\w/-]+\.md", file.read_text())]
     assert named and [(file, page) for file, page in named if not (ROOT / page).exists()] == []
+
+
+def test_every_column_of_the_file_is_described():
+    page = (ROOT / "docs/reference/trace-format.md").read_text()
+    assert [name for name in file_schema().names if f"`{name}`" not in page] == []

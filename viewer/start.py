@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from allotrace.analysis import Finding, Severity
+from allotrace.analysis.findings.finding import choose_finding
 from allotrace.analysis.findings.suppressions import Policy
 from allotrace.errors import UserError
 from allotrace.viewer.session import navigation
@@ -47,9 +48,4 @@ class Start:
 
     def _choose(self, findings: list[Finding]) -> Finding:
         findings = self.policy.apply(findings)[0] if self.policy else findings
-        for number, finding in enumerate(findings, 1):
-            if self.finding in (str(number), finding.kind):
-                return finding
-        known = ", ".join(f"{number} ({finding.kind})" for number, finding in enumerate(findings[:10], 1))
-        there = f"The findings are {known}." if known else "The trace has none."
-        raise UserError(f"there is no finding {self.finding!r}. {there}")
+        return choose_finding(findings, str(self.finding))

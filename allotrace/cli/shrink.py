@@ -129,11 +129,9 @@ def _same_as(merged: "Finding", findings: list["Finding"]) -> "Finding":
 
 
 def _choose(findings: list["Finding"], wanted: str, is_replay: bool) -> "Finding":
+    from allotrace.analysis.findings.finding import choose_finding
+
     if not findings:
         hint = "" if is_replay else " For one that only a replay shows, give --mr."
         raise UserError(f"there is no finding to shrink.{hint}")
-    for number, finding in enumerate(findings, 1):
-        if wanted in (str(number), finding.kind):
-            return finding
-    known = ", ".join(f"{number} ({finding.kind})" for number, finding in enumerate(findings[:10], 1))
-    raise UserError(f"there is no finding {wanted!r}. The findings are {known}.")
+    return choose_finding(findings, wanted)

@@ -24,6 +24,7 @@ class SiteChange(NamedTuple):
     before: int
     after: int
     frame: Frame | None  # in the later run, if it has the site
+    source: str = ""  # the line there
 
 
 Side = RunSummary | SavedSummary
@@ -145,6 +146,7 @@ def _site_changes(before: _Sites, after: _Sites) -> list[SiteChange]:
             sizes[UNLISTED][side] += run.unlisted
             shown[UNLISTED] = UNLISTED, None
     changes = [SiteChange(shown[key][0], old, new, shown[key][1]) for key, (old, new) in sizes.items() if old != new]
+    changes = [each._replace(source=after.sites[each.frame].source) if each.frame else each for each in changes]
     return sorted(changes, key=lambda change: -abs(change.after - change.before))
 
 

@@ -64,6 +64,7 @@ class Steps:
 class Site(NamedTuple):
     name: str
     first_size: int
+    source: str = ""
 
 
 class CardUse(NamedTuple):
@@ -161,9 +162,12 @@ def summarize_trace(
 def _sites(analysis: Analysis) -> dict[Frame, Site]:
     accounts, blocks = analysis.accounts, np.flatnonzero(analysis.accounts.is_programs)
     sites, first = np.unique(accounts.sites_of(blocks), True)
+    frames = analysis.trace.stacks.frames
     sizes = zip(sites.tolist(), analysis.blocks.size[blocks[first]].tolist(), strict=True)
     return {
-        analysis.trace.stacks.frames[site]: Site(accounts.site_name(site), size) for site, size in sizes if site >= 0
+        frames[site]: Site(accounts.site_name(site), size, analysis.sources.line(frames[site]))
+        for site, size in sizes
+        if site >= 0
     }
 
 

@@ -231,3 +231,11 @@ def test_a_run_on_a_shared_card_fails_as_it_did_and_holds_no_more_than_the_card(
     [result] = json.loads(allotrace("replay", DATA / "dask_skew", "--backend", "model", "--json").stdout)["results"]
     assert (result["ok"], result["failed_event"], result["room"]["estimate"]) == (False, 8, True)
     assert result["peak_reserved_bytes"] < GIB
+
+
+def test_an_allocator_that_fits_by_reserving_past_the_limit_says_so():
+    replayer = Replayer(load_trace(TESTS / "data/recordings/default/logits_pile_up-bug.arrow"), "model")
+    for spec, passes_limit in (("async", True), ("torch,expandable=true", False)):
+        result = replayer.run(spec)
+        assert result.ok and (result.peak_reserved_bytes > result.room.bytes) == passes_limit
+        assert any("counts live bytes alone" in notice for notice in result.notices) == passes_limit

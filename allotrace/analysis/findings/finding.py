@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Final
 
+from allotrace.errors import UserError
 from allotrace.trace.ids import BlockId, Row, StreamId
 from allotrace.trace.stacks import Stack
 
@@ -111,3 +112,13 @@ def fold_repeats(findings: Iterable[Finding], identity: Callable[[Finding], obje
             finding = replace(worse, count=earlier.count + finding.count)
         folded[key] = finding
     return sorted(folded.values(), key=lambda f: (list(Severity).index(f.severity), [op.event for op in f.ops]))
+
+
+def choose_finding(findings: list[Finding], wanted: str) -> Finding:
+    """`wanted` is a place in the report, from 1, or a kind."""
+    for number, finding in enumerate(findings, 1):
+        if wanted in (str(number), finding.kind):
+            return finding
+    known = ", ".join(f"{number} ({finding.kind})" for number, finding in enumerate(findings[:10], 1))
+    there = f"The findings are {known}." if known else "The trace has none."
+    raise UserError(f"there is no finding {wanted!r}. {there}")

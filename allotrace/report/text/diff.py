@@ -7,7 +7,6 @@ from rich.text import Text
 from allotrace.analysis.model.call_sites import describe, users_frames
 from allotrace.multiprocess.diff import Difference
 from allotrace.multiprocess.peaks import Estimate
-from allotrace.report.source_lines import source_line
 from allotrace.report.text.findings import render_finding, tally
 from allotrace.report.text.tables import heading, paragraphs, table
 from allotrace.terminal import printable
@@ -56,9 +55,8 @@ def _sites(found: Difference, top: int) -> Iterator[Text]:
     if not found.sites:
         return
     rows = [["change", "before", "after", "", ""]]
-    for name, before, after, frame in found.sites[:top]:
-        source = source_line(frame)[:60] if frame else ""
-        rows.append([signed(after - before), format_bytes(before), format_bytes(after), name[:100], source])
+    for name, before, after, _, source in found.sites[:top]:
+        rows.append([signed(after - before), format_bytes(before), format_bytes(after), name[:100], source[:60]])
     if rest := found.sites[top:]:
         rows.append([signed(sum(site.after - site.before for site in rest)), "", "", f"({len(rest):,} more)", ""])
     yield heading("The peak by call site")
