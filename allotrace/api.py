@@ -19,13 +19,11 @@ from allotrace.analysis.memory.moments import find_moment
 from allotrace.analysis.memory.summary import MemorySummary
 from allotrace.analysis.model.names import Names
 from allotrace.errors import UserError
-from allotrace.multiprocess.diff import difference
 from allotrace.multiprocess.executor import map_run
 from allotrace.multiprocess.merge_findings import run_findings
 from allotrace.multiprocess.process_summary import summarize_process, summarize_trace
 from allotrace.multiprocess.run_summary import RunSummary
 from allotrace.replay.remedies import findings_with_remedies
-from allotrace.report.text.diff import render_difference
 from allotrace.report.text.findings import render_report
 from allotrace.report.text.run_summary import render_run
 from allotrace.report.text.summary import render_summary
@@ -215,6 +213,10 @@ class OpenTrace:
 
     def diff(self, after: "OpenTrace | str | os.PathLike[str]") -> Report:
         """What `allotrace diff --json` prints, with this trace as the earlier. No suppression is applied."""
+        # Here, because they load msgspec, and a traced program may import this module.
+        from allotrace.multiprocess.diff import difference
+        from allotrace.report.text.diff import render_difference
+
         old, new = self._run_summary, (after if isinstance(after, OpenTrace) else OpenTrace(after))._run_summary
         found = difference(old, new, run_findings(old), run_findings(new))
         limits = [f"{when}: {limit}" for when, run in (("before", old), ("after", new)) for limit in run.limits]

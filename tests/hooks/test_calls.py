@@ -177,7 +177,7 @@ def test_failures_that_never_reach_the_driver_and_who_collects_them(program):
     assert ops(trace) == ["copy", "call", "last_error", "alloc"]
     rows = calls(trace)
     assert trace.events.result[rows].tolist() == [12, 101, 0, 2]
-    assert trace.events.value[rows[2:]].tolist() == [101, 12345]
+    assert trace.events.value[rows[2:]].tolist() == [101, 7_000_000_000]
     assert trace.events.block[rows[3]] == NONE
     assert all(trace.stack(row)[0].module for row in rows)
 

@@ -10,7 +10,7 @@ def test_free_memory_is_read_at_the_first_allocation_and_not_at_each(program):
             cu.malloc(512)
     """)
     samples = trace.table("device_memory")
-    assert samples[0].tolist() == (trace.events.where(Op.ALLOC)[0], 12345)
+    assert samples[0].tolist() == (trace.events.where(Op.ALLOC)[0], 7_000_000_000)
     assert len(samples) <= 1 + trace.events.time[-1] // 100_000_000
 
 
@@ -18,7 +18,7 @@ def test_cupy_is_asked_for_its_limit_at_a_failure_and_its_errors_go_no_further(p
     trace = program.record("""
         from types import SimpleNamespace as Space
         from allotrace.hooks.adaptors.cupy import device_hook
-        from allotrace.hooks.adaptors.limits import watch_cupy
+        from allotrace.hooks.limits import watch_cupy
         stream = Space(ptr=cu.stream())
         hook = device_hook(Space(MemoryHook=object, get_current_stream=lambda: stream))
         allocators = [Space(__self__=Space(get_limit=lambda: 4096)), None]

@@ -6,8 +6,7 @@ import sys
 from types import GetSetDescriptorType, MethodDescriptorType, ModuleType
 from typing import Any
 
-from allotrace.hooks import native
-from allotrace.hooks.adaptors import limits
+from allotrace.hooks import limits, native
 from allotrace.hooks.adaptors.compatibility import UnknownVersionError, notice_on_failure
 
 TITLE = "CuPy"

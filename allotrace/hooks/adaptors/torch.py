@@ -5,8 +5,7 @@ import os
 from contextlib import suppress
 from types import ModuleType
 
-from allotrace.hooks import native
-from allotrace.hooks.adaptors import limits
+from allotrace.hooks import limits, native
 from allotrace.hooks.adaptors.compatibility import UnknownVersionError, notice_on_failure, release
 from allotrace.native.elf import Elf
 

@@ -106,7 +106,7 @@ CUresult cuDriverGetVersion(int* version) {
 
 CUresult cuDeviceGetName(char* name, int size, CUdevice) { return std::strncpy(name, "Fake card", size), CUDA_SUCCESS; }
 CUresult cuDeviceTotalMem(size_t* bytes, CUdevice) { return *bytes = size_t{8} << 30, CUDA_SUCCESS; }
-CUresult cuMemGetInfo(size_t* free, size_t* total) { return *free = 12345, cuDeviceTotalMem(total, 0); }
+CUresult cuMemGetInfo(size_t* free, size_t* total) { return *free = 7'000'000'000, cuDeviceTotalMem(total, 0); }
 
 CUresult cuFuncGetName(const char** name, CUfunction function) {
   return *name = reinterpret_cast<Kernel*>(function)->name, CUDA_SUCCESS;
