@@ -1,7 +1,7 @@
 """A trace in memory."""
 
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -9,10 +9,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.trace.events import Events, Rows
+from allotrace.trace.events import COLUMNS, Events, Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.metadata import Meta
-from allotrace.trace.schema import POINTER, SHAPE
+from allotrace.trace.schema import NONE, POINTER, SHAPE
 from allotrace.trace.side_tables import SIDE_TABLES, Table
 from allotrace.trace.stacks import Stack, Stacks
 
@@ -30,9 +30,28 @@ class Trace:
     side_tables: dict[str, Table] = field(default_factory=dict)  # ask `table` for one, since empty ones may be absent
     texts: list[str] = field(default_factory=lambda: [""])  # of the side tables
     whole: "Trace | None" = None  # the trace that this is a part of, with the same rows
+    numbers: NDArray[np.int64] | None = None  # if this holds only some events of a long trace: their numbers there
 
     def __len__(self) -> int:
         return len(self.events)
+
+    def number(self, row: int | np.integer) -> int:
+        """The event number by which reports name this row. NONE stays NONE."""
+        return int(row if self.numbers is None or row == NONE else self.numbers[row])
+
+    def numbers_of(self, rows: Rows) -> NDArray[np.int64]:
+        if self.numbers is None or not len(self.numbers):
+            return rows.astype(np.int64)
+        return np.where(rows == NONE, NONE, self.numbers[rows])
+
+    def rows_from(self, numbers: NDArray[Any]) -> NDArray[np.int32]:
+        """The first row at or after each event number; the trace's length if there is none."""
+        rows = np.minimum(numbers, len(self)) if self.numbers is None else np.searchsorted(self.numbers, numbers)
+        return np.where(numbers == NONE, NONE, rows).astype(np.int32)
+
+    def rows_until(self, numbers: NDArray[Any]) -> NDArray[np.int32]:
+        """The last row at or before each event number; NONE if there is none."""
+        return np.asarray(self.rows_from(np.maximum(numbers, NONE) + 1) - 1)
 
     def name(self, row: Row) -> str:
         return self.names[int(self.events.name[row])]
@@ -61,11 +80,33 @@ class Trace:
         pointers, shapes = convert(self.pointers), convert(self.shapes)
         others = {name: convert(table) for name, table in self.side_tables.items()}
         tables: dict[str, Any] = {"pointers": pointers, "shapes": shapes, "side_tables": others}
-        return replace(self, events=events, **tables, path=None, whole=None)
+        return replace(self, events=events, **tables, path=None, whole=None, numbers=None)
 
     def take(self, rows: Rows) -> Self:
         """A trace of these rows, which must rise. Its blocks keep the ids they had here until it is written."""
-        return self.with_events(self.events[rows], lambda table: _renumbered(table, rows))
+        places = np.full(len(self), NONE, np.int32)
+        places[rows] = np.arange(len(rows))
+        taken = self.with_events(self.events[rows], lambda table: _renumbered(table, places))
+        taken.numbers = None if self.numbers is None else self.numbers[rows]
+        return taken
+
+
+def join(pieces: Sequence[Trace]) -> Trace:
+    """One trace of pieces that follow each other. It has the last one's metadata, texts and stacks."""
+    starts, last = np.cumsum([0, *map(len, pieces)]).tolist(), pieces[-1]
+
+    def table(name: str) -> Table:
+        parts = [piece.table(name) for piece in pieces]
+        # As bytes, since NumPy copies records field by field.
+        joined = np.concatenate([np.ascontiguousarray(part).view(np.uint8) for part in parts]).view(parts[0].dtype)
+        joined["row"] += np.repeat(np.array(starts[:-1], np.int32), [len(part) for part in parts])
+        return joined
+
+    events = Events(**{name: np.concatenate([getattr(piece.events, name) for piece in pieces]) for name in COLUMNS})
+    others = {name: table(name) for name in SIDE_TABLES if any(name in piece.side_tables for piece in pieces)}
+    numbers = [piece.numbers for piece in pieces if piece.numbers is not None]
+    tables: dict[str, Any] = {"pointers": table("pointers"), "shapes": table("shape"), "side_tables": others}
+    return replace(last, events=events, **tables, numbers=np.concatenate(numbers) if numbers else None)
 
 
 TakePart = Callable[[Trace], Trace]
@@ -79,7 +120,7 @@ def span_of(table: NDArray[np.void], start: int, stop: int) -> slice:
     return slice(bisect_left(rows, start), bisect_left(rows, stop))
 
 
-def _renumbered(table: NDArray[np.void], rows: Rows) -> NDArray[np.void]:
-    kept: NDArray[np.void] = table[np.isin(table["row"], rows)]
-    kept["row"] = np.searchsorted(rows, kept["row"])
+def _renumbered(table: NDArray[np.void], places: Rows) -> NDArray[np.void]:
+    kept: NDArray[np.void] = table[places[table["row"]] != NONE]
+    kept["row"] = places[kept["row"]]
     return kept

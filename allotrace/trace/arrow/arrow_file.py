@@ -23,7 +23,9 @@ class Batches(NamedTuple):
 
 class ArrowFile:
     def __init__(self, path: Path, file: pa.NativeFile, messages: Messages) -> None:
-        self._path, self._messages = path, messages
+        self._path, self._file, self._messages = path, file, messages
+        self.batch_rows: list[int] = []
+        """How many rows each batch has. `batches` finds out."""
         self.has_index = messages.has_index
         self.is_stream = messages.is_stream
         self.is_zstd = True
@@ -47,11 +49,12 @@ class ArrowFile:
 
     def batches(self, fields: list[pa.Field], convert: bool) -> Batches:
         """The whole batches, after a check of their size. `convert` gives them these fields' types."""
-        limit, count = SizeLimit(self._path, self._messages.file_bytes), 0
+        limit, count, self.batch_rows = SizeLimit(self._path, self._messages.file_bytes), 0, []
         for message in self._messages:
             limit.charge_message(message)
             if message.kind == Kind.BATCH:
                 count += 1
+                self.batch_rows.append(message.rows)
                 self.is_zstd &= message.is_zstd
             # In a stream, each batch may bring new dictionaries.
             convert |= message.kind == Kind.DICTIONARY and count > 0
@@ -62,6 +65,13 @@ class ArrowFile:
             return Batches(self.schema, count, get_batch)
         converted = conform(map(get_batch, range(count)), fields, limit)
         return Batches(self.schema, len(converted), converted.__getitem__)
+
+    def columns(self, names: list[str]) -> Callable[[int], pa.RecordBatch]:
+        """For a file with an index: gives any batch, with only these columns unpacked. Call `batches` first."""
+        fields = [self.schema.get_field_index(name) for name in names if name in self.schema.names]
+        options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+        reader = pa.ipc.open_file(self._file, options=options, memory_pool=pa.system_memory_pool())
+        return reader.get_batch  # type: ignore[no-any-return]
 
     def _nothing_whole(self) -> TraceError:
         return TraceError(

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from allotrace.errors import TraceError
 from allotrace.trace.arrow import messages
 from allotrace.trace.arrow.alterations import Evidence, account_for_alterations
 from allotrace.trace.arrow.arrow_file import Batches, open_arrow
+from allotrace.trace.arrow.columns import TableReader, check_range, stacks_of, texts_of, values_of
 from allotrace.trace.arrow.schema import (
     COUNT_COLUMN,
     FRAME,
@@ -24,16 +24,12 @@ from allotrace.trace.arrow.schema import (
     VERSION_KEY,
     WORDS,
     file_schema,
-    record_fields,
     table_columns,
-    words_of,
 )
 from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.events import COLUMNS, DEFAULTS, Events
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import FORMAT_VERSION, NONE, POINTER, SHAPE
-from allotrace.trace.side_tables import TEXT, Table, defaults
-from allotrace.trace.stacks import Frame, Stacks
 from allotrace.trace.trace import Trace
 
 MAGIC = messages.MAGIC
@@ -46,8 +42,8 @@ Progress = Callable[[float], None]
 
 def read_trace(path: Path, progress: Progress | None = None) -> Trace:
     """Also reads what is left of a trace that was cut short, or changed by another program. Its notices say so."""
-    with _naming_the_cause(path), open_arrow(path) as file:
-        meta, is_retyped = _meta(file.schema, path), _is_retyped(file.schema)
+    with naming_the_cause(path), open_arrow(path) as file:
+        meta, is_retyped = meta_of(file.schema, path), has_other_types(file.schema)
         batches = file.batches([field for field in file_schema() if field.name in file.schema.names], is_retyped)
         trace, stack_rows, event_count = _decode(batches, meta or Meta(), path, progress)
         account_for_alterations(trace, Evidence(file, meta is not None, is_retyped, stack_rows, event_count))
@@ -59,8 +55,8 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
 
 def read_meta(path: Path) -> Meta:
     """The metadata alone, without reading any event. Unlike `read_trace`, this refuses a file that is cut short."""
-    with _naming_the_cause(path), open_arrow(path) as file:
-        meta = _meta(file.schema, path)
+    with naming_the_cause(path), open_arrow(path) as file:
+        meta = meta_of(file.schema, path)
         if meta is None or not file.has_index:
             problem = "has lost its metadata" if meta is None else "is a stream" if file.is_stream else "is cut short"
             raise TraceError(f"{path} {problem}. Open it by its own name to read the events that it holds.")
@@ -68,7 +64,7 @@ def read_meta(path: Path) -> Meta:
 
 
 @contextmanager
-def _naming_the_cause(path: Path) -> Iterator[None]:
+def naming_the_cause(path: Path) -> Iterator[None]:
     try:
         yield
     except MemoryError:
@@ -80,7 +76,7 @@ def _naming_the_cause(path: Path) -> Iterator[None]:
         raise TraceError(f"{path} is corrupt, or another program changed it: {cause}") from error
 
 
-def _meta(schema: pa.Schema, path: Path) -> Meta | None:
+def meta_of(schema: pa.Schema, path: Path) -> Meta | None:
     """None if the file has a trace's columns but has lost its metadata."""
     metadata = schema.metadata or {}
     has_meta = VERSION_KEY in metadata and META_KEY in metadata
@@ -99,7 +95,7 @@ def _meta(schema: pa.Schema, path: Path) -> Meta | None:
     return Meta.from_json(metadata[META_KEY]) if has_meta else None
 
 
-def _is_retyped(schema: pa.Schema) -> bool:
+def has_other_types(schema: pa.Schema) -> bool:
     present = (field for field in file_schema() if field.name in schema.names)
     return not all(_can_read(schema.field(field.name).type, field.type) for field in present)
 
@@ -117,8 +113,8 @@ def _can_read(found: pa.DataType, wanted: pa.DataType) -> bool:
 
 def read_preview(path: Path, batches: int, least_batches: int) -> Trace | None:
     """The first few batches; None if the file has fewer than `least_batches`, or another program saved it."""
-    with _naming_the_cause(path), open_arrow(path) as file:
-        if (meta := _meta(file.schema, path)) is None or not file.has_index or _is_retyped(file.schema):
+    with naming_the_cause(path), open_arrow(path) as file:
+        if (meta := meta_of(file.schema, path)) is None or not file.has_index or has_other_types(file.schema):
             return None
         whole = file.batches([field for field in file_schema() if field.name in file.schema.names], False)
         if whole.num_record_batches < least_batches:
@@ -134,7 +130,7 @@ def _decode(
     """The trace, the rows that spell a stack out, and the number of events that the file says it has."""
     present, stack_rows, event_count = set(reader.schema.names), [np.zeros(0, np.int64)], None
     columns = {name: np.zeros(0, dtype) for name, dtype in COLUMNS.items() if name in present}
-    tables = {name: _TableReader(dtype) for name, dtype in table_columns().items() if name in present}
+    tables = {name: TableReader(dtype) for name, dtype in table_columns().items() if name in present}
     texts, frames = {"": 0}, []
     names, labels, count = [""], [""], 0
 
@@ -146,14 +142,14 @@ def _decode(
         if count + len(batch) > MAX_EVENTS:
             raise TraceError(f"{path} holds more than {MAX_EVENTS:,} events, which is the limit.")
         if index == 0:
-            names, labels = (_texts(batch[name]) if name in present else [""] for name in ("name", "label"))
+            names, labels = (texts_of(batch[name]) if name in present else [""] for name in ("name", "label"))
         for name, column in columns.items():
             if count + len(batch) > len(column):
                 # Batches are alike, so this usually happens once. Pages that are never written cost nothing.
                 room = max(len(batch) * min(reader.num_record_batches - index, 1024), count) + count
                 columns[name] = np.zeros(room, column.dtype)
                 columns[name][:count] = column[:count]
-            if (values := _values(name, batch[name], WORDS.get(name))).any():
+            if (values := values_of(name, batch[name], WORDS.get(name))).any():
                 columns[name][count : count + len(batch)] = values
         if "frames" in present and batch["frames"].null_count < len(batch):
             batch["frames"].validate(full=True)
@@ -173,7 +169,7 @@ def _decode(
         events.stack[:] = NONE
     found = {name: table.finish() for name, table in tables.items()}
     pointers, shapes = found.pop("pointers", np.zeros(0, POINTER)), found.pop("shape", np.zeros(0, SHAPE))
-    trace = Trace(meta, events, pointers, shapes, names, labels, _stacks(frames), path, found, list(texts))
+    trace = Trace(meta, events, pointers, shapes, names, labels, stacks_of(frames), path, found, list(texts))
     return trace, np.concatenate(stack_rows), event_count
 
 
@@ -198,87 +194,17 @@ def _batches(reader: Batches, visit: Callable[[pa.RecordBatch, int], None]) -> I
     yield ready
 
 
-class _TableReader:
-    """Collects a side table from each batch's lists."""
-
-    def __init__(self, dtype: np.dtype[np.void]) -> None:
-        # A bytearray grows in place, where joining the parts would hold them all twice.
-        self._dtype, self._bytes = dtype, bytearray()
-        self._text_ids: dict[str, NDArray[np.int32]] = {}
-
-    def add(self, lists: pa.ListArray, first_row: int, texts: dict[str, int]) -> None:
-        lists.validate(full=True)
-        if not len(flat := lists.flatten()):
-            return
-        records, lengths = defaults(self._dtype, len(flat)), lists.value_lengths().fill_null(0).to_numpy()
-        records["row"] = np.repeat(np.arange(first_row, first_row + len(lists), dtype=np.int32), lengths)
-        for name, field in record_fields(self._dtype).items():
-            if flat.type.get_field_index(name) < 0:
-                continue
-            values = _values(name, array := flat.field(name), words_of(field))
-            if field == TEXT and name not in self._text_ids:
-                self._text_ids[name] = np.array(
-                    [texts.setdefault(text, len(texts)) for text in _texts(array)], np.int32
-                )
-            records[name] = self._text_ids[name][values] if field == TEXT else values
-        self._bytes += records.view(np.uint8).data
-
-    def finish(self) -> Table:
-        return np.frombuffer(self._bytes, self._dtype)
-
-
-def _texts(array: pa.DictionaryArray) -> list[str]:
-    return [text or "" for text in array.dictionary.to_pylist()]
-
-
-def _values(name: str, array: pa.Array, known: list[str] | None = None) -> NDArray[Any]:
-    """For an enum, `known` lists its words, and the values are positions in that list."""
-    if array.null_count:
-        raise ValueError(f"its column {name!r} has nulls")
-    if not pa.types.is_dictionary(array.type):
-        return np.asarray(array.to_numpy(zero_copy_only=False))
-    codes = np.asarray(array.indices.to_numpy())
-    _check_range(name, codes, 0, len(array.dictionary))
-    if not known or (words := _texts(array)) == known[: len(array.dictionary)]:
-        return codes
-    for code in np.unique(codes):
-        if words[code] not in known:
-            raise ValueError(f"its column {name!r} holds {words[code]!r}, which this allotrace does not know")
-    return np.take([known.index(word) if word in known else 0 for word in words], codes)
-
-
-def _stacks(parts: list[pa.ListArray]) -> Stacks:
-    if not parts:
-        return Stacks.of()
-    lists = pa.concat_arrays(parts)
-    flat = lists.flatten()
-    file, line, function, module = columns = [_values(name, flat.field(name)) for name in Frame._fields]
-    members = np.zeros(len(flat), np.int32)
-    for column in columns:
-        members = pc.dictionary_encode(members.astype(np.int64) << 32 | column.view(np.uint32)).indices.to_numpy()
-    example = np.zeros(members.max(initial=-1) + 1, np.intp)
-    example[members] = np.arange(len(members))
-    files, functions, modules = (_texts(flat.field(name)) for name in ("file", "function", "module"))
-    frames = [Frame(files[file[i]], int(line[i]), functions[function[i]], modules[module[i]]) for i in example]
-    return Stacks(frames, members, np.concatenate([[0], np.cumsum(lists.value_lengths().to_numpy(), dtype=np.int64)]))
-
-
-def _check_range(name: str, values: NDArray[Any], low: int, end: int) -> None:
-    if len(values) and (values.min() < low or values.max() >= end):
-        raise ValueError(f"its column {name!r} holds a value out of range")
-
-
 def check_ranges(trace: Trace) -> None:
     events = trace.events
     if not trace.meta.pools:
         raise ValueError("its list of pools is empty")
     for name in ("pool", "within"):
-        _check_range(name, getattr(events, name), 0, len(trace.meta.pools))
+        check_range(name, getattr(events, name), 0, len(trace.meta.pools))
     for name in ("stream", "cuda_event", "graph", "block", "origin"):
-        _check_range(name, getattr(events, name), NONE, MAX_EVENTS)
+        check_range(name, getattr(events, name), NONE, MAX_EVENTS)
     for name in ("time", "duration"):
-        _check_range(name, getattr(events, name), 0, 1 << 62)
-    _check_range("stack", events.stack, NONE, len(trace.stacks))
-    _check_range("device", events.device, NONE, MAX_DEVICES)
+        check_range(name, getattr(events, name), 0, 1 << 62)
+    check_range("stack", events.stack, NONE, len(trace.stacks))
+    check_range("device", events.device, NONE, MAX_DEVICES)
     if (events.time[1:] < events.time[:-1]).any():
         raise ValueError("its events are not in the order of time. If they were sorted, use the original")
