@@ -4,22 +4,26 @@
 
 Each stream runs a model of its own from PyTorch's pool, and lends one tensor a step to its neighbour, with a wait in
 each direction. One step is written out event by event and then repeated with other sizes and times. One step in the
-run is far larger than the rest, so a drawing that loses spikes shows it.
+run is far larger than the rest, so a drawing that loses spikes shows it. The file is written a batch at a
+time, so its length is not bound by memory.
 """
 
 import argparse
+from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
-from allotrace.trace.arrow.writer import write_trace
+from allotrace.trace.arrow.writer import BATCH_ROWS, write_pieces
 from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.builder import TraceBuilder
-from allotrace.trace.events import COLUMNS, Events
+from allotrace.trace.events import Events
 from allotrace.trace.metadata import Device, Meta
 from allotrace.trace.schema import POINTER, Flag, Memory, Op
 from allotrace.trace.stacks import Frame
-from allotrace.trace.trace import Trace
+from allotrace.trace.trace import Trace, span_of
 from allotrace.units import GIB, KIB, MIB
 
 LAYERS = 12
@@ -126,65 +130,85 @@ class _Script:
         self.add(Op.MARK_END, "mark", "main", label="step")
 
 
-def training_trace(events: int, streams: int = 4, live_blocks: int = 1000, seed: int = 0) -> Trace:
+class TrainingRun:
     """At least `events` events, in whole steps. `live_blocks` weights, at least one a stream, last the whole run."""
-    random = np.random.default_rng(seed)
-    weights = max(live_blocks // streams, 1) * streams
-    script = _Script(streams, weights)
-    small = script.builder.build()
-    step = np.arange(script.first_step, script.tear_down, dtype=np.int32)
-    steps = max(-((len(small) - len(step) + 3 * (weights - 1) - events) // len(step)), 1)
-    parts = [
-        np.arange(script.first_weight),
-        np.tile([script.first_weight, script.first_weight + 1], weights),
-        np.tile(step, steps),
-        [script.tear_down],
-        np.full(weights, script.tear_down + 1),
-        np.arange(script.tear_down + 2, len(small)),
-    ]
-    edges = np.cumsum([0, *map(len, parts)])
-    model = np.concatenate(parts)
-    table = Events.of(len(model))
-    for name in COLUMNS:
-        np.take(getattr(small.events, name), model, out=getattr(table, name))
 
-    for part, rows_each in ((1, 2), (4, 1)):
-        weight = np.repeat(np.arange(weights), rows_each)
-        table.address[edges[part] : edges[part + 1]] = WEIGHTS + weight * WEIGHT_BYTES
-        table.stream[edges[part] : edges[part + 1]] = weight % streams
+    def __init__(self, events: int, streams: int = 4, live_blocks: int = 1000, seed: int = 0) -> None:
+        self._streams, self._seed = streams, seed
+        self._weights = weights = max(live_blocks // streams, 1) * streams
+        self._script = script = _Script(streams, weights)
+        self.head = script.builder.build()
+        self._step = step = script.tear_down - script.first_step
+        steps = max(-((len(self.head) - step + 3 * (weights - 1) - events) // step), 1)
+        # The script's stretches: each one's first row, its length, and how many times it is repeated.
+        firsts = np.array([0, script.first_weight, script.first_step, *(script.tear_down + np.arange(3))])
+        self._firsts, self._lengths = firsts, np.diff(firsts, append=len(self.head))
+        self._edges = np.cumsum([0, *(self._lengths * [1, weights, steps, 1, weights, 1])])
+        noise = np.random.default_rng(seed).integers(0, 5, steps)
+        self._sixty_fourths = (30 + 8 * np.sin(np.arange(steps) * 9 / steps) + noise).astype(np.uint64)
+        self._sixty_fourths[steps * 2 // 3] = 64
 
-    sixty_fourths = (30 + 8 * np.sin(np.arange(steps) * 9 / steps) + random.integers(0, 5, steps)).astype(np.uint64)
-    sixty_fourths[steps * 2 // 3] = 64
-    sizes = table.size[edges[2] : edges[3]].reshape(steps, -1)
-    tensors = sizes[0] > KIB
-    sizes[:, tensors] = sizes[:, tensors] // 64 * sixty_fourths[:, None]
+    def __len__(self) -> int:
+        return int(self._edges[-1])
 
-    typical = np.full(len(Op), 600)
-    typical[[Op.LAUNCH, Op.COPY, Op.MEMSET]] = 4000
-    typical[[Op.STREAM_SYNC, Op.DEVICE_SYNC]] = 400_000
-    table.duration[:] = typical[table.op] * random.uniform(0.7, 1.6, len(table))
-    table.time[1:] = np.cumsum(table.duration + random.integers(500, 6000, len(table)))[:-1]
-    BlockNumbering().fill(table)
+    def pieces(self, rows: int = BATCH_ROWS) -> Iterator[Trace]:
+        """The events are the same however they are cut. Their blocks have no ids yet."""
+        durations, gaps = np.random.default_rng(self._seed).spawn(2)
+        typical, now = np.full(len(Op), 600), 0
+        typical[[Op.LAUNCH, Op.COPY, Op.MEMSET]] = 4000
+        typical[[Op.STREAM_SYNC, Op.DEVICE_SYNC]] = 400_000
+        for start in range(0, len(self), rows):
+            stop = min(start + rows, len(self))
+            table = self._events(start, stop)
+            table.duration[:] = typical[table.op] * durations.uniform(0.7, 1.6, len(table))
+            lengths = table.duration + gaps.uniform(500, 6000, len(table)).astype(np.int64)
+            table.time[:] = now + np.cumsum(lengths) - lengths
+            now += lengths.sum()
+            yield replace(self.head, events=table, pointers=self._pointers(start, stop))
 
-    pointers = np.tile(small.pointers, steps).reshape(steps, -1)
-    pointers["row"] += (edges[2] - script.first_step + np.arange(steps, dtype=np.int32) * len(step))[:, None]
-    # Kernels take their stream's weights in turn.
-    to_weight = small.pointers["address"] < ACTIVATIONS
-    turns = np.arange(steps * to_weight.sum()).reshape(steps, -1) // streams % (weights // streams)
-    pointers["address"][:, to_weight] += (turns * streams * WEIGHT_BYTES).astype(np.uint64)
-    return replace(small, events=table, pointers=pointers.reshape(-1).astype(POINTER, copy=False))
+    def _events(self, start: int, stop: int) -> Events:
+        counts = np.diff(np.clip(self._edges, start, stop))
+        stretch = np.repeat(np.arange(len(counts), dtype=np.int8), counts)
+        turn, offset = np.divmod(np.arange(start, stop) - self._edges[stretch], self._lengths[stretch])
+        table = self.head.events[self._firsts[stretch] + offset]
+        is_weight = (stretch == 1) | (stretch == 4)
+        table.address[is_weight] = WEIGHTS + turn[is_weight] * WEIGHT_BYTES
+        table.stream[is_weight] = turn[is_weight] % self._streams
+        is_tensor = (stretch == 2) & (table.size > KIB)
+        table.size[is_tensor] = table.size[is_tensor] // 64 * self._sixty_fourths[turn[is_tensor]]
+        return table
+
+    def _pointers(self, start: int, stop: int) -> NDArray[np.void]:
+        first, last = np.clip([start, stop], *self._edges[2:4]) - self._edges[2]
+        steps = np.arange(first // self._step, -(-last // self._step))[:, None]
+        pointers = np.tile(self.head.pointers, (len(steps), 1))
+        pointers["row"] += self._edges[2] - start - self._script.first_step + steps * self._step
+        # Kernels take their stream's weights in turn.
+        to_weight, streams = self.head.pointers["address"] < ACTIVATIONS, self._streams
+        turns = (steps * to_weight.sum() + np.arange(to_weight.sum())) // streams % (self._weights // streams)
+        pointers["address"][:, to_weight] += (turns * streams * WEIGHT_BYTES).astype(np.uint64)
+        pointers = pointers.reshape(-1).astype(POINTER, copy=False)
+        return pointers[span_of(pointers, 0, stop - start)]
+
+
+def training_trace(events: int, streams: int = 4, live_blocks: int = 1000, seed: int = 0) -> Trace:
+    """A `TrainingRun`, all in memory."""
+    run = TrainingRun(events, streams, live_blocks, seed)
+    trace = next(run.pieces(len(run)))
+    BlockNumbering().fill(trace.events)
+    return trace
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Write a trace of a correct training loop.")
-    parser.add_argument("output")
+    parser.add_argument("output", type=Path)
     parser.add_argument("--events", type=int, default=1_000_000)
     parser.add_argument("--streams", type=int, default=4)
     parser.add_argument("--live-blocks", type=int, default=1000)
     arguments = parser.parse_args()
-    trace = training_trace(arguments.events, arguments.streams, arguments.live_blocks)
-    write_trace(trace, arguments.output)
-    print(f"{arguments.output}: {len(trace):,} events")
+    run = TrainingRun(arguments.events, arguments.streams, arguments.live_blocks)
+    write_pieces(run.head, run.pieces(), arguments.output)
+    print(f"{arguments.output}: {len(run):,} events")
 
 
 if __name__ == "__main__":
