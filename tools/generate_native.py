@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from allotrace.analysis.access import accesses, copy_ranges, happens_before, kernel_signatures
-from allotrace.analysis.model import blocks
 from allotrace.native import bridge
 from allotrace.native.layout import Field, declaration_of, layout_id
 from allotrace.replay import requests
 from allotrace.replay.gpu import kernels, loop, steps
 from allotrace.replay.models import backend
-from allotrace.trace import events, schema, side_tables
+from allotrace.trace import block_lives, events, schema, side_tables
 from allotrace.trace.journal import records
 
 FOLDER = Path(__file__).parents[1] / "allotrace/native/generated"
@@ -112,7 +111,7 @@ def headers() -> dict[str, str]:
             base,
             *map(enum, (bridge.Status, kernel_signatures.Trust, accesses.Reach, happens_before.Hazard)),
             columns(events.NATIVE_EVENT),
-            *map(struct, (bridge.TABLE, bridge.OUTPUTS, schema.POINTER, blocks.BLOCK, blocks.HANDOVER)),
+            *map(struct, (bridge.TABLE, bridge.OUTPUTS, schema.POINTER, block_lives.BLOCK, block_lives.HANDOVER)),
             *map(struct, (accesses.ACCESS, copy_ranges.STRIDES, happens_before.PAIR)),
         ),
         "models.hpp": header(

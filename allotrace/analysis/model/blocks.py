@@ -1,22 +1,15 @@
 """Every block's life, and the block behind every address."""
 
 from functools import cached_property
-from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.native.bridge import run_pass, view_of
-from allotrace.native.layout import BLOCK_ID, ROW, record
-from allotrace.trace.events import Mask, Rows, columns_of
+from allotrace.trace.block_lives import LARGEST_BLOCK, follow_blocks
+from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.trace.trace import Trace
-
-BLOCK: Final = record(
-    "Block", alloc=ROW, free=ROW, reclaim=ROW, parent=BLOCK_ID, depth="u1", has_children="?", freed_by_call="?"
-)
-HANDOVER: Final = record("Handover", tenant=BLOCK_ID, previous=BLOCK_ID)
 
 
 class Blocks:
@@ -27,8 +20,7 @@ class Blocks:
 
     def __init__(self, trace: Trace) -> None:
         events = trace.events
-        inputs = [columns_of(events), view_of(trace.pointers)]
-        target, source, pointee, table, handovers = run_pass("blocks", inputs, ["i4", "i4", "i4", BLOCK, HANDOVER])
+        target, source, pointee, table, handovers = follow_blocks(events, trace.pointers)
         self.table = table
 
         self.target: NDArray[np.int32] = target
@@ -54,8 +46,8 @@ class Blocks:
 
         rows = self.alloc.astype(np.intp)
         self.address: NDArray[np.uint64] = events.address[rows]
-        self.size: NDArray[np.int64] = np.minimum(events.size[rows], 1 << 56).view(np.int64)
-        """The bytes asked for. No real block reaches the cap, which keeps a corrupt size from wrapping round."""
+        self.size: NDArray[np.int64] = np.minimum(events.size[rows], LARGEST_BLOCK).view(np.int64)
+        """The bytes asked for."""
         self.pool: NDArray[np.int16] = events.pool[rows]
         self.stream: NDArray[np.int32] = events.stream[rows]
         self.is_slab: Mask = table["has_children"] | (events.within[rows] != 0)

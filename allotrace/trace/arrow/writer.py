@@ -4,6 +4,7 @@ import os
 import secrets
 from collections.abc import Iterable, Iterator
 from functools import partial
+from itertools import starmap
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -25,6 +26,8 @@ from allotrace.trace.arrow.schema import (
 )
 from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.events import COLUMNS
+from allotrace.trace.outline.outliner import Outliner
+from allotrace.trace.outline.section import SECTION_KEY
 from allotrace.trace.schema import FORMAT_VERSION, NONE
 from allotrace.trace.side_tables import TEXT
 from allotrace.trace.stacks import Stacks
@@ -63,15 +66,31 @@ def dump_trace(trace: Trace, file: BinaryIO) -> None:
 def _write(head: Trace, pieces: Iterable[Trace], file: BinaryIO) -> None:
     encoder = _Encoder(head)
     options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 3))
+    outliner = Outliner()
     with pa.ipc.new_file(file, encoder.schema, options=options) as writer:
-        for batch in encoder.batches(pieces):
-            writer.write_batch(batch)
+        for piece, event_count in _counted(pieces):
+            writer.write_batch(encoder.batch(piece, event_count), outline_of(outliner, piece, event_count))
+
+
+def outline_of(outliner: Outliner, piece: Trace, event_count: int | None) -> dict[bytes, bytes] | None:
+    """The metadata of the piece's batch. `event_count` is given with the last piece. A single batch needs none."""
+    section = None if event_count == len(piece) else outliner.add(piece, event_count is not None)
+    return {SECTION_KEY: section.to_json()} if section else None
+
+
+def _counted(pieces: Iterable[Trace]) -> Iterator[tuple[Trace, int | None]]:
+    """The pieces that are not empty. The last comes with the number of events in all."""
+    filled, count = filter(len, pieces), 0
+    following = next(filled, None)
+    while (piece := following) is not None:
+        following, count = next(filled, None), count + len(piece)
+        yield piece, count if following is None else None
 
 
 def to_table(trace: Trace) -> pa.Table:
     """The table that the trace's file holds."""
     encoder = _Encoder(trace)
-    return pa.Table.from_batches(encoder.batches(_pieces(trace)), encoder.schema)
+    return pa.Table.from_batches(starmap(encoder.batch, _counted(_pieces(trace))), encoder.schema)
 
 
 def _pieces(trace: Trace) -> Iterator[Trace]:
@@ -97,14 +116,7 @@ class _Encoder:
         self._blocks = BlockNumbering()
         self._stacks = _StackEncoder(head.stacks)
 
-    def batches(self, pieces: Iterable[Trace]) -> Iterator[pa.RecordBatch]:
-        filled, count = filter(len, pieces), 0
-        following = next(filled, None)
-        while (piece := following) is not None:
-            following, count = next(filled, None), count + len(piece)
-            yield self._batch(piece, count if following is None else None)
-
-    def _batch(self, piece: Trace, event_count: int | None) -> pa.RecordBatch:
+    def batch(self, piece: Trace, event_count: int | None) -> pa.RecordBatch:
         events = piece.events[:]
         self._blocks.fill(events)
         events.stack, frames = self._stacks.encode(events.stack)
