@@ -10,11 +10,12 @@ import numpy as np
 from allotrace.analysis import Finding
 from allotrace.replay.allocators import MAX_BYTES
 from allotrace.replay.failure import end_of_replay
+from allotrace.replay.models.backend import UNSET
 from allotrace.replay.plan import Plan
 from allotrace.replay.recommend import CANDIDATES as CANDIDATES
 from allotrace.replay.recommend import Cost
 from allotrace.replay.replayer import Replayer
-from allotrace.replay.requests import Kind, Outcome
+from allotrace.replay.requests import Kind, Leeway, Outcome
 from allotrace.replay.room import Room
 from allotrace.replay.spec import Spec
 from allotrace.units import MIB, TIB
@@ -117,12 +118,24 @@ def fit(replayer: Replayer, spec: Spec) -> Fit:
         devices = replayer.devices.items()
         return sized, {index: each.under(sized, room)[0].simulate(each.requests, False) for index, each in devices}
 
+    answers: list[tuple[range, Spec, bool]] = []
+
+    def fits(mib: int) -> bool:
+        sized = spec if has_knob else spec.sized(mib * MIB, peak)
+        for sizes, tried, answer in answers:
+            if mib * MIB in sizes and tried == sized:
+                return answer
+        outcomes = attempt(mib)[1]
+        sizes = _sizes_alike(spec, [outcome.leeway for outcome in outcomes.values() if outcome.leeway])
+        answers.append((sizes, sized, not end_of_replay(plan, outcomes).error))
+        return answers[-1][2]
+
     budget = int(np.clip(_SWEEP_REQUESTS // max(len(plan.requests), 1), *_SWEEP_SIZES))
     if spec.upstream is None:
         budget = 1  # with no slabs of its own, more room never hurts
     ceiling = (TIB if any(link.name == "arena" for link in spec) else MAX_BYTES) // MIB
     low = min(max(-(-peak // MIB), 1), ceiling)
-    found = search(lambda mib: not end_of_replay(plan, attempt(mib)[1]).error, low, ceiling, budget)
+    found = search(fits, low, ceiling, budget)
     if not found:
         return Fit(str(spec), error=end_of_replay(plan, attempt(ceiling)[1]).error)
 
@@ -150,6 +163,16 @@ def fit(replayer: Replayer, spec: Spec) -> Fit:
         context,
         checked.cost,
     )
+
+
+def _sizes_alike(spec: Spec, leeways: list[Leeway]) -> range:
+    """The sizes of what is searched for at which every device's replay would go as these did."""
+    links = [link for link, sized in zip(spec, resized(spec, MIB), strict=True) if link.options != sized.options]
+    if not links:
+        return range(max(each.least_room for each in leeways), min(each.most_room for each in leeways) + 1)
+    # A pool's best fit looks at its last gap all along, and an upstream pool may refuse a larger arena.
+    is_arena_over_cuda = [link.name for link in links[0]] == ["arena", "cuda"]
+    return range(max(each.least_arena for each in leeways), UNSET) if is_arena_over_cuda else range(0)
 
 
 def _least_demand(plan: Plan, device: int) -> int:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Final
+from typing import Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -92,6 +92,14 @@ class Reason(IntEnum):
 FAILURE: Final = record("Failure", request=INDEX, reason=Reason, free_bytes="i8")
 
 
+class Leeway(NamedTuple):
+    """The other sizes at which a model would have taken the very same steps."""
+
+    least_room: int
+    most_room: int
+    least_arena: int  # and any larger one; UNSET if no other size would do
+
+
 @dataclass
 class Outcome:
     """How one device's requests went."""
@@ -102,6 +110,7 @@ class Outcome:
     peak_reserved_bytes: int = 0
     peak_card_bytes: int = 0  # device memory, held blocks included
     reserved: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))  # after each request
+    leeway: Leeway | None = None  # of a model
     seconds: float | None = None
     allocator_seconds: float | None = None
     crash: str = ""  # why a replay on the GPU ended early, if not for want of memory

@@ -1,6 +1,8 @@
 // The addresses that the models' slabs get.
 #pragma once
 
+#include <map>
+
 #include "free_list.hpp"
 #include "generated/models.hpp"
 
@@ -24,18 +26,19 @@ class AddressSpace {
   uint64_t take(uint64_t size, uint64_t hint) {
     const auto next = hinted_.lower_bound(hint + size);
     if (hint && (next == hinted_.begin() || std::prev(next)->first + std::prev(next)->second <= hint)) {
-      return add(hinted_, {hint, size}).address;
+      hinted_[hint] = size;
+      return hint;
     }
     if (size > kMiB) return take_pages(round_up(size, kPage));
     size = round_up(size, kDriverAlignment);
-    if (!crumbs_.best_fit(size)) crumbs_.insert(add(shared_pages_, {take_pages(kPage), kPage}), shared_pages_);
+    if (!crumbs_.best_fit(size)) crumbs_.insert(add(shared_pages_, {take_pages(kPage), kPage}), &shared_pages_);
     return crumbs_.cut(*crumbs_.best_fit(size), size);
   }
 
   void give_back(uint64_t address, uint64_t size) {
     if (hinted_.erase(address)) return;
     if (size > kMiB) return give_back_pages({address, round_up(size, kPage)});
-    const Range joined = crumbs_.insert({address, round_up(size, kDriverAlignment)}, shared_pages_);
+    const Range joined = crumbs_.insert({address, round_up(size, kDriverAlignment)}, &shared_pages_);
     if (joined.size < kPage) return;
     crumbs_.erase(joined);
     shared_pages_.erase(joined.address);
@@ -51,16 +54,15 @@ class AddressSpace {
   }
 
   uint64_t take_pages(uint64_t size) {
-    if (!pages_.best_fit(size)) pages_.insert(add(regions_, new_region(round_up(size, kRegion))), regions_);
+    if (!pages_.best_fit(size)) pages_.insert(add(regions_, new_region(round_up(size, kRegion))), &regions_);
     return pages_.cut(*pages_.best_fit(size), size);
   }
 
   void give_back_pages(Range range) {
-    const Range joined = pages_.insert(range, regions_);
-    auto region = regions_.find(joined.address);
-    if (region == regions_.end() || region->second != joined.size) return;
+    const Range joined = pages_.insert(range, &regions_);
+    if (!is_slab(regions_, joined)) return;
     pages_.erase(joined);
-    regions_.erase(region);
+    regions_.erase(joined.address);
     // Depths below the top, so that the first gap that fits is the highest.
     gaps_.insert({kTop - joined.end(), joined.size});
   }
@@ -72,7 +74,8 @@ class AddressSpace {
   }
 
   FreeList crumbs_, pages_, gaps_;
-  Slabs shared_pages_, regions_, hinted_;
+  Slabs shared_pages_, regions_;
+  std::map<uint64_t, uint64_t> hinted_;
   uint64_t depth_ = 0;
 };
 

@@ -46,9 +46,8 @@ class Cache : public Layer {
   Cache(Card& card, Resource& upstream, uint64_t limit) : Layer(card, upstream), limit_(limit) {}
 
   void deallocate(uint64_t address, uint64_t, Stream) override {
-    const Loan loan = loans_.at(address);
-    loans_.erase(address);
-    const Range joined = loan.list->insert({address, loan.size}, slabs_);
+    const Loan loan = loans_.erase(address);
+    const Range joined = loan.list->insert({address, loan.size}, &slabs_);
     if (clock_) idle_since_[joined.address] = clock_;
   }
 
@@ -76,11 +75,7 @@ class Cache : public Layer {
 
   void trim() override {
     for (auto& [shelf, list] : lists_) {
-      std::vector<Range> idle;
-      for (auto [address, size] : list.by_address()) {
-        if (is_slab({address, size})) idle.push_back({address, size});
-      }
-      for (Range slab : idle) give_back(list, slab);
+      for (Range slab : list.whole(slabs_)) give_back(list, slab);
     }
   }
 
@@ -99,7 +94,7 @@ class Cache : public Layer {
     const uint64_t address = upstream_.allocate(size, card_.default_stream);
     slabs_[address] = size;
     total_ += size;
-    return list.insert({address, size}, slabs_);
+    return list.insert({address, size}, &slabs_);
   }
 
   std::optional<Range> try_new_slab(FreeList& list, uint64_t size) {
@@ -108,11 +103,6 @@ class Cache : public Layer {
     } catch (const Exhausted&) {
       return std::nullopt;
     }
-  }
-
-  bool is_slab(Range range) const {
-    auto slab = slabs_.find(range.address);
-    return slab != slabs_.end() && slab->second == range.size;
   }
 
   void give_back(FreeList& list, Range slab) {
@@ -124,14 +114,14 @@ class Cache : public Layer {
   }
 
   std::map<Shelf, FreeList> lists_;
+  Slabs slabs_;
   uint64_t limit_, total_ = 0;
   // For PyTorch's garbage collection: a count of large requests, and what it was when each range became free.
   uint64_t clock_ = 0;
   std::unordered_map<uint64_t, uint64_t> idle_since_;
 
  private:
-  std::unordered_map<uint64_t, Loan> loans_;
-  Slabs slabs_;
+  Hashed<Loan> loans_;
   std::map<uint64_t, FreeList*> adopted_;
 };
 
@@ -199,7 +189,7 @@ class Torch final : public Cache {
       uint64_t ages = 0;
       for (auto& [shelf, list] : lists_) {
         for (auto [address, size] : list.by_address()) {
-          if (shelf.second || !is_slab({address, size})) continue;
+          if (shelf.second || !is_slab(slabs_, {address, size})) continue;
           ages += std::get<uint64_t>(idle.emplace_back(&list, Range{address, size}, clock_ - idle_since_[address]));
         }
       }
@@ -217,8 +207,8 @@ class Torch final : public Cache {
     const uint64_t wanted = std::max(size, max_split);
     for (uint64_t released = 0; released < wanted;) {
       auto range = list.best_fit(wanted);
-      if (!range && list.largest() >= max_split) range = Range{list.by_size().rbegin()->second, list.largest()};
-      if (!range || !is_slab(*range)) return false;
+      if (!range) range = list.largest();
+      if (!range || range->size < max_split || !is_slab(slabs_, *range)) return false;
       give_back(list, *range);
       released += range->size;
     }
@@ -252,8 +242,7 @@ class ExpandableTorch final : public Resource {
   }
 
   void deallocate(uint64_t address, uint64_t, Stream) override {
-    const Loan loan = loans_.at(address);
-    loans_.erase(address);
+    const Loan loan = loans_.erase(address);
     loan.list->insert({address, loan.size});
   }
 
@@ -319,12 +308,14 @@ class ExpandableTorch final : public Resource {
 
   // Best fit, except that a range with room to grow after it counts as that much larger.
   static std::optional<Range> cached(const Segment& segment, uint64_t size) {
-    const auto& ranges = segment.free.by_size();
-    auto reach = [&](auto range) { return range->first + segment.unmapped.size_at(range->second + range->first); };
-    auto best = ranges.lower_bound({size, 0});
-    if (best == ranges.end()) return std::nullopt;
-    while (std::next(best) != ranges.end() && reach(std::next(best)) < reach(best)) ++best;
-    return Range{best->second, best->first};
+    const auto reach = [&](Range range) { return range.size + segment.unmapped.size_at(range.end()); };
+    auto best = segment.free.best_fit(size);
+    while (best && reach(*best) > best->size) {
+      const auto next = segment.free.next_best(*best);
+      if (!next || reach(*next) >= reach(*best)) break;
+      best = next;
+    }
+    return best;
   }
 
   // Fills the lowest run of free and unmapped addresses that is long enough.
@@ -333,9 +324,7 @@ class ExpandableTorch final : public Resource {
     if (total_ + settings_.segment_size(size) > limit_) throw Exhausted{Reason::PoolLimit};
     for (auto [hole, hole_size] : segment.unmapped.by_address()) {
       uint64_t start = hole, end = hole;
-      if (auto before = segment.free.by_address().lower_bound(hole); before != segment.free.by_address().begin()) {
-        if (--before; before->first + before->second == hole) start = before->first;
-      }
+      if (auto before = segment.free.last_before(hole); before && before->end() == hole) start = before->address;
       while (uint64_t step = segment.unmapped.size_at(end) + segment.free.size_at(end)) end += step;
       if (end - start < size) continue;
       while (segment.free.size_at(start) < size) {
@@ -384,7 +373,7 @@ class ExpandableTorch final : public Resource {
   const TorchSettings settings_;
   std::map<Shelf, Segment> segments_;
   std::map<uint64_t, Segment*> adopted_;
-  std::unordered_map<uint64_t, Loan> loans_;
+  Hashed<Loan> loans_;
   uint64_t total_ = 0, limit_;
 };
 

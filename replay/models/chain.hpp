@@ -36,20 +36,20 @@ class Meter final : public Layer {
 
  private:
   uint64_t used_ = 0;
-  Slabs lent_;
+  std::map<uint64_t, uint64_t> lent_;
 };
 
 class Chain {
  public:
   // Set these before it is built. A meter costs time, so there is none unless some change needs it.
-  std::vector<const Level*> levels;  // base first
+  std::vector<Level> levels;  // base first
   bool is_late = false, meters_upstream = false, meters_live = false;
 
   void build(Card& card) {
     Resource* below = nullptr;
     const auto add = [&](Owned resource) { below = owned_.emplace_back(std::move(resource)).get(); };
-    for (const Level* level : levels) {
-      add(Model::all().at(level->name)(card, below, level->options));
+    for (const Level& level : levels) {
+      add(Model::all().at(level.name)(card, below, level.options));
       models_.push_back(below);
       if (meters_upstream && !upstream_) add(meter(card, *below, upstream_, upstream_limit_));
     }
@@ -57,7 +57,7 @@ class Chain {
     top_ = below;
     // A first slab from CUDA's own pool is then good on every stream. Later in a run, a needless sync could hide a
     // race.
-    if (!is_late || levels[0]->name == std::string("async")) card.log(Op::DeviceSync);
+    if (!is_late || levels[0].name == std::string("async")) card.log(Op::DeviceSync);
   }
 
   void destroy() {

@@ -1,5 +1,6 @@
 // The resources that go straight to CUDA, and RMM's prefetch adaptor.
 #include <algorithm>
+#include <set>
 
 #include "free_list.hpp"
 #include "resource.hpp"
@@ -90,9 +91,8 @@ class Async final : public Resource {
     card_.unreserve(idle);
     reserved_ -= idle;
     // What lies beyond the last block is no longer there to be reused.
-    const auto last = free_.by_address().rbegin();
-    if (last == free_.by_address().rend() || last->first + last->second != start_ + extent_) return;
-    const Range tail{last->first, last->second};
+    const Range tail = free_tail();
+    if (!tail.size) return;
     const uint64_t dropped = tail.size / kRegion * kRegion;
     free_.erase(tail);
     if (tail.size > dropped) free_.insert({tail.address, tail.size - dropped});
@@ -104,10 +104,13 @@ class Async final : public Resource {
  private:
   static constexpr uint64_t kMaxExtent = uint64_t{1} << 47;
 
+  Range free_tail() const {
+    const auto last = free_.last_before(start_ + extent_);
+    return last && last->end() == start_ + extent_ ? *last : Range{};
+  }
+
   void extend(uint64_t size) {
-    const auto last = free_.by_address().rbegin();
-    const bool is_at_end = last != free_.by_address().rend() && last->first + last->second == start_ + extent_;
-    const uint64_t more = round_up(size - (is_at_end ? last->second : 0), kRegion);
+    const uint64_t more = round_up(size - free_tail().size, kRegion);
     if (extent_ + more > kMaxExtent) throw Exhausted{Reason::CardFull};
     free_.insert({start_ + extent_, more});
     extent_ += more;

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <cstdint>
-#include <map>
 #include <optional>
-#include <set>
+
+#include "hashed.hpp"
+#include "sorted.hpp"
 
 namespace allotrace::models {
 
@@ -12,103 +13,162 @@ struct Range {
   uint64_t address, size;
 
   uint64_t end() const { return address + size; }
+  uint64_t key() const { return address; }
 };
 
-// The start and size of each piece that a pool took from upstream.
-using Slabs = std::map<uint64_t, uint64_t>;
+// The size of each piece that a pool took from upstream, by its start.
+using Slabs = Hashed<uint64_t>;
+
+inline bool is_slab(const Slabs& slabs, Range range) {
+  const uint64_t* size = slabs.find(range.address);
+  return size && *size == range.size;
+}
 
 class FreeList {
  public:
-  using BySize = std::set<std::pair<uint64_t, uint64_t>>;
-
-  const std::map<uint64_t, uint64_t>& by_address() const { return by_address_; }
-  const BySize& by_size() const { return by_size_; }
+  const Sorted<Range>& by_address() const { return ranges_; }
 
   // Joins the range to its free neighbours, but never across the start of a slab. Returns what it became.
-  Range insert(Range range, const Slabs& slabs = {}) {
-    auto next = by_address_.lower_bound(range.address);
-    if (next != by_address_.end() && next->first == range.end() && !slabs.count(next->first)) {
-      range.size += next->second;
-      by_size_.erase({next->second, next->first});
-      next = by_address_.erase(next);
+  Range insert(Range range, const Slabs* slabs = nullptr) {
+    const auto is_joint = [&](uint64_t end, uint64_t start) { return end == start && !(slabs && slabs->count(start)); };
+    const Place next = ranges_.lower_bound(range.address);
+    const bool joins_next = next != ranges_.end() && is_joint(range.end(), next->address);
+    if (joins_next) range.size += next->size;
+    if (next != ranges_.begin() && is_joint(next.previous()->end(), range.address)) {
+      const Place previous = next.previous();
+      change(previous, range = {previous->address, previous->size + range.size});
+      if (joins_next) remove(next);
+    } else if (joins_next) {
+      change(next, range);
+    } else {
+      add(next, range);
     }
-    if (next != by_address_.begin()) {
-      auto previous = std::prev(next);
-      if (previous->first + previous->second == range.address && !slabs.count(range.address)) {
-        resize(*previous, {previous->first, previous->second + range.size});
-        return {previous->first, previous->second += range.size};
-      }
-    }
-    by_address_.emplace_hint(next, range.address, range.size);
-    by_size_.emplace(range.size, range.address);
     return range;
   }
 
-  void erase(Range range) {
-    by_address_.erase(range.address);
-    by_size_.erase({range.size, range.address});
-  }
+  void erase(Range range) { remove(ranges_.lower_bound(range.address)); }
 
   // Takes `size` bytes from the front of a listed range.
   uint64_t cut(Range range, uint64_t size) {
-    if (size == range.size) {
-      erase(range);
-    } else {
-      auto node = by_address_.extract(range.address);
-      resize({range.address, range.size}, {node.key() += size, node.mapped() -= size});
-      by_address_.insert(std::move(node));
-    }
+    const Place place = ranges_.lower_bound(range.address);
+    size == range.size ? remove(place) : change(place, {range.address + size, range.size - size});
     return range.address;
   }
 
   // Takes these very bytes, if they are all free.
   bool carve(Range wanted) {
-    auto after = by_address_.upper_bound(wanted.address);
-    if (after == by_address_.begin()) return false;
-    const Range around{std::prev(after)->first, std::prev(after)->second};
-    if (wanted.end() > around.end()) return false;
-    erase(around);
-    for (Range rest :
-         {Range{around.address, wanted.address - around.address}, Range{wanted.end(), around.end() - wanted.end()}}) {
-      if (!rest.size) continue;
-      by_address_.emplace(rest.address, rest.size);
-      by_size_.emplace(rest.size, rest.address);
+    const std::optional<Range> around = last_before(wanted.address + 1);
+    if (!around || wanted.end() > around->end()) return false;
+    erase(*around);
+    for (Range rest : {Range{around->address, wanted.address - around->address},
+                       Range{wanted.end(), around->end() - wanted.end()}}) {
+      if (rest.size) add(ranges_.lower_bound(rest.address), rest);
     }
     return true;
   }
 
   // The smallest range that is large enough, and the lowest of those.
   std::optional<Range> best_fit(uint64_t size) const {
-    auto found = by_size_.lower_bound({size, 0});
-    if (found == by_size_.end()) return std::nullopt;
-    return Range{found->second, found->first};
+    if (by_size_) return least_from({size, 0});
+    // For a range that is too small, the excess wraps round to more than any other's.
+    uint64_t least_excess = ~size, address = 0;
+    ranges_.each([&](Range range) {
+      address = range.size - size < least_excess ? range.address : address;
+      least_excess = std::min(range.size - size, least_excess);
+    });
+    return least_excess == ~size ? std::nullopt : std::optional(Range{address, size + least_excess});
+  }
+
+  // The range that best fit would take if this one were gone.
+  std::optional<Range> next_best(Range range) const {
+    if (by_size_) return least_from({range.size, range.address + 1});
+    for (Place place = ranges_.lower_bound(range.address + 1); place != ranges_.end(); ++place) {
+      if (place->size == range.size) return *place;
+    }
+    return best_fit(range.size + 1);
   }
 
   std::optional<Range> first_fit(uint64_t size) const {
-    if (largest() < size) return std::nullopt;
-    auto found = by_address_.begin();
-    while (found->second < size) ++found;
-    return Range{found->first, found->second};
+    if (by_size_ && !best_fit(size)) return std::nullopt;
+    for (Range range : ranges_) {
+      if (range.size >= size) return range;
+    }
+    return std::nullopt;
   }
 
-  uint64_t largest() const { return by_size_.empty() ? 0 : by_size_.rbegin()->first; }
+  // The highest of the largest ranges.
+  std::optional<Range> largest() const {
+    if (by_size_) return by_size_->end().previous()->range();
+    std::optional<Range> found;
+    for (Range range : ranges_) {
+      if (!found || range.size >= found->size) found = range;
+    }
+    return found;
+  }
+
+  // The last range that starts below this address.
+  std::optional<Range> last_before(uint64_t address) const {
+    const Place after = ranges_.lower_bound(address);
+    return after == ranges_.begin() ? std::nullopt : std::optional(*after.previous());
+  }
+
+  // The slabs that are wholly free, by address.
+  std::vector<Range> whole(const Slabs& slabs) const {
+    std::vector<Range> found;
+    for (Range range : ranges_) {
+      if (is_slab(slabs, range)) found.push_back(range);
+    }
+    return found;
+  }
 
   uint64_t size_at(uint64_t address) const {
-    auto found = by_address_.find(address);
-    return found == by_address_.end() ? 0 : found->second;
+    const Place found = ranges_.find(address);
+    return found == ranges_.end() ? 0 : found->size;
   }
 
  private:
-  using Entry = std::pair<uint64_t, uint64_t>;
+  using Place = Sorted<Range>::Place;
+  using Wide = unsigned __int128;
 
-  void resize(Entry before, Entry after) {
-    auto node = by_size_.extract({before.second, before.first});
-    node.value() = {after.second, after.first};
-    by_size_.insert(std::move(node));
+  // Reading through a short list costs less than keeping a second order of it.
+  static constexpr size_t kShort = 32, kLong = 64;
+
+  struct Sized {
+    uint64_t size, address;
+
+    Wide key() const { return Wide(size) << 64 | address; }
+    Range range() const { return {address, size}; }
+  };
+  static Sized sized(Range range) { return {range.size, range.address}; }
+
+  std::optional<Range> least_from(Sized least) const {
+    const auto found = by_size_->lower_bound(least.key());
+    return found == by_size_->end() ? std::nullopt : std::optional(found->range());
   }
 
-  std::map<uint64_t, uint64_t> by_address_;
-  BySize by_size_;
+  void add(Place before, Range range) {
+    ranges_.insert(before, range);
+    if (by_size_) return by_size_->insert(sized(range));
+    if (ranges_.size() < kLong) return;
+    by_size_.emplace();
+    for (Range each : ranges_) by_size_->insert(sized(each));
+  }
+
+  void change(Place place, Range range) {
+    if (by_size_) {
+      by_size_->erase(sized(*place).key());
+      by_size_->insert(sized(range));
+    }
+    *place = range;
+  }
+
+  void remove(Place place) {
+    if (by_size_) ranges_.size() > kShort ? void(by_size_->erase(sized(*place).key())) : by_size_.reset();
+    ranges_.erase(place);
+  }
+
+  Sorted<Range> ranges_;
+  std::optional<Sorted<Sized>> by_size_;
 };
 
 }  // namespace allotrace::models

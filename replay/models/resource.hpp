@@ -33,20 +33,28 @@ class Card {
   uint64_t slab_hint = 0, block_hint = 0;
   std::vector<int32_t> stream_order;
   std::vector<Call> calls;
-  uint64_t peak_reserved = 0, peak_used = 0;
+  Totals totals = {0, 0, 0, kUnset, 0};
 
   void set_capacity(uint64_t capacity) { capacity_ = capacity; }
-  bool has_room(uint64_t size) const { return capacity_ == kUnset || size <= uint64_t(free_bytes()); }
+  bool has_room(uint64_t size) {
+    const bool fits = capacity_ == kUnset || size <= uint64_t(free_bytes());
+    if (size && fits) totals.least_room = std::max(totals.least_room, used_ + size);
+    if (!fits) totals.most_room = std::min(totals.most_room, used_ + size - 1);
+    return fits;
+  }
   int64_t free_bytes() const { return capacity_ == kUnset || used_ > capacity_ ? 0 : capacity_ - used_; }
   uint64_t reserved() const { return reserved_; }
 
   // Device memory, whoever takes it.
-  void take(uint64_t size) { peak_used = std::max(peak_used, used_ += size); }
+  void take(uint64_t size) { totals.peak_card = std::max(totals.peak_card, used_ += size); }
   void give_back(uint64_t size) { used_ -= size; }
 
   // The allocator's memory, device or managed.
-  void reserve(uint64_t size) { peak_reserved = std::max(peak_reserved, reserved_ += size); }
+  void reserve(uint64_t size) { totals.peak_reserved = std::max(totals.peak_reserved, reserved_ += size); }
   void unreserve(uint64_t size) { reserved_ -= size; }
+
+  // Any arena of at least this size would have taken the step that this one takes; kUnset if no other would.
+  void note_arena_need(uint64_t size) { totals.least_arena = std::max(totals.least_arena, size); }
 
   // A call of the allocator at work, for the caller to fill in and log.
   Call call(Op op, Range range = {}, Memory memory = Memory::Unknown, uint32_t flags = 0,

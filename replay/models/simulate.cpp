@@ -5,24 +5,25 @@
 namespace allotrace::models {
 namespace {
 
+// One batch. Its requests are numbered after the earlier ones whose blocks it may release.
 struct Script {
   const View<Request>& requests;
   const View<Change>& changes;
   const View<int32_t>& owners;
   const View<uint64_t>&slab_hints, &block_hints;
+  int32_t first;
 };
 
 class Simulation {
  public:
-  Simulation(const Setting& setting, const View<Level>& levels, const Script& script, uint64_t* addresses)
-      : card(setting.capacity, {setting.default_stream, setting.default_stream}, setting.logs),
-        script_(script),
-        addresses_(addresses) {
+  // Of `changes`, only the kinds matter here. Each batch brings those that are due in it.
+  Simulation(const Setting& setting, const View<Level>& levels, const View<Change>& changes)
+      : card(setting.capacity, {setting.default_stream, setting.default_stream}, setting.logs) {
     for (const Level& level : levels) {
       chains_.resize(level.allocator + 1);
-      chains_.back().levels.push_back(&level);
+      chains_.back().levels.push_back(level);
     }
-    for (const Change& change : script.changes) {
+    for (const Change& change : changes) {
       if (change.kind == ChangeKind::Room) continue;
       Chain& chain = chains_.at(change.allocator);
       chain.is_late |= change.kind == ChangeKind::Build;
@@ -34,23 +35,32 @@ class Simulation {
   Card card;
   std::vector<Failure> failures;
 
-  void run(uint64_t* reserved) {
-    const auto& [requests, changes, owners, slab_hints, block_hints] = script_;
-    if (!attempt([&] { start(); })) return;
-    for (card.request = 0; card.request < requests.count; ++card.request) {
-      if (!attempt([&] { apply_changes(card.request); })) return;
-      const Request& request = requests[card.request];
-      card.slab_hint = card.request < slab_hints.count ? slab_hints[card.request] : 0;
-      card.block_hint = card.request < block_hints.count ? block_hints[card.request] : 0;
-      const bool is_served = attempt([&] { serve(request); });
-      reserved[card.request] = card.reserved();
-      if (!is_served && !request.may_fail) return;
-    }
-    card.request = requests.count - 1;
-    attempt([&] { apply_changes(requests.count); });
+  // After a failure that the program did not have, it serves nothing more.
+  void run(const Script& script, uint64_t* addresses, uint64_t* reserved) {
+    script_ = &script;
+    addresses_ = addresses;
+    next_change_ = 0;
+    has_ended_ = has_ended_ || !serve_all(reserved);
   }
 
  private:
+  bool serve_all(uint64_t* reserved) {
+    const auto& [requests, changes, owners, slab_hints, block_hints, first] = *script_;
+    if (!std::exchange(has_started_, true) && !attempt([&] { start(); })) return false;
+    for (int32_t index = 0; index < requests.count; ++index) {
+      card.request = first + index;
+      if (!attempt([&] { apply_changes(card.request); })) return false;
+      const Request& request = requests[index];
+      card.slab_hint = index < slab_hints.count ? slab_hints[index] : 0;
+      card.block_hint = index < block_hints.count ? block_hints[index] : 0;
+      const bool is_served = attempt([&] { serve(request); });
+      reserved[card.request] = card.reserved();
+      if (!is_served && !request.may_fail) return false;
+    }
+    card.request = first + requests.count - 1;
+    return attempt([&] { apply_changes(card.request + 1); });
+  }
+
   template <class Work>
   bool attempt(Work&& work) {
     try {
@@ -64,7 +74,7 @@ class Simulation {
 
   void start() {
     apply_changes(kNone);
-    const View<uint64_t>& hints = script_.slab_hints;
+    const View<uint64_t>& hints = script_->slab_hints;
     card.slab_hint = hints.count ? hints[hints.count - 1] : 0;
     for (card.allocator = 0; card.allocator < int32_t(chains_.size()); ++card.allocator) {
       if (!chains_[card.allocator].is_late) chains_[card.allocator].build(card);
@@ -73,8 +83,8 @@ class Simulation {
 
   void apply_changes(int32_t before) {
     place_.reset();
-    while (next_change_ < script_.changes.count && script_.changes[next_change_].request <= before) {
-      apply(script_.changes[next_change_++]);
+    while (next_change_ < script_->changes.count && script_->changes[next_change_].request <= before) {
+      apply(script_->changes[next_change_++]);
     }
   }
 
@@ -118,7 +128,7 @@ class Simulation {
 
   void serve(const Request& request) {
     const bool is_held = request.kind == Kind::Hold || request.kind == Kind::Drop;
-    const int32_t owner = script_.owners.count ? script_.owners[card.request] : is_held ? kNone : 0;
+    const int32_t owner = script_->owners.count ? script_->owners[card.request - script_->first] : is_held ? kNone : 0;
     Chain* const chain = owner < 0 ? nullptr : &chains_.at(card.allocator = owner);
     const uint64_t earlier = request.partner == kNone ? 0 : addresses_[request.partner];
     const Stream stream{request.stream, request.handle};
@@ -160,8 +170,9 @@ class Simulation {
     if (is_reserved) card.unreserve(size);
   }
 
-  const Script& script_;
-  uint64_t* addresses_;
+  const Script* script_ = nullptr;
+  uint64_t* addresses_ = nullptr;
+  bool has_started_ = false, has_ended_ = false;
   std::vector<Chain> chains_;
   int64_t next_change_ = 0;
   std::optional<Range> place_;  // of the request being served
@@ -169,25 +180,37 @@ class Simulation {
 
 }  // namespace
 
-ALLOTRACE_EXPORT int allotrace_simulate(const View<Setting>* setting, const View<Level>* levels,
-                                        const View<Request>* requests, const View<Change>* changes,
+ALLOTRACE_EXPORT int allotrace_simulation_new(const View<Setting>* setting, const View<Level>* levels,
+                                              const View<Change>* changes, const View<int32_t>* stream_order,
+                                              void** made) {
+  const auto work = [&] {
+    auto simulation = std::make_unique<Simulation>((*setting)[0], *levels, *changes);
+    simulation->card.stream_order.assign(stream_order->begin(), stream_order->end());
+    *made = simulation.release();
+  };
+  return guarded(nullptr, work, setting, levels, changes, stream_order);
+}
+
+ALLOTRACE_EXPORT void allotrace_simulation_delete(void* state) { delete static_cast<Simulation*>(state); }
+
+ALLOTRACE_EXPORT int allotrace_simulate(void* state, const View<Request>* requests, const View<Change>* changes,
                                         const View<int32_t>* owners, const View<uint64_t>* slab_hints,
-                                        const View<uint64_t>* block_hints, const View<int32_t>* stream_order,
+                                        const View<uint64_t>* block_hints, const View<uint64_t>* earlier,
                                         Outputs* outputs) {
   const auto work = [&] {
-    uint64_t* addresses = output<uint64_t>(outputs, requests->count);
-    uint64_t* reserved = output<uint64_t>(outputs, requests->count);
-    std::fill_n(addresses, requests->count, 0);
-    std::fill_n(reserved, requests->count, 0);
-    const Script script{*requests, *changes, *owners, *slab_hints, *block_hints};
-    Simulation simulation((*setting)[0], *levels, script, addresses);
-    simulation.card.stream_order.assign(stream_order->begin(), stream_order->end());
-    simulation.run(reserved);
+    Simulation& simulation = *static_cast<Simulation*>(state);
+    const int64_t count = earlier->count + requests->count;
+    uint64_t* addresses = output<uint64_t>(outputs, count);
+    uint64_t* reserved = output<uint64_t>(outputs, count);
+    std::fill_n(std::copy(earlier->begin(), earlier->end(), addresses), requests->count, 0);
+    std::fill_n(reserved, count, 0);
+    const Script script{*requests, *changes, *owners, *slab_hints, *block_hints, int32_t(earlier->count)};
+    simulation.run(script, addresses, reserved);
     output(outputs, simulation.card.calls);
     output(outputs, simulation.failures);
-    *output<Totals>(outputs, 1) = {simulation.card.peak_reserved, simulation.card.peak_used};
+    *output<Totals>(outputs, 1) = simulation.card.totals;
   };
-  return guarded(outputs, work, setting, levels, requests, changes, owners, slab_hints, block_hints, stream_order);
+  return guarded(outputs, work, requests, changes, owners, slab_hints, block_hints, earlier);
 }
 
 }  // namespace allotrace::models

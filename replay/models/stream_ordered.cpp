@@ -1,7 +1,6 @@
 // RMM's pool, fixed-size and binning resources, as of release 26.10.
 #include <algorithm>
 #include <list>
-#include <unordered_map>
 
 #include "free_list.hpp"
 #include "resource.hpp"
@@ -18,13 +17,14 @@ class StreamOrdered : public Layer {
 
   uint64_t allocate(uint64_t size, Stream stream) override {
     if (!size) return 0;
-    const Key key = key_of(stream);
+    Known& known = known_of(stream);
+    const Key key = known.key;
     size = round_up(size, kRmmAlignment);
     if (size > largest_request()) throw Exhausted{Reason::TooLarge};
-    List& own = lists_[key];
+    List& own = list_of(known);
     if (uint64_t address = take(own, size)) return address;
     for (auto& [other, list] : lists_) {
-      if (uint64_t address = other == key ? 0 : take(list, size)) {
+      if (uint64_t address = other == key ? 0 : take(list.ranges, size)) {
         card_.log(Op::StreamWait, stream.id, other.second);
         return address;
       }
@@ -36,7 +36,8 @@ class StreamOrdered : public Layer {
       }
       card_.log(Op::StreamWait, stream.id, other->first.second);
       card_.log(Op::EventRecord, stream.id, key.second);
-      merge(own, other->second);
+      merge(own, other->second.ranges);
+      streams_[other->second.stream].list = nullptr;
       other = lists_.erase(other);
       if (uint64_t address = take(own, size)) return address;
     }
@@ -45,13 +46,13 @@ class StreamOrdered : public Layer {
   }
 
   void deallocate(uint64_t address, uint64_t size, Stream stream) override {
-    const Key key = key_of(stream);
-    card_.log(Op::EventRecord, stream.id, key.second);
-    put(lists_[key], {address, round_up(size, kRmmAlignment)});
+    Known& known = known_of(stream);
+    card_.log(Op::EventRecord, stream.id, known.key.second);
+    put(list_of(known), {address, round_up(size, kRmmAlignment)});
   }
 
  protected:
-  List& list_of(Stream stream) { return lists_[key_of(stream)]; }
+  List& list_of(Stream stream) { return list_of(known_of(stream)); }
 
  private:
   virtual uint64_t largest_request() const { return kUnset; }
@@ -63,17 +64,30 @@ class StreamOrdered : public Layer {
   // A list's place in the search, and its event. RMM goes by the events' handles, which mostly rise.
   using Key = std::pair<int32_t, int32_t>;
 
-  Key key_of(Stream stream) {
-    auto [entry, is_new] = keys_.try_emplace(stream.id);
-    if (is_new) {
-      const auto& order = card_.stream_order;
-      entry->second = {std::find(order.begin(), order.end(), stream.id) - order.begin(), card_.new_event()};
-    }
-    return entry->second;
+  struct Known {
+    int32_t stream;
+    Key key;
+    List* list;  // null while it has none
+  };
+  struct Listed {
+    int32_t stream;
+    List ranges;
+  };
+
+  Known& known_of(Stream stream) {
+    if (streams_.count(stream.id)) return streams_[stream.id];
+    const auto& order = card_.stream_order;
+    const Key key{std::find(order.begin(), order.end(), stream.id) - order.begin(), card_.new_event()};
+    return streams_[stream.id] = {stream.id, key, nullptr};
   }
 
-  std::unordered_map<int32_t, Key> keys_;
-  std::map<Key, List> lists_;
+  List& list_of(Known& known) {
+    if (!known.list) known.list = &(lists_[known.key] = {known.stream, {}}).ranges;
+    return *known.list;
+  }
+
+  Hashed<Known> streams_;
+  std::map<Key, Listed> lists_;
 };
 
 class Pool final : public StreamOrdered<FreeList> {
@@ -104,11 +118,11 @@ class Pool final : public StreamOrdered<FreeList> {
     return range ? list.cut(*range, size) : 0;
   }
 
-  void put(FreeList& list, Range range) override { list.insert(range, slabs_); }
+  void put(FreeList& list, Range range) override { list.insert(range, &slabs_); }
 
   void merge(FreeList& into, FreeList& from) override {
     if (into.by_address().size() < from.by_address().size()) std::swap(into, from);
-    for (auto [address, size] : from.by_address()) put(into, {address, size});
+    for (Range range : from.by_address()) put(into, range);
   }
 
   void grow(FreeList& list, uint64_t size, Stream stream) override {
@@ -129,16 +143,13 @@ class Pool final : public StreamOrdered<FreeList> {
 
   // Only until the request fits under the maximum. Every free range is in `list` by now.
   void give_back_idle_slabs(FreeList& list, uint64_t size, Stream stream) {
-    for (auto slab = slabs_.begin(); slab != slabs_.end() && size > maximum_ - size_;) {
-      const Range range{slab->first, slab->second};
-      if (list.size_at(range.address) != range.size) {
-        ++slab;
-        continue;
-      }
+    if (size <= maximum_ - size_) return;
+    for (Range range : list.whole(slabs_)) {
+      if (size <= maximum_ - size_) return;
       upstream_.deallocate(range.address, range.size, stream);
       list.erase(range);
       size_ -= range.size;
-      slab = slabs_.erase(slab);
+      slabs_.erase(range.address);
     }
   }
 

@@ -6,8 +6,8 @@ import real_results
 from programs import SPECS, random_requests
 
 from allotrace.analysis import Analysis
-from allotrace.replay import parse_spec, replay
-from allotrace.replay.models.backend import simulate
+from allotrace.replay import Replayer, parse_spec, replay
+from allotrace.replay.models.backend import UNSET, Simulation, simulate
 from allotrace.replay.requests import REQUEST, Kind
 from allotrace.units import MIB
 
@@ -65,3 +65,63 @@ def test_live_blocks_never_overlap_and_lie_inside_their_slabs(mr):
     if "expandable" not in mr:
         ends = blocks.address.astype(np.int64) + blocks.size
         assert (ends[served] <= ends[blocks.parent[served]]).all()
+
+
+def requests_of(seed, **options):
+    return Replayer(random_requests(seed, **options), "model").plan.requests
+
+
+@pytest.mark.parametrize("mr", SPECS)
+def test_batches_are_served_as_the_whole_is(mr):
+    requests, spec = requests_of(3, streams=3, count=200, largest=4 * MIB), parse_spec(mr).sized(None, 0)
+    whole, simulation, addresses, calls = simulate(requests, spec, None, 0), Simulation([spec], None, 0), (), []
+    for start in range(0, len(requests), 7):
+        last = simulation.serve(requests[start : start + 7], earlier=addresses)
+        addresses, calls = last.addresses, calls + last.calls.tolist()
+    assert (addresses.tolist(), calls) == (whole.addresses.tolist(), whole.calls.tolist())
+    assert last.peak_reserved_bytes == whole.peak_reserved_bytes
+
+
+def test_a_pool_takes_the_best_fit_among_few_gaps_and_many():
+    requests, units = requests_of(5, count=2000, largest=4096, live=900), 1 << 13
+    addresses = simulate(requests, parse_spec(f"pool,initial={units * 256}"), None, 0).addresses
+    places, is_free, counts = (addresses - addresses[0]) // 256, np.ones(units, bool), []
+    for index, (partner, size) in enumerate(requests[["partner", "size"]].tolist()):
+        place, length = int(places[index if partner == -1 else partner]), -(-size // 256)
+        if partner == -1:
+            gaps = np.flatnonzero(np.diff(is_free, prepend=False, append=False)).reshape(-1, 2).tolist()
+            assert place == min((end - start, start) for start, end in gaps if end - start >= length)[1]
+            counts.append(len(gaps))
+        is_free[place : place + length] = partner != -1
+    assert max(counts) > 64
+
+
+@pytest.mark.parametrize("mr", ["cuda", "async", "cupy", "torch", "torch,expandable=true", "pool,initial=1MiB"])
+def test_the_leeway_is_just_the_cards_on_which_a_replay_goes_the_same_way(mr):
+    requests = requests_of(9, streams=2, count=150)
+
+    def steps(capacity):
+        outcome = simulate(requests, parse_spec(mr), capacity, 0)
+        return outcome.leeway, outcome.addresses.tolist(), outcome.calls[["op", "result"]].tolist()
+
+    unbounded = steps(None)[0]
+    assert unbounded.most_room == UNSET
+    for capacity in range(unbounded.least_room - 1, unbounded.least_room // 2, -unbounded.least_room // 9):
+        least, most, _ = (found := steps(capacity))[0]
+        assert least <= capacity <= most
+        assert steps(least) == found == steps(most)
+        assert steps(least - 1) != found != steps(most + 1)
+
+
+def test_every_arena_from_the_least_up_places_blocks_alike():
+    requests = requests_of(9, streams=2, count=150)
+
+    def offsets(size):
+        outcome = simulate(requests, parse_spec(f"arena,size={size}"), None, 0)
+        return outcome.leeway.least_arena, (outcome.addresses - outcome.addresses[0])[
+            requests["partner"] == -1
+        ].tolist()
+
+    roomy = offsets(4096 * MIB)
+    assert offsets(roomy[0]) == offsets(roomy[0] + 3 * MIB) == roomy
+    assert offsets(roomy[0] - 256)[0] == UNSET

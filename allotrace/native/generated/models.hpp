@@ -139,12 +139,18 @@ static_assert(offsetof(Setting, default_stream) == 8);
 static_assert(offsetof(Setting, logs) == 12);
 
 struct Totals {
-  static constexpr uint64_t kLayout = 3853298102;
+  static constexpr uint64_t kLayout = 4088462680;
   uint64_t peak_reserved = {};
   uint64_t peak_card = {};
+  uint64_t least_room = {};
+  uint64_t most_room = {};
+  uint64_t least_arena = {};
 };
-static_assert(sizeof(Totals) == 16);
+static_assert(sizeof(Totals) == 40);
 static_assert(offsetof(Totals, peak_reserved) == 0);
 static_assert(offsetof(Totals, peak_card) == 8);
+static_assert(offsetof(Totals, least_room) == 16);
+static_assert(offsetof(Totals, most_room) == 24);
+static_assert(offsetof(Totals, least_arena) == 32);
 
 }  // namespace allotrace::models
