@@ -6,7 +6,7 @@ id from its launcher's variables, and names its run `<job>-<launch>`, where the 
 
 import os
 
-from allotrace.hooks.native import cupti_paths
+from allotrace.hooks.native import cupti_paths, python
 from allotrace.native import library_path
 
 MODES = ("1", "deep", "pools")
@@ -71,6 +71,7 @@ class Run:
             "ALLOTRACE_OUT": self.target,
             "ALLOTRACE_RUN": f"{self.name}:{self.leader}:{self.target}",
             "ALLOTRACE_CUPTI": cupti_paths(),
+            "ALLOTRACE_PYTHON": python(),
             "NVTX_INJECTION64_PATH": os.environ.get("NVTX_INJECTION64_PATH") or library_path("recorder"),
             "ALLOTRACE_MAX_BYTES": _size_cap(),
             INJECTION: other_injected_tool() or library_path("recorder"),

@@ -12,7 +12,7 @@ NO_STREAM = -1
 OUT_OF_MEMORY, OTHER_FAILURE = 2, 999
 
 _SIGNATURES: dict[str, list[type]] = {
-    "start": [c_char_p, c_int, c_int, c_char_p],
+    "start": [c_char_p, c_int, c_int, c_char_p, c_char_p],
     "note": [c_char_p, c_char_p, c_int],
     "notice": [c_char_p],
     "add_record": [c_char_p, c_char_p, c_int, c_void_p],
@@ -71,7 +71,13 @@ def add_record(table: str, texts: list[str], numbers: bytes = b"") -> None:
 def start(target: str, *, is_main: bool, late: bool, with_cupti: bool) -> bool:
     """False if a recording is under way."""
     paths = os.fsencode(cupti_paths()) if with_cupti else None
-    return bool(blocking_recorder().allotrace_start(os.fsencode(target), is_main, late, paths))
+    return bool(blocking_recorder().allotrace_start(os.fsencode(target), is_main, late, paths, os.fsencode(python())))
+
+
+def python() -> str:
+    """The interpreter that runs the journal's compactor. Empty in a program that has Python built into it."""
+    is_python = os.path.basename(sys.executable or "").startswith("python") and not hasattr(sys, "frozen")
+    return sys.executable if is_python else ""
 
 
 def stop(*, at_exit: bool) -> str:

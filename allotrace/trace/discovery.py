@@ -14,8 +14,7 @@ from typing import Final
 from allotrace.errors import TraceError, exhausted_resource
 from allotrace.trace.arrow.reader import read_meta
 from allotrace.trace.importers.rank_files import rank_files
-from allotrace.trace.journal.reader import Journal
-from allotrace.trace.journal.recovery import journals_in, recover_for
+from allotrace.trace.journal.recovery import journal_meta, journals_in, recover_for
 from allotrace.trace.metadata import Meta
 from allotrace.trace.record_count import estimate_records
 from allotrace.trace.trace import TakePart
@@ -145,7 +144,7 @@ def _read_folder(folder: Path, journal_stem: str | None = None) -> tuple[dict[Pa
     for file in [*(file for file in traces if file.suffix == ".arrow"), *journals]:
         try:
             if os.path.isfile(file):
-                metas[file] = read_meta(file) if file.suffix == ".arrow" else Journal(file).head.meta
+                metas[file] = read_meta(file) if file.suffix == ".arrow" else journal_meta(file)
         except TraceError as error:
             if exhausted_resource(error):
                 raise

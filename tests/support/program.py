@@ -30,8 +30,8 @@ class Program:
         (self.folder / "app.py").write_text(self.prelude + textwrap.dedent(source))
         return [sys.executable, "app.py"]
 
-    def start(self, source, **env):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    def start(self, source, stdin=None, **env):
+        pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         return subprocess.Popen(
             self.write(source), cwd=self.folder, env=self.env | env, preexec_fn=heed_ctrl_c, **pipes
         )

@@ -9,6 +9,10 @@ constexpr size_t kSlotBytes = 96;
 
 constexpr size_t kChunkSlots = 8192;
 
+constexpr size_t kGapChunks = 16;
+
+constexpr uint32_t kCompactedVersion = 2;
+
 enum class SlotType : uint8_t {
   Empty = 0,
   Header = 1,
@@ -19,6 +23,13 @@ enum class SlotType : uint8_t {
   Frame = 6,
   NoisySlot = 7,
   SideRecord = 8,
+  Amendment = 9,
+};
+
+enum class LockByte : uint8_t {
+  SizeCap = 0,
+  Writer = 1,
+  Compactor = 2,
 };
 
 struct Cut {
@@ -67,7 +78,7 @@ static_assert(offsetof(Shape, source_pitch) == 40);
 static_assert(offsetof(Shape, source_slice) == 48);
 
 struct HeaderSlot {
-  static constexpr uint64_t kLayout = 1893172079;
+  static constexpr uint64_t kLayout = 2830197320;
   static constexpr size_t kCapacity = 11;
   SlotType type = SlotType::Header;
   char magic[11] = "allotrace\n";
@@ -79,8 +90,10 @@ struct HeaderSlot {
   int64_t cap = {};
   alignas(8) Cut cut = {};
   int64_t before_cut = {};
+  int64_t settled = {};
+  int64_t compacted = {};
 };
-static_assert(sizeof(HeaderSlot) == 64);
+static_assert(sizeof(HeaderSlot) == 80);
 static_assert(offsetof(HeaderSlot, type) == 0);
 static_assert(offsetof(HeaderSlot, magic) == 1);
 static_assert(offsetof(HeaderSlot, version) == 12);
@@ -91,9 +104,11 @@ static_assert(offsetof(HeaderSlot, lost) == 32);
 static_assert(offsetof(HeaderSlot, cap) == 40);
 static_assert(offsetof(HeaderSlot, cut) == 48);
 static_assert(offsetof(HeaderSlot, before_cut) == 56);
+static_assert(offsetof(HeaderSlot, settled) == 64);
+static_assert(offsetof(HeaderSlot, compacted) == 72);
 
 struct EventSlot {
-  static constexpr uint64_t kLayout = 1487223652;
+  static constexpr uint64_t kLayout = 2182528752;
   SlotType type = SlotType::Event;
   Op op = Op::Call;
   Memory memory = Memory::Unknown;
@@ -144,7 +159,7 @@ static_assert(offsetof(EventSlot, source) == 80);
 static_assert(offsetof(EventSlot, value) == 88);
 
 struct PointersSlot {
-  static constexpr uint64_t kLayout = 95984595;
+  static constexpr uint64_t kLayout = 3562964837;
   static constexpr size_t kCapacity = 5;
   SlotType type = SlotType::Pointers;
   uint8_t count = {};
@@ -158,7 +173,7 @@ static_assert(offsetof(PointersSlot, back) == 4);
 static_assert(offsetof(PointersSlot, words) == 8);
 
 struct ShapeSlot {
-  static constexpr uint64_t kLayout = 1296985313;
+  static constexpr uint64_t kLayout = 4141093717;
   SlotType type = SlotType::Shape;
   uint32_t back = {};
   Shape shape = {};
@@ -169,7 +184,7 @@ static_assert(offsetof(ShapeSlot, back) == 4);
 static_assert(offsetof(ShapeSlot, shape) == 8);
 
 struct TextSlot {
-  static constexpr uint64_t kLayout = 1016829100;
+  static constexpr uint64_t kLayout = 192861582;
   static constexpr size_t kCapacity = 88;
   SlotType type = SlotType::Text;
   uint8_t length = {};
@@ -185,7 +200,7 @@ static_assert(offsetof(TextSlot, id) == 4);
 static_assert(offsetof(TextSlot, text) == 8);
 
 struct FrameSlot {
-  static constexpr uint64_t kLayout = 207847067;
+  static constexpr uint64_t kLayout = 2342335317;
   SlotType type = SlotType::Frame;
   bool is_native = {};
   int32_t id = {};
@@ -204,7 +219,7 @@ static_assert(offsetof(FrameSlot, function) == 16);
 static_assert(offsetof(FrameSlot, line) == 24);
 
 struct NoisySlotSlot {
-  static constexpr uint64_t kLayout = 3837360437;
+  static constexpr uint64_t kLayout = 2516444721;
   SlotType type = SlotType::NoisySlot;
   int32_t label = {};
   int32_t parameter = {};
@@ -217,7 +232,7 @@ static_assert(offsetof(NoisySlotSlot, parameter) == 8);
 static_assert(offsetof(NoisySlotSlot, offset) == 12);
 
 struct SideRecordSlot {
-  static constexpr uint64_t kLayout = 3247982182;
+  static constexpr uint64_t kLayout = 1642456820;
   static constexpr size_t kCapacity = 80;
   SlotType type = SlotType::SideRecord;
   uint8_t length = {};
@@ -235,6 +250,23 @@ static_assert(offsetof(SideRecordSlot, is_exact) == 3);
 static_assert(offsetof(SideRecordSlot, table) == 4);
 static_assert(offsetof(SideRecordSlot, time) == 8);
 static_assert(offsetof(SideRecordSlot, record) == 16);
+
+struct AmendmentSlot {
+  static constexpr uint64_t kLayout = 4209614225;
+  SlotType type = SlotType::Amendment;
+  bool is_erased = {};
+  int16_t result = {};
+  uint32_t cleared_flags = {};
+  int64_t time = {};
+  int64_t duration = {};
+};
+static_assert(sizeof(AmendmentSlot) == 24);
+static_assert(offsetof(AmendmentSlot, type) == 0);
+static_assert(offsetof(AmendmentSlot, is_erased) == 1);
+static_assert(offsetof(AmendmentSlot, result) == 2);
+static_assert(offsetof(AmendmentSlot, cleared_flags) == 4);
+static_assert(offsetof(AmendmentSlot, time) == 8);
+static_assert(offsetof(AmendmentSlot, duration) == 16);
 
 struct __attribute__((packed)) PoolLimitsRecord {
   static constexpr uint64_t kLayout = 1885657694;

@@ -34,7 +34,9 @@ void start_from_environment() {
   if (const char* paths = std::getenv("ALLOTRACE_CUPTI")) set_cupti_paths(paths);
   Recorder::get().note("run", id, true);
   wants_cupti = word != "pools";
-  Recorder::get().start(run + target, leader > 0 ? leader == getpid() : -leader == getppid(), false);
+  const char* python = std::getenv("ALLOTRACE_PYTHON");
+  const bool is_main = leader > 0 ? leader == getpid() : -leader == getppid();
+  Recorder::get().start(run + target, is_main, false, python ? python : "");
   deep::set_enabled(word == "deep");
   std::atexit([] {
     deep::finish();
@@ -62,9 +64,10 @@ ALLOTRACE_EXPORT int InitializeInjection() {
 }
 
 // `cupti_paths` is null to record the pools alone. A late recording subscribes now, and any other when CUDA starts.
-ALLOTRACE_EXPORT int allotrace_start(const char* target, int is_main, int late, const char* cupti_paths) {
+ALLOTRACE_EXPORT int allotrace_start(const char* target, int is_main, int late, const char* cupti_paths,
+                                     const char* python) {
   was_started = true;
-  if (!Recorder::get().start(target, is_main, late)) return 0;
+  if (!Recorder::get().start(target, is_main, late, python)) return 0;
   wants_cupti = cupti_paths;
   if (cupti_paths) set_cupti_paths(cupti_paths);
   if (late && cupti_paths) {

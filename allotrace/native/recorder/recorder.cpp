@@ -50,6 +50,14 @@ PointersSlot pointers_slot(uint32_t back, const PointerWord* words, size_t left)
   return {SlotType::Pointers, count, back, {at(0), at(1), at(2), at(3), at(4)}};
 }
 
+// The store that came before this went to a chunk that nobody had read yet, or else this says so.
+bool is_settled(const Place& place) {
+  std::atomic_signal_fence(std::memory_order_seq_cst);
+  return place.chunk && place.chunk->is_settled.load(std::memory_order_relaxed);
+}
+
+AmendmentSlot erasure_of(int64_t time) { return {SlotType::Amendment, true, 0, 0, time, 0}; }
+
 }  // namespace
 
 Recorder& Recorder::get() {
@@ -71,10 +79,11 @@ void Recorder::after_fork() {
   if (on_) begin(false, lock);
 }
 
-bool Recorder::start(const std::string& target, bool is_main, bool late) {
+bool Recorder::start(const std::string& target, bool is_main, bool late, const std::string& python) {
   const Lock lock(mutex_);
   if (on_) return false;
   target_ = target;
+  python_ = python;
   late_ = late;
   ++epoch_;
   begin(is_main, lock);
@@ -89,6 +98,7 @@ void Recorder::begin(bool is_main, const Lock& lock) {
                 static_cast<unsigned long long>(started));
   const bool had_folder = !is_main || std::getenv("ALLOTRACE_KEEPER");  // the run began in another process
   journal_ = std::make_unique<Journal>(target_ + suffix, started, had_folder);
+  journal_->allow_compactor(python_);
   origin_time_ = clock_ns(CLOCK_MONOTONIC);
   last_time_ = 0;
   noted_.clear();
@@ -264,6 +274,7 @@ void Recorder::write(Event& event, const Lock& lock) {
   const size_t pointer_slots = (event.pointers.size() + PointersSlot::kCapacity - 1) / PointersSlot::kCapacity;
   const size_t count = 1 + pointer_slots + event.shape.has_value();
   Place old = std::move(event.place);
+  const int64_t old_time = event.time;
   event.place = {};
   // An event that nothing has followed is rewritten where it lies, and keeps its time.
   const bool stays = journal_->is_last(old) && journal_->has_room(count - std::min(count, old.count));
@@ -289,6 +300,7 @@ void Recorder::write(Event& event, const Lock& lock) {
   // A kill before the erase leaves the call twice, so the old copy names the time of the new one for the reader.
   if (!stays && old.chunk) reinterpret_cast<EventSlot*>(old.slot)->duration = -event.time;
   Journal::put<EventSlot>(slot, event);
+  if (is_settled(old)) write_record(erasure_of(old_time), lock);
   if (!stays) journal_->erase(old);
   journal_->stay_in_place(event.time);
 }
@@ -297,20 +309,30 @@ void Recorder::finish(Event& event, int result, Epoch epoch) {
   // After a fork the chunk is not mapped; after a stop the journal may already be being read.
   if (!event.place.chunk || epoch != this->epoch()) return;
   auto* written = reinterpret_cast<EventSlot*>(event.place.slot);
-  written->duration = now() - event.time;
+  const int64_t duration = written->duration = now() - event.time;
   std::atomic_signal_fence(std::memory_order_release);
   written->result = result;
+  if (is_settled(event.place)) amend({SlotType::Amendment, false, int16_t(result), 0, event.time, duration}, epoch);
   event.place = {};
 }
 
-void Recorder::clear_flag(Event& event, uint32_t flag) {
+void Recorder::clear_flag(Event& event, uint32_t flag, Epoch epoch) {
   if (event.place.chunk) reinterpret_cast<EventSlot*>(event.place.slot)->flags &= ~flag;
+  if (is_settled(event.place)) amend({SlotType::Amendment, false, event.result, flag, event.time, 0}, epoch);
   event.place = {};
+}
+
+void Recorder::amend(const AmendmentSlot& amendment, Epoch epoch) {
+  const Lock lock(mutex_);
+  if (epoch == this->epoch()) write_record(amendment, lock);
 }
 
 void Recorder::erase(Event& event, Epoch epoch) {
   const Lock lock(mutex_);
-  if (epoch == this->epoch() && journal_) journal_->erase(event.place);
+  if (epoch == this->epoch() && journal_) {
+    if (is_settled(event.place)) write_record(erasure_of(event.time), lock);
+    journal_->erase(event.place);
+  }
   event.place = {};
 }
 

@@ -46,7 +46,8 @@ class Recorder {
   static Recorder& get();
 
   // `target` is the trace that the journal will become. `late`: CUDA may already be in use.
-  bool start(const std::string& target, bool is_main, bool late);
+  // `python` runs the compactor; with none, the journal is not compacted.
+  bool start(const std::string& target, bool is_main, bool late, const std::string& python);
   // Returns the journal's path, or nothing if no journal was made.
   std::string stop();
 
@@ -76,7 +77,7 @@ class Recorder {
   void write(Event& event, Epoch epoch);
   // Completes an event where it lies.
   void finish(Event& event, int result, Epoch epoch);
-  void clear_flag(Event& event, uint32_t flag);
+  void clear_flag(Event& event, uint32_t flag, Epoch epoch);
   void erase(Event& event, Epoch epoch);
 
   // Adds a record to a table of trace/side_tables.py. The ids of `texts` go into the fields that follow its row. It is
@@ -107,13 +108,14 @@ class Recorder {
   void write_note(std::string_view key, std::string_view value, const Lock& lock);
   void describe_process(const Lock& lock);
   void after_fork();
+  void amend(const AmendmentSlot& amendment, Epoch epoch);
   int64_t now() const;
 
   std::mutex mutex_;
   std::atomic<bool> on_{false}, late_{false}, cuda_started_{false};
   std::atomic<Epoch> epoch_{0};
   std::atomic<int64_t> last_time_{0}, origin_time_{0};
-  std::string target_;
+  std::string target_, python_;
   std::unique_ptr<Journal> journal_;
   std::unordered_map<std::string, int32_t> texts_;
   std::atomic<Generation> generation_{0};

@@ -5,7 +5,7 @@ The field numbers are those of File.fbs and Message.fbs in Arrow's format.
 
 import os
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import IntEnum
 from typing import BinaryIO, Final, NamedTuple
 
@@ -45,14 +45,17 @@ class _Table:
         """From the table's start; 0 if the field is absent."""
         return int(self._table.Offset(4 + 2 * field))
 
+    def position(self, field: int) -> int:
+        if not (offset := self.offset(field)):
+            raise ValueError("its index lacks a part")
+        return int(self._table.Pos + offset)
+
     def number(self, field: int, layout: str) -> int:
         offset = self.offset(field)
         return struct.unpack_from(layout, self._data, self._table.Pos + offset)[0] if offset else 0
 
     def table(self, field: int) -> "_Table":
-        if not (offset := self.offset(field)):
-            raise ValueError("its index lacks a part")
-        return _Table(self._data, self._table.Pos + offset)
+        return _Table(self._data, self.position(field))
 
     def structs(self, field: int, layout: str) -> list[tuple[int, ...]]:
         if not (offset := self.offset(field)):
@@ -83,11 +86,17 @@ class Messages:
         except (struct.error, TypeError):
             raise ValueError("its index is damaged") from None
 
+    def at(self, start: int, header_bytes: int, body_bytes: int) -> Message:
+        try:
+            return self._message(self._header(start, header_bytes), start, header_bytes, body_bytes)
+        except (struct.error, TypeError):
+            raise ValueError("its index is damaged") from None
+
     def _indexed(self) -> Iterator[Message]:
         (footer_bytes,) = struct.unpack("<i", self._read(self.file_bytes - 10, 4))
         footer = _Table(self._read(self.file_bytes - 10 - footer_bytes, footer_bytes))
         for start, header_bytes, body_bytes in footer.structs(2, "<qi4xq") + footer.structs(3, "<qi4xq"):
-            yield self._message(self._header(start, header_bytes), start, header_bytes, body_bytes)
+            yield self.at(start, header_bytes, body_bytes)
 
     def _in_sequence(self) -> Iterator[Message]:
         start = self.start
@@ -125,3 +134,13 @@ class Messages:
         if start < 0 or not 0 <= count <= min(self.file_bytes - start, MAX_HEADER_BYTES):
             raise ValueError("its index points outside the file")
         return os.pread(self._file, count, start)
+
+
+def footer_with(footer: bytes, dictionaries: Sequence[tuple[int, ...]], batches: Sequence[tuple[int, ...]]) -> bytes:
+    """The footer with another index. FlatBuffers' offsets lead forwards, so the new lists can simply follow it."""
+    table, changed = _Table(footer), bytearray(footer)
+    for field, blocks in ((2, dictionaries), (3, batches)):
+        changed += bytes(-(len(changed) + 4) % 8)
+        struct.pack_into("<I", changed, place := table.position(field), len(changed) - place)
+        changed += struct.pack("<I", len(blocks)) + b"".join(struct.pack("<qi4xq", *block) for block in blocks)
+    return bytes(changed)

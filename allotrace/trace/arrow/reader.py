@@ -16,6 +16,7 @@ from allotrace.trace.arrow import messages
 from allotrace.trace.arrow.alterations import Evidence, account_for_alterations
 from allotrace.trace.arrow.arrow_file import Batches, open_arrow
 from allotrace.trace.arrow.columns import TableReader, check_range, stacks_of, texts_of, values_of
+from allotrace.trace.arrow.late_facts import LateFacts
 from allotrace.trace.arrow.schema import (
     COUNT_COLUMN,
     FRAME,
@@ -46,6 +47,7 @@ def read_trace(path: Path, progress: Progress | None = None) -> Trace:
         meta, is_retyped = meta_of(file.schema, path), has_other_types(file.schema)
         batches = file.batches([field for field in file_schema() if field.name in file.schema.names], is_retyped)
         trace, stack_rows, event_count = _decode(batches, meta or Meta(), path, progress)
+        LateFacts.of(file.schema.metadata).apply(trace)
         account_for_alterations(trace, Evidence(file, meta is not None, is_retyped, stack_rows, event_count))
         check_ranges(trace)
     for pool in (pa.default_memory_pool(), pa.system_memory_pool()):
@@ -120,6 +122,7 @@ def read_preview(path: Path, batches: int, least_batches: int) -> Trace | None:
         if whole.num_record_batches < least_batches:
             return None
         trace = _decode(whole._replace(num_record_batches=batches), meta, path, None)[0]
+        LateFacts.of(file.schema.metadata).apply(trace)
         check_ranges(trace)
     return trace
 

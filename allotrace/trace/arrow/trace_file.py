@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from allotrace.trace.arrow.arrow_file import ArrowFile, open_arrow
 from allotrace.trace.arrow.columns import TableReader, stacks_of, texts_of, values_of
+from allotrace.trace.arrow.late_facts import LateFacts
 from allotrace.trace.arrow.reader import check_ranges, has_other_types, meta_of, naming_the_cause
 from allotrace.trace.arrow.schema import COUNT_COLUMN, FORMAT_1_COLUMNS, WORDS, file_schema, table_columns
 from allotrace.trace.events import COLUMNS, DEFAULTS, Events
@@ -32,7 +33,7 @@ class TraceFile:
             name: TableReader(dtype) for name, dtype in table_columns().items() if name in file.schema.names
         }
         self._texts, self._head = {"": 0}, Trace(meta, Events.of(0), path=path)
-        self._has_head = False
+        self._has_head, self._late = False, LateFacts.of(file.schema.metadata)
 
     def __len__(self) -> int:
         return int(self.starts[-1])
@@ -62,7 +63,7 @@ class TraceFile:
         return int(np.searchsorted(self.starts[1:-1], number, "right"))
 
     def columns(self, names: list[str], batches: Iterable[int] | None = None) -> Iterator[list[NDArray[np.generic]]]:
-        """Some columns of each batch, which is far quicker than whole pieces. Their values are not checked."""
+        """Some columns of each batch: far quicker than whole pieces. They are not checked, and lack late facts."""
         with naming_the_cause(self.path):
             get_batch = self._file.columns(names)
             for batch in map(get_batch, range(self.batch_count) if batches is None else batches):
@@ -88,6 +89,7 @@ class TraceFile:
             piece = replace(head, events=Events(**columns), pointers=tables.pop("pointers"), shapes=tables.pop("shape"))
             piece.side_tables = {name: table for name, table in tables.items() if len(table)}
             piece.numbers = np.arange(self.starts[index], self.starts[index + 1])
+            self._late.apply(piece)
             check_ranges(piece)
         return piece
 

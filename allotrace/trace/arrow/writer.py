@@ -64,11 +64,11 @@ def dump_trace(trace: Trace, file: BinaryIO) -> None:
 
 
 def _write(head: Trace, pieces: Iterable[Trace], file: BinaryIO) -> None:
-    encoder = _Encoder(head)
+    encoder = Encoder(head)
     options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 3))
     outliner = Outliner()
     with pa.ipc.new_file(file, encoder.schema, options=options) as writer:
-        for piece, event_count in _counted(pieces):
+        for piece, event_count in counted(pieces):
             writer.write_batch(encoder.batch(piece, event_count), outline_of(outliner, piece, event_count))
 
 
@@ -78,7 +78,7 @@ def outline_of(outliner: Outliner, piece: Trace, event_count: int | None) -> dic
     return {SECTION_KEY: section.to_json()} if section else None
 
 
-def _counted(pieces: Iterable[Trace]) -> Iterator[tuple[Trace, int | None]]:
+def counted(pieces: Iterable[Trace]) -> Iterator[tuple[Trace, int | None]]:
     """The pieces that are not empty. The last comes with the number of events in all."""
     filled, count = filter(len, pieces), 0
     following = next(filled, None)
@@ -89,8 +89,8 @@ def _counted(pieces: Iterable[Trace]) -> Iterator[tuple[Trace, int | None]]:
 
 def to_table(trace: Trace) -> pa.Table:
     """The table that the trace's file holds."""
-    encoder = _Encoder(trace)
-    return pa.Table.from_batches(starmap(encoder.batch, _counted(_pieces(trace))), encoder.schema)
+    encoder = Encoder(trace)
+    return pa.Table.from_batches(starmap(encoder.batch, counted(_pieces(trace))), encoder.schema)
 
 
 def _pieces(trace: Trace) -> Iterator[Trace]:
@@ -107,7 +107,7 @@ def _strings(texts: Iterable[str]) -> pa.Array:
     return pa.array([text.encode(errors="replace") for text in texts], pa.string())
 
 
-class _Encoder:
+class Encoder:
     def __init__(self, head: Trace) -> None:
         self.schema = file_schema().with_metadata({VERSION_KEY: str(FORMAT_VERSION), META_KEY: head.meta.to_json()})
         texts = {**WORDS, "name": head.names, "label": head.labels}
@@ -128,6 +128,13 @@ class _Encoder:
         arrays[COUNT_COLUMN] = pa.concat_arrays([pa.nulls(len(events) - 1, "int64"), pa.array([event_count], "int64")])
         return pa.RecordBatch.from_pydict(arrays | {"frames": frames}, schema=self.schema)
 
+    def extend(self, head: Trace) -> None:
+        """Takes in the texts and stacks that have been added to the head's."""
+        for name, texts in (("name", head.names), ("label", head.labels)):
+            self._dictionaries[name] = _extended(self._dictionaries[name], texts)
+        self._texts = _extended(self._texts, head.texts)
+        self._stacks.extend(head.stacks)
+
     def _lists(self, column: str, table: NDArray[np.void], count: int) -> pa.Array:
         struct, arrays = self.schema.field(column).type.value_type, []
         for name, field in record_fields(table.dtype).items():
@@ -135,6 +142,10 @@ class _Encoder:
             arrays.append(_array(table[name], dictionary, struct.field(name).type))
         records = pa.StructArray.from_arrays(arrays, fields=list(struct))
         return pa.ListArray.from_arrays(_offsets(np.bincount(table["row"], minlength=count)), records)
+
+
+def _extended(strings: pa.Array, texts: list[str]) -> pa.Array:
+    return pa.concat_arrays([strings, _strings(texts[len(strings) :])]) if len(texts) > len(strings) else strings
 
 
 def _array(values: NDArray[Any], dictionary: pa.Array | None, kind: pa.DataType) -> pa.Array:
@@ -151,9 +162,17 @@ class _StackEncoder:
     """Numbers stacks in order of first use, and spells each out on the row that first uses it."""
 
     def __init__(self, stacks: Stacks) -> None:
-        self._stacks = stacks
-        self._ids = np.full(len(stacks) + 1, NONE, np.int32)  # the last entry serves NONE
+        self._ids = np.full(1, NONE, np.int32)  # the last entry serves NONE
         self._count = 0
+        self._take(stacks)
+
+    def extend(self, stacks: Stacks) -> None:
+        if len(stacks) > len(self._stacks):
+            self._take(stacks)
+
+    def _take(self, stacks: Stacks) -> None:
+        self._stacks = stacks
+        self._ids = np.append(self._ids, np.full(len(stacks) + 1 - len(self._ids), NONE, np.int32))
         file, line, function, module = zip(*stacks.frames, strict=True) if stacks.frames else [()] * 4
         file, function, module = (_strings(texts).dictionary_encode() for texts in (file, function, module))
         self._frames = pa.StructArray.from_arrays([file, pa.array(line, pa.int32()), function, module], fields=FRAME)

@@ -1,8 +1,11 @@
 """Makes a trace's metadata from the notes that the recorder left in its journal."""
 
+import os
 from collections.abc import Iterable
+from typing import Any
 
 from allotrace.trace.metadata import Device, Meta, Pool
+from allotrace.units import format_bytes
 from allotrace.version import __version__
 
 
@@ -41,4 +44,18 @@ def meta_from_notes(notes: Iterable[tuple[str, str]]) -> Meta:
                     devices.setdefault(default.index, default), name, kind_of(value if kind_of is str else int(value))
                 )
     meta.devices = [devices[index] for index in sorted(devices)]
-    return meta
+    return Meta.from_json(meta.to_json())  # whatever the reader of a trace would refuse is refused now
+
+
+def add_header(meta: Meta, header: Any) -> None:
+    meta.started = int(header["started"])
+    meta.complete = bool(header["sealed"]) and not header["error"]
+    if header["error"]:
+        cause = os.strerror(int(header["error"]))
+        meta.notices.append(f"the journal could not grow ({cause}), and {header['lost']:,} later events were lost.")
+    if header["cap"] and header["before_cut"]:
+        meta.from_start, meta.is_cut = False, True
+        meta.notices.append(
+            f"the size cap of {format_bytes(int(header['cap']))} dropped the first {header['before_cut']:,} "
+            "events, but for the blocks, streams and ranges that they left. Findings and peaks cover the rest."
+        )

@@ -16,9 +16,13 @@ from allotrace.trace.side_tables import MAX_RECORD_BYTES
 
 SLOT_BYTES: Final = 96
 JOURNAL_VERSION: Final = 1
+COMPACTED_VERSION: Final = 2
+"""A journal takes this one as its compactor starts, since an earlier release would read it wrongly."""
 MAGIC: Final = b"\x01allotrace\n"
 CHUNK_SLOTS: Final = 8192
 """No record crosses a multiple of this."""
+GAP_CHUNKS: Final = 16
+"""The hole that the recorder leaves after its first chunk, for the first compacted batch; see stored.py."""
 
 
 class SlotType(IntEnum):
@@ -33,6 +37,15 @@ class SlotType(IntEnum):
     FRAME = 6
     NOISY_SLOT = 7
     SIDE_RECORD = 8
+    AMENDMENT = 9
+
+
+class LockByte(IntEnum):
+    """Locks on a journal's bytes. Unlike the lock on the whole file, they can be tested without being taken."""
+
+    SIZE_CAP = 0
+    WRITER = 1
+    COMPACTOR = 2
 
 
 def _slot(kind: SlotType, **members: Any) -> np.dtype[np.void]:
@@ -73,9 +86,11 @@ STRUCTS: Final = {
         sealed="i4",  # the recording was stopped in good order
         error="i4",  # the errno that cut it short
         lost="i8",  # events that came after that
-        cap="i8",  # in bytes. The rest is used only under a cap
+        cap="i8",  # in bytes. The next two are used only under a cap
         cut=Field(CUT, "alignas(8) Cut"),
         before_cut="i8",  # how many events there were, the kept ones included
+        settled="i8",  # the recorder changes no slot before this offset. 0 until it starts a compactor
+        compacted="i8",  # where the compactor's batches end, or 0
     ),
     SlotType.EVENT: _slot(
         SlotType.EVENT,
@@ -100,6 +115,15 @@ STRUCTS: Final = {
         table="i4",  # the id of the text that names it
         time="i8",
         record=Field("u1", length=MAX_RECORD_BYTES),
+    ),
+    # A change to the event of that time, whose own slot was already settled.
+    SlotType.AMENDMENT: _slot(
+        SlotType.AMENDMENT,
+        is_erased="?",
+        result="i2",
+        cleared_flags="u4",
+        time="i8",
+        duration="i8",
     ),
 }
 LAYOUTS: Final = {kind: _whole_slot(struct) for kind, struct in STRUCTS.items()}

@@ -18,7 +18,8 @@ from allotrace.errors import TraceError, UserError
 from allotrace.file_names import beside, earlier_names, link_new, naming_in, set_aside, try_lock
 from allotrace.trace.arrow.reader import Progress, read_meta, read_trace
 from allotrace.trace.arrow.writer import write_pieces, write_trace
-from allotrace.trace.journal.reader import Journal, Skipped, read_header
+from allotrace.trace.journal.compacted import compacted_meta, write_compacted, write_without_compactor
+from allotrace.trace.journal.reader import CompactedError, Journal, Skipped, read_header
 from allotrace.trace.metadata import Meta
 from allotrace.trace.trace import Trace
 
@@ -95,17 +96,26 @@ def recover(file: JournalFile, as_main: bool = False) -> Path | None:
     with _claim(file) as claimed:
         if not claimed:
             return None
-        journal = Journal(file.path)
-        as_main = as_main and journal.head.meta.run == journal.head.meta.launch  # not if it is one rank of a job
-        partial = file.partial
         try:
-            write_pieces(journal.head, journal.pieces(), partial)
-            with naming_in(partial.parent):
-                path = _install(partial, journal.head.meta, file.target if as_main else file.trace)
+            written, meta = _write(file)
+            as_main = as_main and meta.run == meta.launch  # not if it is one rank of a job
+            with naming_in(written.parent):
+                path = _install(written, meta, file.target if as_main else file.trace)
         finally:
-            partial.unlink(missing_ok=True)
-        file.path.unlink()
+            with suppress(OSError):
+                file.partial.unlink()
+        file.path.unlink(missing_ok=True)
         return path
+
+
+def _write(file: JournalFile) -> tuple[Path, Meta]:
+    """The trace, under a name that is not yet its own."""
+    try:
+        journal = Journal(file.path)
+    except CompactedError:
+        return (written := write_compacted(file.path, file.partial)), read_meta(written)
+    write_pieces(journal.head, journal.pieces(), file.partial)
+    return file.partial, journal.head.meta
 
 
 def recover_stopped(file: JournalFile, as_main: bool = False) -> None:
@@ -152,12 +162,27 @@ def _install(partial: Path, meta: Meta, path: Path) -> Path:
 
 def read_journal(path: Path, progress: Progress | None = None, skipped: Skipped | None = None) -> Trace:
     """What a journal holds now. It is left as it is."""
-    journal = Journal(path, skipped)
     with tempfile.TemporaryDirectory(prefix="allotrace-") as folder:
-        write_pieces(journal.head, journal.pieces(), copy := Path(folder, "trace.arrow"))
+        copy_journal(path, copy := Path(folder, "trace.arrow"), skipped)
         trace = read_trace(copy, progress)
     trace.path = path
     return trace
+
+
+def copy_journal(path: Path, output: Path, skipped: Skipped | None = None) -> None:
+    """Write the trace of what a journal holds now. It is left as it is."""
+    try:
+        journal = Journal(path, skipped)
+        write_pieces(journal.head, journal.pieces(), output)
+    except CompactedError:
+        write_without_compactor(path, output, skipped.length if skipped else 0)
+
+
+def journal_meta(path: Path) -> Meta:
+    try:
+        return Journal(path).head.meta
+    except CompactedError:
+        return compacted_meta(path)
 
 
 def recover_for(path: Path) -> Path:

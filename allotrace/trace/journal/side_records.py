@@ -1,35 +1,32 @@
 """Turns a journal's side records into side tables. A record may be written long after the event that it is about."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.trace.journal.catalog import Catalog
 from allotrace.trace.side_tables import SIDE_TABLES, Table, defaults, text_fields
 
 
 class SideRecords:
     """The records of tables that this release does not know are passed over."""
 
-    def __init__(self, slots: NDArray[Any], words: Mapping[int, str], latest: int) -> None:
-        """`words` are the journal's texts, and `latest` is the time of its last event."""
-        texts = {"": 0}
+    def __init__(self, slots: NDArray[Any], catalog: Catalog, latest: int) -> None:
+        """`latest` is the time of the last event that the records may be about."""
         self._tables: dict[str, tuple[Table, NDArray[np.int64], NDArray[np.bool_]]] = {}
         slots = slots[slots["time"] <= np.where(slots["is_exact"], latest, np.iinfo(np.int64).max)]
         slots = slots[np.argsort(slots["time"], kind="stable")]
         ids = np.unique(slots["table"]).tolist()
         for name, dtype in SIDE_TABLES.items():
-            if not len(own := slots[np.isin(slots["table"], [key for key in ids if words[key] == name])]):
+            if not len(own := slots[np.isin(slots["table"], [key for key in ids if catalog.word(key) == name])]):
                 continue
             table = defaults(dtype, len(own))
             is_written = np.arange(dtype.itemsize) < own["length"][:, None]
             np.copyto(table.view(np.uint8).reshape(len(own), -1), own["record"][:, : dtype.itemsize], where=is_written)
             for field in text_fields(dtype):
-                keys, which = np.unique(table[field], return_inverse=True)
-                table[field] = np.take([texts.setdefault(words[key], len(texts)) for key in keys.tolist()], which)
+                table[field] = np.maximum(catalog.texts.indexes(table[field]), 0)
             self._tables[name] = table, np.minimum(own["time"], latest), own["is_exact"]
-        self.texts = list(texts)
 
     def of(self, times: NDArray[np.int64], after: int) -> dict[str, Table]:
         """The tables of the events with these times, which are the first since the time `after`."""

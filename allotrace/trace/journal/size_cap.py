@@ -1,13 +1,15 @@
 """The start of a journal whose oldest events a size cap has dropped. size_cap.hpp gives its layout."""
 
 import fcntl
-import struct
 import time
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.trace.journal.locks import byte_lock
+from allotrace.trace.journal.piece import Piece
+from allotrace.trace.journal.records import LAYOUTS, LockByte, SlotType
 from allotrace.trace.schema import Flag, Op
 
 _CAPTURES = (Op.CAPTURE_BEGIN, Op.CAPTURE_END)
@@ -19,15 +21,29 @@ _STATE = (
 
 def pause_size_cap(file: int) -> None:
     """Until the file is closed, a live recorder drops nothing more from it."""
-    first_byte = struct.pack("hhqqi4x", fcntl.F_RDLCK, 0, 0, 1, 0)
     for _ in range(200):
         try:
-            fcntl.fcntl(file, fcntl.F_OFD_SETLK, first_byte)
+            fcntl.fcntl(file, fcntl.F_OFD_SETLK, byte_lock(fcntl.F_RDLCK, LockByte.SIZE_CAP))
             return
         except BlockingIOError:
             time.sleep(0.005)  # it is dropping a chunk
         except OSError:
             return  # not every file system has locks
+
+
+def kept_in_order(kept: Piece, first_chunk: Piece) -> Piece:
+    """Kept events reuse each other's slots, so they are in no order. A kill may leave copies of later ones."""
+    later, later_texts = first_chunk.records(SlotType.EVENT), first_chunk.records(SlotType.TEXT)
+    is_copy = np.isin(kept.slots.view(LAYOUTS[SlotType.TEXT])["id"], later_texts["id"])
+    is_copy &= kept.types == SlotType.TEXT
+    later_records = set(first_chunk.slots[first_chunk.types == SlotType.SIDE_RECORD].tolist())
+    side = np.flatnonzero(kept.types == SlotType.SIDE_RECORD)
+    is_copy[side] = [record in later_records for record in kept.slots[side].tolist()]
+    others = kept.slots[(kept.types != SlotType.EVENT) & ~is_copy]
+    rows, events = np.flatnonzero(kept.types == SlotType.EVENT), kept.records(SlotType.EVENT)
+    order = np.argsort(events["time"])
+    order = order[~np.isin(events["time"][order], later["time"])]
+    return Piece(others.tobytes() + kept.slots[rows[order]].tobytes())
 
 
 class Cut:

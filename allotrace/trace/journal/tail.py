@@ -5,11 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
-from allotrace.trace.journal.reader import CHUNK_BYTES, PIECE_BYTES, Piece, Skipped
+from allotrace.trace.journal.piece import CHUNK_BYTES, Piece
+from allotrace.trace.journal.reader import PIECE_BYTES, Skipped
 from allotrace.trace.journal.records import LAYOUTS, SlotType
-from allotrace.trace.schema import Op
 
-_LASTING = (SlotType.TEXT, SlotType.FRAME, SlotType.NOISY_SLOT)
 _latest: dict[int, Skipped] = {}
 """By the time when the journal was started, since its path changes if the program removes it."""
 
@@ -22,18 +21,15 @@ def current_chunk(path: Path) -> int:
 
 def skip_to(path: Path, offset: int) -> Skipped:
     """What later events need from before `offset`. Successive calls read each chunk once."""
-    started = int(np.fromfile(path, LAYOUTS[SlotType.HEADER], 1)["started"][0])
-    known = _latest.get(started)
+    header = np.fromfile(path, LAYOUTS[SlotType.HEADER], 1)[0]
+    if header["settled"]:
+        return Skipped(offset, b"")  # it is read from the batches' records
+    known = _latest.get(started := int(header["started"]))
     start, slots = known if known and known.length <= offset else (0, b"")
     parts = [slots]
     with path.open("rb") as file:
         for at in range(start, offset, PIECE_BYTES):
-            piece = Piece(os.pread(file.fileno(), min(offset - at, PIECE_BYTES), at))
-            events = piece.slots.view(LAYOUTS[SlotType.EVENT])
-            wanted = (piece.types == SlotType.EVENT) & (events["op"] == Op.STREAM_CREATE) & (events["result"] == 0)
-            for kind in _LASTING:
-                wanted |= piece.types == kind
-            parts.append(piece.slots[wanted].tobytes())
+            parts.append(Piece(os.pread(file.fileno(), min(offset - at, PIECE_BYTES), at)).lasting())
     _latest.clear()
     _latest[started] = skipped = Skipped(offset, b"".join(parts))
     return skipped

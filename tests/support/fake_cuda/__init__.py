@@ -93,6 +93,12 @@ def malloc(size, name="cuMemAlloc_v2", at=None, **options):
     return create(name, at or next(_addresses), size, **options)
 
 
+def steps(first, stop, begun=None):
+    """Three events and four of the journal's slots for each step; see driver.cpp."""
+    init()
+    library().fake_steps(ctypes.c_uint64(first), ctypes.c_uint64(stop), begun)
+
+
 def stream(flags=1, handle=None):
     return create("cuStreamCreate", handle or next(_handles), flags)
 

@@ -1,6 +1,7 @@
 // Stands in for libcuda and libcupti, so that the real recorder can be driven with made-up callbacks.
 #include <cuda.h>
 #include <cupti_callbacks.h>
+#include <cupti_driver_cbid.h>
 #include <dlfcn.h>
 
 #include <atomic>
@@ -170,6 +171,29 @@ CUresult cuStreamWaitValue32(CUstream stream, CUdeviceptr address, cuuint32_t va
     while (int32_t(word_at(address) - value) < 0) std::this_thread::yield();
   });
   return CUDA_SUCCESS;
+}
+
+// Long runs need more calls than Python can make. Step n allocates n bytes, gives them to a kernel, and frees them.
+// `begun`, if there is one, counts the steps whose allocation has returned.
+void fake_steps(uint64_t first, uint64_t stop, volatile uint64_t* begun) {
+  static Kernel kernel{"step", 2, {8, 8}};
+  const auto call = [](uint32_t id, const void* parameters) {
+    for (int is_exit : {0, 1}) fake_callback(CUPTI_CB_DOMAIN_DRIVER_API, id, is_exit, parameters, 0);
+  };
+  for (uint64_t step = first; step < stop; ++step) {
+    uint64_t address = (0x500 + step % 61) << 36;
+    const uint64_t allocation[] = {reinterpret_cast<uint64_t>(&address), step};
+    call(CUPTI_DRIVER_TRACE_CBID_cuMemAlloc_v2, allocation);
+    if (begun) *begun = step;
+    void* arguments[] = {&address, &step};
+    const struct {
+      Kernel* function;
+      unsigned sizes[7];
+      void *stream, **arguments, **extra;
+    } launch{&kernel, {1, 1, 1, 64, 1, 1, 0}, nullptr, arguments, nullptr};
+    call(CUPTI_DRIVER_TRACE_CBID_cuLaunchKernel, &launch);
+    call(CUPTI_DRIVER_TRACE_CBID_cuMemFree_v2, &address);
+  }
 }
 
 // As the runtime does with a stream's handle before CUPTI hears of the call.

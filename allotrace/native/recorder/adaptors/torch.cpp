@@ -144,7 +144,7 @@ void track(Thread& thread, const TraceEntry& entry) {
   Event& last_free = thread.torch_free;
   // A block with no recorded streams is completed straight after it is freed, and needs no second event.
   if (entry.action == TraceEntry::FreeCompleted && last_free.place.chunk && last_free.address == entry.address) {
-    return Recorder::get().clear_flag(last_free, flag::Deferred);
+    return Recorder::get().clear_flag(last_free, flag::Deferred, thread.epoch);
   }
   last_free.place = {};
   if (entry.action == TraceEntry::Alloc || entry.action == TraceEntry::Oom) {

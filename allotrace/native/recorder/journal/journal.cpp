@@ -26,6 +26,7 @@ int lock_new(int file) {
   }
   // The lock tells a reader that the writer is alive. Not every file system has locks.
   flock(file, LOCK_EX);
+  lock_byte(file, F_WRLCK, off_t(LockByte::Writer));
   return file;
 }
 
@@ -91,6 +92,7 @@ void Journal::open() {
 }
 
 bool Journal::grow(int file) {
+  if (length_ == Chunk::kBytes && !compactor_command_.empty()) leave_gap(file);
   rlimit limit;
   int error = 0;
   if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && static_cast<rlim_t>(length_) + Chunk::kBytes > limit.rlim_cur) {
@@ -117,6 +119,7 @@ bool Journal::grow(int file) {
   mapped_.push_back(current_);
   length_ += Chunk::kBytes;
   used_ = 0;
+  if (!compactor_command_.empty()) settle(file);
   if (const int cause = cap_ ? cap_->make_room(file, current_) : 0) fail(cause);
   return !failed_;
 }
@@ -178,8 +181,11 @@ void Journal::seal() {
 }
 
 void Journal::unlock() {
+  detach_all();
   // Closing is not enough: a thread that is still in CUDA keeps its chunk mapped, and a mapping holds the lock.
-  if (is_ours(file_)) flock(file_, LOCK_UN);
+  if (!is_ours(file_)) return;
+  lock_byte(file_, F_UNLCK, off_t(LockByte::Writer));
+  flock(file_, LOCK_UN);
 }
 
 }  // namespace allotrace

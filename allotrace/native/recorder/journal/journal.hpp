@@ -34,6 +34,8 @@ class Chunk {
 
   Slot* const slots;
   const off_t offset;
+  // The compactor may have read it, so a change to one of its events needs an amendment. Read this after the change.
+  std::atomic<bool> is_settled{false};
 
  private:
   const pid_t owner_;
@@ -55,6 +57,8 @@ class Journal {
   Journal(const Journal&) = delete;
   ~Journal();
 
+  // Before `open`: once the journal has grown, this Python compacts it.
+  void allow_compactor(const std::string& python);
   void open();
   bool is_open() const { return header_ != nullptr; }
   bool has_failed() const { return failed_; }
@@ -106,6 +110,9 @@ class Journal {
   void check_path(int64_t now);
   int restore();
   void tell_launcher() const;
+  void leave_gap(int file);
+  void settle(int file);
+  void detach_all();
 
   const std::string path_;
   const int64_t started_;
@@ -115,6 +122,7 @@ class Journal {
   HeaderSlot* header_ = nullptr;
   const uint64_t cap_bytes_ = SizeCap::in_environment();
   std::unique_ptr<SizeCap> cap_;
+  std::vector<std::string> compactor_command_, compactor_environment_;  // no command if there is to be no compactor
   size_t used_ = 0;
   off_t length_ = 0;
   int file_ = -1;

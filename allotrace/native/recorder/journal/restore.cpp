@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstddef>
 #include <cstdlib>
 #include <utility>
 
@@ -21,9 +22,25 @@ namespace {
 constexpr int64_t kCheckSpacing = 500, kSavedNanoseconds = 1'000'000'000;
 constexpr int64_t kRetryNanoseconds = 60'000'000'000;
 
+int64_t compacted_length(int file) {
+  int64_t length = 0;
+  return pread(file, &length, sizeof length, offsetof(HeaderSlot, compacted)) == sizeof length ? length : 0;
+}
+
+// The compactor goes on meanwhile. It takes slots away only once the batches that replace them count, and those never
+// change, so it is enough to copy the new batches afterwards.
+int copy_journal(int from, int to) {
+  const int64_t before = compacted_length(from);
+  if (const int error = copy_sparse(from, to)) return error;
+  const int64_t after = compacted_length(from);
+  if (after == before) return 0;
+  if (const int error = copy_range(from, to, std::max<off_t>(before, Chunk::kBytes), after)) return error;
+  return pwrite(to, &after, sizeof after, offsetof(HeaderSlot, compacted)) == sizeof after ? 0 : EIO;
+}
+
 // Copies `from` into the draft `to`, and gives the draft its name.
 int fill_draft(int from, int to, const std::string& path) {
-  if (const int error = copy_sparse(from, to)) return error;
+  if (const int error = copy_journal(from, to)) return error;
   return rename(Journal::draft_of(path).c_str(), path.c_str()) ? errno : 0;
 }
 

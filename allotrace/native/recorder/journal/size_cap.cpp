@@ -23,14 +23,6 @@ int read_chunk(int file, uint32_t chunk, std::vector<Slot>& slots) {
   return length == Chunk::kBytes ? 0 : length < 0 ? errno : EIO;
 }
 
-int punch(int file, off_t start, off_t length) {
-  const int mode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
-  while (fallocate(file, mode, start, length)) {
-    if (errno != EINTR) return errno;
-  }
-  return 0;
-}
-
 int store(int file, uint32_t index, const Slot& slot) {
   const ssize_t written = pwrite(file, &slot, kSlotBytes, off_t{index} * kSlotBytes);
   return written == kSlotBytes ? 0 : written < 0 ? errno : ENOSPC;
@@ -38,10 +30,8 @@ int store(int file, uint32_t index, const Slot& slot) {
 
 // A reader of a live journal holds this lock, and nothing is dropped from under it. Returns whether to go on.
 bool set_lock(int file, short type) {
-  struct flock first_byte = {};
-  first_byte.l_type = type;
-  first_byte.l_len = 1;
-  return fcntl(file, F_OFD_SETLK, &first_byte) == 0 || (errno != EAGAIN && errno != EACCES);
+  const int error = lock_byte(file, type, off_t(LockByte::SizeCap));
+  return error != EAGAIN && error != EACCES;
 }
 
 }  // namespace
@@ -61,7 +51,7 @@ int32_t SizeCap::generation_slots(uint64_t cap) {
 
 std::unique_ptr<SizeCap> SizeCap::create(uint64_t bytes, int file, HeaderSlot& header) {
   if (!bytes) return nullptr;
-  if (const int error = punch(file, kHeaderBytes, Chunk::kBytes)) {
+  if (const int error = punch_hole(file, kHeaderBytes, Chunk::kBytes)) {
     say(std::string("the size cap needs a file system that can punch holes (") + std::strerror(error) +
         "). Recording with no cap.");
     return nullptr;
@@ -136,7 +126,7 @@ int SizeCap::drop_oldest(int file) {
     if (const int error = store(file, slot, Slot{})) return error;
     spare_.insert(slot);
   }
-  return punch(file, off_t{dropped} * Chunk::kBytes, Chunk::kBytes);
+  return punch_hole(file, off_t{dropped} * Chunk::kBytes, Chunk::kBytes);
 }
 
 // The lowest, so that the pieces of a text stay in order.

@@ -64,14 +64,36 @@ int copy_sparse(int from, int to) {
   if (!getrlimit(RLIMIT_FSIZE, &limit) && rlim_t(length) > limit.rlim_cur) return EFBIG;  // trying would raise SIGXFSZ
   for (off_t at = 0; (at = lseek(from, at, SEEK_DATA)) >= 0;) {
     const off_t end = lseek(from, at, SEEK_HOLE);
-    if (end < 0 || lseek(to, at, SEEK_SET) < 0) return errno;
-    while (at < end) {
-      const ssize_t copied = sendfile(to, from, &at, end - at);
-      if (!copied) return EIO;
-      if (copied < 0 && errno != EINTR) return errno;
-    }
+    if (const int error = end < 0 ? errno : copy_range(from, to, at, end)) return error;
+    at = end;
   }
   return errno != ENXIO || ftruncate(to, length) ? errno : 0;
+}
+
+int copy_range(int from, int to, off_t start, off_t end) {
+  if (lseek(to, start, SEEK_SET) < 0) return errno;
+  while (start < end) {
+    const ssize_t copied = sendfile(to, from, &start, end - start);
+    if (!copied) return EIO;
+    if (copied < 0 && errno != EINTR) return errno;
+  }
+  return 0;
+}
+
+int punch_hole(int file, off_t start, off_t length) {
+  const int mode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+  while (fallocate(file, mode, start, length)) {
+    if (errno != EINTR) return errno;
+  }
+  return 0;
+}
+
+int lock_byte(int file, short type, off_t byte) {
+  struct flock lock = {};
+  lock.l_type = type;
+  lock.l_start = byte;
+  lock.l_len = 1;
+  return fcntl(file, F_OFD_SETLK, &lock) ? errno : 0;
 }
 
 }  // namespace allotrace

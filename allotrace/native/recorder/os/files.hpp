@@ -1,4 +1,5 @@
-// Files that have lost their name or their folder. Functions that can fail return an errno, or 0.
+// Sparse files, and files that have lost their name or their folder.
+// Functions that can fail return an errno, or 0.
 #pragma once
 
 #include <sys/stat.h>
@@ -34,5 +35,10 @@ int create_nameless(const std::string& path);
 bool move_to(int file, const std::string& path);
 // Copies all of `from` into the empty file `to`, and leaves its holes as holes.
 int copy_sparse(int from, int to);
+int copy_range(int from, int to, off_t start, off_t end);
+
+int punch_hole(int file, off_t start, off_t length);
+// Sets a lock of the open file, not of the process, and does not wait.
+int lock_byte(int file, short type, off_t byte);
 
 }  // namespace allotrace
