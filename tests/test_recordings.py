@@ -74,9 +74,9 @@ def test_where_a_column_is_split_into_pieces_changes_nothing(name, monkeypatch):
     assert results() == whole and all(whole)
 
 
-def cut_at(trace, row):
+def cut_at(trace, blocks, row):
     """What a size cap leaves when it drops the rows before this one."""
-    events, blocks = trace.events, Analysis(trace).blocks
+    events = trace.events
     is_kept = np.arange(len(trace)) >= row
     is_kept[blocks.alloc[(blocks.free == NONE) | (blocks.free >= row)]] = True
     is_kept[events.where(Op.STREAM_CREATE, Op.EVENT_CREATE)] = True
@@ -99,5 +99,6 @@ def cut_at(trace, row):
 def test_a_correct_program_draws_no_alarm_wherever_a_size_cap_cuts_it(path):
     trace = load_trace(path)
     rows = {*np.linspace(1, len(trace) - 1, 12).astype(int).tolist(), *(trace.events.where(Op.CAPTURE_END)[:3] - 1)}
-    found = {row: Analysis(cut_at(trace, row)).findings for row in rows}
+    blocks = Analysis(trace).blocks
+    found = {row: Analysis(cut_at(trace, blocks, row)).findings for row in rows}
     assert [(row, f.kind, f.message) for row in found for f in found[row] if f.severity != "note"] == []

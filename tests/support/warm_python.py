@@ -7,6 +7,7 @@ any interpreter does. Run as a script, this file is the interpreter that waits t
 import gc
 import importlib
 import os
+import pkgutil
 import runpy
 import signal
 import socket
@@ -17,7 +18,17 @@ from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 
 # None of these may look at the folder, the streams or the environment as it is imported, beyond READ_AT_START.
-PRELOADED = ("allotrace.analysis", "allotrace.trace.loading", "jinja2", "rich.progress", "rich.table", "typer")
+PRELOADED = (
+    "allotrace.analysis",
+    "allotrace.export",
+    "allotrace.multiprocess.run_summary",
+    "allotrace.replay.multiprocess",
+    "allotrace.replay.report",
+    "allotrace.report",
+    "allotrace.trace",
+)
+"""Each with the modules under it."""
+LIBRARIES = ("flatbuffers", "jinja2", "numpy.ma", "numpy.random", "rich.progress", "rich.table", "tomllib", "typer")
 # What the loader, the interpreter and those libraries read as they start.
 READ_AT_START = ("ALLOTRACE", "ARROW_", "LANG", "LC_", "LD_", "MALLOC_", "OMP_", "OPENBLAS_", "PYTHON", "TZ")
 
@@ -75,8 +86,11 @@ def _socket_of(channel):
 
 
 def _warm_up():
-    for name in PRELOADED:
+    for name in LIBRARIES:
         importlib.import_module(name)
+    for name in PRELOADED:
+        for module in pkgutil.walk_packages(getattr(importlib.import_module(name), "__path__", []), f"{name}."):
+            importlib.import_module(module.name)
     # Typer imports more when it first parses a command line.
     app = sys.modules["typer"].Typer()
     app.command()(lambda count=0: None)

@@ -67,6 +67,7 @@ def knows_torch_layouts(versions: Mapping[str, str]) -> bool:
     return not release or TORCH_LAYOUTS[0] <= (int(release[1]), int(release[2])) <= TORCH_LAYOUTS[1]
 
 
+@lru_cache(1 << 14)
 def slot_of(label: str, parameter: int, offset: int, size: int, knows_torch: bool) -> Slot:
     """`offset` is the word's, inside a parameter of `size` bytes."""
     if label.startswith("nccl"):

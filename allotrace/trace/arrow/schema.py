@@ -1,5 +1,6 @@
 """How a trace's columns are typed in the Arrow file. The writer and the reader both go by this."""
 
+from functools import cache
 from typing import Any, Final
 
 import numpy as np
@@ -52,6 +53,7 @@ def record_fields(dtype: np.dtype[np.void]) -> dict[str, Field]:
     return {name: field for name, field in declaration_of(dtype).fields.items() if name != "row"}
 
 
+@cache
 def arrow_type(field: Field) -> pa.DataType:
     return WORD if field.enum else TEXT if field == side_tables.TEXT else pa.from_numpy_dtype(np.dtype(field.dtype))
 
