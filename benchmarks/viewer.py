@@ -1,12 +1,13 @@
 """Times the viewer on a large trace: the first picture, the frame rate at every zoom level, and the memory it takes.
 
     python benchmarks/viewer.py                  # 10 million made-up events
-    python benchmarks/viewer.py --trace my.arrow
+    python benchmarks/viewer.py --trace my.arrow --size 3840x2160 --only window
     python benchmarks/viewer.py --processes 256 --events 20000    # a run's folder, with that many events in each
 
 It draws on the display if there is one, and off screen otherwise. Times count from the start of a new Python process
 that takes the same steps as `allotrace view`. A frame is one move of the view and the repaint of the whole window.
-Last, it times `allotrace report` on the same input, and gives the page's size.
+Frames are timed as soon as there is a picture, while the trace is still being checked, as the last column shows.
+Last, it times `allotrace report` on the same input.
 """
 
 import argparse
@@ -23,7 +24,12 @@ from pathlib import Path
 FRAMES = 40
 
 
-def measure(path: Path, began: float) -> None:
+def memory() -> float:
+    """The most that has been resident so far, in GiB."""
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1 << 20)
+
+
+def measure(path: Path, began: float, size: list[int]) -> None:
     import allotrace.cli  # noqa: F401
     from allotrace.viewer.loading.preview import Reading
 
@@ -35,24 +41,36 @@ def measure(path: Path, began: float) -> None:
 
     start_qt()
     window = Window()
+    window.resize(*size)
+    window.reset_layout()
     session, background = window.session, window.session.background
     session.loader.open(reading)
     window.show()
-    for what, ready in (
-        ("window", lambda: True),
-        ("first picture (of a large file: its start)", lambda: session.parts and session.parts.holdings),
-        ("the whole trace", lambda: not session.parts.is_head),
-        ("its address map", lambda: not background.is_running("map of all")),
-        ("findings", lambda: not background.is_running()),
-    ):
-        run_until(lambda ready=ready: ready() or not background.is_running())
+
+    def reach(what: str, ready) -> None:
+        run_until(lambda: ready() or not background.is_running())
         QApplication.processEvents()
-        memory = resource.getrusage(0).ru_maxrss / 1e6 * 1.024
-        print(f"{what:42}{time.time() - began:6.2f} s ({time.process_time():5.2f} s of CPU) {memory:6.2f} GB")
+        print(f"{what:32}{time.time() - began:6.2f} s ({time.process_time():6.2f} s of CPU) {memory():5.2f} GiB")
+
+    reach("window", lambda: True)
+    reach("first picture", lambda: window.plots.memory.live.any())
+    reach("the whole run drawn", lambda: not session.parts.is_head and not background.is_running("outline"))
+    reach("the peak's blocks", lambda: session.parts.holdings and not background.is_running("part"))
     if session.run.overview:
         window.bar.processes.overlay.setChecked(True)
-    assert session.parts and not session.parts.stopped, "the trace did not load"
-    print(f"\n{len(session.parts.analysis.events):,} events, window {window.width()}x{window.height()}")
+    print(f"\n{session.range_events[1]:,} events, window {window.width()}x{window.height()}")
+    measure_moves(session)
+    print()
+    reach("findings", lambda: not background.is_running())
+    assert not session.parts.stopped, session.parts.stopped
+    print(f"\npeak resident memory {memory():.2f} GiB")
+
+
+def measure_moves(session) -> None:
+    """Each zoom level is tried at another place, so that a long trace must load it. Pans go one way, across parts."""
+    from PySide6.QtWidgets import QApplication
+
+    from allotrace.viewer.app import run_until
 
     def frame(move, *arguments) -> float:
         start = time.perf_counter()
@@ -60,25 +78,41 @@ def measure(path: Path, began: float) -> None:
         QApplication.processEvents()
         return time.perf_counter() - start
 
-    print("events in view  pan, fps  zoom, fps  95th pct frame  CPU a frame  map sharp after")
+    def wait(*purposes: str) -> float:
+        return frame(run_until, lambda: not session.background.is_running(*purposes))
+
+    print("events in view  loaded after  pan, fps  zoom, fps  95th pct frame  CPU a frame  sharp after  checking")
     low, high = session.parts.axis.whole
-    middle, length = low + (high - low) * 0.6, (high - low) * 0.98
-    while True:
-        session.set_view(middle - length / 2, middle + length / 2)
-        run_until(lambda: not background.is_running())
-        start, stop = session.parts.axis.rows(session.view)
+    length = (high - low) * 0.98
+    for level in range(40):
+        middle = low + (high - low) * (0.6 - 0.03 * level)
+        loading = frame(session.set_view, middle - length / 2, middle + length / 2) + wait("part")
+        wait("map of all", "map of view")
+        start, stop = session.parts.axis.events_between(*session.view)
         cpu = time.thread_time()
-        pans = [frame(session.pan, 0.01 * (-1) ** (k // 2)) for k in range(FRAMES)]
+        pans = [frame(session.pan, 0.02 if level else 0.01 * (-1) ** k) for k in range(FRAMES)]
         zooms = [frame(session.zoom, 0.9 ** (-1) ** (k // 4)) for k in range(FRAMES)]
         cpu = (time.thread_time() - cpu) / (2 * FRAMES)  # other load on the machine hardly changes this
-        settling = frame(run_until, lambda: not background.is_running())
+        settling = wait("part", "map of all", "map of view")
         slow = statistics.quantiles(pans + zooms, n=20)[-1]
         rates = f"{FRAMES / sum(pans):9.0f} {FRAMES / sum(zooms):10.0f}"
-        print(f"{stop - start:14,} {rates} {slow * 1e3:12.0f} ms {cpu * 1e3:9.1f} ms {settling * 1e3:13.0f} ms")
+        times = f"{slow * 1e3:12.0f} ms {cpu * 1e3:9.1f} ms {settling * 1e3:9.0f} ms"
+        checking = "yes" if session.background.is_running("check") else "no"
+        print(f"{stop - start:14,} {loading * 1e3:10.0f} ms {rates} {times} {checking:>9}")
         if stop - start < 10 or length < session.parts.axis.shortest:
             break
         length /= 4
-    print(f"\npeak resident memory {resource.getrusage(0).ru_maxrss / 1e6 * 1.024:.2f} GB")
+
+
+def measure_report(path: Path, page: Path) -> None:
+    began = time.time()
+    command = subprocess.Popen(
+        [sys.executable, "-m", "allotrace", "report", path, "-o", page], stdout=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(command.pid, 0)
+    assert not status, "the report failed"
+    cost = f"{time.time() - began:.1f} s, {usage.ru_maxrss / (1 << 20):.2f} GiB"
+    print(f"the HTML report: {cost}, a page of {page.stat().st_size / 1e6:.2f} MB")
 
 
 def as_run(path: Path, processes: int) -> Path:
@@ -101,10 +135,12 @@ def main() -> None:
     parser.add_argument("--processes", type=int, default=1)
     parser.add_argument("--streams", default="8")
     parser.add_argument("--live-blocks", default="10000")
+    parser.add_argument("--size", default="1600x1000", help="the window's")
+    parser.add_argument("--only", choices=("window", "report"))
     parser.add_argument("--began", type=float, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.began:
-        measure(arguments.trace, arguments.began)
+        measure(arguments.trace, arguments.began, [int(side) for side in arguments.size.split("x")])
         return
     if not (os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")):
         os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
@@ -115,10 +151,11 @@ def main() -> None:
             maker = Path(__file__).with_name("synthetic.py")
             subprocess.run([sys.executable, maker, path, *shape, "--live-blocks", arguments.live_blocks], check=True)
             path = as_run(path, arguments.processes) if arguments.processes > 1 else path
-        subprocess.run([sys.executable, __file__, "--trace", path, "--began", str(time.time())], check=True)
-        page, began = Path(folder, "report.html"), time.time()
-        subprocess.run([sys.executable, "-m", "allotrace", "report", path, "-o", page], check=True, capture_output=True)
-        print(f"the HTML report: {time.time() - began:.1f} s, {page.stat().st_size / 1e6:.2f} MB")
+        if arguments.only != "report":
+            options = ["--trace", path, "--size", arguments.size, "--began", str(time.time())]
+            subprocess.run([sys.executable, __file__, *options], check=True)
+        if arguments.only != "window":
+            measure_report(path, Path(folder, "report.html"))
 
 
 if __name__ == "__main__":

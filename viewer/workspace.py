@@ -40,7 +40,7 @@ from allotrace.viewer.panels.what_if import WhatIf
 from allotrace.viewer.plots.stack import Plots
 from allotrace.viewer.png import render_png
 from allotrace.viewer.session import navigation
-from allotrace.viewer.session.session import Session
+from allotrace.viewer.session.session import Selection, Session
 from allotrace.viewer.sources import Sources
 from allotrace.viewer.theme import DARK, LIGHT, THEMES
 
@@ -204,7 +204,10 @@ class Workspace(QMainWindow):
         page.query.selectAll()
 
     def escape(self) -> None:
-        if self.session.background.status()[0]:
+        session = self.session
+        # A long trace is in use for minutes while it is checked, and Esc is then meant for what the user is doing.
+        is_at_work = session.long and (session.range or session.selection != Selection() or self._focused_field())
+        if session.background.status()[0] and not is_at_work:
             self.session.cancel()
         elif field := self._focused_field():
             if field.isClearButtonEnabled():

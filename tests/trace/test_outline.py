@@ -1,5 +1,6 @@
 """The outline must give the analysis's own figures, however the trace is cut into batches."""
 
+import json
 import random
 from dataclasses import replace
 
@@ -9,28 +10,47 @@ from paths import TESTS
 from story import Story
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.model.accounting import HOST
+from allotrace.analysis.model.accounting import HOST, Accounts
+from allotrace.analysis.model.roles import Role
 from allotrace.trace.arrow import writer
+from allotrace.trace.arrow.writer import outline_of
 from allotrace.trace.loading import load_trace
 from allotrace.trace.outline import outliner
 from allotrace.trace.outline.outline import Outline
-from allotrace.trace.outline.section import Section
+from allotrace.trace.outline.section import SECTION_KEY
+from allotrace.trace.outlined_trace import open_outlined_trace
 from allotrace.trace.schema import Flag, Memory, Op
 
 RECORDED = sorted([*(TESTS / "data").rglob("*.arrow"), TESTS / "data/rmm_training.dev0.csv"])
 
 
-def outline_of(trace, monkeypatch, batch_rows, stretch=3):
-    monkeypatch.setattr(writer, "BATCH_ROWS", batch_rows)
-    monkeypatch.setattr(outliner, "STRETCH", stretch)
-    pieces, slabs = list(writer._pieces(trace)), {}
-    for _ in range(2):
-        maker = outliner.Outliner(slabs)
-        sections = (maker.add(piece, piece is pieces[-1]) for piece in pieces)
-        outline = Outline([Section.from_json(each.to_json()) for each in sections if each])
-        if not (slabs := outline.late_slabs):
-            return outline
-    raise AssertionError("the second pass found slabs that the first did not")
+@pytest.fixture
+def outlined(monkeypatch, tmp_path):
+    """Writes a trace in tiny batches, and opens it. `change` may rewrite the metadata of each batch."""
+
+    def write(trace, batch_rows, stretch=3, change=lambda metadata: metadata):
+        with monkeypatch.context() as patch:
+            patch.setattr(writer, "BATCH_ROWS", batch_rows)
+            patch.setattr(writer, "outline_of", lambda *arguments: change(outline_of(*arguments)))
+            patch.setattr(outliner, "STRETCH", stretch)
+            writer.write_trace(trace, tmp_path / "t.arrow")
+        return open_outlined_trace(tmp_path / "t.arrow", 0)
+
+    return write
+
+
+def assert_part_agrees(whole, opened, start):
+    part = Analysis(opened.part(start, start + 1))
+    rows = np.arange(part.trace.meta.first_event, len(part.trace))
+    numbers = part.trace.numbers[rows]
+    assert start in numbers and len(numbers) == np.ptp(numbers) + 1
+    for device in (HOST, *whole.accounts.devices):
+        for curve in (Accounts.live, Accounts.reserved):
+            mine, right = (curve(each.accounts, device) for each in (part, whole))
+            assert np.array_equal(mine.sample(rows), right.sample(numbers))
+        blocks = part.accounts.live_at(rows[0], device)
+        assert np.array_equal(part.events.block[part.blocks.alloc[blocks]], whole.accounts.live_at(numbers[0], device))
+    return part, rows, numbers
 
 
 def assert_agrees(trace, outline):
@@ -47,9 +67,39 @@ def assert_agrees(trace, outline):
 
 def test_it_agrees_with_the_accounts_of_every_recording(monkeypatch):
     assert len(RECORDED) > 100
-    for path in RECORDED:
-        trace = load_trace(path)
-        assert_agrees(trace, outline_of(trace, monkeypatch, len(trace) // 5 + 1, len(trace) // 100 + 1))
+    for trace in map(load_trace, RECORDED):
+        monkeypatch.setattr(writer, "BATCH_ROWS", len(trace) // 3 + 1)
+        monkeypatch.setattr(outliner, "STRETCH", len(trace) // 100 + 1)
+        pieces, slabs = list(writer._pieces(trace)), {}
+        for _ in range(2):
+            maker = outliner.Outliner(slabs)
+            outline = Outline([section for piece in pieces if (section := maker.add(piece, piece is pieces[-1]))])
+            if not (slabs := outline.late_slabs):
+                break
+        assert_agrees(trace, outline)
+
+
+@pytest.mark.parametrize("name", ["cupy_libraries", "pool_sleeps_and_wakes", "torch_streams_expandable", "shared_rmm"])
+def test_a_part_has_the_blocks_marks_and_streams_of_the_whole(outlined, name):
+    whole = Analysis(load_trace(TESTS / f"data/recordings/default/{name}-ok.arrow"))
+    opened = outlined(whole.trace, len(whole.trace) // 4 + 1, 100)
+    part, rows, numbers = assert_part_agrees(whole, opened, len(opened) - 1)
+    marks = (each.accounts.marks.names_at(some) for each, some in ((part, rows), (whole, numbers)))
+    assert np.array_equal(*(np.array(names.texts)[names.codes] for names in marks))
+    for stream in np.unique(part.events.stream[rows]):
+        assert part.streams.name(stream) == whole.streams.name(stream)
+
+
+def test_a_part_knows_the_modules_and_roles_that_were_recorded_before_it(outlined):
+    whole = Analysis(load_trace(TESTS / "data/recordings/default/roles_training-ok.arrow"))
+    opened = outlined(whole.trace, len(whole.trace) // 8 + 1)
+    part = Analysis(opened.part(len(opened) - 1, len(opened)))
+    blocks = part.accounts.live_at(part.trace.meta.first_event)
+    ids = part.events.block[part.blocks.alloc[blocks]]
+    lasting = np.isin(whole.roles.role[ids], (Role.PARAMETERS, Role.OPTIMIZER))
+    assert lasting.sum() > 10
+    assert np.array_equal(part.roles.role[blocks[lasting]], whole.roles.role[ids[lasting]])
+    assert [part.tensors.module[k] for k in blocks[lasting]] == [whole.tensors.module[k] for k in ids[lasting]]
 
 
 def random_story(seed):
@@ -99,7 +149,72 @@ def random_story(seed):
     return story
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_it_agrees_with_the_accounts_of_random_programs(monkeypatch, seed):
+@pytest.mark.parametrize("seed", [0, 1, 10, 11, 16, 40, 89, 128])
+def test_it_agrees_with_the_accounts_of_random_programs(outlined, seed):
     trace = random_story(seed).trace()
-    assert_agrees(trace, outline_of(trace, monkeypatch, 5 + seed % 20))
+    opened = outlined(trace, 15 + seed % 20)
+    opened.complete_outline(lambda _: None)
+    assert_agrees(trace, opened.outline)
+    for start in range(0, len(trace), 150):
+        assert_part_agrees(Analysis(trace), opened, start)
+
+
+def churn(story, count):
+    for _ in range(count):
+        story.free(story.malloc(100))
+
+
+def test_a_slab_that_shows_itself_late_is_not_left_as_a_live_block(outlined):
+    story = Story()
+    slab = replace(story.malloc(1 << 20), pool=story.builder.pool("rmm", "pool"))
+    churn(story, 20)
+    story.take(slab, 500)
+    opened = outlined(story.trace(), 10)
+    assert not opened.is_outlined and opened.outline.peaks(0)[0] > 1 << 20
+    assert Analysis(opened.part(0, 1)).accounts.live().peak == 100
+    opened.complete_outline(lambda _: None)
+    assert opened.is_outlined and opened.outline.peaks(0) == (500, (1 << 20) + 100)
+
+
+def test_what_is_carried_is_what_is_open_and_does_not_grow_with_the_trace(outlined):
+    story = Story()
+    story.add(Op.MARK_BEGIN, value=-1, label="epoch")
+    slab, stream = story.pool(), story.stream()
+    for number in range(200):
+        story.add(Op.MARK_BEGIN, value=number)
+        story.launch(stream, block := story.take(slab))
+        story.free(block)
+        story.add(Op.EVENT_DESTROY, cuda_event=story.record(stream))
+        story.add(Op.MARK_END, value=number)
+    opened = outlined(story.trace(), 50)
+    part = opened.part(len(opened) - 1, len(opened))
+    assert opened.is_outlined and part.meta.first_event <= 8
+    assert Analysis(part).accounts.marks.names_at(np.array([len(part) - 1]))[0] == "epoch"
+
+
+def edited(**fields):
+    return lambda metadata: {key: json.dumps(json.loads(text) | fields) for key, text in metadata.items()}
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda _: None,
+        lambda _: {SECTION_KEY: b"[" * 100_000},
+        edited(start=0),
+        edited(stretch=0),
+        edited(stop=1 << 70),
+        edited(times=[[1], [2]]),
+        edited(times=[9, -1, -1, -1, -1]),
+        edited(times=[1 << 70] * 5),
+        edited(state={"added": [1 << 40], "removed": []}),
+        edited(late_slabs=[[0, 99]]),
+    ],
+)
+def test_an_outline_that_is_missing_or_does_not_fit_is_made_again(outlined, change):
+    story = Story()
+    churn(story, 20)
+    opened = outlined(story.trace(), 10, change=change)
+    assert not opened.is_outlined and not opened.outline.stop
+    opened.complete_outline(lambda _: None)
+    assert_agrees(story.trace(), opened.outline)

@@ -5,12 +5,15 @@ from typing import Final
 from PySide6.QtCore import QObject, Signal
 
 from allotrace.analysis import Analysis
+from allotrace.trace.outlined_trace import OutlinedTrace
 from allotrace.trace.trace import Trace
 from allotrace.viewer.loading.background import Background
+from allotrace.viewer.loading.long_loader import LongLoader
 from allotrace.viewer.loading.preview import Reading
 from allotrace.viewer.model.document import Parts
+from allotrace.viewer.model.long_parts import LongParts
 
-STEPS: Final = ("accounts", "lanes", "check")
+STEPS: Final = ("accounts", "lanes", "outline", "check")
 PURPOSES: Final = ("head", "read", *STEPS)
 
 
@@ -27,6 +30,9 @@ class Loader(QObject):
         self._background = background
         self._shown: Parts | None = None
         self._head: Parts | None = None
+        self.long = LongLoader(background)
+        self.long.filled.connect(self.filled)
+        self.long.swapped.connect(self._swap)
         self.grouping = ""
         """The user's choice. Until there is one, each trace starts with what says most about it."""
 
@@ -39,12 +45,16 @@ class Loader(QObject):
     def _show_head(self, parts: Parts | None) -> None:
         if parts:
             self._background.cancel(*STEPS)
+            self.long.forget()
             self._head = parts
             self._show(parts)
 
     def _show(self, parts: Parts) -> None:
         continues, self._shown = self._head not in (None, parts), parts
         self.ready.emit(parts, continues)
+
+    def _swap(self, parts: Parts) -> None:
+        self._shown = parts
 
     def _refuse(self, why: str) -> None:
         if self._head:
@@ -56,9 +66,19 @@ class Loader(QObject):
             self._shown.stopped = why
         self.filled.emit()
 
-    def start(self, trace: Trace, reading: Reading) -> None:
-        parts, run, grouping = Parts(Analysis(trace), reading.path), self._background.run, self.grouping
+    def start(self, trace: Trace | OutlinedTrace, reading: Reading) -> None:
         self._background.cancel(*PURPOSES)
+        self.long.forget()
+        if isinstance(trace, Trace):
+            self._start_whole(trace, reading)
+            return
+        parts, self._head = LongParts(trace, reading.path), None
+        self.long.start(parts)
+        self.read.emit(reading)
+        self._show(parts)
+
+    def _start_whole(self, trace: Trace, reading: Reading) -> None:
+        parts, run, grouping = Parts(Analysis(trace), reading.path), self._background.run, self.grouping
 
         def take(made: dict[str, object]) -> None:
             parts.take(made)

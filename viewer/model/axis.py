@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from allotrace.trace.events import Events, Rows
 from allotrace.trace.schema import Flag, Op
+from allotrace.trace.trace import Trace
 
 _UNITS = ((1e9, "s"), (1e6, "ms"), (1e3, "µs"), (1, "ns"))
 
@@ -22,11 +23,11 @@ def has_times(events: Events) -> bool:
     return len(events) > 1 and int(events.time[-1] - events.time[0]) > 2 * len(events)
 
 
-def is_mostly_idle(events: Events) -> bool:
+def is_mostly_idle(times: NDArray[np.int64]) -> bool:
     """Whether imports and compilation would leave most of a time axis blank, and crowd the events into the rest."""
-    slots = min(len(events), 200)
-    edges = np.linspace(events.time[0], events.time[-1] + 1, slots + 1).astype(np.int64)
-    return bool(np.count_nonzero(np.diff(np.searchsorted(events.time, edges))) < 0.4 * slots)
+    slots = min(len(times), 200)
+    edges = np.linspace(times[0], times[-1] + 1, slots + 1).astype(np.int64)
+    return bool(np.count_nonzero(np.diff(np.searchsorted(times, edges))) < 0.4 * slots)
 
 
 def count_older(events: Events) -> int:
@@ -39,8 +40,11 @@ def count_older(events: Events) -> int:
 class Axis:
     """The blocks that are older than the trace share one place, since the order of their rows means nothing."""
 
-    def __init__(self, events: Events, by_time: bool, first_row: int = 0) -> None:
-        self._events = events
+    def __init__(self, trace: Trace, by_time: bool | None = None) -> None:
+        """By default, it is by time where that gives a fair picture."""
+        self._trace, events, first_row = trace, trace.events, trace.meta.first_event
+        self._events, self._count, self.has_times = events, len(events), has_times(events)
+        by_time = self.has_times and not is_mostly_idle(events.time) if by_time is None else by_time
         self.first_row = max(min(first_row, len(events) - 1), 0)
         """In a part of a trace, the rows before this one hold only the state at its start."""
         self.by_time = by_time and len(events) > 0
@@ -48,13 +52,47 @@ class Axis:
         self.has_history = not 0 < self.older == len(events)
         self._first = self.first_row or max(self.older - 1, 0)
         self._last_time = float(events.time[-1]) if len(events) else 0.0
-        self.shortest = 50.0 if self.by_time else 4.0
         last = float(events.time[-1] + events.duration[-1]) if self.by_time else float(len(events))
-        first = float(self.start(0))
+        self._set_ends(float(self.start(0)), last)
+
+    def _set_ends(self, first: float, last: float) -> None:
         # Beyond this a float cannot tell one pixel from the next.
-        self.shortest = max(self.shortest, last * 1e-12)
+        self.shortest = max(50.0 if self.by_time else 4.0, last * 1e-12)
         length = max(last - first, self.shortest)
-        self.whole = (first - length * 0.01, first + length * 1.02)
+        self._first_place, self.whole = first, (first - length * 0.01, first + length * 1.02)
+
+    @property
+    def detailed(self) -> tuple[float, float]:
+        """The places between which every event is loaded."""
+        return self.whole
+
+    def switched(self, by_time: bool) -> "Axis":
+        return Axis(self._trace, by_time)
+
+    def holds(self, start: int, stop: int) -> bool:
+        """Whether the events from number `start` up to `stop` are loaded."""
+        return True
+
+    def events_around(self, low: float, high: float) -> tuple[int, int]:
+        """Like `events_between`, but it may take in a few more, and does not depend on what is loaded."""
+        return self.events_between(low, high)
+
+    def events_between(self, low: float, high: float) -> tuple[int, int]:
+        """The number of the first event between two places, and of the one after the last."""
+        start, stop = self.rows((low, high)).tolist()
+        return min(max(start, self.first_row), stop), stop
+
+    def place_of(self, numbers: NDArray[Any]) -> NDArray[np.float64]:
+        """Of events, by their numbers."""
+        return self.start(numbers)
+
+    def times_at(self, places: NDArray[np.float64]) -> NDArray[np.int64]:
+        if self.by_time:
+            return np.ceil(places).astype(np.int64)
+        return self._events.time[np.minimum(self.rows(places), len(self._events) - 1)]
+
+    def _time_of(self, numbers: NDArray[Any]) -> NDArray[np.float64]:
+        return np.asarray(self._events.time[numbers], np.float64)
 
     def start(self, rows: Rows | int) -> NDArray[np.float64]:
         rows = np.maximum(rows, self._first)
@@ -82,11 +120,11 @@ class Axis:
         if not self.has_history:
             return "the final state"
         if not self.by_time:
-            row, time = max(math.floor(place), 0), self._events.time
-            if row >= len(time) or not has_times(self._events):
-                return f"#{row:,}"
-            around = np.ptp(time[np.clip([row - round(step), row + round(step)], 0, len(time) - 1)])
-            return f"#{row:,} · {self._time_text(float(time[row]), max(around / 100, self._last_time / 1e8))}"
+            number = max(math.floor(place), 0)
+            if number >= self._count or not self.has_times:
+                return f"#{number:,}"
+            before, time, after = self._time_of((number + np.arange(-1, 2) * round(step)).clip(0, self._count - 1))
+            return f"#{number:,} · {self._time_text(time, max((after - before) / 100, self._last_time / 1e8))}"
         return self._time_text(place, step)
 
     def _time_text(self, time: float, step: float) -> str:
@@ -99,6 +137,6 @@ class Axis:
         rough = max((high - low) / max(most, 1), 1)
         power = 10 ** math.floor(math.log10(rough))
         step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
-        high = high if self.by_time else min(high, len(self._events) - 1)
-        counts = range(max(math.ceil(max(low, float(self.start(0))) / step), 0), math.floor(high / step) + 1)
+        high = high if self.by_time else min(high, self._count - 1)
+        counts = range(max(math.ceil(max(low, self._first_place) / step), 0), math.floor(high / step) + 1)
         return [(count * step, self.text(count * step, step)) for count in counts]

@@ -1,17 +1,19 @@
 """The memory that the plots show: one device, or one pool on it. Built off the window's thread."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
-from allotrace.analysis.memory.bands import MOST_BANDS, bands_of
+from allotrace.analysis.memory.bands import MOST_BANDS, Band, bands_of
 from allotrace.analysis.memory.max_pyramid import MaxPyramid
 from allotrace.analysis.model.accounting import HOST, Accounts
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import PoolId, Row
+from allotrace.trace.metadata import Meta
 from allotrace.viewer.model.address_space import AddressSpace
 
 OTHERS: Final = MOST_BANDS
@@ -24,15 +26,26 @@ class Scope:
     pool: PoolId | None = None
 
 
+def device_name(meta: Meta, device: int) -> str:
+    card = meta.device(device).name
+    return "Pinned host memory" if device == HOST else f"Device {device}" + (f" ({card})" if card else "")
+
+
+def _recoloured(bands: list[Band], colours: Mapping[str, int]) -> list[Band]:
+    """A group that had a colour keeps it, and its place in the stack."""
+    taken = {colours[band.name] for band in bands if band.name in colours}
+    free = (colour for colour in range(MOST_BANDS) if colour not in taken)
+    bands = [replace(band, colour=colours[band.name] if band.name in colours else next(free)) for band in bands]
+    return sorted(bands, key=lambda band: band.colour)
+
+
 def scopes_of(analysis: Analysis, accounts: Accounts) -> dict[Scope, str]:
     meta, names = analysis.trace.meta, {}
     for device in [*(accounts.devices or [0]), HOST]:
         pools = accounts.pools(device)
         if device == HOST and not pools:
             continue
-        card = meta.device(device).name
-        place = "Pinned host memory" if device == HOST else f"Device {device}" + (f" ({card})" if card else "")
-        names[Scope(device)] = place
+        names[Scope(device)] = place = device_name(meta, device)
         for pool in pools if len(pools) > 1 else ():
             twins = sum(meta.pools[other] == meta.pools[pool] for other in pools) > 1
             name = f"{meta.pools[pool]}{f' #{pool}' if twins else ''}" if pool else "outside pools"
@@ -41,7 +54,15 @@ def scopes_of(analysis: Analysis, accounts: Accounts) -> dict[Scope, str]:
 
 
 class ScopeMemory:
-    def __init__(self, analysis: Analysis, accounts: Accounts, scope: Scope, grouping: str = "site") -> None:
+    def __init__(
+        self,
+        analysis: Analysis,
+        accounts: Accounts,
+        scope: Scope,
+        grouping: str = "site",
+        colours: Mapping[str, int] = {},
+    ) -> None:
+        """`colours` are those of the groups in the part that was shown before, by name."""
         self.scope, self.grouping = scope, grouping
         self._table = blocks = analysis.blocks
         self.live = MaxPyramid(accounts.live(scope.device, scope.pool))
@@ -62,6 +83,8 @@ class ScopeMemory:
         self.blocks: Rows = np.flatnonzero(here & accounts.is_programs).astype(np.int32)
 
         self.bands = bands_of(analysis, self.blocks, grouping, self.peak_row)
+        if colours and grouping != "role":
+            self.bands = _recoloured(self.bands, colours)
         self.has_others = sum(band.bytes for band in self.bands) < blocks.size[self.blocks].sum()
         self.colour: NDArray[np.uint8] = np.where(blocks.is_slab, np.uint8(SLAB), np.uint8(OTHERS))
         """For each block of the trace, its band's colour, OTHERS or SLAB."""

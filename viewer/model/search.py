@@ -65,9 +65,9 @@ def _match(analysis: Analysis, word: str) -> Mask:
     if match := re.fullmatch(r"(#|stream:|thread:|block:)(\d[\d,]{0,17})", word):
         number = int(match[2].replace(",", ""))
         if match[1] == "#":
-            return np.asarray(np.arange(len(events), dtype=np.int32) == number)
+            return np.asarray(analysis.trace.numbers_of(np.arange(len(events))) == number)
         if match[1] == "block:":
-            return _naming(analysis, np.arange(len(analysis.blocks)) == number)
+            return _naming(analysis, events.block[analysis.blocks.alloc] == number)
         return np.asarray((events.stream if match[1] == "stream:" else events.thread) == number)
     return _with_text(analysis, word)
 

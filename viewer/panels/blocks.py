@@ -48,7 +48,11 @@ def _columns(session: Session, parts: Parts, holdings: ScopeMemory, texts: dict[
         return session.theme.bands[int(holdings.colour[block])]
 
     def freed(block: int) -> str:
-        return "never" if table.free[block] == NONE else f"{table.free[block]:,}"
+        if table.free[block] == NONE:
+            return "not yet" if analysis.trace.meta.ends_early else "never"
+        return f"{analysis.trace.number(table.free[block]):,}"
+
+    digits = max(len(f"{analysis.trace.number(len(analysis.events) - 1):,}"), 7)
 
     return [
         Column("Size", 11, lambda block: format_bytes(int(table.size[block])), table.size.__getitem__, True, swatch),
@@ -57,8 +61,8 @@ def _columns(session: Session, parts: Parts, holdings: ScopeMemory, texts: dict[
             for title, names in texts.items()
         ),
         named("Call site", 22, analysis.accounts.sites_of, analysis.sites.name),  # type: ignore[arg-type]
-        Column("Made", 7, lambda block: f"{table.alloc[block]:,}", None, True),
-        Column("Freed", 7, freed, lambda blocks: table.free[blocks].view(np.uint32), True),
+        Column("Made", digits, lambda block: f"{analysis.trace.number(table.alloc[block]):,}", None, True),
+        Column("Freed", digits, freed, lambda blocks: table.free[blocks].view(np.uint32), True),
     ]
 
 
@@ -74,7 +78,7 @@ class LiveBlocks(Page):
         changes = (session.filled, session.selected, session.ranged, self.table.resorted)
         for signal in (*changes, typing.timeout, self.query.returnPressed):
             signal.connect(self.refresh)
-        session.opened.connect(lambda: self._say("Working…"))
+        session.renumbered.connect(lambda: self._say("Working…"))
         # The cursor stays, and with it the table.
         self.table.chosen.connect(lambda block: session.select(session.cursor, BlockId(block)))
 

@@ -109,9 +109,16 @@ class Compare(Page):
         if not self.is_new(other, whole):
             return
 
+        # A long trace's analysis is only that of the loaded part.
+        own = session.long.trace.file.path if session.long else parts.analysis
+
+        def summarize(job: Job[Comparison]) -> RunOverview:
+            if isinstance(own, Path):
+                return survey(find_run(own), job.progress)
+            return RunOverview(RunSummary([summarize_process(own, findings=True)]), findings)
+
         def compare(job: Job[Comparison]) -> Comparison:
-            before = survey(find_run(other), job.progress)
-            after = whole or RunOverview(RunSummary([summarize_process(parts.analysis, findings=True)]), findings)
+            before, after = survey(find_run(other), job.progress), whole or summarize(job)
             return Comparison(before, after, difference(before.run, after.run, before.findings, after.findings))
 
         self.problem = ""
@@ -152,8 +159,12 @@ class Compare(Page):
 
     def _show_site(self, item: int) -> None:
         """Selects the largest block that the site holds at the open trace's peak."""
-        if self.comparison and (parts := self._session.parts) and (holdings := parts.holdings):
-            name = self.comparison.found.sites[item].name
-            groups = parts.analysis.accounts.by_site(holdings.live_at(holdings.peak_row))
-            for block in [BlockId(group.largest) for group in groups if group.name == name][:1]:
-                navigation.show_event(self._session, holdings.peak_row, block)
+        session, name = self._session, self.comparison.found.sites[item].name if self.comparison else ""
+
+        def show() -> None:
+            if (parts := session.parts) and (holdings := parts.holdings):
+                groups = parts.analysis.accounts.by_site(holdings.live_at(holdings.peak_row))
+                for block in [BlockId(group.largest) for group in groups if group.name == name][:1]:
+                    navigation.show_event(session, holdings.peak_row, block)
+
+        session.when_loaded(session.long.whole.peak_events if session.long else (0, 0), show)

@@ -15,7 +15,7 @@ from allotrace.analysis.model.sources import EDITED
 from allotrace.terminal import plural
 from allotrace.trace.ids import BlockId, Row, StackId
 from allotrace.trace.schema import NONE, Op
-from allotrace.trace.stacks import Frame
+from allotrace.trace.stacks import Frame, Stack
 from allotrace.viewer.model.axis import format_duration, has_times
 from allotrace.viewer.model.block_history import BlockHistory, blocks_of
 from allotrace.viewer.model.document import Parts
@@ -89,19 +89,19 @@ class Details(Document):
         for detail in finding.details:
             self.line(gap=4).dim(detail)
         for number, op in enumerate(finding.ops, 1):
-            show = partial(navigation.show_event, session, op.event, keep_finding=True)
+            show = partial(navigation.show_number, session, op.event, keep_finding=True)
             self.line(gap=12).add(f"{number}. {op.role}: ", colour, bold=True).add(op.description, link=show)
-            self._write_stack(parts, op.event, ("op", number))
+            self._write_stack(parts, *parts.stack_of(op), ("op", number))
 
     def _write_event(self, parts: Parts, row: Row) -> None:
         session, analysis, events = self.session, parts.analysis, parts.analysis.events
         self.line().add(describe_event(analysis.trace, row), bold=True, scale=1.2)
-        facts = [f"Event {row:,}"]
+        facts = [f"Event {analysis.trace.number(row):,}"]
         if has_times(events):
             facts.append(f"at {events.time[row] / 1e9:.6f} s")
         if has_times(events) and events.duration[row]:
             facts.append(f"took {format_duration(int(events.duration[row]))} on the host")
-        self.line(gap=3).dim(", ".join(filter(None, [*facts, analysis.steps.describe(row)])))
+        self.line(gap=3).dim(", ".join(filter(None, [*facts, parts.step_text(row)])))
         places = [f"{analysis.streams.name(events.stream[row])} (stream:{events.stream[row]})"] * int(
             events.stream[row] != NONE
         )
@@ -127,7 +127,7 @@ class Details(Document):
                 chosen = block == session.selection.block
                 self.line(12).add(analysis.describe_block(block), bold=chosen, link=partial(session.select, row, block))
         self.heading("Stack")
-        self._write_stack(parts, row, "event")
+        self._write_stack(parts, *parts.stack_at(row), "event")
 
     def _link_event(self, parts: Parts, row: Row, block: BlockId = NONE) -> None:
         text = parts.analysis.operation("", row).description
@@ -135,12 +135,8 @@ class Details(Document):
             text, bold=row == self.session.selection.row, link=partial(navigation.show_event, self.session, row, block)
         )
 
-    def _write_stack(self, parts: Parts, row: Row, owner: object) -> None:
+    def _write_stack(self, parts: Parts, stack: Stack, site: Frame | None, owner: object) -> None:
         """Runs of library frames are folded. The call site never is, and comes with its source."""
-        stack, site = (
-            parts.analysis.trace.stack(row),
-            parts.analysis.sites.frame(StackId(parts.analysis.events.stack[row])),
-        )
         if not stack:
             self.line(12).dim("No stack was recorded.")
         first = next((place for place, frame in enumerate(stack) if frame == site), None)
@@ -194,14 +190,20 @@ class Details(Document):
         self.add("  zoom to it", link=partial(navigation.zoom_to_life, session))
         text = analysis.describe_block(block)
         self.line(gap=3).add(sentence(text)).dim(f" ({int(blocks.size[block]):,} bytes)")
-        self.line().add(f"{int(blocks.address[block]):#x}", fixed=True).dim(f"  generation {life.generation:,}")
+        self.line().add(f"{int(blocks.address[block]):#x}", fixed=True)
+        # A part of a long trace lacks the earlier blocks at this address.
+        self.dim("" if session.long else f"  generation {life.generation:,}")
         if (slab := BlockId(blocks.parent[block])) != NONE:
             self.dim(", in ").add("this slab", link=partial(navigation.show_block, session, slab))
         facts = {"Role": analysis.roles.names, "Shape": analysis.tensors.shape, "Module": analysis.tensors.module}
         for title, names in (facts | {"Held by": analysis.holders.path}).items():
             if names[block] and not blocks.is_slab[block]:
                 self.line(hang=12).dim(f"{title}: ").add(names[block])
-        self._write_tenant(parts, "Previous tenant", life.previous_tenant)
+        is_older = bool(session.long) and life.alloc < parts.axis.first_row
+        if life.previous_tenant != NONE and (
+            not session.long or blocks.alloc[life.previous_tenant] >= parts.axis.first_row
+        ):
+            self._write_tenant(parts, "Previous tenant", life.previous_tenant)
 
         uses = life.uses
         here = int(np.searchsorted(uses, session.selection.row))
@@ -227,8 +229,12 @@ class Details(Document):
             if (site := analysis.sites.frame(StackId(analysis.events.stack[row]))) and site != last_site:
                 self.line(12, 0).dim(frame_name(site)[:120])
             last_site = site
+            if is_older and row == life.alloc:
+                self.line(12, gap=3).dim("Uses before the loaded part are not listed.")
         if life.free == NONE:
-            self.line(gap=3).add("Still live when the trace ends.")
+            self.line(gap=3).add(
+                f"Still live when {'this part' if analysis.trace.meta.ends_early else 'the trace'} ends."
+            )
         self._write_tenant(parts, "Next tenant", life.next_tenant)
 
     def _write_tenant(self, parts: Parts, title: str, block: BlockId) -> None:

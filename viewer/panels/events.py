@@ -1,5 +1,6 @@
 """The table of events, and its search."""
 
+import re
 from functools import partial
 from typing import Any
 
@@ -48,7 +49,9 @@ def _columns(session: Session, parts: Parts) -> list[Column]:
         return "" if events.stream[row] == NONE else analysis.streams.name(events.stream[row]).removeprefix("the ")
 
     return [
-        Column("Event", 9, lambda row: f"{row:,}", None, True),
+        Column(
+            "Event", max(len(f"{trace.number(len(trace) - 1):,}"), 9), lambda row: f"{trace.number(row):,}", None, True
+        ),
         Column("Time, s", 10, lambda row: f"{events.time[row] / 1e9:.6f}" if timed else "", None, True),
         Column(
             "Call",
@@ -102,7 +105,7 @@ class Events(Page):
         self.query.returnPressed.connect(lambda: self.refresh(go_to_next=True))
         for signal in (session.filled, session.ranged, self.table.resorted):
             signal.connect(self.refresh)
-        session.opened.connect(self._forget)
+        session.renumbered.connect(self._forget)
         session.selected.connect(lambda: self.table.follow(session.selection.row))
         self.table.chosen.connect(lambda row: navigation.show_event(session, row))
         self.table.activated.connect(lambda: navigation.frame(session, [session.selection.row]))
@@ -114,12 +117,15 @@ class Events(Page):
     def refresh(self, go_to_next: bool = False) -> None:
         session, query = self._session, self.query.text().strip()
         self._typing.stop()
-        if not (parts := session.parts) or (query and not parts.accounts):
+        if not (parts := session.parts) or ((query or session.long) and not parts.accounts):
             self._asked = None
-            self._fail(session.why_missing())
+            self._fail(session.why_no_part() if session.long else session.why_missing())
             return
+        if session.long and (match := re.fullmatch(r"#([\d,]{1,18})", query)) and go_to_next:
+            navigation.show_number(session, int(match[1].replace(",", "") or 0))
+            go_to_next = False
         header, (start, stop) = self.table.horizontalHeader(), session.range_rows
-        asked = (query, start, stop, header.sortIndicatorSection(), header.sortIndicatorOrder())
+        asked = (query, start, stop, session.range_text, header.sortIndicatorSection(), header.sortIndicatorOrder())
         if asked == self._asked and not session.background.is_running("events"):
             self._go_to_next(go_to_next)
             return
@@ -135,7 +141,7 @@ class Events(Page):
 
         def show(rows: Rows | range) -> None:
             self._asked = asked
-            where = " in the selected range" if session.range else ""
+            where = f" in {session.range_text}" if session.range_text else ""
             self.table.show_items(
                 columns, rows, f"No event{where} matches." if query else f"There are no events{where}."
             )

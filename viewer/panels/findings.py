@@ -4,8 +4,8 @@ from functools import partial
 from typing import Final
 
 from allotrace.analysis import Finding
+from allotrace.analysis.model.call_sites import frame_name
 from allotrace.report.text.findings import tally
-from allotrace.trace.ids import SiteId
 from allotrace.viewer.session import navigation
 from allotrace.viewer.session.session import Session
 from allotrace.viewer.widgets.rich_text import Document, sentence
@@ -21,10 +21,8 @@ def write_entry(page: Document, finding: Finding, source: str = "") -> None:
     page.line(gap=10, fill=fill).add(f"{finding.severity}: ", theme.severity(finding.severity), bold=True, link=show)
     page.add(finding.kind, bold=True, link=show).dim(f"  {finding.count:,} times" if finding.count > 1 else "")
     page.line(gap=0, fill=fill).add(sentence(finding.message), theme.text, link=show)
-    if session.parts and finding.ops:
-        analysis = session.parts.analysis
-        if (site := SiteId(analysis.sites.site[analysis.events.stack[finding.ops[0].event]])) >= 0:
-            page.line(gap=0, fill=fill).add(analysis.sites.name(site)[:120], theme.dim, link=show)
+    if session.parts and finding.ops and (site := session.parts.stack_of(finding.ops[0])[1]):
+        page.line(gap=0, fill=fill).add(frame_name(site)[:120], theme.dim, link=show)
 
 
 class Findings(Document):

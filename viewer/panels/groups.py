@@ -25,7 +25,7 @@ class Groups(Table):
         self._totals: GroupTotals | None = None
         for signal in (session.filled, session.ranged):
             signal.connect(self.refresh)
-        session.opened.connect(self._forget)
+        session.renumbered.connect(self._forget)
         self.resorted.connect(self._show)
         self.chosen.connect(
             lambda item: self._totals and navigation.show_block(session, self._totals.groups[item].largest)
@@ -60,7 +60,7 @@ class Groups(Table):
         if (parts := self._session.parts) and parts.holdings and (totals := self._totals):
             columns = self._columns(parts, parts.holdings, totals)
             items = self.order()(columns, range(len(totals.groups)))
-            self.show_items(columns, items, "Nothing was live in the selected range.")
+            self.show_items(columns, items, f"Nothing was live in {self._session.range_text or 'the trace'}.")
 
     def _columns(self, parts: Parts, holdings: ScopeMemory, totals: GroupTotals) -> list[Column]:
         names = [group.name for group in totals.groups]
@@ -68,12 +68,14 @@ class Groups(Table):
         files = [frame.file if (frame := parts.site_of(block)) else "" for block in largest.tolist()]
 
         def amount(title: str, values: NDArray[Any]) -> Column:
-            return Column(title, 14, lambda item: format_bytes(int(values[item])), values.__getitem__, True)
+            return Column(
+                title, max(len(title) - 2, 14), lambda item: format_bytes(int(values[item])), values.__getitem__, True
+            )
 
         def swatch(item: int) -> str:
             return self._session.theme.bands[int(holdings.colour[largest[item]])]
 
-        counts = totals.allocations
+        counts, is_part = totals.allocations, self._session.range_text.startswith("the loaded")
         return [
             Column(
                 GROUPINGS[holdings.grouping].capitalize(),
@@ -82,10 +84,10 @@ class Groups(Table):
                 ranks(names).__getitem__,
                 swatch=swatch,
             ),
-            amount("Live at the peak", totals.at_peak),
-            amount("Live at the end", totals.at_end),
+            amount("Live at the peak" if self._session.has_peak else "At the part's peak", totals.at_peak),
+            amount("At the part's end" if is_part else "Live at the end", totals.at_end),
             Column("Allocations", 11, lambda item: f"{counts[item]:,}", counts.__getitem__, True),
-            amount("Allocated in all", totals.allocated),
+            amount("Allocated in the part" if is_part else "Allocated in all", totals.allocated),
             amount("Largest block", parts.analysis.blocks.size[largest]),
             Column("Its file", 20, files.__getitem__, ranks(files).__getitem__),
         ]

@@ -18,7 +18,7 @@ class StackPage(Page):
         self.lay_out(body, (self.caption, 1), (self.fold, 0))
         for signal in (session.filled, session.selected, session.ranged, self.fold.toggled):
             signal.connect(self.refresh)
-        session.opened.connect(lambda: self._say("Working…"))
+        session.renumbered.connect(lambda: self._say("Working…"))
 
     def arrange(self, root: CallNode) -> CallNode:
         """This runs on a job's thread."""

@@ -18,6 +18,8 @@ from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer.model.axis import format_duration, has_times
 from allotrace.viewer.model.document import Parts
+from allotrace.viewer.model.long_parts import LongParts
+from allotrace.viewer.model.outline_memory import OutlineMemory
 from allotrace.viewer.model.scope import ScopeMemory
 from allotrace.viewer.session import navigation
 from allotrace.viewer.session.session import Session
@@ -39,14 +41,17 @@ class Summary(Document):
         super().__init__(session, "Summary")
         self._asked: object = None
         self._groups: list[Group] = []
+        session.renumbered.connect(self._forget)
         session.filled.connect(self.rewrite)
         session.ranged.connect(self.rewrite)
         session.run.changed.connect(self.rewrite)
 
+    def _forget(self) -> None:
+        self._asked, self._groups = None, []
+
     def write(self) -> None:
         session, theme = self.session, self.session.theme
         if not (parts := session.parts):
-            self._asked, self._groups = None, []
             self.line().add(session.why_missing(), bold=True, scale=1.1)
             self.line(gap=8).add("Drop a trace, an RMM log or a PyTorch snapshot here, or use File > Open.")
             self.line(gap=8).add("To record one:").line(12).add("ALLOTRACE=1 python app.py", fixed=True)
@@ -59,6 +64,9 @@ class Summary(Document):
         count = plural(parts.totals.events if parts.totals else len(events), "event")
         count = count if parts.axis.has_history else "with no history"
         length = f" in {format_duration(int(events.time[-1] - events.time[0]))}" if has_times(events) else ""
+        if long := session.long:
+            count, times = plural(len(long.trace), "event"), long.whole.outline.times
+            length = f" in {format_duration(int(times[-1] - times[0]))}" if long.axis.has_times else ""
         self.line().dim(f"{SOURCES.get(meta.source, 'Recording')}, {count}{length}")
         if parts.is_head:
             rest = "" if parts.stopped else " The rest is loading."
@@ -67,11 +75,12 @@ class Summary(Document):
             self.line(gap=6).add("Incomplete: the run was killed, or events were lost.", theme.warning, bold=True)
         self._write_run()
         self._write_findings(parts)
-        self.heading("Memory in the selected range" if session.range else "Memory")
-        if parts.holdings:
+        if long and not session.is_loaded(session.range or long.axis.whole):
+            self._write_outline(long)
+        elif parts.holdings:
             self._write_memory(parts, parts.holdings)
         else:
-            self.line().dim(session.why_missing())
+            self.heading("Memory").line().dim(session.why_missing())
         if limits := meta.notices if parts.limits is None else parts.limits:
             self.heading("What this trace cannot show")
             for limit in limits:
@@ -110,29 +119,58 @@ class Summary(Document):
         if len(findings) > SHOWN:
             self.line(gap=5).dim(f"and {len(findings) - SHOWN:,} more in the Findings tab")
 
+    def _write_peaks(self, parts: Parts, memory: ScopeMemory | OutlineMemory, live: int, reserved: int) -> None:
+        session, holdings = self.session, parts.holdings
+        self.line().dim((parts.scopes or {})[memory.scope])
+        self.line(gap=4).add("Peak live: ")
+        self.add(format_bytes(live), bold=True, link=partial(navigation.show_peak, session))
+        when = parts.step_text(holdings.peak_between(*session.range_rows)) if holdings and session.has_peak else ""
+        self.dim(f" ({live:,} bytes) {when}".rstrip())
+        if memory.knows_reserved:
+            show = partial(navigation.show_peak, session, of_reserved=True)
+            self.line().add("Peak reserved: ").add(format_bytes(reserved), link=show)
+            self.dim(f" of {format_bytes(memory.capacity)}" if memory.capacity else "")
+
+    def _write_outline(self, parts: LongParts) -> None:
+        """An outline knows only whole stretches, so the heading says which events the figures are for."""
+        session, whole = self.session, parts.whole
+        start, stop = whole.outline.edges[list(parts.axis.stretches(*(session.range or parts.axis.whole)))].tolist()
+        if start == stop:
+            self.heading("Memory").line().dim(session.why_missing())
+            return
+        self.heading("Memory" if stop - start == len(parts.trace) else f"Memory in events {start:,} to {stop - 1:,}")
+        if not parts.trace.is_outlined:
+            self.line().add(parts.stopped or "These figures may change while the file is read.", session.theme.warning)
+        self._write_peaks(parts, whole, session.outline_peak()[1], session.outline_peak(of_reserved=True)[1])
+        if stop == len(parts.trace):
+            show = partial(navigation.show_number, session, stop - 1)
+            self.line().add("Live at the end: ").add(format_bytes(whole.curves.final), link=show)
+        if parts.holdings and session.has_peak:
+            self._write_holders(parts, parts.holdings)
+        elif whole.peak:
+            self.heading("Held at the peak").line(gap=4).dim("It is not in the loaded part. ")
+            self.add("Go to it", link=partial(navigation.show_peak, session))
+
     def _write_memory(self, parts: Parts, holdings: ScopeMemory) -> None:
         session, theme = self.session, self.session.theme
         start, stop = session.range_rows
-        peak, live = (int(column[0]) for column in holdings.live.highest(np.array([start, stop])))
-        self.line().dim((parts.scopes or {})[holdings.scope])
-        self.line(gap=4).add("Peak live: ").add(
-            format_bytes(live), bold=True, link=partial(navigation.show_peak, session)
+        self.heading("Memory in the selected range" if session.range else "Memory")
+        live, reserved = (
+            int(curve.highest(np.array([start, stop]))[1][0]) for curve in (holdings.live, holdings.reserved)
         )
-        self.dim(f" ({live:,} bytes) {parts.analysis.steps.describe(Row(peak)) if peak != NONE else ''}".rstrip())
-        if holdings.knows_reserved:
-            row, reserved = (int(column[0]) for column in holdings.reserved.highest(np.array([start, stop])))
-            self.line().add("Peak reserved: ").add(
-                format_bytes(reserved), link=partial(navigation.show_event, session, Row(row))
-            )
-            self.dim(f" of {format_bytes(holdings.capacity)}" if holdings.capacity else "")
+        self._write_peaks(parts, holdings, live, reserved)
         left = format_bytes(holdings.live.curve.at(stop - 1))
         self.line().add("Live at the end: ").add(left, link=partial(navigation.show_event, session, Row(stop - 1)))
         if len(failures := holdings.failures[(holdings.failures >= start) & (holdings.failures < stop)]):
             show = partial(navigation.show_event, session, Row(failures[-1]))
             self.line().add(plural(len(failures), "failed allocation"), theme.error, bold=True, link=show)
+        self._write_holders(parts, holdings)
+
+    def _write_holders(self, parts: Parts, holdings: ScopeMemory) -> None:
+        session, theme = self.session, self.session.theme
+        peak, live = (int(column[0]) for column in holdings.live.highest(np.array(session.range_rows)))
         if peak == NONE or not live:
             return
-
         self.heading(f"Held at the peak, by {GROUPINGS[holdings.grouping]}")
         if self._asked != (holdings, peak):
             self._asked, self._groups = (holdings, peak), []

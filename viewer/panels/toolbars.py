@@ -5,7 +5,6 @@ from PySide6.QtWidgets import QLabel, QProgressBar, QPushButton, QSizePolicy, QS
 
 from allotrace.analysis.memory.bands import GROUPINGS
 from allotrace.terminal import plural, printable
-from allotrace.viewer.model.axis import has_times
 from allotrace.viewer.model.scope import Scope
 from allotrace.viewer.panels.processes import Processes
 from allotrace.viewer.session.session import Session
@@ -55,20 +54,27 @@ class ToolBar(QToolBar):
             self.scope.addItems(names)
         self._scopes = list(scopes)
         self.scope.setEnabled(bool(scopes))
-        if parts and parts.holdings and not session.background.is_running("scope"):
+        if long := session.long:
+            self.scope.setCurrentIndex(self._scopes.index(long.whole.scope))
+            grouping = session.loader.grouping or (long.holdings.grouping if long.holdings else "site")
+            self.grouping.setCurrentIndex(list(GROUPINGS).index(grouping))
+        elif parts and parts.holdings and not session.background.is_running("scope"):
             self.scope.setCurrentIndex(self._scopes.index(parts.holdings.scope))
             self.grouping.setCurrentIndex(list(GROUPINGS).index(parts.holdings.grouping))
         self.grouping.setEnabled(bool(scopes))
-        self.axis.setEnabled(bool(parts and has_times(parts.analysis.events)))
+        self.axis.setEnabled(bool(parts and parts.axis.has_times))
         self.axis.setCurrentIndex(int(bool(parts and not parts.axis.by_time)))
         self._clear.setVisible(bool(session.range))
         self.range.clear()
         if parts and parts.is_head:
             self.range.setText(f"Showing only the first {plural(len(parts.analysis.events), 'event')}")
+        if long and long.holdings:
+            self.range.setText(f"Loaded: events {long.axis.loaded[0]:,} to {long.axis.loaded[1] - 1:,}")
         if parts and session.range:
-            start, stop = session.range_rows
+            start, stop = session.range_events
+            about = "about " * (parts.axis.by_time and not session.is_loaded(session.range))
             length = f"{parts.axis.length_text(session.range[1] - session.range[0])}, " * parts.axis.by_time
-            self.range.setText(f"Filtered to a range of {length}{plural(stop - start, 'event')}")
+            self.range.setText(f"Filtered to a range of {length}{about}{plural(stop - start, 'event')}")
 
 
 class StatusBar(QStatusBar):

@@ -27,6 +27,10 @@ from allotrace.viewer.widgets.table import Column, Table, ranks
 SUGGESTIONS: Final = ("pool,initial=256MiB,max=8GiB", *CANDIDATES, "managed", "prefetch:pool:managed")
 MOST_EVENTS_UNASKED: Final = 1_000_000
 """A longer trace is replayed only under the allocators that the user adds."""
+TOO_LONG: Final = (
+    "This trace is too long to replay in the window. Use `allotrace replay`, or open a part of it with "
+    "`allotrace view --events A:B`."
+)
 BACKENDS: Final = {"On a model": "model", "On a GPU if there is one": "auto", "On the GPU": "gpu"}
 
 
@@ -76,7 +80,7 @@ class WhatIf(Page):
 
     def refresh(self) -> None:
         session, parts = self._session, self._session.parts
-        is_ready = bool(parts and parts.findings is not None and not parts.is_head)
+        is_ready = bool(parts and parts.findings is not None and not parts.is_head and not session.long)
         self.start.setEnabled(is_ready)
         if parts and is_ready and self.is_new(True):
             self._try(*[RECORDED, *CANDIDATES] if len(parts.analysis.events) <= MOST_EVENTS_UNASKED else ())
@@ -193,5 +197,6 @@ class WhatIf(Page):
         ]
         notice = "Working…" if session.background.is_running("replay") else "Add an allocator to try."
         items = self.table.order()(columns, range(len(specs)))
-        self.table.show_items(columns, items, notice if self.start.isEnabled() else session.why_missing())
+        why_not = TOO_LONG if session.long else session.why_missing()
+        self.table.show_items(columns, items, notice if self.start.isEnabled() else why_not)
         self.table.follow(specs.index(self.page.chosen) if self.page.chosen in specs else NONE)

@@ -16,8 +16,9 @@ from allotrace.units import format_bytes
 from allotrace.viewer.loading.jobs import Job
 from allotrace.viewer.model.block_map import BlockMap
 from allotrace.viewer.model.document import Parts
+from allotrace.viewer.model.scope import Scope
 from allotrace.viewer.plots.address_image import Sheet, paint_blocks, render_blocks
-from allotrace.viewer.plots.base import Pane
+from allotrace.viewer.plots.base import LEAST_HEIGHT, Pane
 from allotrace.viewer.plots.legend import Entry
 from allotrace.viewer.plots.memory import why_no_blocks
 from allotrace.viewer.session.session import Session
@@ -38,13 +39,36 @@ class AddressPane(Pane):
         self._pictures: dict[str, tuple[Sheet, QImage]] = {}
         self._asked: dict[str, Sheet] = {}
         session.selected.connect(self._reveal)
-        session.opened.connect(self._forget)
+        self._addresses: tuple[Scope, list[int]] | None = None
+        session.renumbered.connect(self._forget_blocks)
+        session.opened.connect(self._forget_addresses)
 
-    def _forget(self) -> None:
+    def _forget_blocks(self) -> None:
+        """Each part of a long trace cuts other addresses out, so the user's zoom is kept by its addresses."""
+        if (shown := self._map) and len(shown.space):
+            is_zoomed = self.positions != shown.space.first_positions
+            addresses = list(map(shown.space.address_at, self.positions))
+            self._addresses = (shown.holdings.scope, addresses) if is_zoomed else None
         self._map = self._style = None
+        self._pictures, self._asked = {}, {}
+
+    def _forget_addresses(self) -> None:
+        self._addresses = None
+
+    def _first_positions(self, shown: BlockMap) -> tuple[float, float]:
+        if self._addresses and self._addresses[0] == shown.holdings.scope:
+            low, high = shown.space.position_of(np.array(self._addresses[1], np.uint64)).tolist()
+            if 0 <= low < high <= shown.space.length:
+                return low, high
+        return shown.space.first_positions
 
     def why_empty(self, parts: Parts) -> str:
+        if why := self.session.why_not_loaded():
+            return why
         return "" if parts.holdings and len(parts.holdings.space) else why_no_blocks(self.session)
+
+    def useful_height(self, parts: Parts) -> int | None:
+        return LEAST_HEIGHT if self._has_too_many() else None
 
     def sheet(self, parts: Parts) -> Sheet:
         return Sheet(parts.axis, self.span, self.positions, int(self.area.width()), self.height())
@@ -104,7 +128,7 @@ class AddressPane(Pane):
             self._map = BlockMap(parts.holdings, layout)
             # Another grouping only changes the colours.
             if not before or before.holdings.scope != parts.holdings.scope or before.replay is not layout:
-                self.positions = self._map.space.first_positions
+                self.positions = self._first_positions(self._map)
                 if self.session.selection.finding:
                     self._reveal()
         space = self._map.space
@@ -117,7 +141,7 @@ class AddressPane(Pane):
             sheet = self.sheet(parts)
             is_sharp = any(old == sheet for old, _ in self._pictures.values())
             self.remark = "Blocks merged: zoom in." if is_sharp else "Drawing…"
-            whole = replace(sheet, times=parts.axis.whole, positions=(0, space.length))
+            whole = replace(sheet, times=parts.axis.detailed, positions=(0, space.length))
             self._ask("map of all", whole)
             if sheet != whole:
                 self._ask("map of view", sheet)
@@ -218,14 +242,14 @@ class AddressPane(Pane):
         selection, theme = self.session.selection, self.session.theme
         finding = selection.finding
         colour = theme.severity(finding.severity) if finding else theme.text
-        for block in {selection.block, *(finding.blocks[:50] if finding else ())}:
+        for block in {selection.block, *selection.located.blocks[:50]}:
             if box := self.box_of(parts, block):
                 draw_outline(painter, pen(theme.base, 5), box)
                 draw_outline(painter, pen(colour, 3 if finding else 2), box)
         if finding and (extent := self._extent(selection.block)):
             y, taken = float(self.sheet(parts).y_of(np.array(extent[1]))) - 11, list[QRectF]()
-            for number, op in enumerate(finding.ops, 1):
-                if 0 <= (x := self.x_of_row(parts, op.event)) <= self.area.width():
+            for number, row in selection.located.rows.items():
+                if 0 <= (x := self.x_of_row(parts, row)) <= self.area.width():
                     draw_tag(painter, colour, QPointF(x, y), str(number), self.area, taken)
 
     def block_at(self, parts: Parts, point: QPointF) -> BlockId:

@@ -88,6 +88,10 @@ class Pane(QGraphicsView):
         """The height beyond which the plot would be blank."""
         return None
 
+    def _has_too_many(self) -> bool:
+        """Whether the view holds more events of a long trace than will be loaded."""
+        return self.session.is_too_wide(self.span) and not self.session.is_loaded(self.span)
+
     def scroll_by(self, pixels: float) -> None:
         """Move the picture down."""
 
@@ -153,7 +157,7 @@ class Pane(QGraphicsView):
         site = SiteId(analysis.sites.site[analysis.events.stack[analysis.blocks.alloc[block] if block >= 0 else row]])
         lines = [
             describe_event(analysis.trace, row),
-            f"event {row:,}, {analysis.streams.name(analysis.events.stream[row])}",
+            f"event {analysis.trace.number(row):,}, {analysis.streams.name(analysis.events.stream[row])}",
         ]
         return [*lines, analysis.sites.name(site)] if site >= 0 else lines
 

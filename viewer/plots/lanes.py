@@ -75,8 +75,11 @@ class LanesPane(Pane):
         self._partners: list[int] = []
         session.selected.connect(self._reveal)
         session.opened.connect(lambda: self.bar.setValue(0))
+        session.renumbered.connect(self._find_partners)
 
     def why_empty(self, parts: Parts) -> str:
+        if why := self.session.why_not_loaded():
+            return why
         if parts.lanes is None:
             return self.session.why_missing()
         if not parts.axis.has_history:
@@ -84,7 +87,7 @@ class LanesPane(Pane):
         return "" if parts.lanes else "This trace has no events."
 
     def useful_height(self, parts: Parts) -> int | None:
-        if not parts.axis.has_history:
+        if not parts.axis.has_history or self._has_too_many():
             return LEAST_HEIGHT
         return max(len(parts.lanes), 2) * self._widest_pitch if parts.lanes else None
 
@@ -98,11 +101,15 @@ class LanesPane(Pane):
     def wheel_upright(self, notches: float, point: QPointF) -> None:
         self.scroll_by(notches * self._pitch)
 
+    def _find_partners(self) -> None:
+        parts, row = self.session.parts, self.session.selection.row
+        self._partners = parts.waits.partners(row)[:MOST_ARROWS].tolist() if parts and parts.waits else []
+
     def _reveal(self) -> None:
         parts, selection = self.session.parts, self.session.selection
-        if parts and parts.lanes and parts.waits and selection.row != NONE:
-            self._partners = parts.waits.partners(selection.row)[:MOST_ARROWS].tolist()
-            rows = [op.event for op in selection.finding.ops[:2]] if selection.finding else []
+        self._find_partners()
+        if parts and parts.lanes and selection.row != NONE:
+            rows = [row for place, row in selection.located.rows.items() if place <= 2]
             for row in [*rows, selection.row]:
                 top = parts.lanes.of(row) * self._pitch
                 self.bar.setValue(min(max(self.bar.value(), top + self._pitch - self.height()), top))
@@ -259,11 +266,11 @@ class LanesPane(Pane):
         return QLineF(tail, head)
 
     def _lay_out_tags(self, parts: Parts, finding: Finding) -> list[Tag]:
-        metrics, area, tags = self.fontMetrics(), self.area, []
-        boxes = self.boxes_of(parts, [op.event for op in finding.ops])
+        metrics, area, tags, located = self.fontMetrics(), self.area, [], self.session.selection.located
+        boxes = self.boxes_of(parts, list(located.rows.values()))
         taken = list(boxes)
-        if finding.missing_wait:
-            arrow = self.arrow_between(*self.boxes_of(parts, list(finding.missing_wait)))
+        if located.missing_wait:
+            arrow = self.arrow_between(*self.boxes_of(parts, list(located.missing_wait)))
             size, room = tag_size(metrics, "missing wait"), QRectF(arrow.p1(), arrow.p2()).normalized()
             if area.contains(middle := arrow.center()):
                 # A long arrow can carry its label. A shorter one has it in a free corner, or beside it.
@@ -279,7 +286,8 @@ class LanesPane(Pane):
                 tags.append(Tag("missing wait", place_tag(size, spots, area, taken), middle))
         # Labels go on the outer side of their lanes, which leaves the space between to the arrow.
         lowest = max((box.top() for box in boxes), default=0)
-        for number, (op, box) in enumerate(zip(finding.ops, boxes, strict=True), 1):
+        for number, box in zip(located.rows, boxes, strict=True):
+            op = finding.ops[number - 1]
             text = f"{'← ' * (box.right() < 0)}{number}. {op.role}{' →' * (box.left() > area.width())}"
             middle = QPointF(min(max((box.intersected(area) or box).center().x(), 0), area.width()), box.center().y())
             down = QPointF(0, (self._line + 4) * (-1 if self._line < box.top() < lowest else 1))
@@ -303,11 +311,10 @@ class LanesPane(Pane):
         if not finding:
             return
         colour = theme.severity(finding.severity)
-        boxes = self.boxes_of(parts, [op.event for op in finding.ops])
-        for box in boxes:
+        for box in self.boxes_of(parts, list(selection.located.rows.values())):
             draw_outline(painter, pen(colour, 2), box.intersected(bounds).adjusted(-2, -1, 2, 1))
-        if finding.missing_wait:
-            self._paint_arrow(painter, pen(colour, 2, dashed=True), *self.boxes_of(parts, list(finding.missing_wait)))
+        if wait := selection.located.missing_wait:
+            self._paint_arrow(painter, pen(colour, 2, dashed=True), *self.boxes_of(parts, list(wait)))
         painter.setPen(pen(colour))
         for _, box, about in self.tags:
             x, y = min(max(about.x(), box.left()), box.right()), min(max(about.y(), box.top()), box.bottom())

@@ -16,6 +16,7 @@ from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 from allotrace.viewer.model.document import Parts
+from allotrace.viewer.model.outline_memory import OutlineMemory
 from allotrace.viewer.model.overlays import Overlay
 from allotrace.viewer.model.scope import OTHERS, ScopeMemory
 from allotrace.viewer.plots.base import Pane
@@ -41,7 +42,9 @@ DWARFED: Final = 12
 
 def why_no_blocks(session: Session) -> str:
     if not (parts := session.parts) or not parts.holdings:
-        return session.why_missing()
+        return session.why_no_part() if session.long else session.why_missing()
+    if session.long:
+        return "The program has no block here in the loaded part."
     return "The program got no block here." if len(parts.analysis.blocks) else "This trace has no allocations."
 
 
@@ -51,7 +54,10 @@ def _brief(name: str) -> str:
 
 
 class MemoryPane(Pane):
-    """Each column of pixels shows the moment at which most was live in it, so no spike is lost."""
+    """Each column of pixels shows the moment at which most was live in it, so no spike is lost.
+
+    Where the events of a long trace are not loaded, the outline gives the least and the most, and no groups.
+    """
 
     def __init__(self, session: Session) -> None:
         super().__init__(session, "Memory over time")
@@ -59,6 +65,8 @@ class MemoryPane(Pane):
         self.live: Pixels = np.zeros(0)
         self.reserved: Pixels = np.zeros(0)
         self.overlays: dict[str, Pixels] = {}
+        self.least: Pixels | None = None
+        """The fewest live bytes in each column, while the picture is drawn from the outline."""
         self._bands: list[Pixels] = []
         self._line = self.fontMetrics().height() + 2
         self._top, self._levels, self._ceiling = 1.0, 0, 0
@@ -76,6 +84,8 @@ class MemoryPane(Pane):
 
     def why_empty(self, parts: Parts) -> str:
         holdings = parts.holdings
+        if long := self.session.long:
+            return "" if long.whole.outline.stop else self.session.why_missing()
         return "" if holdings and (len(holdings.space) or len(holdings.failures)) else why_no_blocks(self.session)
 
     def y_of(self, values: Any) -> Pixels:
@@ -83,20 +93,26 @@ class MemoryPane(Pane):
         return np.asarray(np.floor(floor - np.asarray(values) / self._top * max(floor - self._ceiling, 1)))
 
     def prepare(self, parts: Parts) -> None:
-        assert parts.holdings and parts.accounts
-        holdings, marks = parts.holdings, parts.accounts.marks
-        self.rows, self.live = holdings.live.highest(self.edges)
-        self.reserved = holdings.reserved.highest(self.edges)[1] if holdings.knows_reserved else self.live
-        self._bands = [band.curve.sample(self.rows) for band in holdings.bands]
+        holdings, long = self._memory(parts), self.session.long
+        if long and not self.session.is_loaded(self.span):
+            places = self.place_at(np.arange(len(self.edges)))
+            self.least, self.live, reserved = long.whole.columns(long.axis.edges, places)
+            self._bands, self._levels = [], 0
+        else:
+            assert parts.holdings and parts.accounts
+            self.least, (self.rows, self.live) = None, parts.holdings.live.highest(self.edges)
+            reserved = parts.holdings.reserved.highest(self.edges)[1]
+            self._bands = [band.curve.sample(self.rows) for band in parts.holdings.bands]
+            self._levels = min(int(parts.accounts.marks.depth.max(initial=-1)) + 1, MARK_LEVELS)
+        self.reserved = reserved if holdings.knows_reserved else self.live
         self.overlays = {
             name: self._sample(parts, overlay, curve)
             for name, overlay in self.session.overlays.items()
             if (curve := overlay.curve_on(holdings.scope.device))
         }
-        self._levels = min(int(marks.depth.max(initial=-1)) + 1, MARK_LEVELS)
         self._ceiling = (self._levels + 1) * self._line + 6
         curves = {"reserved": self.reserved, **self.overlays}
-        highest = max([16, int(self.live.max()), *(int(curves[name].max()) for name in self._on_the_scale(holdings))])
+        highest = max([16, int(self.live.max()), *(int(curves[name].max()) for name in self._on_the_scale(parts))])
         off = {name: most for name, values in curves.items() if (most := int(values.max())) > highest}
         worst = max(off, key=off.__getitem__, default="")
         self.remark = f"Off the scale (R): {worst}, {format_bytes(off[worst])}." if off else ""
@@ -107,8 +123,15 @@ class MemoryPane(Pane):
         self._grid = [float(self.y_of(float(value))) for value in values]
         self.set_ticks([(y, format_bytes(value)) for y, value in zip(self._grid[1:], values[1:], strict=True)])
 
-    def _on_the_scale(self, holdings: ScopeMemory) -> list[str]:
+    def _memory(self, parts: Parts) -> ScopeMemory | OutlineMemory:
+        """That of the whole trace."""
+        memory = self.session.long.whole if self.session.long else parts.holdings
+        assert memory
+        return memory
+
+    def _on_the_scale(self, parts: Parts) -> list[str]:
         """Which of the reserved bytes and the overlays the scale makes room for."""
+        holdings = self._memory(parts)
         peaks = {"reserved": holdings.most_reserved if holdings.knows_reserved else 0}
         processes = [name for name in self.overlays if self.session.overlays[name].standing]
         for name in self.overlays.keys() - processes:
@@ -116,26 +139,29 @@ class MemoryPane(Pane):
                 curve.curve.peak if (curve := self.session.overlays[name].curve_on(holdings.scope.device)) else 0
             )
         # After a failure, what was reserved is the story.
-        limit = max(DWARFED * holdings.peak, 2 * holdings.most_reserved if len(holdings.failures) else 0)
+        limit = max(DWARFED * holdings.peak, 2 * holdings.most_reserved if self._has_failed(parts) else 0)
         usual = [name for name, peak in peaks.items() if peak <= limit or not limit]
         return processes + (usual if not self._is_rescaled else list(peaks) if len(usual) < len(peaks) else [])
+
+    def _has_failed(self, parts: Parts) -> bool:
+        if self.session.long:
+            return any(finding.kind == "out-of-memory" for finding in parts.findings or ())
+        return bool(parts.holdings and len(parts.holdings.failures))
 
     def _sample(self, parts: Parts, overlay: Overlay, curve: MaxPyramid) -> Pixels:
         edges = self.edges
         if overlay.times is not None:
-            times = parts.analysis.events.time[np.minimum(edges, len(parts.analysis.events) - 1)]
-            if parts.axis.by_time:
-                times = np.ceil(self.place_at(np.arange(len(edges)))).astype(np.int64)
-            edges = np.searchsorted(overlay.times, times)
+            edges = np.searchsorted(overlay.times, parts.axis.times_at(self.place_at(np.arange(len(edges)))))
         values = curve.highest(edges)[1]
         return values if overlay.failed_row == NONE else np.where(self.edges[:-1] > overlay.failed_row, 0, values)
 
     def _overlay_colours(self) -> dict[str, str]:
         return {name: colour for name, colour in self.session.overlay_colours().items() if name in self.overlays}
 
-    def legend(self, parts: Parts) -> list[Entry]:
-        assert parts.holdings
+    def _groups(self, parts: Parts) -> list[Entry]:
         holdings, theme = parts.holdings, self.session.theme
+        if self.least is not None or not holdings:
+            return [Entry("most live", theme.other), Entry("least live", theme.dim), Entry("Zoom in for groups.")]
         entries = [
             Entry(
                 _brief(band.name),
@@ -144,8 +170,10 @@ class MemoryPane(Pane):
             )
             for band in holdings.bands
         ]
-        if holdings.has_others:
-            entries.append(Entry("other", theme.other))
+        return [*entries, Entry("other", theme.other)] if holdings.has_others else entries
+
+    def legend(self, parts: Parts) -> list[Entry]:
+        holdings, theme, entries = self._memory(parts), self.session.theme, self._groups(parts)
         entries.append(
             Entry("reserved", theme.text, True, self.toggle_scale)
             if holdings.knows_reserved
@@ -161,8 +189,7 @@ class MemoryPane(Pane):
         return entries
 
     def paint_picture(self, painter: QPainter, parts: Parts) -> None:
-        assert parts.holdings and parts.accounts
-        holdings, theme, area = parts.holdings, self.session.theme, self.area
+        holdings, theme, area = self._memory(parts), self.session.theme, self.area
         bottom, live, reserved = self.y_of(0 * self.live), self.y_of(self.live), self.y_of(self.reserved)
         reserved = np.maximum(reserved, -2)
         fill_columns(painter, theme.slab, reserved, live)
@@ -176,9 +203,11 @@ class MemoryPane(Pane):
         )
         total = np.zeros_like(self.live)
         painter.setOpacity(0.35 if self.overlays else 1)
-        for values, band in zip(self._bands, holdings.bands, strict=True):
+        bands = zip(self._bands, parts.holdings.bands if parts.holdings else (), strict=False)
+        layers = [(theme.bands[band.colour], values) for values, band in bands]
+        for colour, values in layers if self.least is None else [(theme.dim, self.least)]:
             total = total + values
-            fill_columns(painter, theme.bands[band.colour], top := self.y_of(total), bottom)
+            fill_columns(painter, colour, top := self.y_of(total), bottom)
             bottom = top
         fill_columns(painter, theme.other, live, bottom)
         painter.setOpacity(1)
@@ -196,7 +225,8 @@ class MemoryPane(Pane):
             )
         for name, colour in reversed(self._overlay_colours().items()):  # the worst process lies on top
             draw_steps(painter, colour, np.maximum(self.y_of(self.overlays[name]), -2), 2)
-        self._paint_marks(painter, parts, parts.accounts.marks)
+        if self.least is None and parts.accounts:
+            self._paint_marks(painter, parts, parts.accounts.marks)
 
     def _visible_marks(self, marks: Marks) -> Rows:
         begun = int(marks.begin.searchsorted(self.edges[-1]))
@@ -223,18 +253,21 @@ class MemoryPane(Pane):
                     draw_text(painter, theme.text, box, marks.name(shown[k]))
 
     def _visible_failures(self, parts: Parts) -> Rows:
-        assert parts.holdings
+        if self.least is not None or not parts.holdings:
+            return self.edges[:0]
         return parts.holdings.failures[slice(*parts.holdings.failures.searchsorted(self.edges[[0, -1]]))]
 
     def _paint_moments(self, painter: QPainter, parts: Parts) -> None:
-        assert parts.holdings
         theme, area, taken = self.session.theme, self.area, list[QRectF]()
         y, tags = self._ceiling - self._line / 2 - 4, list[tuple[str, float, str]]()
 
+        def flag_at(x: float, colour: str, text: str) -> None:
+            draw_upright(painter, pen(colour, dashed=True), x, y, area.height())
+            tags.append((colour, x, text))
+
         def flag(row: int, colour: str, text: str) -> None:
             if self.edges[0] <= row < self.edges[-1]:
-                draw_upright(painter, pen(colour, dashed=True), x := self.x_of_row(parts, row), y, area.height())
-                tags.append((colour, x, text))
+                flag_at(self.x_of_row(parts, row), colour, text)
 
         if len(failures := self._visible_failures(parts)):
             x = np.unique(np.floor(self.x_of(parts.axis.start(failures))))
@@ -251,13 +284,17 @@ class MemoryPane(Pane):
         for row, names in failing.items():
             whose = f"{len(names)} allocators" if names[1:] else names[0]
             flag(row, theme.dim if names[1:] else self._overlay_colours()[names[0]], f"fails under {whose}")
-        flag(parts.holdings.peak_row, theme.dim, f"peak {format_bytes(parts.holdings.peak)}")
+        peak = f"peak {format_bytes(self._memory(parts).peak)}"
+        if not (long := self.session.long) and parts.holdings:
+            flag(parts.holdings.peak_row, theme.dim, peak)
+        elif long and long.trace.is_outlined and 0 <= (at := float(self.x_of(long.peak_place))) <= area.width():
+            flag_at(at, theme.dim, peak)
         for colour, at, text in tags:  # last, so that no line crosses one
             draw_tag(painter, colour, QPointF(at, y), text, area.adjusted(0, y - self._line / 2, 0, 0), taken)
 
     def paint_selection(self, painter: QPainter, parts: Parts) -> None:
         self._paint_moments(painter, parts)
-        if life := self.session.selection.life:
+        if self.least is None and (life := self.session.selection.life):
             end = self.area.width() if life.free == NONE else self.x_of_row(parts, life.free)
             start = self.x_of_row(parts, life.alloc)
             box = QRectF(start, self.height() - 3, max(end - start, 2), 3).intersected(self.area)
@@ -276,12 +313,24 @@ class MemoryPane(Pane):
         return Row(near[-1]) if len(near) else NONE
 
     def preview(self, parts: Parts, point: QPointF) -> list[str]:
+        column = min(int(point.x()), len(self.live) - 1)
+        lines = (
+            self._preview_blocks(parts, point, column) if self.least is None else self._preview_outline(parts, column)
+        )
+        near = sorted(self.overlays, key=lambda name: abs(float(self.y_of(self.overlays[name][column])) - point.y()))
+        return lines + [f"{name}: {format_bytes(int(self.overlays[name][column]))}" for name in near[:4]]
+
+    def _preview_outline(self, parts: Parts, column: int) -> list[str]:
+        assert self.least is not None
+        least, most, reserved = (format_bytes(int(values[column])) for values in (self.least, self.live, self.reserved))
+        return [f"live {least} to {most}", *[f"reserved {reserved}"] * self._memory(parts).knows_reserved]
+
+    def _preview_blocks(self, parts: Parts, point: QPointF, column: int) -> list[str]:
         assert parts.holdings and parts.accounts
         if (mark := self._mark_at(parts, point)) != NONE:
             return [parts.accounts.marks.name(mark), "Click to select this range."]
         if (failure := self._failure_at(parts, point)) != NONE:
             return self.describe_row(parts, failure)
-        column = min(int(point.x()), len(self.live) - 1)
         lines = [f"live {format_bytes(int(self.live[column]))} ({int(self.live[column]):,} bytes)"]
         if parts.holdings.knows_reserved:
             lines.append(f"reserved {format_bytes(int(self.reserved[column]))}")
@@ -293,10 +342,13 @@ class MemoryPane(Pane):
                 else self._bands[band][column]
             )
             lines.append(f"{name}: {format_bytes(int(size))}")
-        near = sorted(self.overlays, key=lambda name: abs(float(self.y_of(self.overlays[name][column])) - point.y()))
-        return lines + [f"{name}: {format_bytes(int(self.overlays[name][column]))}" for name in near[:4]]
+        return lines
 
     def pick(self, parts: Parts, point: QPointF) -> None:
+        if (long := self.session.long) and self.least is not None:
+            stretches = long.axis.stretches(self.place_at(point.x() - 2), self.place_at(point.x() + 3))
+            navigation.show_highest(self.session, long.whole.highest(long.whole.curves.high, *stretches)[0])
+            return
         assert parts.accounts
         marks, column = parts.accounts.marks, min(int(point.x()), len(self.live) - 1)
         if (mark := self._mark_at(parts, point)) != NONE:

@@ -29,7 +29,10 @@ class Overview(Pane):
     def paint_picture(self, painter: QPainter, parts: Parts) -> None:
         theme, height = self.session.theme, self.height()
         floor = np.full(len(self.edges) - 1, height)
-        if holdings := parts.holdings:
+        if long := self.session.long:
+            _, live, reserved = long.whole.columns(long.axis.edges, self.place_at(np.arange(len(self.edges))))
+            layers = [(theme.grid, reserved), (theme.dim, live)]
+        elif holdings := parts.holdings:
             layers = [
                 (theme.grid, holdings.reserved.highest(self.edges)[1]),
                 (theme.dim, holdings.live.highest(self.edges)[1]),
@@ -40,7 +43,7 @@ class Overview(Pane):
         for colour, values in layers:
             fill_columns(painter, colour, np.floor(height - values / top * (height - 8)), floor)
         for finding in reversed(parts.findings or []):
-            x = np.floor(self.x_of(parts.axis.start(np.array([op.event for op in finding.ops[:1]], np.int32))))
+            x = np.floor(self.x_of(parts.axis.place_of(np.array([op.event for op in finding.ops[:1]], np.int64))))
             fill_boxes(painter, theme.severity(finding.severity), x - 2, 0, x + 3, 7)
 
     def paint_selection(self, painter: QPainter, parts: Parts) -> None:

@@ -3,20 +3,24 @@
 import gc
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 from PySide6.QtCore import QObject, Qt, QTimer, Signal
 
 from allotrace.analysis import Finding
+from allotrace.terminal import plural
 from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE
+from allotrace.viewer.loading import long_loader
 from allotrace.viewer.loading.background import Background
 from allotrace.viewer.loading.loader import PURPOSES, Loader
-from allotrace.viewer.model.axis import Axis
+from allotrace.viewer.loading.long_loader import Events
 from allotrace.viewer.model.block_history import BlockHistory, blocks_of, history_of
 from allotrace.viewer.model.document import Parts
+from allotrace.viewer.model.located import Located
+from allotrace.viewer.model.long_parts import LongParts
 from allotrace.viewer.model.overlays import Overlay
 from allotrace.viewer.model.scope import Scope, ScopeMemory
 from allotrace.viewer.session.run import SURVEY, OpenRun
@@ -31,6 +35,7 @@ class Selection:
     life: BlockHistory | None = None
     finding: Finding | None = None
     source: str = ""  # the allocator under which a replay made the finding
+    located: Located = field(default_factory=Located)  # the finding's rows and blocks
 
     @property
     def block(self) -> BlockId:
@@ -39,6 +44,7 @@ class Selection:
 
 class Session(QObject):
     opened = Signal()
+    renumbered = Signal()  # rows and blocks mean something new: another trace, or another part of a long one
     filled = Signal()  # a part arrived, or the theme or an overlay changed
     moved = Signal()
     selected = Signal()
@@ -52,6 +58,9 @@ class Session(QObject):
         self.loader = Loader(self.background)
         self.loader.ready.connect(self._adopt)
         self.loader.filled.connect(self.filled)
+        self.loader.long.swapped.connect(self._swap)
+        for signal in (self.filled, self.moved, self.selected, self.ranged, self.loader.long.promised):
+            signal.connect(self._load_what_is_wanted)
         self.run = OpenRun(self.background)
         self.loader.read.connect(self.run.follow)
         self.theme = LIGHT
@@ -74,6 +83,11 @@ class Session(QObject):
     def path(self) -> Path | None:
         return self.parts.path if self.parts else None
 
+    @property
+    def long(self) -> LongParts | None:
+        """The parts, if the trace is too long to hold."""
+        return self.parts if isinstance(self.parts, LongParts) else None
+
     def _adopt(self, parts: Parts, continues: bool) -> None:
         self.background.cancel_all(sparing=(*PURPOSES, SURVEY, "run"))
         head, view, span, selection = self.parts, self.view, self.range, self.selection
@@ -81,8 +95,9 @@ class Session(QObject):
         self._reset()
         if continues and head:
             # Rows and blocks have the same numbers in the whole as in its head, so the user keeps their place.
-            parts.axis = Axis(parts.analysis.events, head.axis.by_time, parts.axis.first_row)
+            parts.set_by_time(head.axis.by_time)
             self.view, self.range = parts.axis.whole if view == head.axis.whole else view, span
+        self.renumbered.emit()
         self.opened.emit()
         self.filled.emit()
         if head:
@@ -90,6 +105,72 @@ class Session(QObject):
             QTimer.singleShot(0, self, gc.collect)
         if continues:
             self.select(selection.row, selection.block)
+
+    def _swap(self, parts: Parts) -> None:
+        """The user keeps their place, and whatever of the selection is in the new part too."""
+        assert self.parts
+        self.background.cancel_all(sparing=(*PURPOSES, SURVEY, "run", "compare"))
+        old, was, self.parts = self.parts.analysis.trace, self.selection, parts
+        row, alloc = (parts.row_of(old.number(each)) for each in (was.row, was.life.alloc if was.life else NONE))
+        life = history_of(parts.analysis, BlockId(parts.analysis.blocks.target[alloc])) if alloc != NONE else None
+        self.selection = Selection(row, life, was.finding, was.source, Located.of(parts, was.finding))
+        self.renumbered.emit()
+        self.filled.emit()
+        self.loader.long.keep_promise()
+        self._load_what_is_wanted()
+        QTimer.singleShot(0, self, gc.collect)
+
+    def _load_what_is_wanted(self) -> None:
+        """The events in view; if those are too many, the cursor's."""
+        if not (parts := self.long):
+            return
+        wanted: Events | None = parts.axis.events_around(*self.view)
+        if self.is_too_wide(self.view):
+            number = parts.analysis.trace.number(self.selection.row)
+            if number != NONE:
+                wanted = (number, number + 1)
+            elif self.range and not self.is_too_wide(self.range):
+                wanted = parts.axis.events_around(*self.range)
+            else:
+                wanted = self.outline_peak()[0] if parts.trace.is_outlined else None
+        self.loader.long.follow(wanted, self.loader.grouping)
+
+    def is_too_wide(self, span: Span) -> bool:
+        """Whether it has more events than are loaded at a time."""
+        start, stop = self.parts.axis.events_around(*span) if self.parts and self.long else (0, 0)
+        return stop - start > long_loader.MOST_IN_VIEW
+
+    def is_loaded(self, span: Span) -> bool:
+        """Whether every event between these places is."""
+        parts = self.long
+        return not parts or (parts.axis.holds(*parts.axis.events_around(*span)) and parts.is_current(""))
+
+    def when_loaded(self, events: Events, then: Callable[[], object]) -> None:
+        """At once, unless the trace is long."""
+        if self.long:
+            self.loader.long.promise(events, then)
+        else:
+            then()
+
+    def outline_peak(self, of_reserved: bool = False) -> tuple[Events, int]:
+        """In a long trace: the stretch that holds the peak of the range, and the peak."""
+        parts = self.long
+        assert parts
+        values = parts.whole.curves.reserved if of_reserved else parts.whole.curves.high
+        return parts.whole.highest(values, *parts.axis.stretches(*(self.range or parts.axis.whole)))
+
+    @property
+    def has_peak(self) -> bool:
+        """Whether the peak of the range is among the loaded events."""
+        if not (parts := self.long) or self.is_loaded(self.range or parts.axis.whole):
+            return True
+        start, stop = self.range_rows
+        if not parts.holdings or not parts.is_current("") or start == stop:
+            return False
+        return (
+            parts.trace.is_outlined
+            and parts.holdings.live.highest(np.array([start, stop]))[1][0] >= self.outline_peak()[1]
+        )
 
     def open_process(self, path: Path, then: Callable[[], object] = lambda: None) -> None:
         """One of the run's traces. `then` is called once it is drawn."""
@@ -120,6 +201,24 @@ class Session(QObject):
             return self.parts.stopped or "Working…"
         return "Reading…" if self.background.is_running("read") else "No trace is open."
 
+    def why_not_loaded(self) -> str:
+        """What a pane that draws each event says in a long trace; nothing if those in view are loaded."""
+        if not (parts := self.long) or self.is_loaded(self.view):
+            return ""
+        start, stop = parts.axis.events_around(*self.view)
+        if self.is_too_wide(self.view):
+            most = long_loader.MOST_IN_VIEW
+            return f"{plural(stop - start, 'event')} are in view. Zoom in to {most:,} or fewer to see each one."
+        if stop > parts.whole.outline.stop:
+            return parts.stopped or "The file has not been read this far yet."
+        return parts.unreadable or "Loading the events in view…"
+
+    def why_no_part(self) -> str:
+        """What a table says in a long trace until a part is loaded."""
+        if not (parts := self.long) or not (parts.unreadable or self.is_too_wide(self.view)):
+            return self.why_not_loaded()
+        return parts.unreadable or ("Loading…" if parts.trace.is_outlined else "Zoom in to load the events in view.")
+
     def overlay_colours(self) -> dict[str, str]:
         colours, replays = self.theme.overlays, itertools.count()
         return {
@@ -128,7 +227,10 @@ class Session(QObject):
         }
 
     def set_scope(self, scope: Scope) -> None:
-        if (parts := self.parts) and (accounts := parts.accounts):
+        if self.long:
+            self.long.set_scope(scope)
+            self.filled.emit()
+        elif (parts := self.parts) and (accounts := parts.accounts):
             grouping = self.loader.grouping or (parts.holdings.grouping if parts.holdings else "site")
 
             def take(holdings: ScopeMemory) -> None:
@@ -144,18 +246,22 @@ class Session(QObject):
 
     def set_grouping(self, grouping: str) -> None:
         self.loader.grouping = grouping
-        if self.parts and self.parts.holdings:
+        if self.long:
+            self.filled.emit()
+        elif self.parts and self.parts.holdings:
             self.set_scope(self.parts.holdings.scope)
 
     def set_by_time(self, by_time: bool) -> None:
-        if not (parts := self.parts) or by_time == parts.axis.by_time or not len(parts.analysis.events):
+        if not (parts := self.parts) or by_time == parts.axis.by_time or not (self.long or len(parts.analysis.events)):
             return
-        old, parts.axis = parts.axis, Axis(parts.analysis.events, by_time, parts.axis.first_row)
+        old = parts.axis
+        parts.set_by_time(by_time)
 
         def convert(span: Span) -> Span:
-            first, stop = old.rows(span).tolist()
-            first = min(first, len(parts.analysis.events) - 1)
-            return float(parts.axis.start(first)), float(parts.axis.start(max(stop - 1, first))) + 1
+            first, stop = old.events_between(*span)
+            first = min(first, old.events_between(*old.whole)[1] - 1)
+            low, high = parts.axis.place_of(np.array([first, max(stop - 1, first)])).tolist()
+            return low, high + 1
 
         self._history.clear()
         self.range, self.hover = self.range and convert(self.range), None
@@ -210,16 +316,32 @@ class Session(QObject):
         return min(max(start, self.parts.axis.first_row), stop), stop
 
     @property
+    def range_events(self) -> Events:
+        """Like `range_rows`, but in the numbers of the whole trace, loaded or not."""
+        return self.parts.axis.events_between(*(self.range or self.parts.axis.whole)) if self.parts else (0, 0)
+
+    @property
+    def range_text(self) -> str:
+        """What `range_rows` stand for. It is empty for the whole trace."""
+        if self.parts and not self.is_loaded(self.range or self.parts.axis.whole):
+            return "the loaded part of the selected range" if self.range else "the loaded part"
+        return "the selected range" if self.range else ""
+
+    @property
     def cursor(self) -> Row:
         """The selected row; until there is one, the peak of the range."""
-        if self.selection.row != NONE or not self.parts or not self.parts.holdings:
+        if not self.parts or not self.parts.holdings:
             return self.selection.row
-        return self.parts.holdings.peak_between(*self.range_rows)
+        row = self.selection.row if self.selection.row != NONE else self.parts.holdings.peak_between(*self.range_rows)
+        # Before its start, a part of a long trace has only some of the blocks.
+        return Row(max(row, self.parts.axis.first_row - (self.selection.row == NONE))) if self.long else row
 
     @property
     def cursor_text(self) -> str:
-        if self.selection.row != NONE:
-            return f"event {self.selection.row:,}"
+        if self.parts and self.selection.row != NONE:
+            return f"event {self.parts.analysis.trace.number(self.cursor):,}"
+        if not self.has_peak:
+            return f"the peak of {self.range_text}"
         return "the peak of the selected range" if self.range else "the peak"
 
     def select(self, row: Row = NONE, block: BlockId = NONE, finding: Finding | None = None, source: str = "") -> None:
@@ -234,5 +356,5 @@ class Session(QObject):
                 row = Row(parts.analysis.blocks.alloc[block]) if row == NONE else row
                 if parts.holdings and finding and (place := int(accounts.place[block])) != parts.holdings.scope.device:
                     self.set_scope(Scope(place))
-        self.selection = Selection(row, life, finding, source)
+        self.selection = Selection(row, life, finding, source, Located.of(parts, finding) if parts else Located())
         self.selected.emit()

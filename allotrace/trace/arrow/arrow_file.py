@@ -68,10 +68,18 @@ class ArrowFile:
 
     def columns(self, names: list[str]) -> Callable[[int], pa.RecordBatch]:
         """For a file with an index: gives any batch, with only these columns unpacked. Call `batches` first."""
+        return self._reader_of(names).get_batch  # type: ignore[no-any-return]
+
+    def batch_metadata(self) -> Iterator[dict[bytes, bytes]]:
+        """Likewise: each batch's custom metadata. pyarrow gives that only with a column, so a narrow one is taken."""
+        reader = self._reader_of(["source_memory"])
+        for index in range(reader.num_record_batches):
+            yield dict(reader.get_batch_with_custom_metadata(index).custom_metadata or {})
+
+    def _reader_of(self, names: list[str]) -> pa.ipc.RecordBatchFileReader:
         fields = [self.schema.get_field_index(name) for name in names if name in self.schema.names]
         options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
-        reader = pa.ipc.open_file(self._file, options=options, memory_pool=pa.system_memory_pool())
-        return reader.get_batch  # type: ignore[no-any-return]
+        return pa.ipc.open_file(self._file, options=options, memory_pool=pa.system_memory_pool())
 
     def _nothing_whole(self) -> TraceError:
         return TraceError(

@@ -72,6 +72,10 @@ class TraceFile:
                     values_of(name, batch[name], WORDS.get(name)).astype(COLUMNS[name], copy=False) for name in names
                 ]
 
+    def batch_metadata(self) -> Iterator[dict[bytes, bytes]]:
+        with naming_the_cause(self.path):
+            yield from self._file.batch_metadata()
+
     def piece(self, index: int) -> Trace:
         """One batch. Its columns are read-only, and its `numbers` are those of the whole."""
         head = self.head

@@ -93,8 +93,10 @@ class SectionBlocks:
             kept[mappings[~goes_on[mappings] & np.isin(self._start[mappings], self._start[waiting])]] = True
         kept[self._witnesses(wanted, kept)] = True
         kept = self._with_needs(kept)
-        rows = np.unique(np.concatenate([self.alloc[kept], self._free[kept], self._reclaim[kept], given_up[kept]]))
-        return np.asarray(rows[rows != NONE])
+        is_open = np.zeros(len(self._events) + 1, bool)  # the last entry serves NONE
+        for rows in (self.alloc, self._free, self._reclaim, given_up):
+            is_open[rows[kept]] = True
+        return np.flatnonzero(is_open[:-1])
 
     def live_starts(self) -> NDArray[np.uint64]:
         return np.asarray(self._start[self._free == NONE])

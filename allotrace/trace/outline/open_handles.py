@@ -16,6 +16,8 @@ _PAIRS: Final = (
     (Op.EVENT_CREATE, Op.EVENT_DESTROY, "cuda_event"),
     (Op.MARK_BEGIN, Op.MARK_END, "value"),
 )
+FIRST_STREAMS: Final = 4096
+"""So many makings and endings of streams are kept for good, since a stream's name counts the earlier ones."""
 _SUBJECTS: Final = {
     "modules": "module",
     "handle_names": "handle",
@@ -44,7 +46,7 @@ class OpenHandles:
     def __init__(self) -> None:
         self._open = {begin: _Keyed() for begin, _, _ in _PAIRS}
         self._records = {name: _Keyed() for name in _SUBJECTS}
-        self._first_uses = _Keyed()
+        self._first_uses, self._first_streams = _Keyed(), _Keyed()
 
     def add(self, piece: Trace, first: int) -> None:
         """`first` is the number of the piece's first event."""
@@ -56,7 +58,10 @@ class OpenHandles:
                 held.add(rows + first, getattr(events, column)[rows])
                 held.keep(_is_open(held.keys, opens))
 
-        streams = self._open[Op.STREAM_CREATE].keys
+        if room := FIRST_STREAMS - len(self._first_streams.keys):
+            rows = events.where(Op.STREAM_CREATE, Op.STREAM_DESTROY)[:room]
+            self._first_streams.add(rows + first, events.stream[rows])
+        streams = np.append(self._open[Op.STREAM_CREATE].keys, self._first_streams.keys)
         if len(unused := np.setdiff1d(streams, self._first_uses.keys)):
             work = events.where(*ops_with(Trait.WORK))
             work = work[np.isin(events.stream[work], unused)]
@@ -69,7 +74,8 @@ class OpenHandles:
                 self._records[name].add(table["row"].astype(np.int64) + first, table[subject])
 
     def state(self) -> Numbers:
-        return np.concatenate([held.numbers for held in self._open.values()])
+        streams = np.union1d(self._open[Op.STREAM_CREATE].numbers, self._first_streams.numbers)
+        return np.concatenate([streams, self._open[Op.EVENT_CREATE].numbers, self._open[Op.MARK_BEGIN].numbers])
 
     def cited(self, live_starts: NDArray[np.uint64]) -> Numbers:
         """Of the records on one subject the last counts, and those on a block end with it."""

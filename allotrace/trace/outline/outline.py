@@ -34,13 +34,21 @@ class Outline:
         last_time = sections[-1].times[-1:] if sections else np.zeros(1, np.int64)
         self.times: NDArray[np.int64] = np.concatenate([*(each.times[:-1] for each in sections), last_time])
         """Of each stretch's first event, and then of the last event."""
-        self.devices = sorted({figures.device for each in sections for figures in each.devices})
+        self._peaks: dict[int, tuple[int, int]] = {}
+        for each in (figures for section in sections for figures in section.devices):
+            live, reserved = self.peaks(each.device)
+            self._peaks[each.device] = max(live, int(each.high.max())), max(reserved, int(each.reserved.max()))
+        self.devices = sorted(self._peaks)
         self.late_slabs = {number: pool for each in sections for number, pool in each.late_slabs}
         self._curves: dict[int, Curves] = {}
 
     @property
     def stop(self) -> int:
         return int(self.bounds[-1])
+
+    def peaks(self, device: int) -> tuple[int, int]:
+        """Of the live and of the reserved bytes."""
+        return self._peaks.get(device, (0, 0))
 
     def curves(self, device: int) -> Curves:
         if device not in self._curves:

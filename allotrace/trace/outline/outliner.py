@@ -41,7 +41,8 @@ class Outliner:
     def _close(self) -> Section:
         columns = {name: np.concatenate([each[name] for each in self._columns]) for name in self._columns[0]}
         numbers = columns["number"]
-        known, later_owners = self._known[np.isin(self._known[:, 0], numbers)], np.zeros(len(numbers), np.int16)
+        known, later_owners = self._known, np.zeros(len(numbers), np.int16)
+        known = known[np.isin(known[:, 0], numbers, assume_unique=True)]
         later_owners[numbers.searchsorted(known[:, 0])] = known[:, 1]
         blocks = SectionBlocks(Events.of(len(numbers), **{name: columns[name] for name in BLOCK_COLUMNS}), later_owners)
         firsts = np.arange(self._start, self._stop, STRETCH)
@@ -50,7 +51,10 @@ class Outliner:
         slabs, owners = numbers[blocks.alloc[blocks.is_unmarked_slab]], blocks.owner[blocks.is_unmarked_slab]
         is_late = (slabs < self._start) & ~np.isin(slabs, np.append(self._slabs, known[:, 0])) & (owners != 0)
         rows = blocks.open_rows()
-        state, cited = np.union1d(numbers[rows], self._handles.state()), self._handles.cited(blocks.live_starts())
+        state, cited = (
+            np.sort(np.append(numbers[rows], self._handles.state())),
+            self._handles.cited(blocks.live_starts()),
+        )
         section = Section(
             self._start,
             self._stop,

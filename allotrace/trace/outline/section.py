@@ -74,8 +74,12 @@ class Section:
         curves = [curve for each in self.devices for curve in (each.low, each.high, each.reserved)]
         if {len(self.times) - 1, *map(len, curves)} != {-((self.start - self.stop) // self.stretch)}:
             raise ValueError("a section's lists differ in length")
-        if any(values.min() < 0 for values in (self.times, *curves)):
-            raise ValueError("a section holds a negative value")
+        if any(values.min() < 0 or values.max() >= 1 << 62 for values in (self.times, *curves)):
+            raise ValueError("a section holds a value out of range")
+        if (np.diff(self.times) < 0).any():
+            raise ValueError("a section's times are not in order")
+        if not all(-1 <= each.device < 1 << 15 and 0 <= each.final < 1 << 62 for each in self.devices):
+            raise ValueError("a section holds a value out of range")
         for change in (self.state, self.cited):
             if (np.diff(np.concatenate([[self.start - 1], change.added, [self.stop]])) <= 0).any():
                 raise ValueError("a section adds events that are not its own")
