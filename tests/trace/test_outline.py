@@ -79,7 +79,7 @@ def test_it_agrees_with_the_accounts_of_every_recording(monkeypatch):
         assert_agrees(trace, outline)
 
 
-@pytest.mark.parametrize("name", ["cupy_libraries", "pool_sleeps_and_wakes", "torch_streams_expandable", "shared_rmm"])
+@pytest.mark.parametrize("name", ["cupy_libraries", "pool_sleeps_and_wakes", "torch_streams", "shared_rmm"])
 def test_a_part_has_the_blocks_marks_and_streams_of_the_whole(outlined, name):
     whole = Analysis(load_trace(TESTS / f"data/recordings/default/{name}-ok.arrow"))
     opened = outlined(whole.trace, len(whole.trace) // 4 + 1, 100)
