@@ -8,8 +8,10 @@ import numpy as np
 
 from allotrace.analysis import Analysis, Finding
 from allotrace.analysis.advice.oom_advice import hold_less
+from allotrace.analysis.analysis import Source
 from allotrace.analysis.findings.finding import Remedy
 from allotrace.analysis.memory.oom_diagnosis import OomDiagnosis
+from allotrace.analysis.model.failed_allocations import Failure
 from allotrace.replay.layout import SEEDS
 from allotrace.replay.plan import Plan
 from allotrace.replay.recorded_device import RecordedDevice
@@ -20,6 +22,7 @@ from allotrace.units import format_bytes
 
 MAX_FINDINGS: Final = 3
 """The most severe so many get remedies."""
+RECENT_EVENTS: Final = 1 << 18
 REQUEST_BUDGET: Final = 12_000_000
 """How many requests the models may serve for one trace, which takes a few seconds."""
 
@@ -34,12 +37,22 @@ def with_remedies(analysis: Analysis, findings: Iterable[Finding], plan: Plan | 
     chosen = [index for index, finding in enumerate(findings) if finding.kind == "out-of-memory"][:MAX_FINDINGS]
     failures = {int(failure.row): failure for failure in analysis.failures.unrecovered} if chosen else {}
     for index in chosen:
-        if failure := failures.get(findings[index].ops[0].event):
-            plan = plan or Plan(analysis)
+        failure, recent = failures.get(findings[index].ops[0].event), analysis
+        if failure and analysis.source:
+            recent, failure = _recent_past(analysis, analysis.source, failure)
+        if failure:
+            plan = plan if plan and plan.analysis is recent else Plan(recent)
             findings[index] = _tried(
-                findings[index], OomDiagnosis(analysis, failure), plan, REQUEST_BUDGET // len(chosen)
+                findings[index], OomDiagnosis(recent, failure), plan, REQUEST_BUDGET // len(chosen)
             )
     return findings
+
+
+def _recent_past(analysis: Analysis, source: Source, failure: Failure) -> tuple[Analysis, Failure | None]:
+    """A long trace is replayed from its state some way before the failure, as one cut by a size cap is."""
+    number = analysis.trace.number(failure.row)
+    part = Analysis(source.part(max(number - RECENT_EVENTS, 0), number + RECENT_EVENTS // 8))
+    return part, next((each for each in part.failures.unrecovered if part.trace.number(each.row) == number), None)
 
 
 def _tried(finding: Finding, diagnosis: OomDiagnosis, plan: Plan, budget: int) -> Finding:

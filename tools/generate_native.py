@@ -112,10 +112,12 @@ def headers() -> dict[str, str]:
         "engine.hpp": header(
             "allotrace",
             base,
-            *map(enum, (bridge.Status, kernel_signatures.Trust, accesses.Reach, happens_before.Hazard)),
+            *map(enum, (bridge.Status, kernel_signatures.Trust, accesses.Reach)),
+            *map(enum, (happens_before.Hazard, happens_before.Standing)),
             columns(events.NATIVE_EVENT),
-            *map(struct, (bridge.TABLE, bridge.OUTPUTS, schema.POINTER, block_lives.BLOCK, block_lives.HANDOVER)),
-            *map(struct, (accesses.ACCESS, copy_ranges.STRIDES, happens_before.PAIR)),
+            *map(struct, (bridge.TABLE, bridge.OUTPUTS, schema.POINTER)),
+            *map(struct, (block_lives.BLOCK, block_lives.HANDOVER, block_lives.EXTENT)),
+            *map(struct, (accesses.ACCESS, copy_ranges.STRIDES, happens_before.PAIR, happens_before.ORDER_WINDOW)),
         ),
         "models.hpp": header(
             "allotrace::models",

@@ -1,24 +1,26 @@
 """One trace and everything worked out from it. The commands, the Python API and the viewer all share this."""
 
 import pkgutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
-from typing import Any
+from types import ModuleType
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.access.accesses import ACCESS, find_accesses, with_observed
-from allotrace.analysis.access.copy_ranges import CopyRanges
+from allotrace.analysis.access.copy_ranges import STRIDES, CopyRanges
 from allotrace.analysis.access.first_writes import FirstWrites
-from allotrace.analysis.access.happens_before import Order
+from allotrace.analysis.access.happens_before import Order, Standing
 from allotrace.analysis.access.indirect_pointers import IndirectPointers
 from allotrace.analysis.access.kernel_arguments import Arguments, factorize
 from allotrace.analysis.access.observed_writes import ObservedWrites
 from allotrace.analysis.describe import describe_block, describe_event
 from allotrace.analysis.findings.finding import Finding, Operation, Severity, fold_repeats
-from allotrace.analysis.findings.part_findings import confirmed, unconfirmed
+from allotrace.analysis.findings.part_findings import confirmed, in_part, unconfirmed
 from allotrace.analysis.model.accounting import Accounts
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.call_sites import Sites, is_own
@@ -26,9 +28,10 @@ from allotrace.analysis.model.failed_allocations import Failures
 from allotrace.analysis.model.holders import Holders
 from allotrace.analysis.model.libraries import CUDA, library_named
 from allotrace.analysis.model.opaque_blocks import OpaqueBlocks, unchecked_pools
+from allotrace.analysis.model.past import Past
 from allotrace.analysis.model.roles import Roles
 from allotrace.analysis.model.sources import Sources
-from allotrace.analysis.model.steps import Steps
+from allotrace.analysis.model.steps import Spans, Steps, find_spans
 from allotrace.analysis.model.streams import Streams
 from allotrace.analysis.model.tensors import Tensors
 from allotrace.trace.events import Rows
@@ -39,12 +42,55 @@ from allotrace.trace.trace import Trace
 NOT_CHECKED = "Nothing was checked, as what is missing could pass for a bug. Check the original trace."
 
 
+class Source(Protocol):
+    """A long trace, for the questions that take another pass. windows/long_trace.py has it."""
+
+    def windows(self) -> Iterator["Analysis"]: ...
+
+    def look_again(self, keep: Callable[["Analysis"], None]) -> "Analysis": ...
+
+    def part(self, start: int, stop: int) -> Trace: ...
+
+
 class Analysis:
     """Each part is computed when it is first asked for."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, past: Past | None = None) -> None:
+        """With a `past`, the trace is a window of a long one."""
         self.trace = trace
         self.events = trace.events
+        self.past = past or Past(trace)
+        self.source: Source | None = None
+        """For the last window of a long trace."""
+
+    @classmethod
+    def of(cls, subject: "Trace | Analysis") -> "Analysis":
+        return subject if isinstance(subject, Analysis) else cls(subject)
+
+    def numbered(self, finding: Finding) -> Finding:
+        """With event numbers for its rows, and the whole trace's block ids. Reports take findings in this form."""
+        if self.trace.numbers is None:
+            return finding
+        ops = tuple(replace(op, event=Row(self.trace.number(op.event))) for op in finding.ops)
+        wait = [Row(self.trace.number(row)) for row in finding.missing_wait or ()]
+        blocks = tuple(BlockId(self.events.block[self.blocks.alloc[block]]) for block in finding.blocks)
+        return replace(finding, ops=ops, blocks=blocks, missing_wait=(wait[0], wait[1]) if wait else None)
+
+    def windows(self) -> Iterator["Analysis"]:
+        """All of the trace, for a question that the last window cannot answer. A long one is read again."""
+        return self.source.windows() if self.source else iter([self])
+
+    @property
+    def has_order(self) -> bool:
+        """Whether `order` has been worked out. In a long trace that is so in every window, or in none."""
+        return "order" in vars(self)
+
+    @cached_property
+    def whole_findings(self) -> list[tuple[object, Finding]] | None:
+        """For a part: its whole trace's findings in the part's rows, each with its identity."""
+        if (whole := self.whole) is None:
+            return None
+        return [(whole.identity(each), in_part(self.trace, whole.trace, whole.blocks, each)) for each in whole.findings]
 
     @cached_property
     def whole(self) -> "Analysis | None":
@@ -53,15 +99,15 @@ class Analysis:
 
     @cached_property
     def blocks(self) -> Blocks:
-        return Blocks(self.trace)
+        return Blocks(self.trace, self.past)
 
     @cached_property
     def streams(self) -> Streams:
-        return Streams(self.trace)
+        return Streams(self.trace, self.past)
 
     @cached_property
     def sites(self) -> Sites:
-        return Sites(self.trace.stacks)
+        return self.trace.stacks.derived(Sites)
 
     @cached_property
     def ownership(self) -> OpaqueBlocks:
@@ -99,11 +145,27 @@ class Analysis:
             return np.zeros(0, ACCESS)
         known = self.events, self.blocks, self.ownership.is_opaque
         accesses = find_accesses(*known, self.ranges, self.arguments, self.uploads, self.first_writes)
+        if len(carried := self.past.before("accesses", accesses[:0])):
+            accesses["stride"][accesses["stride"] != NONE] += len(self.strides) - len(self.ranges.strides)
+            accesses = np.concatenate([carried.view(np.uint8), accesses.view(np.uint8)]).view(ACCESS)
         return with_observed(accesses, *known, self.observations) if self.trace.meta.deep else accesses
 
     @cached_property
+    def strides(self) -> NDArray[np.void]:
+        """Those of the `accesses`."""
+        return np.concatenate([self.past.before("strides", np.zeros(0, STRIDES)), self.ranges.strides])
+
+    @cached_property
     def order(self) -> Order:
-        return Order(self.events, self.blocks, self.accesses, self.ranges.strides)
+        return Order(self.events, self.blocks, self.accesses, self.strides, False, self.past.before("order", None))
+
+    @cached_property
+    def promised_order(self) -> Order | None:
+        """Without the waits that CUDA makes in practice and does not promise; None if nothing rests on those."""
+        carried = self.past.before("promised order", None)
+        if not self.past.is_ever("weak waits", self.order.has_weak_waits) or not (carried or self.past.is_first):
+            return None
+        return Order(self.events, self.blocks, self.accesses, self.strides, True, carried)
 
     @cached_property
     def first_fault(self) -> Row:
@@ -120,8 +182,12 @@ class Analysis:
         return self.accounts.tensors
 
     @cached_property
+    def spans(self) -> Spans:
+        return find_spans(self.trace, self.tensors, self.past)
+
+    @cached_property
     def steps(self) -> Steps:
-        return Steps(self.trace, self.tensors)
+        return Steps(self.trace, self.tensors, self.spans)
 
     @cached_property
     def roles(self) -> Roles:
@@ -145,12 +211,11 @@ class Analysis:
     def findings(self) -> list[Finding]:
         """Most severe first, with repeats folded."""
         meta = self.trace.meta
-        rules = [] if meta.is_altered else _rules()
-        found = fold_repeats((finding for rule in rules for finding in rule(self)), self.identity)
-        if (whole := self.whole) is not None:
-            return fold_repeats(
-                confirmed(self.trace, found, whole.findings, whole.blocks, whole.identity), self.identity
-            )
+        modules = [] if meta.is_altered else rules()
+        found = fold_repeats((finding for rule in modules for finding in rule.find(self)), self.identity)
+        if (whole := self.whole_findings) is not None:
+            own = {self.identity(finding): finding for finding in found}
+            return fold_repeats(confirmed(self.trace, own, whole), self.identity)
         return fold_repeats(unconfirmed(meta, found), self.identity) if meta.first_event or meta.ends_early else found
 
     def identity(self, finding: Finding) -> object:
@@ -225,24 +290,51 @@ class Analysis:
     def describe_block(self, block: BlockId | np.integer) -> str:
         return describe_block(self.trace, self.blocks, BlockId(block))
 
-    def repeats(self, *rows: Rows, by: tuple[NDArray[Any], ...] = ()) -> Iterator[tuple[int, int]]:
+    def repeats(
+        self,
+        *rows: Rows,
+        by: tuple[NDArray[Any], ...] = (),
+        key: Hashable = None,
+        pairs: NDArray[np.void] | None = None,
+    ) -> Iterator[tuple[int, int]]:
         """Group suspects whose `rows` have the same stacks and whose `by` columns agree: (first index, count) each.
 
-        A rule words one finding for each group, however many million suspects there are.
+        A rule words one finding for each group, however many million suspects there are. With a `key`, which no other
+        call may share, groups go on from window to window: the count is the whole trace's, and the first suspect is
+        kept. A suspect is counted in the window where the first of its `rows` is new, or where its pair is due.
         """
-        if len(rows[0]):
-            groups = np.zeros(len(rows[0]), np.int32)
-            for column in (*(self.events.stack[some] for some in rows), *by):
-                groups = factorize(groups.astype(np.int64) << 32 | factorize(column.astype(np.int64))[0])[0]
-            counts = np.bincount(groups)
-            first = np.full(len(counts), len(groups))
-            np.minimum.at(first, groups, np.arange(len(groups)))
-            yield from sorted(zip(first.tolist(), counts.tolist(), strict=True))
+        if not len(rows[0]):
+            return
+        columns = [*(self.events.stack[some] for some in rows), *by]
+        groups = np.zeros(len(rows[0]), np.int32)
+        for column in columns:
+            groups = factorize(groups.astype(np.int64) << 32 | factorize(column.astype(np.int64))[0])[0]
+        past, is_ready, is_due = self.past, np.ones(len(groups), bool), np.ones(len(groups), bool)
+        if pairs is not None:
+            is_ready, is_due = pairs["standing"] != Standing.OPEN, pairs["standing"] == Standing.DUE
+        elif key is not None:
+            is_ready = is_due = rows[0] >= past.first_new
+            is_ready = is_ready | np.isin(self.trace.numbers_of(rows[0]), past.shown(key))
+        counts = np.bincount(groups, is_due).astype(np.int64)
+        first = np.full(len(counts), len(groups))
+        np.minimum.at(first, groups[is_ready], np.flatnonzero(is_ready))
+        for index, count in sorted(zip(first.tolist(), counts.tolist(), strict=True)):
+            if index == len(groups):
+                break
+            if key is not None and not (count := past.tally((key, *(int(each[index]) for each in columns)), count)):
+                continue
+            past.keep(*(some[index] for some in rows))
+            if pairs is not None:
+                past.kept_pairs.append((int(pairs["first_row"][index]), int(pairs["second_row"][index])))
+            elif key is not None:
+                past.show(key, self.trace.number(rows[0][index]))
+            yield index, count
 
 
-def _rules() -> list[Callable[[Analysis], Iterator[Finding]]]:
+def rules() -> list[ModuleType]:
+    """Each has a function `find`. One that sets AT_END is asked only in the last window of a long trace."""
     package = import_module(f"{__package__}.rules")
     names = {module.name for module in pkgutil.iter_modules(package.__path__) if not module.name.startswith("_")}
     # These two need much memory for a moment, and no order, so they run before the tables of accesses are made.
     ordered = sorted(names, key=lambda name: (name not in ("invalid_free", "leak"), name))
-    return [import_module(f"{package.__name__}.{name}").find for name in ordered]
+    return [import_module(f"{package.__name__}.{name}") for name in ordered]

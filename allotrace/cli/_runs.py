@@ -11,7 +11,9 @@ import typer
 from allotrace.cli._output import check_stdout, inputs_of
 
 if TYPE_CHECKING:
+    from allotrace.analysis.analysis import Analysis
     from allotrace.analysis.model.part import Part
+    from allotrace.analysis.windows.long_trace import Gather
     from allotrace.multiprocess.run_summary import RunSummary
     from allotrace.trace.discovery import Process, Run
     from allotrace.trace.trace import Trace
@@ -53,19 +55,23 @@ def open_run(
 
 
 def work_on(
-    run: "Run", work: "Callable[[Trace], T]", jobs: int | None = None, scheduler: str | None = None
+    run: "Run",
+    work: "Callable[[Trace], T] | Callable[[Analysis], T]",
+    jobs: int | None = None,
+    scheduler: str | None = None,
+    gather: "Gather | None" = None,
 ) -> "tuple[list[tuple[Process, T]], list[str]]":
     """`map_run` with a progress bar. A single trace is worked on here, so that a bug keeps its traceback."""
     from allotrace.cli._progress import progress_bar
     from allotrace.multiprocess.executor import map_run
-    from allotrace.trace.loading import load_trace
+    from allotrace.multiprocess.tasks import Task
 
     if run.is_single and scheduler is None:
         (process,) = run.processes
         with progress_bar(f"Reading {process.path.name}") as progress:
-            return [(process, work(load_trace(process.path, progress, run.part)))], []
+            return [(process, Task(process.path, work, part=run.part, gather=gather).result(progress=progress))], []
     with progress_bar(f"Reading {len(run.processes):,} traces") as progress:
-        return map_run(run, work, jobs, scheduler, progress)
+        return map_run(run, work, jobs, scheduler, progress, gather)
 
 
 def summarize_run(
@@ -74,7 +80,7 @@ def summarize_run(
     from dataclasses import replace
     from functools import partial
 
-    from allotrace.multiprocess.process_summary import summarize_trace
+    from allotrace.multiprocess.process_summary import gather_process, summarize_trace
     from allotrace.multiprocess.run_summary import RunSummary
 
     work = partial(summarize_trace, summary=summary, findings=findings)
@@ -82,7 +88,7 @@ def summarize_run(
         from allotrace.replay.remedies import findings_with_remedies
 
         work = partial(work, find=findings_with_remedies)
-    done, problems = work_on(run, work, jobs, scheduler)
+    done, problems = work_on(run, work, jobs, scheduler, partial(gather_process, findings=findings))
     return RunSummary([replace(each, name=process.name) for process, each in done], problems)
 
 

@@ -43,6 +43,7 @@ def check(
     """Find races and invalid calls in a trace, and hold its peak to a budget."""
     from allotrace.analysis.analysis import NOT_CHECKED
     from allotrace.analysis.findings.suppressions import load_policy
+    from allotrace.analysis.windows.gather import gather_findings
     from allotrace.export.sarif import to_sarif
     from allotrace.multiprocess.merge_findings import findings_and_limits, run_findings
     from allotrace.multiprocess.peaks import limit_peaks
@@ -58,7 +59,7 @@ def check(
     run, _ = open_run(path, suppressions or (), part_of(events, time, mark))
     if run.is_single and sizes == [None, None]:
         work = partial(findings_and_limits, find=findings_with_remedies)
-        [(_, (findings, limits))], problems = work_on(run, work, jobs, scheduler)
+        [(_, (findings, limits))], problems = work_on(run, work, jobs, scheduler, gather_findings)
         budgets = []
     else:
         whole = summarize_run(run, jobs, scheduler, findings=True)

@@ -32,8 +32,9 @@ def summary(
 
     from allotrace.analysis.memory.groupings import check_grouping
     from allotrace.analysis.memory.summary import summary_json
+    from allotrace.analysis.windows.gather import gather_summary
     from allotrace.report.text.run_summary import render_run
-    from allotrace.report.text.summary import summarize
+    from allotrace.report.text.summary import chart_columns, summarize
     from allotrace.terminal import console, print_json
 
     keys = [check_grouping(key) for text in by or () for key in text.split(",")]
@@ -42,14 +43,15 @@ def summary(
     if not run.is_single and (at is not None or keys):
         raise UserError(f"--at and --by take one process's trace, such as {run.processes[0].path}.")
     if json and run.is_single:
-        [(_, figures)], _ = work_on(run, partial(summary_json, at=at, by=keys), jobs, scheduler)
+        [(_, figures)], _ = work_on(run, partial(summary_json, at=at, by=keys), jobs, scheduler, gather_summary)
         print_json(figures)
     elif json:
         print_json(summarize_run(run, jobs, scheduler, summary=True).to_json())
     elif run.is_single:
         width = out.width if out.is_terminal else 100
         work = partial(summarize, top=top, width=width, ascii_only=out.options.ascii_only, at=at, by=keys)
-        [(_, text)], _ = work_on(run, work, jobs, scheduler)
+        gather = partial(gather_summary, chart_columns=(chart_columns(width),))
+        [(_, text)], _ = work_on(run, work, jobs, scheduler, gather)
         out.print(text)
     else:
         out.print(render_run(summarize_run(run, jobs, scheduler, summary=True), top))

@@ -8,6 +8,8 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import closing, contextmanager, suppress
 from typing import TypeVar
 
+from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.windows.long_trace import Gather
 from allotrace.errors import TraceError
 from allotrace.multiprocess.budget import default_jobs
 from allotrace.multiprocess.tasks import Failed, Task
@@ -20,13 +22,14 @@ T = TypeVar("T")
 
 def map_run(
     run: Run,
-    work: Callable[[Trace], T],
+    work: Callable[[Trace], T] | Callable[[Analysis], T],
     jobs: int | None = None,
     scheduler: str | None = None,
     progress: Progress | None = None,
+    gather: Gather | None = None,
 ) -> tuple[list[tuple[Process, T]], list[str]]:
     """Each process that could be read, with its result; and why the others could not. Raises if none could."""
-    tasks = [Task(process.path, work, part=run.part) for process in run.processes]
+    tasks = [Task(process.path, work, part=run.part, gather=gather) for process in run.processes]
     results = run_tasks(tasks, jobs, scheduler, progress)
     reasons = [result.reason for result in results if isinstance(result, Failed)]
     if len(reasons) == len(results):

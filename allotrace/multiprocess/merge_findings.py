@@ -36,10 +36,10 @@ class ProcessOccurrence(NamedTuple):
     occurrence: Occurrence
 
 
-def findings_and_limits(trace: Trace, find: Finder = plain_findings) -> tuple[list[Finding], list[str]]:
+def findings_and_limits(trace: Trace | Analysis, find: Finder = plain_findings) -> tuple[list[Finding], list[str]]:
     """All that `check` needs of a run with one process."""
-    analysis = Analysis(trace)
-    return find(analysis), analysis.limits
+    analysis = Analysis.of(trace)
+    return [analysis.numbered(finding) for finding in find(analysis)], analysis.limits
 
 
 def run_findings(run: RunSummary) -> list[Finding]:

@@ -13,8 +13,10 @@ from allotrace.analysis.findings.finding import Finding
 from allotrace.analysis.memory.oom_diagnosis import Cause, CauseWeights, OomDiagnosis
 from allotrace.analysis.memory.summary import Chart, MemorySummary, Totals
 from allotrace.analysis.model.accounting import HOST, Group
+from allotrace.analysis.model.past import first_of_each
 from allotrace.analysis.model.roles import Role
 from allotrace.analysis.model.step_curve import Curve
+from allotrace.analysis.windows.gather import gather_findings, gather_summary
 from allotrace.trace.ids import Row
 from allotrace.trace.metadata import Device, Meta
 from allotrace.trace.schema import NONE, Memory
@@ -22,6 +24,7 @@ from allotrace.trace.stacks import Frame, Stack
 from allotrace.trace.trace import Trace
 
 CHART_COLUMNS: Final = 880
+THINNED_STRETCHES: Final = 1 << 15
 _LATEST: Final = 1 << 62
 
 
@@ -47,6 +50,9 @@ class Steps:
         times = np.concatenate([part.times for part in parts])
         order = np.argsort(times, kind="stable")
         return cls(times[order], np.cumsum(np.concatenate([np.diff(part.bytes, prepend=0) for part in parts])[order]))
+
+    def followed_by(self, later: "Steps") -> "Steps":
+        return Steps(np.append(self.times[:-1], later.times), np.append(self.bytes[:-1], later.bytes))
 
     @property
     def peak(self) -> int:
@@ -122,6 +128,7 @@ class ProcessSummary:
     summary: dict[str, Any] = field(default_factory=dict)  # what `summary --json` prints
     occurrences: list[Occurrence] = field(default_factory=list)
     limits: list[str] = field(default_factory=list)
+    is_thinned: bool = False  # its cards' curves have only the highest and lowest steps of each stretch
 
 
 Finder = Callable[[Analysis], list[Finding]]
@@ -142,10 +149,11 @@ def summarize_process(
         return Holder(group.name, group.bytes, len(group.blocks), frame, analysis.sources.line(frame) if frame else "")
 
     holders = {key: [holder(group, key) for group in groups] for key, groups in overview.at_peak.items()}
-    cards = [_card_use(analysis, device, summary) for device in accounts.devices]
+    curves = _card_curves(analysis)
+    cards = [_card_use(analysis, device, curves[device], summary) for device in accounts.devices]
     figures = overview.totals, accounts.reserved().peak, overview.lacks_slabs, cards, holders, _sites(analysis)
     chart = overview.chart(CHART_COLUMNS)
-    digest = ProcessSummary(trace.path or Path(), trace.meta, *figures, chart)
+    digest = ProcessSummary(trace.path or Path(), trace.meta, *figures, chart, is_thinned=not analysis.past.is_whole)
     if summary:
         digest.summary = overview.to_json()
     if findings:
@@ -154,9 +162,19 @@ def summarize_process(
 
 
 def summarize_trace(
-    trace: Trace, *, summary: bool = False, findings: bool = False, find: Finder = plain_findings
+    trace: Trace | Analysis, *, summary: bool = False, findings: bool = False, find: Finder = plain_findings
 ) -> ProcessSummary:
-    return summarize_process(Analysis(trace), summary=summary, findings=findings, find=find)
+    return summarize_process(Analysis.of(trace), summary=summary, findings=findings, find=find)
+
+
+def gather_process(window: Analysis, *, findings: bool = False) -> None:
+    """What `summarize_process` needs of each window of a long trace."""
+    gather_summary(window, (CHART_COLUMNS,))
+    if findings:
+        gather_findings(window)
+    own = np.flatnonzero(window.accounts.is_programs)
+    window.past.keep_blocks(first_of_each(own, window.accounts.sites_of(own)))
+    _card_curves(window)
 
 
 def _sites(analysis: Analysis) -> dict[Frame, Site]:
@@ -171,17 +189,32 @@ def _sites(analysis: Analysis) -> dict[Frame, Site]:
     }
 
 
-def _card_use(analysis: Analysis, device: int, with_roles: bool) -> CardUse:
-    trace, accounts, blocks = analysis.trace, analysis.accounts, analysis.blocks
-    live = accounts.live(device)
-    resident = reserved = Steps.of(trace, accounts.reserved(device))
-    if (managed := (blocks.memory == Memory.MANAGED) & (blocks.parent == NONE) & (accounts.place == device)).any():
-        curve = Steps.of(trace, Curve.of(blocks.alloc[managed], blocks.reclaim[managed], -blocks.size[managed]))
-        resident = Steps.sum([curve, reserved])
+def _card_curves(analysis: Analysis) -> dict[int, list[Steps]]:
+    """For each device: live and reserved bytes, and the negative of the managed part of those."""
+    trace, accounts, blocks, past = analysis.trace, analysis.accounts, analysis.blocks, analysis.past
+    found = dict(past.before("card curves", dict[int, list[Steps]]()))
+    for device in accounts.devices:
+        managed = (blocks.memory == Memory.MANAGED) & (blocks.parent == NONE) & (accounts.place == device)
+        curves = [accounts.live(device), accounts.reserved(device)]
+        curves.append(Curve.of(blocks.alloc[managed], blocks.reclaim[managed], -blocks.size[managed]))
+        if not past.is_whole:
+            stretch = max(past.event_count // THINNED_STRETCHES, 1)
+            curves = [curve.thinned(np.arange(past.first_new, len(trace) + stretch, stretch)) for curve in curves]
+        steps = [Steps.of(trace, curve) for curve in curves]
+        found[device] = list(map(Steps.followed_by, found[device], steps)) if device in found else steps
+    return past.leave("card curves", found)
+
+
+def _card_use(analysis: Analysis, device: int, steps: list[Steps], with_roles: bool) -> CardUse:
+    trace, accounts, (live, reserved, managed) = analysis.trace, analysis.accounts, steps
+    resident = Steps.sum([managed, reserved]) if len(managed.times) > 1 else reserved
     own = np.flatnonzero(accounts.is_programs & (accounts.place == device))
     curves = (accounts.curve_of(own[analysis.roles.role[own] == role]) for role in (Role if with_roles else ()))
     roles = tuple(Steps.of(trace, curve) for curve in curves)
-    return CardUse(trace.meta.device(device), Steps.of(trace, live), reserved, resident, live.final, roles)
+    if not analysis.past.is_whole:  # roles are known at its own peak alone
+        peak = int(trace.events.time[accounts.live(device).peak_row]) + trace.meta.started
+        roles = tuple(Steps(live.times[[0, -1]], np.array([each.at(peak), 0])) for each in roles)
+    return CardUse(trace.meta.device(device), live, reserved, resident, accounts.live(device).final, roles)
 
 
 def occurrences_of(analysis: Analysis, findings: list[Finding]) -> list[Occurrence]:
@@ -200,5 +233,5 @@ def occurrences_of(analysis: Analysis, findings: list[Finding]) -> list[Occurren
         time = meta.started + int(events.time[rows].max(initial=0) if finding.kind != "leak" else events.time[-1])
         during = "".join(marks.name(mark) for mark in marks.around(rows[:1]).tolist() if mark != NONE)
         contention = contentions.get(Row(rows[0])) if finding.kind == "out-of-memory" and len(rows) else None
-        found.append(Occurrence(finding, sites, time, during, contention))
+        found.append(Occurrence(analysis.numbered(finding), sites, time, during, contention))
     return found

@@ -8,6 +8,7 @@ from typing import Any, Final, NamedTuple
 
 from allotrace.analysis.memory.summary import Totals
 from allotrace.analysis.model.roles import ROLES
+from allotrace.analysis.windows.opening import WHOLE_SETTING
 from allotrace.multiprocess.process_summary import CardUse, Holder, ProcessSummary, Steps
 from allotrace.trace.discovery import list_names
 from allotrace.trace.metadata import Device
@@ -29,6 +30,11 @@ class Card:
     live_at_exit: int
     lacks_slabs: bool
     uses: list[tuple[ProcessSummary, CardUse]]
+
+    @property
+    def is_estimate(self) -> bool:
+        """A thinned curve has its own peak exactly, but not its value at another's."""
+        return len(self.uses) > 1 and any(digest.is_thinned for digest, _ in self.uses)
 
 
 class Compared(NamedTuple):
@@ -150,7 +156,17 @@ class RunSummary:
     @cached_property
     def limits(self) -> list[str]:
         lost = [f"Left out: {problem}" for problem in self.problems]
-        return self.sentences({digest.name: digest.limits for digest in self.summaries}) + lost
+        return self.sentences({digest.name: digest.limits for digest in self.summaries}) + self.estimates + lost
+
+    @property
+    def estimates(self) -> list[str]:
+        """A sentence for each card whose figures are not exact."""
+        return [
+            f"The peak of the card that {list_names(card.users)} share is an estimate, as their traces are long. "
+            f"To have it exact, set {WHOLE_SETTING} above their numbers of events."
+            for card in self.cards
+            if card.is_estimate
+        ]
 
     def to_json(self) -> dict[str, Any]:
         def process(digest: ProcessSummary) -> dict[str, Any]:
@@ -164,6 +180,7 @@ class RunSummary:
                 "host": card.host,
                 "total_bytes": card.device.total_bytes or None,
                 "processes": card.users,
+                "peak_is_estimate": card.is_estimate,
                 "peak_live_bytes": card.live.peak,
                 "peak_reserved_bytes": None if card.lacks_slabs else card.reserved.peak,
             }

@@ -1,11 +1,13 @@
 """Call stacks, each stored once."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import NamedTuple, Self
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
+
+T = TypeVar("T")
 
 
 class Frame(NamedTuple):
@@ -26,6 +28,7 @@ class Stacks:
     frames: list[Frame]
     members: NDArray[np.int32]
     offsets: NDArray[np.int64]
+    _derived: dict[object, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @classmethod
     def of(cls, stacks: Iterable[Iterable[Frame]] = ()) -> Self:
@@ -45,6 +48,12 @@ class Stacks:
         if stack < 0:
             return ()
         return tuple(self.frames[i] for i in self.members[self.offsets[stack] : self.offsets[stack + 1]].tolist())
+
+    def derived(self, work: Callable[["Stacks"], T]) -> T:
+        """`work(self)`, worked out once, as all the windows of a long trace have the same stacks."""
+        if work not in self._derived:
+            self._derived[work] = work(self)
+        return cast(T, self._derived[work])
 
     def innermost(self, wanted: NDArray[np.bool_]) -> NDArray[np.int32]:
         """For each stack, its first frame among those `wanted`, or -1.

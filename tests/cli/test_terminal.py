@@ -83,11 +83,11 @@ def doctor(allotrace, tmp_path, version, result, **env):
 def test_doctor_names_an_old_driver_an_unknown_pytorch_and_another_profiler(allotrace, tmp_path):
     (tmp_path / "torch.py").write_text("__version__ = '1.13.0'\nclass version:\n    cuda = '11.7'")
     (tmp_path / "cupy.py").write_text("import os\nos.abort()")
-    checks = doctor(allotrace, tmp_path, 12080, 0, CUDA_INJECTION64_PATH="/opt/profiler.so")
+    checks = doctor(allotrace, tmp_path, 11080, 0, CUDA_INJECTION64_PATH="/opt/profiler.so")
     assert checks["start-up hook"][0] == "ok"
     for name, state, words in [
-        ("driver", "problem", "CUDA 12.8, not 13"),
-        ("PyTorch adaptor", "warning", "the adaptor knows 2.9"),
+        ("driver", "problem", "CUDA 11.8, not 12.1"),
+        ("PyTorch adaptor", "warning", "use a release of torch that it knows"),
         ("CuPy adaptor", "warning", "status -6"),
         ("other tools", "warning", "/opt/profiler.so"),
     ]:

@@ -1,8 +1,11 @@
 """Writes short GPU programs as traces, so that a test of the checker reads as a story and needs no GPU."""
 
+import os
 import sys
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+
+from in_windows import assert_same_findings
 
 from allotrace.analysis import Analysis, Severity
 from allotrace.trace.builder import TraceBuilder
@@ -23,6 +26,7 @@ class Pointer:
         return replace(self, address=self.address + offset, size=self.size - offset)
 
 
+WINDOWS = int(os.environ.get("ALLOTRACE_TEST_WINDOWS", 2))
 HOST = Pointer(0x5500_0000_0000, 1 << 40, Memory.PAGEABLE)
 
 
@@ -154,7 +158,11 @@ class Story:
         return self.builder.build()
 
     def findings(self):
-        return Analysis(self.trace()).findings
+        """Each story is also a test that a long trace's windows find the same."""
+        trace = self.trace()
+        if not trace.meta.deep:
+            assert_same_findings(trace, max(len(trace) // WINDOWS, 1))
+        return Analysis(trace).findings
 
     def alarms(self):
         """The kinds of the errors and warnings."""

@@ -46,6 +46,10 @@ ACCESS: Final = record(
 )
 
 
+TOUCHED_END, SLICED = REACH_FACTS = "touched ends", "sliced blocks"
+"""What is known of a block from its whole life. It decides an access's reach, and so only data races rest on it."""
+
+
 def find_accesses(
     events: Events,
     blocks: Blocks,
@@ -55,21 +59,25 @@ def find_accesses(
     uploads: IndirectPointers,
     first_writes: FirstWrites,
 ) -> NDArray[np.void]:
-    """An ACCESS table, sorted by row."""
-    is_seen = ~is_opaque
+    """An ACCESS table of the new rows, sorted by row."""
+    is_seen, past = ~is_opaque, blocks.past
     eager = ranges.is_source & events.has(Flag.EAGER_SOURCE, ranges.row)
     sides = np.flatnonzero(ranges.is_access & ranges.is_live & is_seen[ranges.block] & ~eager)
     words = arguments.is_use & arguments.is_live & is_seen[arguments.block]
     reached = np.flatnonzero(uploads.is_live & ~uploads.may_be_repointed & is_seen[uploads.block])
+    sides, reached = sides[ranges.row[sides] >= past.first_new], reached[uploads.row[reached] >= past.first_new]
+    words[: np.searchsorted(arguments.row, np.int32(past.first_new))] = False
 
     touched_end = np.zeros(len(blocks), np.int64)
     np.maximum.at(touched_end, ranges.block[sides], ranges.end[sides])
     inner = np.flatnonzero(words & (arguments.offset > 0))
     np.maximum.at(touched_end, arguments.block[inner], arguments.offset[inner].astype(np.int64) + 1)
+    touched_end = past.highest_ever(TOUCHED_END, touched_end, blocks.alloc)
     holds_all = (ranges.offset[sides] == 0) & (ranges.end[sides] >= touched_end[ranges.block[sides]])
     del touched_end
     is_sliced = np.zeros(len(blocks), bool)
     is_sliced[ranges.block[sides[ranges.offset[sides] > 0]]] = is_sliced[arguments.block[inner]] = True
+    is_sliced = past.highest_ever(SLICED, is_sliced, blocks.alloc)
 
     rows = np.concatenate([ranges.row[sides], arguments.row[words], uploads.row[reached]])
     place = np.empty(len(rows), np.int32)

@@ -9,6 +9,7 @@ from allotrace.analysis.access.kernel_arguments import Arguments
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Memory, Op
+from allotrace.trace.stacks import Stacks
 from allotrace.trace.trace import Trace
 
 
@@ -16,51 +17,57 @@ class FirstWrites:
     def __init__(
         self, trace: Trace, blocks: Blocks, ranges: CopyRanges, arguments: Arguments, uploads: IndirectPointers
     ) -> None:
-        events = trace.events
-        self._alloc = blocks.alloc
+        events, past = trace.events, blocks.past
 
         self.first_escape: NDArray[np.int32] = np.full(len(blocks), len(events), np.int32)
         """The first row at which the block's address went to a kernel, an upload or another process."""
         np.minimum.at(self.first_escape, arguments.block, arguments.row)
         np.minimum.at(self.first_escape, uploads.carried_block, uploads.carried_row)
         shares = events.where(Op.SHARE, Op.WRITE_VALUE)
-        handles = events.value[shares[events.has(Flag.VIRTUAL, shares)]]
+        past.keep(exports := shares[events.has(Flag.VIRTUAL, shares)])
+        handles = events.value[exports]
         shares = shares[blocks.target[shares] != NONE]
         np.minimum.at(self.first_escape, blocks.target[shares], shares.astype(np.int32))
         # A whole slab is shared at once. Others' blocks, older blocks and mappings may come already written.
-        is_foreign = events.has(Flag.EXTERNAL | Flag.IMPLICIT | Flag.GRAPH_POOL, blocks.alloc)
-        is_foreign |= np.isin(blocks.parent, blocks.target[shares]) | (events.has(Flag.VIRTUAL, blocks.alloc))
+        is_foreign = events.has(Flag.EXTERNAL | Flag.IMPLICIT | Flag.GRAPH_POOL | Flag.VIRTUAL, blocks.alloc)
         # A suspended slab is saved and restored whole.
         is_written_whole = blocks.is_suspended.copy()
+        is_written_whole[blocks.target[shares]] = True
         if len(handles):
             is_written_whole |= events.has(Flag.VIRTUAL, blocks.alloc) & np.isin(events.value[blocks.alloc], handles)
+        is_written_whole = past.highest_ever("slabs written whole", is_written_whole & blocks.is_slab, blocks.alloc)
         is_foreign |= (blocks.parent != NONE) & is_written_whole[blocks.parent]
         self.first_escape[is_foreign] = NONE
+        self.first_escape = past.earliest_row("first escape", self.first_escape)
 
         self.first_touch: NDArray[np.int32] = self.first_escape.copy()
         written = ranges.is_access & ~ranges.is_source
         np.minimum.at(self.first_touch, ranges.block[written], ranges.row[written])
-        self._unseen = _rows_with_unseen_writes(trace, blocks, arguments)
-        self._unseen_from = _first_row_of_cufile(trace)
+        self.first_touch = past.earliest_row("first touch", self.first_touch)
+
+        unseen = np.append(_rows_with_unseen_writes(trace, blocks, arguments), len(events)).astype(np.int32)
+        self._first_unseen = past.earliest_row("first unseen", unseen[np.searchsorted(unseen, blocks.alloc)])
+        if (cufile := _first_row_of_cufile(trace)) < len(events):
+            past.keep(cufile)
+            self._first_unseen = np.minimum(self._first_unseen, cufile)
 
     def has_unseen_writes(self, blocks: Rows, rows: Rows) -> Mask:
         """Whether, between each block's allocation and its row, there was work whose pointers we could not all see."""
-        is_between = np.searchsorted(self._unseen, rows) > np.searchsorted(self._unseen, self._alloc[blocks])
-        return np.asarray(is_between | (rows > self._unseen_from))
+        return np.asarray(self._first_unseen[blocks] < rows)
 
     def is_untouched(self, blocks: Rows, rows: Rows) -> Mask:
-        untouched = np.asarray(self.first_touch[blocks] >= rows) & (rows <= self._unseen_from)
-        if len(self._unseen):
-            untouched[untouched] = ~self.has_unseen_writes(blocks[untouched], rows[untouched])
-        return untouched
+        return np.asarray((self.first_touch[blocks] >= rows) & (self._first_unseen[blocks] >= rows))
+
+
+def _is_in_cufile(stacks: Stacks) -> Mask:
+    return stacks.innermost(np.array(["/libcufile" in frame.module for frame in stacks.frames], bool)) >= 0
 
 
 def _first_row_of_cufile(trace: Trace) -> int:
     """Once cuFile has set itself up, it can read a file into device memory with no CUDA call."""
-    is_cufile = np.array(["/libcufile" in frame.module for frame in trace.stacks.frames], bool)
-    if not is_cufile.any():
+    if not (is_cufile := trace.stacks.derived(_is_in_cufile)).any():
         return len(trace)
-    rows = np.flatnonzero(trace.stacks.innermost(is_cufile)[trace.events.stack] >= 0)
+    rows = np.flatnonzero(is_cufile[trace.events.stack])
     return int(rows[0]) if len(rows) else len(trace)
 
 

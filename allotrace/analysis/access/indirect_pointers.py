@@ -62,6 +62,29 @@ class IndirectPointers:
         self.is_live: Mask = blocks.is_live(self.block, self.row)
         self.may_be_repointed: Mask = np.repeat(_follows_other_kernel(events, arguments, given, last_write), counts)
         """Since the upload, another kernel was able to write the table."""
+        self._uploads, self._blocks, self._events = np.unique(upload), blocks, events
+        self._writes, self._arguments = writes[1:], arguments
+
+    def keep_tables(self) -> None:
+        """Keeps the uploads that still stand. For those and any others that are kept, what wrote their block since."""
+        blocks, arguments, past = self._blocks, self._arguments, self._blocks.past
+        if not len(self._uploads):
+            return
+        holders = blocks.target[self._uploads]
+        last = (
+            self._writes[np.searchsorted(self._writes, _keys(holders, np.int32(len(self._events)))) - 1] & 0xFFFF_FFFF
+        )
+        is_kept = (last == self._uploads) & (blocks.free[holders] == NONE)
+        is_kept |= np.isin(self._uploads, np.concatenate([last[:0], *past.kept_rows]))
+        past.keep(self._uploads[is_kept], last[is_kept])
+        may_write = np.isin(arguments.block, holders[is_kept]) & (arguments.direction != Direction.READ)
+        writers = np.unique(_keys(arguments.block[may_write], arguments.row[may_write]))
+        rows = writers & 0xFFFF_FFFF
+        # The first kernel that could write the table, and the first of another name.
+        changes = np.flatnonzero(np.diff(self._events.label[rows], prepend=NONE))
+        first = np.searchsorted(writers, _keys(holders[is_kept], self._uploads[is_kept]))
+        second = np.append(changes, len(rows))[np.searchsorted(changes, first, "right")]
+        past.keep(np.append(rows, NONE)[np.concatenate([first, second])])
 
 
 def _follows_other_kernel(events: Events, arguments: Arguments, given: Rows, since: NDArray[np.int64]) -> Mask:
@@ -78,5 +101,5 @@ def _follows_other_kernel(events: Events, arguments: Arguments, given: Rows, sin
     return np.asarray((end > first) & (is_mixed | (labels[first] != events.label[arguments.row[given]])))
 
 
-def _keys(blocks: NDArray[np.int32], rows: NDArray[np.int32]) -> NDArray[np.int64]:
+def _keys(blocks: NDArray[np.int32], rows: NDArray[np.int32] | np.int32) -> NDArray[np.int64]:
     return blocks.astype(np.int64) << 32 | rows

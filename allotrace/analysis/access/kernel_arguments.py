@@ -59,7 +59,7 @@ class Arguments:
             is_padding[part] = self.offset[part] >= blocks.size[block]
             keys[part] = (events.label[row].astype(np.int64) << 16 | some["parameter"]) << 16 | some["offset"]
         slot, examples = factorize(keys)
-        del keys
+        keys = keys[examples]
         if self.offset.view(np.uint64).max(initial=0) < 1 << 30:
             self.offset = self.offset.astype(np.int32)
 
@@ -73,7 +73,8 @@ class Arguments:
         may_be_unused |= self.is_vendor_kernel[examples]
         is_solver = self.is_vendor_kernel[examples] & ~np.array([passes_real_operands(name) for name in labels], bool)
         was_stale = np.bincount(slot[~self.is_live], minlength=len(examples)) > 0
-        trust = np.where(may_be_unused & was_stale | is_solver, np.uint8(Trust.DOUBTFUL), trust)
+        is_unused = blocks.past.ever("unused slots", keys, may_be_unused & was_stale)
+        trust = np.where(is_unused | is_solver, np.uint8(Trust.DOUBTFUL), trust)
         self.trust: NDArray[np.uint8] = trust[slot]
         self.direction: NDArray[np.uint8] = direction[slot]
         self.is_exact: Mask = is_exact.astype(bool)[slot]
@@ -83,7 +84,7 @@ class Arguments:
         doubtful |= is_padding
         self.trust[self.is_vendor_kernel] = np.minimum(self.trust[self.is_vendor_kernel], Trust.LIKELY)
         self.trust[doubtful] = Trust.DOUBTFUL
-        self.trust[self._may_be_ends(trace, blocks, pointers, slot)] = Trust.DOUBTFUL
+        self.trust[self._may_be_ends(trace, blocks, pointers, slot, keys)] = Trust.DOUBTFUL
         self._find_writes(np.array([writes_last_array(name) for name in labels], bool), slot, is_plain)
 
     @property
@@ -106,7 +107,9 @@ class Arguments:
     def __len__(self) -> int:
         return len(self.row)
 
-    def _may_be_ends(self, trace: Trace, blocks: Blocks, pointers: NDArray[Any], slot: NDArray[Any]) -> NDArray[Any]:
+    def _may_be_ends(
+        self, trace: Trace, blocks: Blocks, pointers: NDArray[Any], slot: NDArray[Any], keys: NDArray[Any]
+    ) -> NDArray[Any]:
         """Pointers that may be the end of a range that an earlier argument begins.
 
         Pools pack blocks tightly, so the end of one is the start of the next. A launch that also has a length needs
@@ -127,10 +130,12 @@ class Arguments:
                 length = events.value[self.row[ends]]
                 has_length = (length > 1) & (length <= span) & (span // LARGEST_ELEMENT <= length)
                 could_be[ends[~has_length | self.is_vendor_kernel[ends]]] = True
+        was_no_end = (
+            np.bincount(slot[~could_be], minlength=len(keys)) > 0 if could_be.any() else np.ones(len(keys), bool)
+        )
+        always_could_be = ~blocks.past.ever("slots that are no ends", keys, was_no_end)
         if not could_be.any():
             return np.zeros(0, np.intp)
-        count = int(slot.max(initial=-1)) + 1
-        always_could_be = np.bincount(slot[~could_be], minlength=count) == 0
         ends = np.flatnonzero(could_be)
         ends = ends[always_could_be[slot[ends]] | self.is_vendor_kernel[ends] | ~self.is_live[ends]]
         # The two ends of a range have one type.

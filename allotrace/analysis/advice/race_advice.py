@@ -54,6 +54,7 @@ def early_waits(analysis: Analysis, before: Row, after: Row) -> Iterator[str]:
     )
     records = before + events[before:].where(Op.EVENT_RECORD)
     for row in waits[is_its][-1:].tolist():
+        analysis.past.keep(row)
         for record in records[events.cuda_event[records] == events.cuda_event[row]][:1].tolist():
             if record > row and events.stream[record] == events.stream[before]:
                 name = analysis.streams.event_name(events.cuda_event[row])
@@ -65,4 +66,4 @@ def early_waits(analysis: Analysis, before: Row, after: Row) -> Iterator[str]:
 
 def _where(analysis: Analysis, row: Row) -> str:
     frames = own_frames(analysis.trace.stack(row))
-    return f" ({place(frames[0]) + ', ' if frames else ''}event {row})"
+    return f" ({place(frames[0]) + ', ' if frames else ''}event {analysis.trace.number(row)})"

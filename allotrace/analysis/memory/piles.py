@@ -36,7 +36,7 @@ def garbage(analysis: Analysis) -> Iterator[Garbage]:
     holders, blocks = analysis.holders, analysis.blocks
     if not len(some := np.union1d(np.flatnonzero(holders.is_collected), holders.in_cycles)):
         return
-    last_use = np.maximum(Usage(analysis).last_touch, blocks.alloc)
+    last_use = np.maximum(analysis.trace.rows_until(Usage(analysis).last_touch_number), blocks.alloc)
     for group in analysis.accounts.by_site(some[analysis.accounts.is_programs[some]]):
         own, rows = group.blocks, blocks.alloc[group.blocks]
         since = np.where(blocks.free[own] == NONE, last_use[own], np.minimum(last_use[own], blocks.free[own]))

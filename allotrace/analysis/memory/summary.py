@@ -1,6 +1,5 @@
 """Where the memory went: the figures of `allotrace summary`."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from functools import cached_property
@@ -13,12 +12,14 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.memory.moments import JSON_GROUPS, Moment, find_moment, listed
 from allotrace.analysis.memory.paging import Paging
 from allotrace.analysis.memory.private_pools import PoolPart, pool_parts
-from allotrace.analysis.memory.range_peaks import RangePeak, range_peaks
+from allotrace.analysis.memory.range_peaks import RangePeak, gather_ranges
 from allotrace.analysis.memory.savings import savings
 from allotrace.analysis.memory.transfers import Traffic, Usage
+from allotrace.analysis.memory.trend import Trend as Trend
+from allotrace.analysis.memory.trend import find_trend, gather_lows
 from allotrace.analysis.model.accounting import HOST, Group
-from allotrace.trace.ids import PoolId, Row
-from allotrace.trace.schema import Flag
+from allotrace.trace.ids import PoolId, Row, SiteId
+from allotrace.trace.schema import NONE, Flag
 from allotrace.trace.trace import Trace
 
 IMPORTED: Final = ("rmm-log", "torch-snapshot", "torch-profile")
@@ -45,11 +46,6 @@ class PoolFigures(NamedTuple):
     lent_at_peak: int
 
 
-class Trend(NamedTuple):
-    floors: list[int]  # the least that was live in each quarter of the allocations
-    grown: list[tuple[str, int]]  # call sites, and the bytes they gained from the second floor to the last
-
-
 class Chart(NamedTuple):
     """The fullest device, in the order of events."""
 
@@ -65,17 +61,30 @@ class MemorySummary:
         self.accounts = analysis.accounts
         self._usage = Usage(analysis)
 
+    def gather(self, *chart_columns: int) -> None:
+        """Adds a window of a long trace to the running figures. Only charts of these widths can be drawn later."""
+        _ = self._counts, self.traffic, self.ranges, self.unprefetched, self.unused_prefetches
+        gather_lows(self.analysis)
+        for columns in chart_columns:
+            self._gather_chart(columns)
+
     @cached_property
-    def totals(self) -> Totals:
-        events, meta, accounts = self.analysis.events, self.analysis.trace.meta, self.accounts
+    def _counts(self) -> tuple[int, int]:
+        """Of events and allocations."""
+        events, meta, past = self.analysis.events, self.analysis.trace.meta, self.analysis.past
         # The rows that an importer adds, to introduce streams and older blocks, were not in the file.
         # Nor are those before a part's first event in the part.
-        added = np.count_nonzero(
-            events.has(Flag.IMPLICIT, slice(None if meta.source in IMPORTED else meta.first_event))
-        )
+        start = meta.first_event if past.is_whole else self.analysis.trace.rows_from(np.array([meta.first_event]))[0]
+        added = events.has(Flag.IMPLICIT, slice(past.first_new, None if meta.source in IMPORTED else start))
+        made = self.accounts.is_new[self.analysis.blocks.first_new :]
+        count = len(events) - past.first_new - np.count_nonzero(added)
+        return past.tally("events", count), past.tally("allocations", np.count_nonzero(made))
+
+    @cached_property
+    def totals(self) -> Totals:
+        meta, accounts = self.analysis.trace.meta, self.accounts
         return Totals(
-            len(events) - int(added),
-            int(np.count_nonzero(accounts.is_new)),
+            *self._counts,
             len(self.analysis.failures.seen),
             accounts.live().peak,
             max((accounts.live(device).final for device in accounts.devices), default=0),
@@ -94,8 +103,7 @@ class MemorySummary:
     @cached_property
     def ranges(self) -> list[RangePeak]:
         """The user's ranges and libraries' operations together, the greatest rise first."""
-        live, kinds = self.accounts.live(), (self.accounts.marks, self.accounts.operations)
-        return sorted((peak for ranges in kinds for peak in range_peaks(live, ranges)), key=lambda peak: -peak.rise)
+        return sorted(gather_ranges(self.analysis), key=lambda peak: -peak.rise)
 
     @cached_property
     def pools(self) -> list[PoolFigures]:
@@ -118,17 +126,7 @@ class MemorySummary:
 
     @cached_property
     def trend(self) -> Trend | None:
-        """Steps come and go, so growth shows in what stays between them. The first quarter is left to set-up."""
-        accounts = self.accounts
-        rows = self.analysis.blocks.alloc[accounts.is_new & (accounts.place == accounts.fullest)]
-        if len(rows) < 40:
-            return None
-        quarters = [Row(part[accounts.live().sample(part - 1).argmin()] - 1) for part in np.array_split(rows, 4)]
-        gains: Counter[str] = Counter()
-        for sign, row in ((-1, quarters[1]), (1, quarters[3])):
-            for group in accounts.by_site(accounts.live_at(row)):
-                gains[group.name] += sign * group.bytes
-        return Trend([accounts.live().at(row) for row in quarters], (+gains).most_common())
+        return find_trend(self.analysis)
 
     @cached_property
     def traffic(self) -> list[Traffic]:
@@ -136,30 +134,56 @@ class MemorySummary:
 
     @cached_property
     def unprefetched(self) -> list[Group]:
-        return self.accounts.by_site(self._usage.unprefetched())
+        """Of a long trace, only how many blocks each has is known."""
+        blocks = self._usage.unprefetched()
+        if self.analysis.past.is_whole:
+            return self.accounts.by_site(blocks)
+        totals = self._by_site("unprefetched", self.accounts.sites_of(blocks), self.analysis.blocks.size[blocks])
+        return [Group(name, size, np.broadcast_to(NONE, count), NONE) for name, size, count in totals]
 
     @cached_property
     def unused_prefetches(self) -> list[tuple[str, int, int]]:
         """Call sites with their bytes and counts, largest first."""
         rows, events = self._usage.unused_prefetches(), self.analysis.events
-        sites = self.analysis.sites.site[events.stack[rows]]
+        return self._by_site("unused prefetches", self.analysis.sites.site[events.stack[rows]], events.size[rows])
+
+    def _by_site(self, name: str, sites: NDArray[np.int32], sizes: NDArray[Any]) -> list[tuple[str, int, int]]:
+        totals = dict(self.analysis.past.before(name, dict[SiteId, tuple[int, int]]()))
         sites, which, counts = np.unique(sites, return_inverse=True, return_counts=True)
-        sizes = np.bincount(which, events.size[rows].astype(float))
-        found = zip(map(self.accounts.site_name, sites.tolist()), map(int, sizes), counts.tolist(), strict=True)
-        return sorted(found, key=lambda site: -site[1])
+        for site, size, count in zip(sites.tolist(), np.bincount(which, sizes.astype(float)), counts, strict=True):
+            earlier = totals.get(site, (0, 0))
+            totals[site] = earlier[0] + int(size), earlier[1] + int(count)
+        ranked = sorted(self.analysis.past.leave(name, totals), key=lambda site: (-totals[site][0], site))
+        return [(self.accounts.site_name(site), *totals[site]) for site in ranked]
 
     def chart(self, columns: int) -> Chart | None:
         """The axis counts events: by the clock, loading and compiling would take up most of a short run's chart."""
-        events, accounts = self.analysis.events, self.accounts
-        if not accounts.reserved().peak or self.totals.events < 2:
+        if not self.accounts.reserved().peak or self.totals.events < 2:
             return None
-        first = Row(events.has(Flag.IMPLICIT).argmin())
-        starts = first + np.arange(columns + 1) * (len(events) - first) // columns
-        wide = np.append(np.unique(starts[:-1]), len(events))
-        spread = np.searchsorted(wide, starts[:-1])
-        live, reserved = (curve.envelope(wide)[1][spread] for curve in (accounts.live(), accounts.reserved()))
-        live[0] = max(live[0], accounts.live().at(first - 1))
-        return Chart(live, reserved, first, len(events) - first)
+        first, highs = self._gather_chart(columns)
+        past, (live, reserved) = self.analysis.past, highs[self.accounts.fullest]
+        return Chart(
+            live, reserved, Row(self.analysis.trace.number(first) if past.is_whole else first), past.event_count - first
+        )
+
+    def _gather_chart(self, columns: int) -> tuple[int, dict[int, NDArray[np.int64]]]:
+        """Where the axis starts, and for each device the most that was live and reserved in each column."""
+        events, accounts, past = self.analysis.events, self.accounts, self.analysis.past
+        first, highs = past.before(f"chart of {columns}", (int(NONE), dict[int, NDArray[np.int64]]()))
+        highs, shift = dict(highs), 0 if past.is_first else self.analysis.trace.number(past.first_new) - past.first_new
+        is_implicit = events.has(Flag.IMPLICIT)
+        if (begins := first == NONE) and (past.is_last or not is_implicit.all()):
+            first = past.first_new + int(is_implicit[past.first_new :].argmin()) + shift
+        if first != NONE:
+            starts = first - shift + np.arange(columns + 1) * (past.event_count - first) // columns
+            wide = np.append(np.unique(starts[:-1]), starts[-1])
+            spread, edges = np.searchsorted(wide, starts[:-1]), wide.clip(past.first_new, len(events))
+            for device in [accounts.fullest] if past.is_whole else accounts.devices:
+                curves = accounts.live(device), accounts.reserved(device)
+                here = np.stack([(curve.envelope(edges)[1] * (np.diff(edges) > 0))[spread] for curve in curves])
+                here[0, 0] = max(here[0, 0], curves[0].at(first - shift - 1) if begins else 0)
+                highs[device] = np.maximum(here, highs.get(device, 0))
+        return past.leave(f"chart of {columns}", (first, highs))
 
     def to_json(self, at: str | None = None, by: Sequence[str] = ()) -> dict[str, Any]:
         """`at` adds a moment, as `find_moment` takes it, and `by` adds groupings."""
@@ -207,5 +231,5 @@ class MemorySummary:
         }
 
 
-def summary_json(trace: Trace, at: str | None = None, by: Sequence[str] = ()) -> dict[str, Any]:
-    return MemorySummary(Analysis(trace)).to_json(at, by)
+def summary_json(trace: Trace | Analysis, at: str | None = None, by: Sequence[str] = ()) -> dict[str, Any]:
+    return MemorySummary(Analysis.of(trace)).to_json(at, by)

@@ -41,10 +41,14 @@ class Usage:
     @cached_property
     def last_touch(self) -> NDArray[np.int32]:
         """For each block, the last row that copied it, set it or pointed to it; NONE if none did."""
+        return self._analysis.trace.rows_from(self.last_touch_number)
+
+    @cached_property
+    def last_touch_number(self) -> NDArray[np.int64]:
         last = np.full(len(self._analysis.blocks) + 1, NONE, np.int32)  # the last entry takes NONE
         for rows, touched in self._touches:
             np.maximum.at(last, touched, rows)
-        return last[:-1]
+        return self._analysis.past.highest("last touch", self._analysis.trace.numbers_of(last[:-1]))
 
     def touched_between(self, start: int, stop: int) -> Mask:
         found = np.zeros(len(self._analysis.blocks) + 1, bool)
@@ -54,15 +58,19 @@ class Usage:
 
     def traffic(self) -> Iterator[Traffic]:
         """The bytes copied in each direction. Managed memory counts as the device's."""
-        events, rows = self._events, self._done(Op.COPY)
+        events, rows, past = self._events, self._done(Op.COPY), self._analysis.past
+        rows = rows[rows >= past.first_new]
         target, source = events.memory[rows], events.source_memory[rows]
         direction = ~np.isin(target, _HOST_MEMORY) + 2 * ~np.isin(source, _HOST_MEMORY)
         direction[events.has(Flag.PEER, rows) & (events.value[rows] != events.device[rows])] = len(_DIRECTIONS) - 1
         pageable = (target == Memory.PAGEABLE) | (source == Memory.PAGEABLE)
         sizes = events.size[rows]
         for code in (1, 2, 3, 4, 0):
-            if count := int(np.count_nonzero(these := direction == code)):
-                yield Traffic(_DIRECTIONS[code], int(sizes[these].sum()), count, int(sizes[these & pageable].sum()))
+            these = direction == code
+            figures = sizes[these].sum(), np.count_nonzero(these), sizes[these & pageable].sum()
+            traffic = Traffic(_DIRECTIONS[code], *(past.tally(("copied", code, k), n) for k, n in enumerate(figures)))
+            if traffic.copies:
+                yield traffic
 
     @cached_property
     def _prefetches(self) -> Rows:
@@ -91,30 +99,44 @@ class Usage:
             positions, some = positions[some != NONE], some[some != NONE]
 
     def unprefetched(self) -> Rows:
-        """Managed blocks that a kernel used before anything had prefetched them, or their slab, to a device."""
-        blocks = self._analysis.blocks
+        """Managed blocks that a kernel first used in a new row, before they or their slab went to a device."""
+        blocks, past = self._analysis.blocks, self._analysis.past
         managed = np.append((blocks.memory == Memory.MANAGED) & ~blocks.is_slab, False)
-        if not managed.any():
-            return np.zeros(0, np.intp)
-        arguments = self._analysis.arguments
-        uses = np.flatnonzero(managed[arguments.block] & arguments.is_use & arguments.is_live)
-        used, first = np.unique(arguments.block[uses], return_index=True)
-        first_use = arguments.row[uses[first]]
-        first_prefetch = np.full(len(blocks), len(self._events), np.int64)
+        first_use, first_prefetch = np.full((2, len(blocks)), len(self._events), np.int32)
+        if managed.any():
+            arguments = self._analysis.arguments
+            uses = np.flatnonzero(managed[arguments.block] & arguments.is_use & arguments.is_live)
+            np.minimum.at(first_use, arguments.block[uses], arguments.row[uses])
         for prefetches, named in self._reach(self._prefetches):
-            np.minimum.at(first_prefetch, named, prefetches)
+            np.minimum.at(first_prefetch, named, prefetches.astype(np.int32))
+        first_use, first_prefetch = (
+            past.earliest_row("first use", first_use),
+            past.earliest_row("first prefetch", first_prefetch),
+        )
+        used = np.flatnonzero((first_use >= past.first_new) & (first_use < len(self._events)))
+        first_use = first_use[used]
         prepared = np.zeros(len(used), bool)
         for positions, around in self._with_slabs(used):
             prepared[positions] |= first_prefetch[around] < first_use[positions]
         return used[~prepared]
 
     def unused_prefetches(self) -> Rows:
-        """Prefetches to a device after which no kernel, copy or memset touched that memory."""
-        if not len(rows := self._prefetches):
+        """Prefetches to a device after which no kernel, copy or memset touched that memory.
+
+        One that a later window may yet see used is kept, and is given by that window.
+        """
+        rows, past, trace = self._prefetches, self._analysis.past, self._analysis.trace
+        rows = rows[(rows >= past.first_new) | np.isin(trace.numbers_of(rows), past.shown("prefetches"))]
+        if not len(rows):
             return rows
         last = self.last_touch.copy()
         touched = np.flatnonzero(last != NONE)
         for positions, around in self._with_slabs(touched):
             np.maximum.at(last, around, self.last_touch[touched[positions]])
         used = [prefetches[last[named] > prefetches] for prefetches, named in self._reach(rows)]
-        return np.setdiff1d(rows, np.concatenate(used))
+        unused = np.setdiff1d(rows, np.concatenate(used))
+        for prefetches, named in list(self._reach(unused)) if not past.is_last else ():
+            past.keep(pending := prefetches[np.isin(named, self._analysis.blocks.extents["block"])])
+            past.show("prefetches", *trace.numbers_of(pending).tolist())
+            unused = np.setdiff1d(unused, pending)
+        return unused

@@ -1,15 +1,22 @@
 """Every block's life, and the block behind every address."""
 
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.trace.block_lives import LARGEST_BLOCK, follow_blocks
+from allotrace.analysis.model.past import Kept, Past
+from allotrace.trace.block_lives import LARGEST_BLOCK, Resumed, follow_blocks
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.trace.trace import Trace
+
+
+class _Carried(NamedTuple):
+    blocks: Resumed
+    references: tuple[NDArray[np.int32], ...]  # target, copied and pointee, for the carried rows
 
 
 class Blocks:
@@ -18,10 +25,18 @@ class Blocks:
     An address refers to the innermost block that holds it or last held it, so that block may be a freed one.
     """
 
-    def __init__(self, trace: Trace) -> None:
-        events = trace.events
-        target, source, pointee, table, handovers = follow_blocks(events, trace.pointers)
-        self.table = table
+    def __init__(self, trace: Trace, past: Past | None = None) -> None:
+        self.past = past = past or Past(trace)
+        events, carried = trace.events, past.before("blocks", _Carried(Resumed(), ()))
+        outputs = follow_blocks(events, trace.pointers, carried.blocks)
+        for column, earlier in zip(outputs, carried.references, strict=False):
+            column[: len(earlier)] = earlier
+        target, source, pointee, table, handovers, extents = outputs
+        self.table, self._pointer_rows = table, trace.pointers["row"]
+        self.first_new = len(carried.blocks.table)
+        """The blocks before this one were carried from earlier windows."""
+        self.extents: NDArray[np.void] = extents
+        """The block that holds each range of addresses at the end, or last held it."""
 
         self.target: NDArray[np.int32] = target
         """For each event, the block at its `address`."""
@@ -50,7 +65,7 @@ class Blocks:
         """The bytes asked for."""
         self.pool: NDArray[np.int16] = events.pool[rows]
         self.stream: NDArray[np.int32] = events.stream[rows]
-        self.is_slab: Mask = table["has_children"] | (events.within[rows] != 0)
+        self.is_slab: Mask = past.highest_ever("slabs", table["has_children"] | (events.within[rows] != 0), rows)
         """Memory that a pool holds for its blocks: reserved, not live."""
 
         self.memory: NDArray[np.uint8] = events.memory[rows]
@@ -62,6 +77,23 @@ class Blocks:
 
     def __len__(self) -> int:
         return len(self.alloc)
+
+    def named_by(self, rows: Mask) -> NDArray[np.int32]:
+        """The blocks that these rows and their pointers refer to, with repeats and NONE."""
+        return np.concatenate(self._references(rows))
+
+    def _references(self, rows: Mask) -> tuple[NDArray[np.int32], ...]:
+        return self.target[rows], self.copied[rows[self._events.op == Op.COPY]], self.pointee[rows[self._pointer_rows]]
+
+    def carry(self, kept: Kept) -> None:
+        """Leaves the kept blocks for the next window. They must include those of the `extents`."""
+        table, extents, is_kept = self.table[kept.blocks], self.extents.copy(), np.zeros(len(self._events), bool)
+        for name in ("alloc", "free", "reclaim"):
+            table[name] = kept.new_rows(table[name])
+        table["parent"], extents["block"] = kept.new_blocks(table["parent"]), kept.new_blocks(extents["block"])
+        is_kept[kept.rows] = True
+        references = tuple(map(kept.new_blocks, self._references(is_kept)))
+        self.past.leave("blocks", _Carried(Resumed(len(kept.rows), table, extents), references))
 
     @cached_property
     def source(self) -> NDArray[np.int32]:

@@ -3,6 +3,7 @@
 Allocators fail and try again all the time: they flush a cache, spill, or ask for less. Only the last attempt counts.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -13,6 +14,7 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.model.accounting import HOST, Accounts
 from allotrace.analysis.model.call_sites import Sites, users_frames
+from allotrace.analysis.model.past import first_of_each
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import Row, StackId
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
@@ -104,6 +106,27 @@ class Failures:
             if self._line(StackId(events.stack[row])) in map(self._line, stacks):
                 return FailureOutcome.RECOVERED
         return FailureOutcome.SURVIVED if len(later) or len(launches) else FailureOutcome.FATAL
+
+    def is_settled(self, row: Row) -> bool:
+        """Whether enough requests have followed this one that no later event can make it a retried one."""
+        return len(self._following(row, 4 * NEARBY)) == 4 * NEARBY or self._task_end(row) < len(self._events) - 1
+
+    def evidence(self) -> Iterator[Rows]:
+        """The rows that failed for want of memory, and those that decide what became of each."""
+        events = self._events
+        failed = np.flatnonzero(events.result > 0)
+        yield (failed := failed[(events.op[failed] == Op.ALLOC) | (events.result[failed] == Result.OUT_OF_MEMORY)])
+        for row in failed.tolist():
+            yield self._following(row, 4 * NEARBY)
+        for thread in np.unique(events.thread[failed]).tolist():
+            launches = self._launches[events.thread[self._launches] == thread]
+            yield np.append(launches, NONE)[np.searchsorted(launches, failed[events.thread[failed] == thread])]
+        for row in {(events.stack[each.row], events.thread[each.row]): each.row for each in self.unrecovered}.values():
+            later = self._following(row, len(events))
+            later = later[(events.result[later] == 0) & (events.within[later] == 0)]
+            firsts = first_of_each(later, events.stack[later])
+            yield later[:NEARBY]
+            yield np.array([each for each in firsts.tolist() if self.same_line(row, each)], np.intp)[:1]
 
     def same_line(self, row: Row, other: Row) -> bool:
         """Whether one line of the program made both calls. True as well if neither has a stack."""

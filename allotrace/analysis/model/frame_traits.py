@@ -75,8 +75,9 @@ def doings(stacks: Stacks) -> NDArray[np.uint16]:
     return found
 
 
-def workspaces(stacks: Stacks, doing: NDArray[np.uint16]) -> Names:
+def workspaces(stacks: Stacks) -> Names:
     """For each stack and then NONE, the library that allocates there for its own use."""
+    doing = stacks.derived(doings)
     matches = map(_WORKSPACE.search, map(_spelled, stacks.frames))
     of_frames = np.array([*((match.lastindex or 0) if match else 0 for match in matches), 0], np.int32)
     codes, texts = of_frames[stacks.innermost(of_frames[:-1] > 0)], ["", *_WORKSPACES]

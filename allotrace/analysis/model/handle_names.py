@@ -1,6 +1,7 @@
 """Names streams and CUDA events by NVTX's name, or by the line that made them."""
 
 from collections import Counter, defaultdict
+from itertools import compress
 from pathlib import PurePosixPath
 from typing import Final
 
@@ -31,15 +32,19 @@ def _ordinal(number: int) -> str:
     return f"{number}{'th' if 10 < number % 100 < 14 else {1: 'st', 2: 'nd', 3: 'rd'}.get(number % 10, 'th')}"
 
 
-def handle_names(trace: Trace, *, of_events: bool) -> dict[int, str]:
-    """By id. Default streams, and those of which nothing is known, are left out."""
+def handle_names(trace: Trace, *, of_events: bool, uncounted: frozenset[int] = frozenset()) -> dict[int, str]:
+    """By id. Default streams, and those of which nothing is known, are left out.
+
+    The stacks in `uncounted` made more than a window has kept, so theirs get no ordinal.
+    """
     events, noun = trace.events, "event" if of_events else "stream"
     ids = events.cuda_event if of_events else events.stream
     rows = events.where(Op.EVENT_CREATE if of_events else Op.STREAM_CREATE)
     rows = rows[(events.result[rows] == 0) & ~events.has(Flag.LEGACY | Flag.PER_THREAD, rows)]
     stacks, which, counts = np.unique(events.stack[rows], return_inverse=True, return_counts=True)
     frames = [making_frame(trace.stacks[stack], noun) for stack in stacks.tolist()]
-    is_told = ~events.has(Flag.IMPLICIT, rows) & (of_events | (counts[which] < POOLED))
+    is_uncounted = np.isin(stacks, list(uncounted))
+    is_told = ~events.has(Flag.IMPLICIT, rows) & (of_events | (counts < POOLED)[which] | is_uncounted[which])
     wordings = [f"made at {place(frame)}" if frame else "" for frame in frames]
     found = dict(zip(ids[rows[is_told]].tolist(), map(wordings.__getitem__, which[is_told].tolist()), strict=True))
     if not of_events and not is_told.all():
@@ -60,8 +65,11 @@ def handle_names(trace: Trace, *, of_events: bool) -> dict[int, str]:
                 found[int(ids[earlier[-1]])] = f'"{trace.texts[name][:60]}"'
 
     totals, seen, names = Counter(found.values()), Counter[str](), {}
+    vague = set(compress(wordings, is_uncounted))
     for number, wording in found.items():
         seen[wording] += 1
-        if wording and number != NONE:
+        if wording and wording in vague:
+            names[number] = f"one of the {noun}s {wording}"
+        elif wording and number != NONE:
             names[number] = f"the {_ordinal(seen[wording]) + ' ' if totals[wording] > 1 else ''}{noun} {wording}"
     return names

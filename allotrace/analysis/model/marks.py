@@ -69,6 +69,8 @@ class Marks:
         self.begin = np.array(begins, np.int32)
         self.end = np.array(ends, np.int32)
         """The row that ended the range; the trace's last row if none did."""
+        self.is_open: NDArray[np.bool_] = np.zeros(len(begins), bool)
+        self.is_open[[mark for marks in pending.values() for mark, _ in marks]] = True
         self.depth = np.array(depths, np.int32)
         """How many ranges of its thread were open when it began."""
         self.thread: NDArray[np.int32] = events.thread[self.begin]

@@ -10,12 +10,14 @@ from allotrace.analysis.model.libraries import library_named
 from allotrace.trace.events import Mask
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE, Flag, Op
+from allotrace.trace.stacks import Stacks
 from allotrace.trace.trace import Trace
 
 UNCHECKED = "were not checked: allotrace cannot see inside"
 _ADAPTOR_FAILED = re.compile(r"cannot see inside the (?!pinned)[a-z ]+ of (torch|cupy|rmm) ")
 _GRAPHS = (Op.CAPTURE_BEGIN, Op.GRAPH_INSTANTIATE)
 _POOLS = re.compile(r"/(?:xla_cuda_plugin|libjax|jaxlib/|libtensorflow|_pywrap_tensorflow|libonnxruntime|libc10_cuda)")
+_TORCH, _RMM = re.compile("/libc10_cuda"), re.compile(r"/(?:lib)?rmm[/.]")
 # A generator's state for a graph is set on the capturing stream and again at each replay, with no wait in between.
 _PRIVATE_STATE = re.compile(r"^at::CUDAGeneratorState::|^CUDAGraph\.capture_begin$")
 VENDORS = re.compile(
@@ -27,28 +29,21 @@ class OpaqueBlocks:
     """A library divides such a block as it likes, and may order its uses through flags, so checks would guess."""
 
     def __init__(self, trace: Trace, blocks: Blocks, sites: Sites) -> None:
-        frames, stacks = trace.stacks.frames, trace.events.stack[blocks.alloc]
-        caller = sites.caller[stacks]
+        stacks, signs, past = trace.events.stack[blocks.alloc], trace.stacks.derived(_signs), blocks.past
         is_direct = (blocks.pool == 0) & ~blocks.is_slab
 
-        def has_frame(wanted: list[bool]) -> Mask:
-            return np.asarray(trace.stacks.innermost(np.array(wanted, bool))[stacks] >= 0)
-
         def made_by(pattern: re.Pattern[str]) -> Mask:
-            return np.asarray(is_direct & has_frame([bool(pattern.search(frame.module)) for frame in frames]))
+            return np.asarray(is_direct & signs[pattern][stacks])
 
         # With PyTorch's async backend, each of these calls is one tensor.
-        by_unseen_pool = made_by(_POOLS) & ~(
-            trace.events.has(Flag.ASYNC, blocks.alloc) & made_by(re.compile("/libc10_cuda"))
-        )
+        by_unseen_pool = made_by(_POOLS) & ~(trace.events.has(Flag.ASYNC, blocks.alloc) & made_by(_TORCH))
         if "rmm" in _failed_adaptors(trace.meta):
-            by_unseen_pool |= made_by(re.compile(r"/(?:lib)?rmm[/.]"))
+            by_unseen_pool |= made_by(_RMM)
         by_vendor = made_by(VENDORS)
-        is_private = has_frame([bool(_PRIVATE_STATE.search(frame.function)) for frame in frames])
-        self.is_opaque: Mask = blocks.is_slab | by_unseen_pool | by_vendor | is_private
-        self.unseen_pools: list[str] = sorted(
-            {library_of(frames[frame]) for frame in np.unique(caller[by_unseen_pool & ~by_vendor]).tolist()}
-        )
+        self.is_opaque: Mask = blocks.is_slab | by_unseen_pool | by_vendor | signs[_PRIVATE_STATE][stacks]
+        callers = np.unique(sites.caller[stacks[by_unseen_pool & ~by_vendor]]).tolist()
+        libraries = {*past.before("unseen pools", []), *(library_of(trace.stacks.frames[each]) for each in callers)}
+        self.unseen_pools: list[str] = past.leave("unseen pools", sorted(libraries))
         """The libraries whose pools have no adaptor."""
 
         self.in_graph_pool: Mask = trace.events.has(Flag.GRAPH_POOL, blocks.alloc)
@@ -56,8 +51,20 @@ class OpaqueBlocks:
         freed = np.flatnonzero(blocks.free != NONE)
         self.in_graph_pool[freed] |= trace.events.has(Flag.GRAPH_POOL, blocks.free[freed])  # captured into since
         # Released recorders set the flag in every private pool. With no graph, none of them is a graph's.
-        if trace.meta.ordered and trace.meta.from_start and not len(trace.events.where(*_GRAPHS)):
-            self.in_graph_pool[:] = False
+        has_graphs = past.tally("graphs", len(trace.events.where(*_GRAPHS))) > 0
+        is_flagged = past.highest_ever("graph pools", self.in_graph_pool, blocks.alloc).any()
+        if past.tally("blocks of graph pools", is_flagged) and not past.is_ever("graphs", has_graphs):
+            self.in_graph_pool = self.in_graph_pool & (not (trace.meta.ordered and trace.meta.from_start))
+
+
+def _signs(stacks: Stacks) -> dict[re.Pattern[str], Mask]:
+    """For each stack and then NONE, whether any frame has the pattern."""
+    modules, functions = [frame.module for frame in stacks.frames], [frame.function for frame in stacks.frames]
+    searches = dict.fromkeys((_POOLS, _TORCH, _RMM, VENDORS), modules) | {_PRIVATE_STATE: functions}
+    return {
+        pattern: stacks.innermost(np.array([bool(pattern.search(text)) for text in texts], bool)) >= 0
+        for pattern, texts in searches.items()
+    }
 
 
 def _failed_adaptors(meta: Meta) -> list[str]:

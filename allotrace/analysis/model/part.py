@@ -7,6 +7,7 @@ cap. The other earlier rows are blank: an IMPLICIT CALL that keeps only what sid
 
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Final, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.discovery import Run
 from allotrace.trace.events import COLUMNS, DEFAULTS, Events, Mask, Rows
 from allotrace.trace.ids import Row
+from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.trace.side_tables import Table
 from allotrace.trace.trace import Trace, span_of
@@ -61,19 +63,26 @@ class Part:
             return _marked_rows(trace, self.mark)
         if self.time is not None:
             return self._timed_rows(trace, self.time)
-        start, stop, _ = slice(*self.events or (None,)).indices(len(trace))
+        return self.numbers_among(len(trace), trace.path)
+
+    def numbers_among(self, count: int, path: Path | None) -> tuple[int, int]:
+        start, stop, _ = slice(*self.events or (None,)).indices(count)
         if start >= stop:
-            raise TraceError(f"{trace.path} has {len(trace):,} events, numbered from 0, and --events selects none.")
+            raise TraceError(f"{path} has {count:,} events, numbered from 0, and --events selects none.")
         return start, stop
 
+    def times_in(self, meta: Meta, last: int) -> list[int]:
+        """The bounds of `time` on a trace's own clock. `last` is the time of its last event."""
+        late = meta.started - self.run_started if self.run_started and meta.started else 0
+        return [
+            default if bound is None else last + bound if bound < 0 else bound - late
+            for bound, default in zip(self.time or (None, None), (0, last + 1), strict=True)
+        ]
+
     def _timed_rows(self, trace: Trace, bounds: Bounds) -> tuple[int, int]:
-        times, started = trace.events.time, trace.meta.started
+        times = trace.events.time
         last = int(times[-1]) if len(times) else 0
-        late = started - self.run_started if self.run_started and started else 0
-        start, stop = (
-            default if bound is None else int(np.searchsorted(times, last + bound if bound < 0 else bound - late))
-            for bound, default in zip(bounds, (0, len(times)), strict=True)
-        )
+        start, stop = (int(np.searchsorted(times, time)) for time in self.times_in(trace.meta, last))
         # One process of a run may well be idle, while it holds its memory. One that has ended holds none.
         if start >= stop and self.run_started is None:
             raise TraceError(f"{trace.path} has events for {last / 1e9:,.4g} s, and --time selects none.")
@@ -103,14 +112,18 @@ def _marked_rows(trace: Trace, wanted: str) -> tuple[int, int]:
     return int(marks.begin[mark]), int(marks.end[mark]) + 1
 
 
-def cut_part(trace: Trace, start: int, stop: int) -> Trace:
-    """Rows `start` up to `stop`, widened where that would split a stream capture or a pool's retries."""
+def cut_part(trace: Trace, start: int, stop: int, blocks: Blocks | None = None) -> Trace:
+    """Rows `start` up to `stop`, widened where that would split a stream capture or a pool's retries.
+
+    A window of a long trace comes with its `blocks`.
+    """
     start, stop, _ = slice(start, stop).indices(len(trace))
     if start < stop:
         start, stop = _before_captures(trace.events, start), _after_retries(trace.events, stop)
-    if (start, stop) == (0, len(trace)):
+    if (start, stop) == (0, len(trace)) and (blocks is None or blocks.past.is_whole):
         return trace
-    blocks = Blocks(trace)
+    blocks = Blocks(trace) if blocks is None else blocks
+    is_last, count = stop == len(trace) and blocks.past.is_last, blocks.past.event_count
     events = Events(**{name: getattr(trace.events, name)[:stop].copy() for name in COLUMNS})
     _name_empty_slabs(events, blocks, Accounts(trace, blocks, Sites(trace.stacks)), start)
     blank = ~_is_state(trace, blocks, start)
@@ -128,20 +141,23 @@ def cut_part(trace: Trace, start: int, stop: int) -> Trace:
     if len(samples := part.table("device_memory")):
         part.side_tables["device_memory"] = _without_ended_blocks(samples, events, blocks, start)
     meta = trace.meta
-    held = f"events {start:,} to {stop - 1:,}" if start < stop else "no events"
-    notice = f"This is a part of the trace: {held} of {len(trace):,}" + (
+    held = f"events {trace.number(start):,} to {trace.number(stop - 1):,}" if start < stop else "no events"
+    notice = f"This is a part of the trace: {held} of {count:,}" + (
         ", with the blocks that were live at its start." if start else "."
     )
     part.meta = replace(
         meta,
         notices=[*meta.notices, notice],
-        ended=meta.ended if stop == len(trace) or not meta.started else meta.started + int(trace.events.time[stop]),
+        ended=meta.ended
+        if is_last or not meta.started
+        else meta.started + int(trace.events.time[min(stop, len(trace) - 1)]),
         from_start=meta.from_start and not start,
         is_cut=meta.is_cut or (meta.from_start and bool(start)),
         first_event=max(start, meta.first_event),
-        ends_early=meta.ends_early or stop < len(trace),
+        ends_early=meta.ends_early or not is_last,
     )
-    part.path, part.whole = trace.path, trace
+    part.path, part.whole = trace.path, trace if blocks.past.is_whole else None
+    part.numbers = None if trace.numbers is None else trace.numbers[:stop]
     return part
 
 

@@ -45,7 +45,7 @@ class Roles:
         self.are_recorded = bool(len(self._found) or len(self._saved))
         """Whether the recorder looked at the program's tensors. If not, all rests on stacks and lifetimes."""
 
-        library = workspaces(trace.stacks, steps.doing)
+        library = trace.stacks.derived(workspaces)
         self.role: NDArray[np.uint8] = np.full(len(blocks), Role.OTHER, np.uint8)
         details = library.codes[self._stack]
         # Each line overrules those before it.

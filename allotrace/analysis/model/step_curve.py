@@ -60,6 +60,17 @@ class Curve:
         step = np.searchsorted(self.rows, rows.astype(np.int32), "right") - 1
         return np.where(step >= 0, self.bytes[step], 0)
 
+    def thinned(self, edges: NDArray[Any]) -> Self:
+        """From each edge up to the next, only the first highest step, the first lowest and the last."""
+        bounds = np.unique(np.searchsorted(self.rows, edges))
+        values, starts = self.bytes[bounds[0] : bounds[-1]], bounds[:-1] - bounds[0]
+        kept = [bounds[1:] - 1]
+        for extreme in (np.maximum, np.minimum) if len(values) else ():
+            found = np.flatnonzero(values == np.repeat(extreme.reduceat(values, starts), np.diff(bounds)))
+            kept.append(found[np.searchsorted(found, starts)] + bounds[0])
+        steps = np.unique(np.concatenate(kept))
+        return type(self)(self.rows[steps], self.bytes[steps])
+
     def envelope(self, edges: NDArray[Any]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """The lowest and highest value over the rows from each edge up to the next, so that a chart loses no spike."""
         steps = np.searchsorted(self.rows, edges.astype(np.int32))

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from allotrace.analysis.model.handle_names import handle_names
+from allotrace.analysis.model.past import Past
 from allotrace.trace.schema import NONE, Flag, Op
 from allotrace.trace.trace import Trace
 
@@ -30,8 +31,9 @@ class Stream:
 class Streams(dict[int, Stream]):
     """Streams by id. One that the trace never introduced is taken to be an ordinary stream."""
 
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, past: Past | None = None) -> None:
         events = trace.events
+        self._uncounted = past.before("uncounted handles", frozenset[int]()) if past else frozenset()
         for row in events.where(Op.STREAM_CREATE, Op.STREAM_DESTROY).tolist():
             number = int(events.stream[row])
             if events.result[row] or number == NONE:
@@ -41,13 +43,13 @@ class Streams(dict[int, Stream]):
                 self[number] = Stream(number, device, Flag(int(events.flags[row])), handle, thread, row)
             elif (stream := self.setdefault(number, Stream(number))).destroyed == NONE:
                 stream.destroyed = row
-        for number, title in handle_names(trace, of_events=False).items():
+        for number, title in handle_names(trace, of_events=False, uncounted=self._uncounted).items():
             self[number].title = title
         self._trace = trace
 
     @cached_property
     def _event_names(self) -> dict[int, str]:
-        return handle_names(self._trace, of_events=True)
+        return handle_names(self._trace, of_events=True, uncounted=self._uncounted)
 
     def event_name(self, number: int) -> str:
         return self._event_names.get(int(number), "a CUDA event")

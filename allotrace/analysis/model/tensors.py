@@ -10,9 +10,10 @@ from numpy.typing import NDArray
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.names import Names
 from allotrace.analysis.model.records import blocks_allocated_by, blocks_named_by
-from allotrace.trace.events import Rows
+from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE
+from allotrace.trace.side_tables import Table
 from allotrace.trace.trace import Trace, span_of
 
 NAME_LOST: Final = "(a module whose name is not in the trace)"
@@ -47,17 +48,30 @@ class Tensors:
         place = int(np.searchsorted(later, row))
         return Row(earlier[place]) if place < len(later) and later[place] == row else NONE
 
+    def sources_of(self, rows: Rows, latest: int) -> Rows:
+        """The rows that it takes to charge these rightly, and to charge later ones to the `latest` operations."""
+        records, is_forward, is_first = self._operations
+        later, earlier = self._charged_rows
+        made = records["row"][is_forward]
+        firsts = made[is_first]
+        own = np.append(firsts, NONE)[np.searchsorted(firsts, made[np.isin(made, rows)], "right") - 1]
+        return np.concatenate([earlier[np.isin(later, rows)], own, firsts[-latest:]])
+
     @cached_property
-    def _charged_rows(self) -> tuple[Rows, Rows]:
+    def _operations(self) -> tuple[Table, Mask, Mask]:
+        """The records, those of forward, and of these the first of each operation."""
         records = self._trace.table("tensors")
-        rows = records["row"].astype(np.int64)
         in_backward = records["flags"] & TensorFlag.IN_BACKWARD != 0
         # Backward runs a forward pass again where it was checkpointed, and those blocks have lines of their own.
         is_forward = ~in_backward | (records["flags"] & TensorFlag.GRAD_MODE != 0)
-        made, numbers = rows[is_forward], records["sequence"][is_forward]
         # An operation's own blocks are the first with its number. Later ones may be those of any line without a node.
-        is_first = np.diff(numbers, prepend=-1) != 0
-        made, numbers = made[is_first], numbers[is_first]
+        return records, is_forward, np.diff(records["sequence"][is_forward], prepend=-1) != 0
+
+    @cached_property
+    def _charged_rows(self) -> tuple[Rows, Rows]:
+        records, is_forward, is_first = self._operations
+        rows = records["row"].astype(np.int64)
+        made, numbers = rows[is_forward][is_first], records["sequence"][is_forward][is_first]
         wanted = ~is_forward & (records["node"] >= 0)
         later, nodes = rows[wanted], records["node"][wanted]
         # Threads number their nodes apart, so the latest one counts.

@@ -14,8 +14,9 @@ HORIZON: Final = 1 << 20  # events searched after a failure
 
 def later_rows(analysis: Analysis, row: Row) -> np.ndarray:
     """The thread's next events, up to and including the one that collects or replaces this row's error."""
-    events = analysis.events
-    rows = np.flatnonzero(events.thread[row + 1 : row + HORIZON] == events.thread[row]) + row + 1
+    events, trace = analysis.events, analysis.trace
+    end = trace.rows_from(np.array([trace.number(row) + HORIZON]))[0]
+    rows = np.flatnonzero(events.thread[row + 1 : end] == events.thread[row]) + row + 1
     rows = rows[~events.has(Flag.BATCH | Flag.IMPLICIT, rows)]
     ends = np.flatnonzero(events.op[rows] == Op.LAST_ERROR)
     return rows[: ends[0] + 1] if len(ends) else rows
@@ -31,11 +32,9 @@ def collector(analysis: Analysis, row: Row) -> Row:
 
 def blamed(analysis: Analysis, row: Row) -> Row:
     """The last successful work between the failure and the collection of its error, or NONE."""
-    if collector(analysis, row) == NONE:
-        return NONE
     events, rows = analysis.events, later_rows(analysis, row)
     # A later failure overwrites the slot, and then it is that call's own error that is collected.
-    if (events.result[rows] == events.result[row]).any():
-        return NONE
+    alike = rows[events.result[rows] == events.result[row]]
     work = rows[np.isin(events.op[rows], ops_with(Trait.WORK)) & (events.result[rows] == 0)]
-    return Row(work[-1]) if len(work) else NONE
+    analysis.past.keep(alike[:1], work[-1:], rows[-1:])
+    return Row(work[-1]) if len(work) and not len(alike) and collector(analysis, row) != NONE else NONE

@@ -22,7 +22,11 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     pairs = pairs[~analysis.ownership.in_graph_pool[pairs["block"]]]
     is_sure = (pairs["hazard"] == Hazard.ALLOC) & (accesses["trust"][pairs["second"]] == Trust.SURE)
     for index, count in analysis.repeats(
-        pairs["second_row"], blocks.alloc[pairs["block"]], by=(is_sure, pairs["order_unknown"])
+        pairs["second_row"],
+        blocks.alloc[pairs["block"]],
+        by=(is_sure, pairs["order_unknown"]),
+        key="alloc-race",
+        pairs=pairs,
     ):
         pair = pairs[index]
         use, alloc = Row(pair["second_row"]), Row(blocks.alloc[pair["block"]])

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.access.accesses import Reach
-from allotrace.analysis.access.happens_before import Hazard, Order
+from allotrace.analysis.access.happens_before import Hazard
 from allotrace.analysis.advice import race_advice
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
@@ -17,8 +17,7 @@ from allotrace.trace.schema import NONE, Flag, Memory, Op
 def find(analysis: Analysis) -> Iterator[Finding]:
     pairs = analysis.order.of(Hazard.DATA)
     yield from _findings(analysis, pairs, is_ordered_in_practice=False)
-    if analysis.order.has_weak_waits:
-        strict = Order(analysis.events, analysis.blocks, analysis.accesses, analysis.ranges.strides, promised_only=True)
+    if strict := analysis.promised_order:
         more = strict.of(Hazard.DATA)
         yield from _findings(analysis, more[~np.isin(more["second"], pairs["second"])], is_ordered_in_practice=True)
 
@@ -36,7 +35,8 @@ def _findings(analysis: Analysis, pairs: NDArray[np.void], is_ordered_in_practic
     in_doubt = pairs["order_unknown"] | is_split | is_ordered_in_practice
     if analysis.trace.meta.deep:
         in_doubt |= analysis.observations.wrote_other_bytes(first["row"], second["row"], pairs["block"])
-    for index, count in analysis.repeats(pairs["second_row"], pairs["first_row"], by=(is_proved, in_doubt)):
+    key, by = ("data-race", is_ordered_in_practice), (is_proved, in_doubt)
+    for index, count in analysis.repeats(pairs["second_row"], pairs["first_row"], by=by, key=key, pairs=pairs):
         pair, earlier, later = pairs[index], first[index], second[index]
         severity = Severity.NOTE if in_doubt[index] else Severity.ERROR if is_proved[index] else Severity.WARNING
         before, after = Row(pair["first_row"]), Row(pair["second_row"])

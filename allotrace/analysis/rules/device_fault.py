@@ -12,6 +12,7 @@ from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Memory, Op, PointerFlag
 from allotrace.trace.trace import span_of
 
+AT_END = True
 SHOWN_LAUNCHES = 6
 EXAMINED_LAUNCHES = 2000
 
@@ -46,7 +47,7 @@ def _doubtful_pointers(analysis: Analysis, row: Row) -> Iterator[str]:
         if pointer["parameter_size"] > SMALL_STRUCT or pointer["flags"] & np.uint8(PointerFlag.NOISY_SLOT):
             continue
         if block != NONE and not blocks.is_live(block, row):
-            doubt = f"into {analysis.describe_block(block)} that was freed at event {blocks.free[block]}"
+            doubt = f"into {analysis.describe_block(block)} that was freed at event {trace.number(blocks.free[block])}"
         elif block != NONE and blocks.is_slab[block]:
             doubt = "into a part of a pool that no block holds"
         elif pointer["memory"] in (Memory.PAGEABLE, Memory.UNMAPPED):
@@ -54,4 +55,4 @@ def _doubtful_pointers(analysis: Analysis, row: Row) -> Iterator[str]:
         else:
             continue
         kernel = kernel_name(trace.label(row))
-        yield f"Argument {int(pointer['parameter']) + 1} of {kernel} (event {row}) points {doubt}."
+        yield f"Argument {int(pointer['parameter']) + 1} of {kernel} (event {trace.number(row)}) points {doubt}."

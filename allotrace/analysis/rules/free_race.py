@@ -38,7 +38,9 @@ def _early_frees(analysis: Analysis, pairs: NDArray[np.void], tenants: NDArray[n
     blocks, events, uses = analysis.blocks, analysis.events, analysis.accesses[pairs["first"]]
     is_reused = tenants != NONE
     by = (is_reused, pairs["exposed"], pairs["order_unknown"], uses["trust"])
-    for index, count in analysis.repeats(pairs["first_row"], blocks.free[pairs["block"]], by=by):
+    for index, count in analysis.repeats(
+        pairs["first_row"], blocks.free[pairs["block"]], by=by, key="early frees", pairs=pairs
+    ):
         pair = pairs[index]
         block, use, free = BlockId(pair["block"]), Row(pair["first_row"]), Row(blocks.free[pair["block"]])
         library = library_of_pool(analysis.trace.meta.pools[blocks.pool[block]])
@@ -85,7 +87,11 @@ def _early_handovers(analysis: Analysis, pairs: NDArray[np.void]) -> Iterator[Fi
     """The free was in order, or its pool promises nothing: what matters is when the block was given out again."""
     blocks, events, uses = analysis.blocks, analysis.events, analysis.accesses[pairs["first"]]
     for index, count in analysis.repeats(
-        pairs["first_row"], blocks.free[uses["block"]], by=(pairs["order_unknown"], uses["trust"])
+        pairs["first_row"],
+        blocks.free[uses["block"]],
+        by=(pairs["order_unknown"], uses["trust"]),
+        key="early handovers",
+        pairs=pairs,
     ):
         pair, block, use = pairs[index], BlockId(uses["block"][index]), Row(pairs["first_row"][index])
         tenant, user = Row(blocks.alloc[pair["block"]]), analysis.streams[int(events.stream[use])]

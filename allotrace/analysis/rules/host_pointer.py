@@ -11,6 +11,7 @@ from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Flag, Memory, Op, PointerFlag, Result
 
+AT_END = True
 FIX = "copy the data to the device first, or allocate it as managed or pinned memory"
 
 

@@ -28,7 +28,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     # Other rules say more about these.
     rows = rows[~np.isin(events.op[rows], (Op.PREFETCH, Op.FREE)) & (events.result[rows] != Result.INVALID_HANDLE)]
     rows = rows[~np.isin(events.result[rows], CAPTURE_RESULTS)]
-    for index, count in analysis.repeats(rows, by=(events.result[rows],)):
+    for index, count in analysis.repeats(rows, by=(events.result[rows],), key="ignored-error"):
         if finding := _judge(analysis, Row(rows[index]), count):
             yield finding
 
@@ -45,6 +45,7 @@ def _judge(analysis: Analysis, row: Row, count: int) -> Finding | None:
 
     later = later_rows(analysis, row)
     later = later[(events.result[later] == 0) & np.isin(events.op[later], _ESSENTIAL)]
+    analysis.past.keep(later[:1])
     if events.op[row] not in _ESSENTIAL or not len(later) or not _is_users_to_check(analysis, row):
         return None
     # Trying the same thing again at once is how a program that did check looks for what works.

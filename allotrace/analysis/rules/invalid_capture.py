@@ -14,6 +14,7 @@ from allotrace.trace.ids import Row
 from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import CAPTURE_RESULTS, NONE, Op, Result
 
+AT_END: Final = True
 KIND: Final = "invalid-capture"
 _FIXES: Final[dict[int, str]] = {
     Result.CAPTURE_MERGE: "let no stream wait for events of two captures at once",

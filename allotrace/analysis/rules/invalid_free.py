@@ -34,7 +34,9 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     suspects = rows[~is_valid | (events.result[rows] > 0)]
     target = blocks.target[suspects]
     state = np.where(target == NONE, 0, 1 + (np.append(blocks.free, 0)[target] == suspects))
-    for index, count in analysis.repeats(suspects, by=(state, events.result[suspects], events.pool[suspects])):
+    for index, count in analysis.repeats(
+        suspects, by=(state, events.result[suspects], events.pool[suspects]), key="invalid-free"
+    ):
         free, named = Row(suspects[index]), BlockId(target[index])
         if verdict := _judge(analysis, free, named):
             is_twice = named != NONE and not blocks.is_live(named, free)
@@ -46,7 +48,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
 def _host_frees(analysis: Analysis) -> Iterator[Finding]:
     rows = analysis.events.where(Op.HOST_FREE)
     rows = rows[analysis.blocks.target[rows] != NONE]
-    for index, count in analysis.repeats(rows):
+    for index, count in analysis.repeats(rows, key="host frees"):
         block = BlockId(analysis.blocks.target[rows[index]])
         message = f"{analysis.describe_block(block)} is given to the C library's free(), or to delete"
         fix = f"free it with {_deallocator(analysis, block)}"

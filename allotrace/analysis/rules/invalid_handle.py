@@ -39,7 +39,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         is_late = (destroyed != NONE) & (destroyed < rows)
         rows, destroyed = rows[is_late], destroyed[is_late]
         explained.append(rows)
-        for index, count in analysis.repeats(rows, destroyed):
+        for index, count in analysis.repeats(rows, destroyed, key=("destroyed", noun)):
             row = Row(rows[index])
             message = f"{call_name(analysis.trace, row)} is given a destroyed {noun}"
             fix = f"destroy the {noun} only after its last use on any thread"
@@ -58,7 +58,7 @@ def _refused(analysis: Analysis, explained: Rows) -> Iterator[Finding]:
         ((events.stream[rows] != NONE) | (events.cuda_event[rows] != NONE)) & (events.op[rows] != Op.EVENT_QUERY)
     ]
     created = _rows_of(analysis, Op.EVENT_CREATE, events.cuda_event, events.cuda_event[rows])
-    for index, count in analysis.repeats(rows):
+    for index, count in analysis.repeats(rows, key="refused handles"):
         row, stream = Row(rows[index]), analysis.streams[int(events.stream[rows[index]])]
         call = call_name(analysis.trace, row)
         if created[index] != NONE and stream.id != NONE and events.device[created[index]] != stream.device:

@@ -17,7 +17,9 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     rows = events.where(Op.PREFETCH)
     rows = rows[(rows < analysis.first_fault) & (events.result[rows] > 0)]
     rows = rows[~np.isin(events.result[rows], (Result.INVALID_HANDLE, *CAPTURE_RESULTS))]  # these have their own rules
-    for index, count in analysis.repeats(rows, by=(events.size[rows] == 0, events.memory[rows], events.result[rows])):
+    for index, count in analysis.repeats(
+        rows, by=(events.size[rows] == 0, events.memory[rows], events.result[rows]), key="invalid-prefetch"
+    ):
         row = Row(rows[index])
         block = BlockId(blocks.target[row])
         if (

@@ -18,6 +18,7 @@ from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE
 from allotrace.units import KIB, MIB, format_bytes
 
+AT_END: Final = True
 LISTED: Final = 3
 WORTH_A_NOTE: Final = 64 * KIB
 MUCH_GARBAGE: Final = 32 * MIB
@@ -73,7 +74,8 @@ def _growing(analysis: Analysis, growth: LeakFinder, candidate: LeakCandidate) -
     first, last, count = BlockId(candidate.blocks[0]), BlockId(candidate.blocks[-1]), len(candidate.blocks)
     where = "of one size" if events.stack[blocks.alloc[last]] == NONE else "from one call site"
     memory = "" if blocks.on_device[last] else " of pinned memory"
-    details = [f"{format_bytes(candidate.bytes // count)} more each time, since event {blocks.alloc[first]}"]
+    since = analysis.trace.number(blocks.alloc[first])
+    details = [f"{format_bytes(candidate.bytes // count)} more each time, since event {since}"]
     details += holder_details(analysis, candidate.blocks, Row(blocks.alloc[last]))
     if len(details) == 1 and blocks.free[last] != NONE and len(analysis.trace.table("walks")):
         details.append("To learn who holds them, call allotrace.record_holders() before they are freed.")

@@ -10,6 +10,8 @@ from allotrace.analysis.rules import host_pointer, use_after_free
 from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE, Memory, Op, Result
 
+AT_END = True  # only a deep recording has these notes, and that is held whole
+
 
 def find(analysis: Analysis) -> Iterator[Finding]:
     trace, events, blocks = analysis.trace, analysis.events, analysis.blocks

@@ -20,7 +20,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     is_part = events.has(Flag.VIRTUAL | Flag.EXTERNAL, blocks.alloc[left]) | (blocks.memory[left] == Memory.REGISTERED)
     is_part &= events.result[rows] == 0
     over = over[~(is_part | ownership.is_opaque[left] | ownership.in_graph_pool[left] | (events.within[rows] != 0))]
-    for index, count in analysis.repeats(ranges.row[over], blocks.alloc[ranges.block[over]]):
+    for index, count in analysis.repeats(ranges.row[over], blocks.alloc[ranges.block[over]], key="out-of-bounds"):
         side = over[index]
         block, row = BlockId(ranges.block[side]), Row(ranges.row[side])
         call = call_name(analysis.trace, row)

@@ -21,6 +21,7 @@ from allotrace.trace.ids import BlockId
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
 
+AT_END: Final = True
 MAX_EXPLAINED: Final = 32
 """Explaining a failure takes a pass over every block. Beyond this many, the earliest are only counted."""
 LISTED: Final = 3
@@ -37,16 +38,22 @@ _OUTCOMES: Final = {
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
-    failures, events = analysis.failures, analysis.events
+    for group in failure_groups(analysis, analysis.failures.unrecovered):
+        outcome = analysis.failures.outcome(group[-1].row)
+        yield _finding(analysis, OomDiagnosis(analysis, group[-1]), outcome, len(group))
+
+
+def failure_groups(analysis: Analysis, failures: list[Failure]) -> list[list[Failure]]:
+    """The last of each group is explained."""
+    events = analysis.events
     repeats: defaultdict[tuple[int, ...], list[Failure]] = defaultdict(list)
-    for failure in failures.unrecovered:
+    for failure in failures:
         stack = int(events.stack[failure.row])
         size = int(events.size[failure.row]) if stack == NONE else 0
         repeats[stack, size, int(events.device[failure.row])].append(failure)
     groups = sorted(repeats.values(), key=lambda group: -group[-1].row)
     groups[MAX_EXPLAINED - 1 :] = filter(None, [[f for group in groups[: MAX_EXPLAINED - 2 : -1] for f in group]])
-    for group in groups:
-        yield _finding(analysis, OomDiagnosis(analysis, group[-1]), failures.outcome(group[-1].row), len(group))
+    return groups
 
 
 def _finding(analysis: Analysis, diagnosis: OomDiagnosis, outcome: FailureOutcome, count: int) -> Finding:

@@ -1,6 +1,7 @@
 """A copy reads device bytes that nothing wrote."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -8,12 +9,14 @@ from allotrace.analysis.access.interval_set import NO_SPANS, Spans, difference, 
 from allotrace.analysis.access.library_buffers import is_librarys_own
 from allotrace.analysis.access.observed_writes import subjects_of
 from allotrace.analysis.analysis import Analysis
-from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.analysis.findings.finding import Finding, Severity, fold_repeats
 from allotrace.analysis.model.opaque_blocks import VENDORS
+from allotrace.trace.events import Rows
 from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.units import format_bytes
 
+KIND = "uninitialized-read"
 MAX_STEPS = 4096  # copies of one block that are followed
 SHOWN_GAPS = 4
 SHORTEST_ROW = 64  # with less between them, gaps are the padding of structs
@@ -29,12 +32,18 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         by_library = any(VENDORS.search(frame.module) for frame in analysis.trace.stack(row))
         if not by_library:
             yield _describe(analysis, side, gaps, is_sure=True)
-    for side, gaps in _unwritten(analysis):
-        if side not in poisoned:
-            may_be_written = analysis.first_writes.has_unseen_writes(
-                analysis.ranges.block[[side]], analysis.ranges.row[[side]]
-            )[0]
-            yield _describe(analysis, side, gaps, is_sure=not may_be_written)
+    ranges, past, trace = analysis.ranges, analysis.past, analysis.trace
+    followed, shown, found = _followed(analysis), past.shown(KIND), []
+    for side, gaps in _unwritten(analysis, followed):
+        is_new = ranges.row[side] >= past.first_new
+        if side not in poisoned and (is_new or trace.number(ranges.row[side]) in shown):
+            may_be_written = analysis.first_writes.has_unseen_writes(ranges.block[[side]], ranges.row[[side]])[0]
+            found.append(replace(_describe(analysis, side, gaps, is_sure=not may_be_written), count=int(is_new)))
+    for finding in fold_repeats(found, analysis.identity):
+        past.show(KIND, trace.number(row := finding.ops[0].event))
+        earlier = followed[(ranges.block[followed] == finding.blocks[0]) & (ranges.row[followed] <= row)]
+        past.keep(ranges.row[earlier])
+        yield replace(finding, count=past.tally(analysis.identity(finding), finding.count))
 
 
 def _poisoned(analysis: Analysis) -> Iterator[tuple[int, Spans]]:
@@ -52,9 +61,9 @@ def _poisoned(analysis: Analysis) -> Iterator[tuple[int, Spans]]:
             yield side, union(np.column_stack([starts, starts + events.size[notes[group]].view(np.int64)]))
 
 
-def _unwritten(analysis: Analysis) -> Iterator[tuple[int, Spans]]:
-    """A kernel may write any byte that it can reach, so this follows a block only until its address gets out."""
-    ranges, blocks, capture = analysis.ranges, analysis.blocks, analysis.order.capture
+def _followed(analysis: Analysis) -> Rows:
+    """The sides of copies, by block. A kernel may write any byte, so a block is followed until its address gets out."""
+    ranges, blocks = analysis.ranges, analysis.blocks
     is_followed = ranges.is_access & ranges.is_live & (ranges.row < analysis.first_writes.first_escape[ranges.block])
     is_followed &= (blocks.memory[ranges.block] == Memory.DEVICE) & ~analysis.ownership.is_opaque[ranges.block]
     sides = np.flatnonzero(is_followed & ~analysis.events.has(Flag.DISCARD, ranges.row))
@@ -63,13 +72,22 @@ def _unwritten(analysis: Analysis) -> Iterator[tuple[int, Spans]]:
     fills = fills[ranges.end[fills] >= blocks.size[ranges.block[fills]]]
     filled = np.full(len(blocks), len(analysis.events), np.int32)
     np.minimum.at(filled, ranges.block[fills], ranges.row[fills])
+    filled = analysis.past.earliest_row("filled", filled)
     sides = sides[ranges.row[sides] < filled[ranges.block[sides]]]
-    sides = sides[np.isin(ranges.block[sides], ranges.block[sides[ranges.is_source[sides]]])]
     sides = sides[np.argsort(ranges.block[sides], kind="stable")]
+    block = ranges.block[sides]
+    sides = sides[np.arange(len(sides)) - np.searchsorted(block, block) < MAX_STEPS]
+    is_open = (blocks.free == NONE) & (np.minimum(filled, analysis.first_writes.first_escape) == len(analysis.events))
+    analysis.past.keep(ranges.row[sides[is_open[ranges.block[sides]]]])
+    return sides
 
+
+def _unwritten(analysis: Analysis, sides: Rows) -> Iterator[tuple[int, Spans]]:
+    ranges, blocks, capture = analysis.ranges, analysis.blocks, analysis.order.capture
+    sides = sides[np.isin(ranges.block[sides], ranges.block[sides[ranges.is_source[sides]]])]
     for group in np.split(sides, np.flatnonzero(np.diff(ranges.block[sides])) + 1):
         written = NO_SPANS
-        for side in group[:MAX_STEPS].tolist():
+        for side in group.tolist():
             stride, size = ranges.stride[side], int(blocks.size[ranges.block[side]])
             spans = spans_of(ranges.offset[side], ranges.end[side], None if stride == NONE else ranges.strides[stride])
             if spans is None:
@@ -111,7 +129,7 @@ def _describe(analysis: Analysis, side: int, gaps: Spans, is_sure: bool) -> Find
     stacks = analysis.trace.stack(analysis.blocks.alloc[block]), analysis.trace.stack(Row(row))
     severity = Severity.WARNING if is_bug and is_sure and not is_librarys_own(*stacks) else Severity.NOTE
     details = (f"Unwritten bytes: {listed}{more}.",)
-    return analysis.finding("uninitialized-read", severity, message, fix, ops, block, details=details)
+    return analysis.finding(KIND, severity, message, fix, ops, block, details=details)
 
 
 def _short_memset(analysis: Analysis, side: int, gaps: Spans) -> int:

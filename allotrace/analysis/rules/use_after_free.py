@@ -45,11 +45,11 @@ def _is_not_reused_elsewhere(analysis: Analysis, blocks: Rows, memory: NDArray[n
 
 
 def _report(
-    analysis: Analysis, rows: Rows, blocks: Rows, grades: NDArray[np.integer], via: Rows | None = None
+    analysis: Analysis, key: str, rows: Rows, blocks: Rows, grades: NDArray[np.integer], via: Rows | None = None
 ) -> Iterator[Finding]:
     """`grades` are Trust values."""
     free = analysis.blocks.free[blocks]
-    for index, count in analysis.repeats(rows, free, by=(grades,)):
+    for index, count in analysis.repeats(rows, free, by=(grades,), key=(KIND, key)):
         severity = (Severity.NOTE, Severity.WARNING, Severity.ERROR)[grades[index]]
         what = analysis.describe_block(blocks[index])
         ops = [("use", rows[index]), ("free", free[index]), ("table", NONE if via is None else via[index])]
@@ -76,7 +76,7 @@ def _copies(analysis: Analysis) -> Iterator[Finding]:
     block = ranges.block[dead]
     is_plain = (analysis.blocks.pool[block] == 0) & (analysis.blocks.stream[block] == NONE)
     dead = dead[~is_plain | (analysis.events.result[ranges.row[dead]] != 0) | (ranges.memory[dead] == Memory.UNMAPPED)]
-    yield from _report(analysis, ranges.row[dead], ranges.block[dead], np.full(len(dead), Trust.SURE))
+    yield from _report(analysis, "copies", ranges.row[dead], ranges.block[dead], np.full(len(dead), Trust.SURE))
 
 
 def _launches(analysis: Analysis) -> Iterator[Finding]:
@@ -94,7 +94,7 @@ def _launches(analysis: Analysis) -> Iterator[Finding]:
     # A struct's padding can hold a pointer from long ago.
     grades[(pointers["offset"] > 0) & ~arguments.is_exact[dead]] = Trust.DOUBTFUL
     is_suspect &= (grades > Trust.DOUBTFUL) | is_start
-    yield from _report(analysis, arguments.row[dead][is_suspect], block[is_suspect], grades[is_suspect])
+    yield from _report(analysis, "launches", arguments.row[dead][is_suspect], block[is_suspect], grades[is_suspect])
 
 
 def _tables(analysis: Analysis) -> Iterator[Finding]:
@@ -102,7 +102,7 @@ def _tables(analysis: Analysis) -> Iterator[Finding]:
     dead = np.flatnonzero(~uploads.is_live)
     dead = dead[_is_checked(analysis, uploads.block[dead])]
     grades = np.where(uploads.may_be_repointed[dead], Trust.DOUBTFUL, Trust.LIKELY)
-    yield from _report(analysis, uploads.row[dead], uploads.block[dead], grades, uploads.upload[dead])
+    yield from _report(analysis, "tables", uploads.row[dead], uploads.block[dead], grades, uploads.upload[dead])
 
 
 def _unmapped(analysis: Analysis) -> Iterator[Finding]:
@@ -119,7 +119,7 @@ def _unmapped(analysis: Analysis) -> Iterator[Finding]:
     is_sure = np.concatenate([arguments.trust[words] == Trust.SURE, np.ones(sides.sum(), bool)])
     unmap = blocks.unmapped_by(block, rows)
     late = np.flatnonzero((unmap != NONE) & (rows < analysis.first_fault) & (analysis.order.capture[rows] == NONE))
-    for index, count in analysis.repeats(rows[late], unmap[late], by=(is_sure[late],)):
+    for index, count in analysis.repeats(rows[late], unmap[late], by=(is_sure[late],), key=(KIND, "unmapped")):
         use = late[index]
         yield analysis.finding(
             KIND,
@@ -160,6 +160,8 @@ def _graph_finding(analysis: Analysis, use: np.void, late: Rows, graph: int) -> 
         if len(during):
             launch, tenant = Row(during[0]), Row(blocks.alloc[candidate])
             break
+    analysis.past.keep(late[[0, -1]])
+    key = KIND, *(analysis.trace.number(row) for row in (use["row"], blocks.alloc[block]))
     slab = blocks.parent[block]
     is_unmapped = blocks.pool[block] == 0 or (slab != NONE and not blocks.is_live(slab, int(late[-1])))
     if tenant != NONE or is_unmapped:
@@ -174,5 +176,5 @@ def _graph_finding(analysis: Analysis, use: np.void, late: Rows, graph: int) -> 
         "keep every block that the graph uses alive for as long as the graph, or capture into a pool of its own",
         [("launch", launch), ("free", blocks.free[block]), ("captured", use["row"]), ("next tenant", tenant)],
         block,
-        count=len(late),
+        count=analysis.past.tally(key, np.count_nonzero(late >= analysis.past.first_new)),
     )

@@ -26,6 +26,11 @@ class AddressMap {
     for (; it != ranges_.end() && it->first < end; ++it) visit(it->second.block);
   }
 
+  template <class Visit>
+  void each_range(Visit&& visit) const {
+    for (const auto& [start, range] : ranges_) visit(start, range.end, range.block);
+  }
+
   // Gives [start, end) to `block`, or to nobody for kNone, and visits each block that loses bytes.
   template <class Visit>
   void assign(uint64_t start, uint64_t end, BlockId block, Visit&& visit) {

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <array>
-#include <unordered_set>
 
 #include "address_map.hpp"
 
@@ -17,15 +16,26 @@ class BlockPass {
  public:
   explicit BlockPass(const Columns& events) : e_(events) {}
 
-  void run(const View<Pointer>& pointers, Outputs* outputs) {
+  // Starts from the blocks that the rows before the first new one left.
+  void resume(const View<Block>& blocks, const View<Extent>& extents) {
+    blocks_.assign(blocks.begin(), blocks.end());
+    for (const Extent& extent : extents) {
+      maps_.at(extent.depth).assign(extent.start, extent.end, extent.block, [](BlockId) {});
+      deepest_ = std::max<int>(deepest_, extent.depth);
+    }
+  }
+
+  void run(const View<Pointer>& pointers, Row first_new, Outputs* outputs) {
     BlockId* target = output<BlockId>(outputs, e_.count);
     BlockId* source = output<BlockId>(outputs, std::count(e_.op, e_.op + e_.count, Op::Copy));
     BlockId* pointee = output<BlockId>(outputs, pointers.count);
     std::fill_n(pointee, pointers.count, kNone);
+    source += std::count(e_.op, e_.op + first_new, Op::Copy);
     blocks_.reserve(std::count(e_.op, e_.op + e_.count, Op::Alloc));
     handovers_.reserve(2 * blocks_.capacity());
     int64_t next = 0;
-    for (Row row = 0; row < e_.count; ++row) {
+    while (next < pointers.count && pointers[next].row < first_new) ++next;
+    for (Row row = first_new; row < e_.count; ++row) {
       target[row] = step(row);
       if (e_.op[row] == Op::Copy) *source++ = holder(e_.source[row], e_.size[row]);
       for (; next < pointers.count && pointers[next].row <= row; ++next) {
@@ -34,6 +44,12 @@ class BlockPass {
     }
     output(outputs, blocks_);
     output(outputs, handovers_);
+    std::vector<Extent> extents;
+    for (uint8_t depth = 0; depth <= deepest_; ++depth) {
+      maps_[depth].each_range(
+          [&](uint64_t start, uint64_t end, BlockId id) { extents.push_back({start, end, id, depth}); });
+    }
+    output(outputs, extents);
   }
 
  private:
@@ -51,7 +67,7 @@ class BlockPass {
       case Op::Share:
         return maps_[0].at(e_.address[row]);
       case Op::Virtual:  // the addresses are given up or reserved anew
-        each_slab(row, [&](BlockId slab) { suspended_.erase(slab); });
+        each_slab(row, [&](BlockId slab) { blocks_[slab].awaits_remap = false; });
         return kNone;
       case Op::Copy:
       case Op::Memset:
@@ -122,7 +138,7 @@ class BlockPass {
     if (block.depth == 0) {
       maps_[0].assign(start, end, id, [&](BlockId old) {
         close(old, row);
-        if (e_.has(row, flag::Virtual) && suspended_.count(old)) blocks_[id].has_children = true;
+        if (e_.has(row, flag::Virtual) && blocks_[old].awaits_remap) blocks_[id].has_children = true;
       });
       // Pool blocks above it are stale, unless the pool has mapped more memory under a range it already uses.
       if (e_.has(row, flag::Virtual)) return id;
@@ -185,7 +201,7 @@ class BlockPass {
     block.freed_by_call = true;
     if (e_.has(row, flag::Deferred)) block.reclaim = kNone;
     if (!block.has_children) return;
-    if (is_programs_unmap(row)) return void(suspended_.insert(id));
+    if (is_programs_unmap(row)) return void(block.awaits_remap = true);
     const uint64_t start = start_of(id), end = end_of(start, e_.size[block.alloc]);
     for (int depth = block.depth + 1; depth <= deepest_; ++depth) {
       maps_[depth].each(start, end, [&](BlockId child) { close(child, row); });
@@ -221,13 +237,18 @@ class BlockPass {
   int deepest_ = 0;
   std::vector<Block> blocks_;
   std::vector<Handover> handovers_;
-  std::unordered_set<BlockId> suspended_;
 };
 
 }  // namespace
 
-ALLOTRACE_EXPORT int allotrace_blocks(const Columns* events, const View<Pointer>* pointers, Outputs* outputs) {
-  return guarded(outputs, [&] { BlockPass(*events).run(*pointers, outputs); }, events, pointers);
+ALLOTRACE_EXPORT int allotrace_blocks(const Columns* events, const View<Pointer>* pointers, Row first_new,
+                                      const View<Block>* blocks, const View<Extent>* extents, Outputs* outputs) {
+  const auto work = [&] {
+    BlockPass pass(*events);
+    pass.resume(*blocks, *extents);
+    pass.run(*pointers, first_new, outputs);
+  };
+  return guarded(outputs, work, events, pointers, blocks, extents);
 }
 
 }  // namespace allotrace

@@ -22,18 +22,56 @@ void erase_if(Items& items, Test test) {
 
 }  // namespace
 
-Hazards::Hazards(const Columns& events, const View<Block>& blocks, const View<Handover>& handovers,
-                 const View<Access>& accesses, const View<Strides>& strides, const StreamClocks& clocks)
-    : e_(events),
-      blocks_(blocks),
-      handovers_(handovers),
-      accesses_(accesses),
-      strides_(strides),
+Hazards::Hazards(const OrderInputs& in, const StreamClocks& clocks)
+    : in_(in),
+      e_(in.events),
+      blocks_(in.blocks),
+      handovers_(in.handovers),
+      accesses_(in.accesses),
+      strides_(in.strides),
       clocks_(clocks),
-      slots_(blocks.count),
-      states_(1),
-      pending_tenants_(blocks.count) {
-  for (const Handover& handover : handovers) ++pending_tenants_[handover.previous];
+      states_(1) {}
+
+void Hazards::begin_window(const View<Pair>& carried) {
+  pairs.assign(carried.begin(), carried.end());
+  slots_.assign(blocks_.count, 0);
+  for (const auto& [block, slot] : carried_slots_) slots_[block] = slot;
+  pending_tenants_.assign(blocks_.count, 0);
+  next_handover_ = 0;
+  for (const Handover& handover : handovers_) ++pending_tenants_[handover.previous];
+  // Bytes that a pool's block still holds may get a tenant in a later window.
+  for (const Extent& extent : in_.extents) pending_tenants_[extent.block] += extent.depth > 0;
+}
+
+void Hazards::end_window() {
+  carried_slots_.clear();
+  for (BlockId block = 0; block < blocks_.count; ++block) {
+    if (!slots_[block]) continue;
+    State& state = state_of(block);
+    erase_if(state.tracks, [&](auto& uses) { return clocks_.is_finished({uses.track, uses.uses.back().tick}); });
+    erase_if(state.inherited, [&](auto& before) { return clocks_.is_finished({before.track, before.use.tick}); });
+    if (state.tracks.empty() && state.inherited.empty()) forget(block);
+    if (slots_[block]) carried_slots_.emplace_back(block, slots_[block]);
+  }
+  for (auto it = unexposed_.begin(); it != unexposed_.end();) {
+    erase_if(it->second, [&](const auto& entry) { return clocks_.is_finished(entry.second); });
+    it = it->second.empty() ? unexposed_.erase(it) : std::next(it);
+  }
+}
+
+void Hazards::visit(References& references) {
+  const auto visit_use = [&](Use& use) { references.access(use.access), references.row(use.row); };
+  for (auto& [block, slot] : carried_slots_) {
+    references.block(block);
+    for (TrackUses& track : states_[slot]->tracks) std::for_each(track.uses.begin(), track.uses.end(), visit_use);
+    for (Inherited& before : states_[slot]->inherited) visit_use(before.use);
+  }
+  for (auto& [capture, blocks] : captured_) {
+    for (BlockId& block : blocks) references.block(block);
+  }
+  for (auto& [owner, entries] : unexposed_) {
+    for (auto& entry : entries) references.pair(entry.first);
+  }
 }
 
 Hazards::State& Hazards::state_of(BlockId block) {
@@ -65,16 +103,15 @@ Pair& Hazards::add(Hazard hazard, BlockId block, Use first, int32_t second, Row 
   for (auto it = unknown_waits_.begin(); it != unknown_waits_.end();) {
     auto& [track, ticks] = *it;
     for (; !ticks.empty() && clocks_.is_finished({track, ticks.front()}); ticks.pop_front())
-      unknown_until_ = second_row;
+      unknown_until_ = in_.tick_of(second_row);
     it = ticks.empty() ? unknown_waits_.erase(it) : std::next(it);
   }
-  const Row first_row = first.tick - 1;
-  const bool order_unknown = !unknown_waits_.empty() || first_row < unknown_until_;
-  return pairs.emplace_back(Pair{hazard, block, first.access, second, first_row, second_row, order_unknown});
+  const bool order_unknown = !unknown_waits_.empty() || first.tick < unknown_until_;
+  return pairs.emplace_back(Pair{hazard, block, first.access, second, first.row, second_row, order_unknown});
 }
 
 void Hazards::allocate(BlockId block, Row row, const Point& at, bool ordered) {
-  if (ordered) state_of(block).inherited.push_back({at.own.track, {at.own.tick, kNone}, true});
+  if (ordered) state_of(block).inherited.push_back({at.own.track, {at.own.tick, kNone, row}, true});
   if (const BlockId slab = blocks_[block].parent; slab != kNone && slots_[slab]) {
     for (const Inherited& before : state_of(slab).inherited) {
       if (before.use.access != kNone || clocks_.is_finished({before.track, before.use.tick})) continue;
@@ -118,7 +155,7 @@ void Hazards::access(int32_t index, Row row, const Point& at) {
   State& state = state_of(accesses_[index].block);
   if (clocks_.track(at.own.track).capture == kNone) check_inherited(state, index, row, at);
   check_races(state, index, row, at);
-  remember(state, index, at);
+  remember(state, index, row, at);
 }
 
 void Hazards::check_inherited(State& state, int32_t index, Row row, const Point& at) {
@@ -146,7 +183,7 @@ void Hazards::check_races(State& state, int32_t index, Row row, const Point& at)
       const Access& earlier = accesses_[use->access];
       if (!(earlier.writes || access.writes) || !overlap(earlier, access, strides_)) continue;
       Pair& pair = add(Hazard::Data, access.block, *use, index, row);
-      pair.order_unknown |= capture != kNone && pair.first_row < unknown_captured_until_[capture];
+      pair.order_unknown |= capture != kNone && use->tick < unknown_captured_until_[capture];
       ++found;
     }
     return false;
@@ -154,7 +191,7 @@ void Hazards::check_races(State& state, int32_t index, Row row, const Point& at)
   if (!write_pending) state.last_write = 0;
 }
 
-void Hazards::remember(State& state, int32_t index, const Point& at) {
+void Hazards::remember(State& state, int32_t index, Row row, const Point& at) {
   const Access& access = accesses_[index];
   if (access.writes) state.last_write = at.own.tick;
   auto track =
@@ -188,7 +225,7 @@ void Hazards::remember(State& state, int32_t index, const Point& at) {
   };
   uses.erase(std::remove_if(recent, uses.end(), is_outdone), uses.end());
   if (uses.size() == 2 * kMaxUsesPerTrack) uses.erase(uses.begin(), uses.begin() + kMaxUsesPerTrack);
-  uses.push_back({at.own.tick, index});
+  uses.push_back({at.own.tick, index, row});
 }
 
 void Hazards::release(BlockId block, Row row, const Point* at) {

@@ -11,8 +11,13 @@ namespace allotrace {
 
 class Hazards {
  public:
-  Hazards(const Columns& events, const View<Block>& blocks, const View<Handover>& handovers,
-          const View<Access>& accesses, const View<Strides>& strides, const StreamClocks& clocks);
+  Hazards(const OrderInputs& in, const StreamClocks& clocks);
+
+  // Call this with each window's inputs in place. `carried` are the pairs that earlier windows left.
+  void begin_window(const View<Pair>& carried);
+  // Forgets what the host knows to be finished.
+  void end_window();
+  void visit(References& references);
 
   // `at` is where the block is valid from; `ordered` if CUDA itself makes it no earlier than that.
   void allocate(BlockId block, Row row, const Point& at, bool ordered);
@@ -26,8 +31,8 @@ class Hazards {
 
   // A wait that we cannot pair may order anything that comes before it ends.
   void unknown_wait(Stamp wait) { unknown_waits_[wait.track].push_back(wait.tick); }
-  void unknown_sync(Row row) { unknown_until_ = row; }
-  void unknown_in_capture(CaptureId capture, Row row) { unknown_captured_until_[capture] = row; }
+  void unknown_sync(Row row) { unknown_until_ = in_.tick_of(row); }
+  void unknown_in_capture(CaptureId capture, Row row) { unknown_captured_until_[capture] = in_.tick_of(row); }
 
   std::vector<Pair> pairs;
 
@@ -35,6 +40,7 @@ class Hazards {
   struct Use {
     Tick tick;
     int32_t access;  // kNone for a stream-ordered allocation
+    Row row;         // where it ran
   };
 
   struct TrackUses {
@@ -56,13 +62,14 @@ class Hazards {
 
   void check_inherited(State& state, int32_t index, Row row, const Point& at);
   void check_races(State& state, int32_t index, Row row, const Point& at);
-  void remember(State& state, int32_t index, const Point& at);
+  void remember(State& state, int32_t index, Row row, const Point& at);
   void inherit(BlockId tenant, BlockId previous, Row row, const Point& at);
   void expose(Row row, const Point& at);
   State& state_of(BlockId block);
   void forget(BlockId block);
   Pair& add(Hazard hazard, BlockId block, Use first, int32_t second, Row second_row);
 
+  const OrderInputs& in_;
   const Columns& e_;
   const View<Block>& blocks_;
   const View<Handover>& handovers_;
@@ -70,7 +77,8 @@ class Hazards {
   const View<Strides>& strides_;
   const StreamClocks& clocks_;
 
-  std::vector<int32_t> slots_;  // for each block, its place in `states_`, or 0
+  std::vector<int32_t> slots_;                              // for each block, its place in `states_`, or 0
+  std::vector<std::pair<BlockId, int32_t>> carried_slots_;  // the same between two windows
   std::vector<std::unique_ptr<State>> states_;
   std::vector<std::vector<Use>> spare_uses_;
   std::vector<int32_t> spare_slots_;
@@ -78,10 +86,10 @@ class Hazards {
   int64_t next_handover_ = 0;
   std::map<CaptureId, std::vector<BlockId>> captured_;
   // By pool and stream: the Free pairs since that stream last allocated from it.
-  std::map<std::pair<int16_t, int32_t>, std::vector<std::pair<size_t, Stamp>>> unexposed_;
+  std::map<std::pair<int16_t, int32_t>, std::vector<std::pair<int32_t, Stamp>>> unexposed_;
   std::map<TrackId, std::deque<Tick>> unknown_waits_;
-  Row unknown_until_ = kNone;
-  std::map<CaptureId, Row> unknown_captured_until_;
+  Tick unknown_until_ = 0;
+  std::map<CaptureId, Tick> unknown_captured_until_;
 };
 
 }  // namespace allotrace

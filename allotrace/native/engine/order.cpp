@@ -1,21 +1,11 @@
 // The second pass: walks the events, and tells the clocks and the hazards what each one means.
-#include <queue>
+#include <optional>
 #include <set>
 
 #include "hazards.hpp"
 
 namespace allotrace {
 namespace {
-
-struct Inputs {
-  const Columns& events;
-  const View<Block>& blocks;
-  const View<Handover>& handovers;
-  const View<BlockId>& target;
-  const View<Access>& accesses;
-  const View<Strides>& strides;
-  bool promised_only;  // leave out the waits that CUDA makes in practice and does not promise
-};
 
 // What a graph does each time it is launched.
 struct Work {
@@ -43,28 +33,57 @@ enum class Blocks { No, Before, Weakly, Yes };
 
 class OrderPass {
  public:
-  OrderPass(const Inputs& in, Row* done, CaptureId* capture)
-      : in_(in),
-        e_(in.events),
-        capture_(capture),
-        clocks_(done),
-        hazards_(e_, in.blocks, in.handovers, in.accesses, in.strides, clocks_) {}
+  // With `promised_only`, the waits that CUDA makes in practice and does not promise are left out.
+  explicit OrderPass(bool promised_only) : promised_only_(promised_only) {}
 
-  void run() {
-    has_several_devices_ = std::any_of(e_.device, e_.device + e_.count, [](int16_t device) { return device > 0; });
-    for (Row row = 0; row < e_.count; ++row) {
+  bool has_graphs() const { return !works_.empty(); }
+
+  // Goes on from where the last window ended.
+  void run(const OrderInputs& in, const View<Pair>& carried, const OrderWindow& window, CaptureId* capture) {
+    in_ = in, capture_ = capture, has_several_devices_ = window.has_several_devices;
+    hazards_.begin_window(carried);
+    end_access_ = 0;
+    while (end_access_ < in_.accesses.count && in_.accesses[end_access_].row < window.first_new) ++end_access_;
+    for (Row row = window.first_new; row < e_.count; ++row) {
       return_until(e_.time[row]);
+      // Frameworks follow a copy that blocks weakly with a real sync at once, and then nothing rests on it.
+      if (weak_stream_) weak_waits += e_.op[row] != Op::StreamSync || e_.stream[row] != *weak_stream_;
+      weak_stream_.reset();
       first_access_ = end_access_;
       while (end_access_ < in_.accesses.count && in_.accesses[end_access_].row <= row) ++end_access_;
       step(row);
     }
+    if (!window.is_last) return end_window();
+    weak_waits += weak_stream_.has_value();
     return_until(INT64_MAX);
+  }
+
+  void visit(References& references) {
+    clocks_.visit(references);
+    hazards_.visit(references);
+    for (Return& pending : returns_) references.row(pending.row), references.block(pending.released);
+    for (Work& work : works_) {
+      for (int32_t& access : work.accesses) references.access(access);
+      for (Row& row : work.values) references.row(row);
+    }
   }
 
   std::vector<Pair>& pairs() { return hazards_.pairs; }
   int64_t weak_waits = 0;
 
  private:
+  void end_window() {
+    clocks_.trim();
+    hazards_.end_window();
+    // To wait for finished work is to wait for nothing, as for an event that was never recorded.
+    for (auto it = events_.begin(); it != events_.end();) {
+      bool is_over = !it->second.is_foreign;
+      it->second.point.each(
+          [&](Stamp stamp) { is_over &= clocks_.is_finished(stamp) && clocks_.track(stamp.track).capture == kNone; });
+      it = is_over ? events_.erase(it) : std::next(it);
+    }
+  }
+
   void step(Row row) {
     const Op op = e_.op[row];
     if (op == Op::CaptureEnd) return end_capture(row);  // a failure ends it too
@@ -142,12 +161,15 @@ class OrderPass {
   }
 
   void on_return(Row row, const Point& learned, BlockId released = kNone) {
-    if (e_.succeeded(row)) returns_.push({e_.time[row] + e_.duration[row], row, released, learned});
+    if (!e_.succeeded(row)) return;
+    returns_.push_back({e_.time[row] + e_.duration[row], row, released, learned});
+    std::push_heap(returns_.begin(), returns_.end());
   }
 
   void return_until(int64_t time) {
-    for (; !returns_.empty() && returns_.top().time <= time; returns_.pop()) {
-      const Return& done = returns_.top();
+    for (; !returns_.empty() && returns_.front().time <= time; returns_.pop_back()) {
+      std::pop_heap(returns_.begin(), returns_.end());
+      const Return& done = returns_.back();
       done.released == kNone ? clocks_.host_learns(done.learned, done.row) : release(done.released, done.row);
     }
   }
@@ -169,9 +191,8 @@ class OrderPass {
     if (has_several_devices_) note_peers(track);
     if (blocks == Blocks::Yes) on_return(row, at);
     if (blocks == Blocks::Weakly) {
-      // Frameworks follow such a copy with a real sync at once, and then nothing rests on it.
-      weak_waits += !(row + 1 < e_.count && e_.op[row + 1] == Op::StreamSync && e_.stream[row + 1] == e_.stream[row]);
-      if (!in_.promised_only) on_return(row, at);
+      weak_stream_ = e_.stream[row];
+      if (!promised_only_) on_return(row, at);
     }
   }
 
@@ -386,13 +407,15 @@ class OrderPass {
     bool is_foreign = false;  // another process may record it
   };
 
-  const Inputs& in_;
-  const Columns& e_;
-  CaptureId* const capture_;
-  StreamClocks clocks_;
-  Hazards hazards_;
+  const bool promised_only_;
+  OrderInputs in_{};
+  const Columns& e_ = in_.events;
+  CaptureId* capture_ = nullptr;
+  StreamClocks clocks_{in_};
+  Hazards hazards_{in_, clocks_};
+  std::optional<int32_t> weak_stream_;  // of the last event, if that was a copy that blocks weakly
   int64_t first_access_ = 0, end_access_ = 0;
-  std::priority_queue<Return> returns_;
+  std::vector<Return> returns_;  // a heap
   std::unordered_map<int32_t, Event> events_;
   std::map<std::pair<CaptureId, uint64_t>, Written> written_;
   bool has_several_devices_ = false;
@@ -405,13 +428,20 @@ class OrderPass {
 
 }  // namespace
 
-ALLOTRACE_EXPORT int allotrace_order(const Columns* events, const View<Block>* blocks, const View<Handover>* handovers,
-                                     const View<BlockId>* target, const View<Access>* accesses,
-                                     const View<Strides>* strides, bool promised_only, Outputs* outputs) {
+ALLOTRACE_EXPORT void* allotrace_order_new(bool promised_only) { return new (std::nothrow) OrderPass(promised_only); }
+ALLOTRACE_EXPORT void allotrace_order_delete(void* pass) { delete static_cast<OrderPass*>(pass); }
+
+ALLOTRACE_EXPORT int allotrace_order(void* state, const Columns* events, const View<int64_t>* numbers,
+                                     const View<Block>* blocks, const View<Handover>* handovers,
+                                     const View<Extent>* extents, const View<BlockId>* target,
+                                     const View<Access>* accesses, const View<Strides>* strides,
+                                     const View<Pair>* carried, const View<OrderWindow>* window, Outputs* outputs) {
   const auto work = [&] {
+    if (!state) throw std::bad_alloc();
+    OrderPass& pass = *static_cast<OrderPass*>(state);
     Row* done = output<Row>(outputs, events->count);
     // Most traces have no graph, and then no memory is spent on saying so.
-    bool has_graphs = false;
+    bool has_graphs = pass.has_graphs();
     for (Row row = 0; row < events->count; ++row) {
       has_graphs |=
           (events->graph[row] != kNone) | (events->op[row] >= Op::CaptureBegin && events->op[row] <= Op::GraphLaunch);
@@ -419,13 +449,23 @@ ALLOTRACE_EXPORT int allotrace_order(const Columns* events, const View<Block>* b
     CaptureId* capture = output<CaptureId>(outputs, has_graphs ? events->count : 0);
     std::fill_n(done, events->count, kNone);
     std::fill_n(capture, has_graphs ? events->count : 0, kNone);
-    const Inputs inputs{*events, *blocks, *handovers, *target, *accesses, *strides, promised_only};
-    OrderPass pass(inputs, done, capture);
-    pass.run();
+    pass.run({*events, *numbers, *blocks, *handovers, *extents, *target, *accesses, *strides, done}, *carried,
+             (*window)[0], capture);
     output(outputs, pass.pairs());
     *output<int64_t>(outputs, 1) = pass.weak_waits;
+    ListedReferences references;
+    if (!(*window)[0].is_last) pass.visit(references);
+    for (std::vector<int32_t>& list : references.lists) output(outputs, list);
   };
-  return guarded(outputs, work, events, blocks, handovers, target, accesses, strides);
+  return guarded(outputs, work, events, numbers, blocks, handovers, extents, target, accesses, strides, carried,
+                 window);
+}
+
+ALLOTRACE_EXPORT int allotrace_order_move(void* state, const View<Row>* rows, const View<BlockId>* blocks,
+                                          const View<int32_t>* accesses, const View<int32_t>* pairs) {
+  const View<int32_t>* const kept[] = {rows, blocks, accesses, pairs};
+  MovedReferences references(kept);
+  return guarded(nullptr, [&] { static_cast<OrderPass*>(state)->visit(references); }, rows, blocks, accesses, pairs);
 }
 
 }  // namespace allotrace

@@ -84,7 +84,7 @@ void StreamClocks::follow_implicit(const Track& track, Point& point) const {
 const Point& StreamClocks::act(TrackId id, Row row, bool is_work) {
   Track& track = *tracks_[id];
   follow_implicit(track, track.now);
-  track.now.own.tick = row + 1;
+  track.now.own.tick = in_.tick_of(row);
   if (track.capture != kNone) return track.now;
   Device& device = devices_[track.device];
   track.floor = device.floor_tick;
@@ -127,7 +127,7 @@ void StreamClocks::barrier(int index, const Point& point, Row row) {
   for (size_t i = 0; i < devices_.size(); ++i) {
     if (index != kNone && i != static_cast<size_t>(index)) continue;
     follow(devices_[i].floor, &point, 1);
-    devices_[i].floor_tick = row + 1;
+    devices_[i].floor_tick = in_.tick_of(row);
   }
 }
 
@@ -136,12 +136,33 @@ void StreamClocks::host_learns(const Point& point, Row row) {
     Track& track = *tracks_[stamp.track];
     if (is_finished(stamp) || track.capture != kNone) return;
     host_[stamp.track] = stamp.tick;
-    for (; track.finished < track.unfinished.size() && track.unfinished[track.finished] < stamp.tick;
+    for (; track.finished < track.unfinished.size() && in_.tick_of(track.unfinished[track.finished]) <= stamp.tick;
          ++track.finished) {
-      done_[track.unfinished[track.finished]] = row;
+      in_.done[track.unfinished[track.finished]] = row;
     }
     if (track.finished == track.unfinished.size()) track.unfinished.clear(), track.finished = 0;
   });
+}
+
+// The clocks do not need these lists. They only say which launches were in flight at a fault.
+void StreamClocks::trim() {
+  constexpr size_t kMostInAll = 1 << 16, kLeastEach = 64;
+  const auto is_waiting = [](const auto& track) { return !track->unfinished.empty(); };
+  const size_t waiting = std::count_if(tracks_.begin(), tracks_.end(), is_waiting);
+  const size_t most = std::max(kMostInAll / std::max<size_t>(waiting, 1), kLeastEach);
+  for (const auto& track : tracks_) {
+    std::vector<Row>& rows = track->unfinished;
+    for (; rows.size() - track->finished > most; ++track->finished)
+      in_.done[rows[track->finished]] = in_.events.count - 1;
+    if (track->finished || rows.empty())
+      rows = std::vector<Row>(rows.begin() + std::exchange(track->finished, 0), rows.end());
+  }
+}
+
+void StreamClocks::visit(References& references) {
+  for (const auto& track : tracks_) {
+    for (Row& row : track->unfinished) references.row(row);
+  }
 }
 
 void StreamClocks::begin_capture(int32_t stream, int16_t index, CaptureId capture) {

@@ -8,7 +8,8 @@
 #include <unordered_map>
 #include <utility>
 
-#include "vector_clock.hpp"
+#include "order_inputs.hpp"
+#include "references.hpp"
 
 namespace allotrace {
 
@@ -27,8 +28,11 @@ struct Track {
 
 class StreamClocks {
  public:
-  // `done[row]` receives the row at which the host learned that this work had finished.
-  explicit StreamClocks(Row* done) : done_(done) {}
+  explicit StreamClocks(const OrderInputs& in) : in_(in) {}
+
+  // Stops waiting for the oldest unfinished work, if there is much.
+  void trim();
+  void visit(References& references);
 
   void create_stream(int32_t stream, int16_t device, uint32_t flags);
   void destroy_stream(int32_t stream);
@@ -76,7 +80,7 @@ class StreamClocks {
   void follow(Point& point, const Point* others, size_t count) const;
   void follow_implicit(const Track& track, Point& point) const;
 
-  Row* const done_;
+  const OrderInputs& in_;
   std::vector<std::unique_ptr<Track>> tracks_;  // references to them outlive the adding of more
   std::vector<Tick> host_;
   std::vector<Device> devices_;

@@ -1,5 +1,5 @@
-// Sparse vector clocks. A track is the sequence of work on one stream; a tick is a row plus one, so ticks rise on every
-// track.
+// Sparse vector clocks. A track is the sequence of work on one stream; a tick is an event's number plus one, so ticks
+// rise on every track.
 #pragma once
 
 #include <algorithm>
@@ -10,7 +10,7 @@
 namespace allotrace {
 
 using TrackId = int32_t;
-using Tick = int32_t;
+using Tick = int64_t;
 
 struct Stamp {
   TrackId track = kNone;

@@ -36,6 +36,12 @@ enum class Hazard : uint8_t {
   Reuse = 3,
 };
 
+enum class Standing : uint8_t {
+  Due = 0,
+  Open = 1,
+  Counted = 2,
+};
+
 struct EventColumns {
   static constexpr uint64_t kLayout = 1991257629;
   uint64_t layout;
@@ -106,7 +112,7 @@ static_assert(offsetof(Pointer, memory) == 18);
 static_assert(offsetof(Pointer, flags) == 19);
 
 struct __attribute__((packed)) Block {
-  static constexpr uint64_t kLayout = 511020331;
+  static constexpr uint64_t kLayout = 293005685;
   Row alloc = -1;
   Row free = -1;
   Row reclaim = -1;
@@ -114,8 +120,9 @@ struct __attribute__((packed)) Block {
   uint8_t depth = {};
   bool has_children = {};
   bool freed_by_call = {};
+  bool awaits_remap = {};
 };
-static_assert(sizeof(Block) == 19);
+static_assert(sizeof(Block) == 20);
 static_assert(offsetof(Block, alloc) == 0);
 static_assert(offsetof(Block, free) == 4);
 static_assert(offsetof(Block, reclaim) == 8);
@@ -123,6 +130,7 @@ static_assert(offsetof(Block, parent) == 12);
 static_assert(offsetof(Block, depth) == 16);
 static_assert(offsetof(Block, has_children) == 17);
 static_assert(offsetof(Block, freed_by_call) == 18);
+static_assert(offsetof(Block, awaits_remap) == 19);
 
 struct __attribute__((packed)) Handover {
   static constexpr uint64_t kLayout = 3781883646;
@@ -132,6 +140,19 @@ struct __attribute__((packed)) Handover {
 static_assert(sizeof(Handover) == 8);
 static_assert(offsetof(Handover, tenant) == 0);
 static_assert(offsetof(Handover, previous) == 4);
+
+struct __attribute__((packed)) Extent {
+  static constexpr uint64_t kLayout = 3259121418;
+  uint64_t start = {};
+  uint64_t end = {};
+  BlockId block = -1;
+  uint8_t depth = {};
+};
+static_assert(sizeof(Extent) == 21);
+static_assert(offsetof(Extent, start) == 0);
+static_assert(offsetof(Extent, end) == 8);
+static_assert(offsetof(Extent, block) == 16);
+static_assert(offsetof(Extent, depth) == 20);
 
 struct __attribute__((packed)) Access {
   static constexpr uint64_t kLayout = 3421374746;
@@ -170,7 +191,7 @@ static_assert(offsetof(Strides, pitch) == 24);
 static_assert(offsetof(Strides, slice) == 32);
 
 struct __attribute__((packed)) Pair {
-  static constexpr uint64_t kLayout = 2436526391;
+  static constexpr uint64_t kLayout = 3020544950;
   Hazard hazard = Hazard::Data;
   BlockId block = -1;
   int32_t first = -1;
@@ -180,8 +201,9 @@ struct __attribute__((packed)) Pair {
   bool order_unknown = {};
   bool exposed = {};
   bool before_allocation = {};
+  Standing standing = Standing::Due;
 };
-static_assert(sizeof(Pair) == 24);
+static_assert(sizeof(Pair) == 25);
 static_assert(offsetof(Pair, hazard) == 0);
 static_assert(offsetof(Pair, block) == 1);
 static_assert(offsetof(Pair, first) == 5);
@@ -191,5 +213,17 @@ static_assert(offsetof(Pair, second_row) == 17);
 static_assert(offsetof(Pair, order_unknown) == 21);
 static_assert(offsetof(Pair, exposed) == 22);
 static_assert(offsetof(Pair, before_allocation) == 23);
+static_assert(offsetof(Pair, standing) == 24);
+
+struct __attribute__((packed)) OrderWindow {
+  static constexpr uint64_t kLayout = 3002544190;
+  Row first_new = -1;
+  bool is_last = {};
+  bool has_several_devices = {};
+};
+static_assert(sizeof(OrderWindow) == 6);
+static_assert(offsetof(OrderWindow, first_new) == 0);
+static_assert(offsetof(OrderWindow, is_last) == 4);
+static_assert(offsetof(OrderWindow, has_several_devices) == 5);
 
 }  // namespace allotrace

@@ -21,7 +21,7 @@ PROCESS_COLUMNS: Final = ("peak live", "peak reserved", "live at the end", "allo
 def render_run(run: RunSummary, top: int = 8) -> Text:
     """`top` is how many rows each list may have. The processes that stand out are listed first."""
     notices = run.sentences({process.name: process.meta.notices for process in run.summaries})
-    notices += [f"left out: {problem}" for problem in run.problems]
+    notices += [*run.estimates, *(f"left out: {problem}" for problem in run.problems)]
     sections = [
         _totals(run),
         _roles(run),

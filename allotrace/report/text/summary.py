@@ -34,7 +34,7 @@ def render_summary(
 ) -> Text:
     """`top` is how many rows each list may have. With `at` or `by`, only that moment and those groupings are shown."""
     moment = summary.peak if at is None else find_moment(summary.analysis, at)
-    title = "The peak" if at is None else f"Event {moment.row}"
+    title = "The peak" if at is None else f"Event {moment.number}"
     title += f" of device {moment.device}" if len(summary.accounts.devices) > 1 else ""
     keys = [key for key in by or _GROUPINGS if moment.bytes]
     groupings = [breakdown(moment, title, key, top, width, bool(by)) for key in keys]
@@ -46,7 +46,7 @@ def render_summary(
         _totals(summary),
         *groupings[:1],
         savings_section(moment),
-        _chart(summary, max(min(width, _WIDEST_CHART) - MARGIN, 20), ascii_only),
+        _chart(summary, chart_columns(width), ascii_only),
         *groupings[1:],
         _ranges(summary, top),
         _pools(summary, top),
@@ -59,10 +59,14 @@ def render_summary(
     return paragraphs(sections)
 
 
+def chart_columns(width: int) -> int:
+    return max(min(width, _WIDEST_CHART) - MARGIN, 20)
+
+
 def summarize(
-    trace: Trace, top: int, width: int, ascii_only: bool, at: str | None = None, by: Sequence[str] = ()
+    trace: Trace | Analysis, top: int, width: int, ascii_only: bool, at: str | None = None, by: Sequence[str] = ()
 ) -> Text:
-    return render_summary(MemorySummary(Analysis(trace)), top, width, ascii_only, at, by)
+    return render_summary(MemorySummary(Analysis.of(trace)), top, width, ascii_only, at, by)
 
 
 def counts(totals: Totals) -> str:
@@ -80,7 +84,7 @@ def duration(nanoseconds: int) -> str:
 def _is_timed(summary: MemorySummary) -> bool:
     """Whether the events have real times. Those that came with none were placed 1 ns apart."""
     time = summary.analysis.events.time
-    return bool(len(time) and time[-1] - time[0] > len(time))
+    return bool(len(time) and time[-1] - time[0] > summary.analysis.past.event_count)
 
 
 def _on_device(summary: MemorySummary, device: int) -> str:
@@ -89,8 +93,8 @@ def _on_device(summary: MemorySummary, device: int) -> str:
 
 
 def _moment(summary: MemorySummary, moment: Moment) -> Text:
-    time = f"{duration(int(summary.analysis.events.time[moment.row]))} in" if _is_timed(summary) else ""
-    when = ", ".join(filter(None, [f"event {moment.row}", time, moment.when]))
+    time = f"{duration(int(moment.analysis.events.time[moment.row]))} in" if _is_timed(summary) else ""
+    when = ", ".join(filter(None, [f"event {moment.number}", time, moment.when]))
     return heading(f"{format_bytes(moment.bytes)} was live on device {moment.device} at {when}")
 
 
@@ -113,7 +117,7 @@ def _totals(summary: MemorySummary) -> Iterator[Text]:
         card = ", ".join(filter(None, [device.name, format_bytes(device.total_bytes) if device.total_bytes else ""]))
         when = f", {duration(int(trace.events.time[live.peak_row]))} in" if _is_timed(summary) else ""
         where = f"({live.peak:,} bytes) on device {device.index}{f' ({card})' if card else ''}"
-        rows = [["Peak live", format_bytes(live.peak), f"{where}, at event {live.peak_row}{when}"]]
+        rows = [["Peak live", format_bytes(live.peak), f"{where}, at event {summary.peak.number}{when}"]]
         rows += [["", "", summary.peak.when]] if summary.peak.when else []
         peak_on, end_on = (_on_device(summary, each) for each in (accounts.fullest, accounts.fullest_at_end))
         if any(figures.pool and figures.peak_reserved for figures in summary.pools):

@@ -133,20 +133,23 @@ class TraceFile:
 
 
 @contextmanager
-def open_trace_file(path: Path) -> Iterator[TraceFile | None]:
-    """None for a file that is empty, was cut short, or that another program saved. `read_trace` says what it lost."""
+def open_trace_file(path: Path, more_than: int = 0) -> Iterator[TraceFile | None]:
+    """None for a file with too few events, or one that was cut short or saved by another program.
+
+    `read_trace` says what such a file has lost.
+    """
     with ExitStack() as stack:
         with naming_the_cause(path):  # not around the caller's own work, whose errors are not the file's
-            found = _as_trace_file(path, stack.enter_context(open_arrow(path)))
+            found = _as_trace_file(path, stack.enter_context(open_arrow(path)), more_than)
         yield found
 
 
-def _as_trace_file(path: Path, file: ArrowFile) -> TraceFile | None:
+def _as_trace_file(path: Path, file: ArrowFile, more_than: int) -> TraceFile | None:
     meta, names = meta_of(file.schema, path), file.schema.names
     if meta is None or not file.has_index or has_other_types(file.schema) or not set(FORMAT_1_COLUMNS) <= set(names):
         return None
     file.batches([field for field in file_schema() if field.name in names], False)
-    if not file.is_zstd or not file.batch_rows or meta.is_altered:
+    if not file.is_zstd or sum(file.batch_rows) <= max(more_than, 0) or meta.is_altered:
         return None
     found = TraceFile(path, file, meta)
     return found if found._is_unaltered() else None

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from importlib import import_module
 from pathlib import Path
 from typing import Final, NamedTuple, NoReturn
 
@@ -10,7 +11,6 @@ from allotrace.trace.arrow.messages import MAGIC, STREAM_MAGIC
 from allotrace.trace.arrow.reader import Progress
 from allotrace.trace.importers.arrow_copy import import_arrow
 from allotrace.trace.importers.input_stream import GZIP_MAGIC, InputStream
-from allotrace.trace.importers.json_file import import_json, import_page
 from allotrace.trace.importers.rmm_log import import_rmm_log
 from allotrace.trace.importers.torch_snapshot import PICKLE_MAGICS, import_torch_snapshot
 from allotrace.trace.trace import Trace
@@ -32,6 +32,11 @@ def _binary(pattern: bytes) -> Magic:
 
 def _text(pattern: str) -> Magic:
     return lambda source: re.match(pattern, source.text_head.lstrip(), re.DOTALL | re.IGNORECASE)
+
+
+def _json(name: str) -> Callable[[InputStream], Trace]:
+    """The decoder is imported late, since a traced program imports this module."""
+    return lambda source: getattr(import_module(f"{__package__}.json_file"), name)(source)
 
 
 def _refuse(what: str, advice: str) -> Callable[[InputStream], NoReturn]:
@@ -71,8 +76,8 @@ FORMATS: Final = (
     Format(b"version https://git-lfs", _refuse("a Git LFS pointer", "Run `git lfs pull` to get the file itself")),
     # A log may have any text above its header.
     Format(_text(r".*\baction\W{1,9}pointer\W{1,9}size\b"), import_rmm_log),
-    Format(_text(r"""\{\s*["}]|\[\s*[\[{\]]"""), import_json),
-    Format(_text(r"<(?:!doctype html|html|!--|head|script)"), import_page),
+    Format(_text(r"""\{\s*["}]|\[\s*[\[{\]]"""), _json("import_json")),
+    Format(_text(r"<(?:!doctype html|html|!--|head|script)"), _json("import_page")),
     Format(_text(r".*RMM LOG BEGIN"), _refuse("RMM's debug log, which has messages and no allocations", _LOG_ADVICE)),
     Format(_text(r".*PyTorch CUDA memory summary"), _refuse("the table of memory_summary()", _SNAPSHOT_ADVICE)),
     Format(_text(r".*(?:NVIDIA-SMI |memory\.used \[MiB\])"), _refuse("the output of nvidia-smi", _RECORD)),

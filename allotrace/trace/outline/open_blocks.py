@@ -26,7 +26,7 @@ class SectionBlocks:
     def __init__(self, events: Events, later_owners: NDArray[np.int16]) -> None:
         """`events` hold only BLOCK_OPS. For each, `later_owners` has the pool that will cut its block up, or 0."""
         self._events = events
-        table, self._handovers = follow_blocks(events, np.zeros(0, POINTER))[3:]
+        table, self._handovers = follow_blocks(events, np.zeros(0, POINTER))[3:5]
         self.alloc, self._free, self._reclaim, self._parent = (
             table[name].astype(np.intp) for name in ("alloc", "free", "reclaim", "parent")
         )

@@ -1,0 +1,66 @@
+"""Whether memory grows. Steps come and go, so growth shows in what stays between them."""
+
+from collections import Counter
+from typing import Final, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from allotrace.analysis.analysis import Analysis
+from allotrace.trace.ids import Row
+
+LEAST_ALLOCATIONS: Final = 40
+
+
+class Trend(NamedTuple):
+    floors: list[int]  # the least that was live in each quarter of the allocations
+    grown: list[tuple[str, int]]  # if those rose: call sites, and the bytes they gained from the second to the last
+
+
+class _Lows(NamedTuple):
+    allocations: int  # so far
+    parts: tuple[NDArray[np.int64], ...]  # three rows: which allocation, the bytes live before it, and its event
+
+
+def gather_lows(analysis: Analysis) -> dict[int, _Lows]:
+    """By device: the allocations before which least was live in some quarter, however long the run may yet be."""
+    accounts, blocks, past = analysis.accounts, analysis.blocks, analysis.past
+    lows = dict(past.before("lows", dict[int, _Lows]()))
+    for device in [accounts.fullest] if past.is_whole else accounts.devices:
+        rows = blocks.alloc[accounts.is_new & (accounts.place == device) & (blocks.alloc >= past.first_new)]
+        count, parts = lows.get(device, (0, ()))
+        table = np.stack(
+            [count + np.arange(len(rows)), accounts.live(device).sample(rows - 1), analysis.trace.numbers_of(rows)]
+        )
+        count += len(rows)
+        if not past.is_last and len(rows):
+            # No quarter lies inside a stretch this short, so its least is a record low from one end of some stretch.
+            stretches = np.array_split(table, -(-len(rows) // max(count // 4, 1)), axis=1)
+            table = np.hstack([each[:, _is_record(each[1]) | _is_record(each[1, ::-1])[::-1]] for each in stretches])
+        lows[device] = _Lows(count, (*parts, table))
+    return past.leave("lows", lows)
+
+
+def _is_record(values: NDArray[np.int64]) -> NDArray[np.bool_]:
+    return np.append(True, values[1:] < np.minimum.accumulate(values)[:-1])
+
+
+def find_trend(analysis: Analysis) -> Trend | None:
+    """Of the fullest device. The first quarter is left to set-up."""
+    device = analysis.accounts.fullest
+    count, parts = gather_lows(analysis).get(device, (0, ()))
+    if count < LEAST_ALLOCATIONS:
+        return None
+    table = np.hstack(parts)
+    ends = np.cumsum([count // 4 + (quarter < count % 4) for quarter in range(3)])
+    lowest = [part[:, part[1].argmin()].tolist() for part in np.split(table, np.searchsorted(table[0], ends), axis=1)]
+    floors, gains = [floor for _, floor, _ in lowest], Counter[str]()
+    wanted = [(-1, lowest[1][2]), (1, lowest[3][2])]
+    for window in analysis.windows() if floors[1] < floors[2] < floors[3] else ():
+        while wanted and (row := window.trace.rows_from(np.array([wanted[0][1]]))[0]) < len(window.events):
+            sign = wanted.pop(0)[0]
+            for group in window.accounts.by_site(window.accounts.live_at(Row(row - 1), device)):
+                gains[group.name] += sign * group.bytes
+        if not wanted:
+            break
+    return Trend(floors, (+gains).most_common())
