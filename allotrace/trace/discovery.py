@@ -108,7 +108,7 @@ def list_names(names: Iterable[str], most: int = 6) -> str:
 
 def _is_recording(meta: Meta) -> bool:
     """A whole process's trace. A replay or an excerpt of it carries the same run and pid, and must not stand for it."""
-    is_excerpt = EXCERPT_SETTING in meta.settings or meta.first_event or meta.ends_early
+    is_excerpt = EXCERPT_SETTING in meta.settings or meta.first_event or meta.ends_early or meta.is_snapshot
     return meta.source == "recording" and not is_excerpt
 
 

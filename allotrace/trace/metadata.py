@@ -55,6 +55,7 @@ class Meta:
     settings: dict[str, str] = field(default_factory=dict)  # allocator and rank settings
     source_checksums: dict[str, int] = field(default_factory=dict)  # by "file:line"; see source_files.py
     is_cut: bool = False  # a size cap dropped the oldest events, and kept the state that they left
+    is_snapshot: bool = False  # it was taken of a process that went on, and may have written a trace since
     is_altered: bool = False  # another program removed events, columns or metadata, so no finding can be trusted
     first_event: int = 0  # in a part of a trace: the rows before this one hold only the state at its start
     ends_early: bool = False  # this is a part of a trace, which went on after it

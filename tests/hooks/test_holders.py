@@ -2,26 +2,9 @@
 
 import textwrap
 
-from allotrace.analysis import Analysis
+from buffers import BUFFERS
 
-BUFFERS = """
-import gc, itertools, types, weakref
-import allotrace
-from allotrace.hooks import native
-from allotrace.hooks.facts import tasks
-recorder, addresses = native.recorder(), itertools.count(1 << 40, 1 << 26)
-pool = recorder.allotrace_pool(b"rmm", b"pool", 0)
-class DeviceBuffer:
-    __slots__ = ("ptr", "size", "__weakref__")
-    def __init__(self, size):
-        self.ptr, self.size = next(addresses), size
-        recorder.allotrace_pool_alloc(pool, self.ptr, size, -1, 0)
-    def __del__(self):
-        recorder.allotrace_pool_free(pool, self.ptr, self.size, -1, 0)
-sys.modules["rmm"] = rmm = types.ModuleType("rmm")
-rmm.DeviceBuffer = DeviceBuffer
-tasks.attach(rmm)
-"""
+from allotrace.analysis import Analysis
 
 
 def record(program, source, **env):

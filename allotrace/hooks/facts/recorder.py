@@ -13,6 +13,7 @@ _SIGNATURES: dict[str, tuple[Any, list[type]]] = {
     "delay_task": (None, [c_int, c_int64]),
     "on_collection": (None, [py_object, py_object]),
     "garbage_was_found": (None, []),
+    "answer_request": (None, []),
     "frame_local": (py_object, [py_object, c_int, py_object]),
     "describe_tensors": (c_int, [py_object, py_object, c_int, c_int, c_char_p]),
     "tensor_address": (c_uint64, [c_void_p, c_int]),

@@ -16,7 +16,7 @@ from allotrace.hooks.facts.recorder import recorder
 from allotrace.hooks.facts.torch_layout import Torch
 from allotrace.hooks.facts.torch_models import Models
 
-NAME_MODULES, FIND_ROLES, WALK_AFTER_FAILURE, WALK_GARBAGE = 1, 2, 4, 8
+NAME_MODULES, FIND_ROLES, WALK_AFTER_FAILURE, WALK_GARBAGE, WALK_ON_REQUEST = 1, 2, 4, 8, 16
 
 WALK_SECONDS = 2.0
 REST = 1000
@@ -151,3 +151,6 @@ def _run(tasks: int, generation: int) -> None:
             _runs_left[task] -= 1
             if _runs_left[task] <= 0:
                 recorder().allotrace_delay_task(task, REST * (time.perf_counter_ns() - began))
+    if tasks & WALK_ON_REQUEST:
+        record_holders()
+        recorder().allotrace_answer_request()

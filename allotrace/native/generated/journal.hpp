@@ -78,7 +78,7 @@ static_assert(offsetof(Shape, source_pitch) == 40);
 static_assert(offsetof(Shape, source_slice) == 48);
 
 struct HeaderSlot {
-  static constexpr uint64_t kLayout = 2830197320;
+  static constexpr uint64_t kLayout = 254267665;
   static constexpr size_t kCapacity = 11;
   SlotType type = SlotType::Header;
   char magic[11] = "allotrace\n";
@@ -92,8 +92,10 @@ struct HeaderSlot {
   int64_t before_cut = {};
   int64_t settled = {};
   int64_t compacted = {};
+  uint32_t asked = {};
+  uint32_t answered = {};
 };
-static_assert(sizeof(HeaderSlot) == 80);
+static_assert(sizeof(HeaderSlot) == 88);
 static_assert(offsetof(HeaderSlot, type) == 0);
 static_assert(offsetof(HeaderSlot, magic) == 1);
 static_assert(offsetof(HeaderSlot, version) == 12);
@@ -106,6 +108,8 @@ static_assert(offsetof(HeaderSlot, cut) == 48);
 static_assert(offsetof(HeaderSlot, before_cut) == 56);
 static_assert(offsetof(HeaderSlot, settled) == 64);
 static_assert(offsetof(HeaderSlot, compacted) == 72);
+static_assert(offsetof(HeaderSlot, asked) == 80);
+static_assert(offsetof(HeaderSlot, answered) == 84);
 
 struct EventSlot {
   static constexpr uint64_t kLayout = 2182528752;

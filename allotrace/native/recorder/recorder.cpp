@@ -148,6 +148,18 @@ bool Recorder::has_failed() {
 
 ALLOTRACE_EXPORT int allotrace_has_failed() { return Recorder::get().has_failed(); }
 
+std::optional<uint32_t> Recorder::open_question(Epoch epoch) {
+  const Lock lock(mutex_);
+  const HeaderSlot* header = on_ && epoch == this->epoch() && journal_ ? journal_->header() : nullptr;
+  const uint32_t asked = header ? __atomic_load_n(&header->asked, __ATOMIC_RELAXED) : 0;
+  return header && asked > header->answered ? std::optional(asked) : std::nullopt;
+}
+
+void Recorder::answer(uint32_t question) {
+  const Lock lock(mutex_);
+  if (journal_ && journal_->header()) journal_->header()->answered = question;
+}
+
 void Recorder::begin_generation() {
   ++generation_;
   texts_.clear();

@@ -71,6 +71,10 @@ class Recorder {
   // The id of a pool. `instance` tells those of one kind apart.
   int16_t pool(const std::string& library, const std::string& kind, uint64_t instance = 0);
 
+  // The number of another process's request for holders, until it has been answered.
+  std::optional<uint32_t> open_question(Epoch epoch);
+  void answer(uint32_t question);
+
   int32_t id_of(Name& name);
 
   // Puts the event at the end of the journal, and takes it from where it was before.

@@ -2,12 +2,14 @@
 
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Final
 
 from allotrace.trace.arrow.assembly import Head
 from allotrace.trace.arrow.growing import write_growing
+from allotrace.trace.arrow.late_facts import LateFacts
 from allotrace.trace.journal import stored
 from allotrace.trace.journal.cursor import Cursor
 from allotrace.trace.journal.limits import final_limit, present_limit
@@ -60,7 +62,9 @@ def _wait_for_ending(journal: OpenJournal) -> stored.Ending | None:
         time.sleep(0.01)
 
 
-def write_without_compactor(path: Path, output: Path, start: int = 0) -> None:
+def write_without_compactor(
+    path: Path, output: Path, start: int = 0, describe: Callable[[Meta], Meta] = replace
+) -> None:
     """Converts what the journal holds now, and leaves it as it is. `start` is as for a `Cursor`."""
     with naming_damage(path):
         cursor = Cursor(journal := OpenJournal(path), start)
@@ -70,7 +74,11 @@ def write_without_compactor(path: Path, output: Path, start: int = 0) -> None:
             while (piece := cursor.next(limit)) is not None:
                 yield piece
 
-        write_growing(pieces(), lambda: (cursor.head(afresh=True), cursor.late_facts()), output)
+        def ending() -> tuple[Trace, LateFacts]:
+            head = cursor.head(afresh=True)
+            return replace(head, meta=describe(head.meta)), cursor.late_facts()
+
+        write_growing(pieces(), ending, output)
 
 
 def compacted_meta(path: Path) -> Meta:

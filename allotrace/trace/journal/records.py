@@ -91,6 +91,8 @@ STRUCTS: Final = {
         before_cut="i8",  # how many events there were, the kept ones included
         settled="i8",  # the recorder changes no slot before this offset. 0 until it starts a compactor
         compacted="i8",  # where the compactor's batches end, or 0
+        asked="u4",  # another process asks for holders by raising this above `answered`
+        answered="u4",  # 0 while the recorder does not listen
     ),
     SlotType.EVENT: _slot(
         SlotType.EVENT,

@@ -9,9 +9,9 @@ import os
 import re
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from allotrace.errors import TraceError, UserError
@@ -169,13 +169,15 @@ def read_journal(path: Path, progress: Progress | None = None, skipped: Skipped 
     return trace
 
 
-def copy_journal(path: Path, output: Path, skipped: Skipped | None = None) -> None:
-    """Write the trace of what a journal holds now. It is left as it is."""
+def copy_journal(
+    path: Path, output: Path, skipped: Skipped | None = None, describe: Callable[[Meta], Meta] = replace
+) -> None:
+    """Write the trace of what a journal holds now, with the metadata that `describe` makes. It is left as it is."""
     try:
         journal = Journal(path, skipped)
-        write_pieces(journal.head, journal.pieces(), output)
+        write_pieces(replace(journal.head, meta=describe(journal.head.meta)), journal.pieces(), output)
     except CompactedError:
-        write_without_compactor(path, output, skipped.length if skipped else 0)
+        write_without_compactor(path, output, skipped.length if skipped else 0, describe)
 
 
 def journal_meta(path: Path) -> Meta:

@@ -10,10 +10,16 @@ void allocated(const Event& event);
 void freed(const Event& event);
 
 // Work that needs the interpreter; hooks/facts/tasks.py has the same numbers.
-enum Task { kNameModules = 1, kFindRoles = 2, kWalkAfterFailure = 4, kWalkGarbage = 8 };
+enum Task { kNameModules = 1, kFindRoles = 2, kWalkAfterFailure = 4, kWalkGarbage = 8, kWalkOnRequest = 16 };
 
 // Has the interpreter do a task between two of its instructions. Takes no lock of Python's that a caller could hold.
 void request(Task task);
+bool is_running(Task task);
+// For a thread of our own, when no thread of the program's has got to the tasks. It waits for the GIL.
+void run_requested_here();
+
+// From now on, another process can ask for holders.
+void listen_if_capped(Epoch epoch);
 
 void describe_tensor(const Event& event);
 

@@ -23,6 +23,8 @@ PYTHON(PyErr_Fetch);
 PYTHON(PyErr_Restore);
 PYTHON(PyErr_SetInterrupt);
 PYTHON(PyExc_KeyboardInterrupt);
+PYTHON(PyGILState_Ensure);
+PYTHON(PyGILState_Release);
 PYTHON(PyInterpreterState_Main);
 PYTHON(PyObject_CallFunction);
 PYTHON(PyThreadState_EnterTracing);
@@ -40,8 +42,8 @@ constexpr uint64_t kGarbageWorthAWalk = 1 << 20;
 
 std::atomic<PyObject*> runner{nullptr};
 PyObject* set_frame_evaluator = nullptr;  // TorchDynamo's, which would otherwise try to compile our functions
-std::atomic<int> requested{0};
-std::atomic<int64_t> not_before[4];
+std::atomic<int> requested{0}, running{0};
+std::atomic<int64_t> not_before[5];
 std::atomic<uint64_t> collected_bytes{0};  // since the garbage was last walked
 thread_local int collecting = -1;          // the generation
 
@@ -75,7 +77,9 @@ bool run(int tasks, int generation) {
 
 int run_requested(void*) {
   const int tasks = requested.exchange(0);
+  running |= tasks;
   if (tasks && Recorder::get().is_on() && !run(tasks, -1)) PyErr_SetInterrupt();
+  running &= ~tasks;
   return 0;
 }
 
@@ -89,7 +93,18 @@ void request(Task task) {
   if (failed) requested = 0;
 }
 
+bool is_running(Task task) { return running & task; }
+
+// The recording stops before the interpreter does.
+void run_requested_here() {
+  if (!requested || !Recorder::get().is_on() || !Py_IsInitialized()) return;
+  const PyGILState_STATE state = PyGILState_Ensure();
+  run_requested(nullptr);
+  PyGILState_Release(state);
+}
+
 void allocated(const Event& event) {
+  if (runner.load(std::memory_order_relaxed)) listen_if_capped(Recorder::get().epoch());
   describe_tensor(event);
   if (event.result) request(kWalkAfterFailure);
 }

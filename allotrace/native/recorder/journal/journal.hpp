@@ -88,6 +88,9 @@ class Journal {
   // Empties the slots, and takes them back if nothing follows them.
   void erase(Place& place);
 
+  // Null until the journal is open.
+  HeaderSlot* header() const { return header_; }
+
   void fail(int error);
   void count_lost();
   void seal();

@@ -1,0 +1,52 @@
+// Hears `allotrace snapshot` ask for holders. It asks through the journal's header, since any signal may be the
+// program's own, and a thread of ours looks there, since an idle server makes no call in which we could.
+#include <pthread.h>
+#include <signal.h>
+
+#include <chrono>
+#include <thread>
+
+#include "facts.hpp"
+
+namespace allotrace::facts {
+namespace {
+
+constexpr std::chrono::milliseconds kPause{100};
+constexpr int kPausesForTheProgram = 3;
+
+std::atomic<Epoch> listened_epoch{0};
+std::atomic<uint32_t> being_answered{0};
+
+// A walk holds on to every array, so it is best done by the program's own thread, which then waits for it.
+void* listen(void* argument) {
+  const Epoch epoch = reinterpret_cast<uintptr_t>(argument);
+  pthread_setname_np(pthread_self(), "allotrace");
+  for (int waited = 0; Recorder::get().epoch() == epoch; std::this_thread::sleep_for(kPause)) {
+    const std::optional<uint32_t> question = Recorder::get().open_question(epoch);
+    waited = question ? waited + 1 : 0;
+    if (!question || is_running(kWalkOnRequest)) continue;
+    being_answered = *question;
+    request(kWalkOnRequest);
+    if (waited > kPausesForTheProgram) run_requested_here();
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+void listen_if_capped(Epoch epoch) {
+  if (listened_epoch.load(std::memory_order_relaxed) == epoch || listened_epoch.exchange(epoch) == epoch) return;
+  if (!SizeCap::in_environment()) return;
+  sigset_t all, before;  // the program's signals are not for this thread
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  if (pthread_t thread; !pthread_create(&thread, nullptr, listen, reinterpret_cast<void*>(uintptr_t{epoch}))) {
+    pthread_detach(thread);
+    Recorder::get().answer(1);
+  }
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+}
+
+ALLOTRACE_EXPORT void allotrace_answer_request() { Recorder::get().answer(being_answered); }
+
+}  // namespace allotrace::facts
