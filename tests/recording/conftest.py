@@ -18,9 +18,10 @@ def obedient(program):
     """Starts a program that runs each line that it is sent, and answers when it has. It ends with its stdin."""
     started = []
 
-    def start(**env):
+    def start(*command, **env):
+        """`command` runs the program, in place of Python alone."""
         source = "\nfor line in sys.stdin: exec(line); print(flush=True)"
-        started.append(process := program.start(source, stdin=-1, **env))
+        started.append(process := program.start(source, stdin=-1, runner=command, **env))
 
         def do(line):
             print(line, file=process.stdin, flush=True)

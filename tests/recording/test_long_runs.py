@@ -4,6 +4,8 @@ import ctypes
 import mmap
 import os
 import random
+import sys
+import sysconfig
 import time
 from contextlib import suppress
 
@@ -155,3 +157,13 @@ def test_a_call_that_outlasts_a_long_block_does_not_touch_its_trace(program, obe
     inode = compacting(process, program.folder).stat().st_ino
     process.do("wait = cu.during('cuCtxSynchronize'); wait.__enter__(); block.stop(); wait.__exit__(None, None, None)")
     assert steps_in(program.trace()) == (1, LONG - 1) and (program.folder / "trace.arrow").stat().st_ino == inode
+
+
+def test_a_program_with_no_python_of_ours_is_compacted(program, obedient):
+    """With -S, Python does not start the recorder, so the driver loads it as it does for C++."""
+    path = os.pathsep.join([program.env["PYTHONPATH"], sysconfig.get_path("purelib")])
+    command = [sys.executable, "-m", "allotrace", "record", "--", sys.executable, "-S"]
+    (process := obedient(*command, ALLOTRACE="0", PYTHONPATH=path)).do("assert 'allotrace' not in sys.modules")
+    compacting(process, program.folder)
+    assert "wrote trace.arrow." in process.communicate()[1]
+    assert steps_in(trace := program.trace()) == (1, LONG - 1) and trace.meta.complete

@@ -30,10 +30,11 @@ class Program:
         (self.folder / "app.py").write_text(self.prelude + textwrap.dedent(source))
         return [sys.executable, "app.py"]
 
-    def start(self, source, stdin=None, **env):
+    def start(self, source, stdin=None, runner=(), **env):
         pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        python, script = self.write(source)
         return subprocess.Popen(
-            self.write(source), cwd=self.folder, env=self.env | env, preexec_fn=heed_ctrl_c, **pipes
+            [*(runner or [python]), script], cwd=self.folder, env=self.env | env, preexec_fn=heed_ctrl_c, **pipes
         )
 
     def run(self, source, **env):

@@ -4,6 +4,7 @@ A long run's batches are compressed while it goes on, and are never written agai
 """
 
 import json
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple, Self
@@ -38,7 +39,7 @@ class NoisySlot(NamedTuple):
 
 @dataclass
 class LateFacts:
-    calls: list[Amendment] = field(default_factory=list)
+    calls: list[Amendment] = field(default_factory=list)  # by time
     noisy_slots: list[NoisySlot] = field(default_factory=list)
 
     @classmethod
@@ -61,7 +62,8 @@ class LateFacts:
         """To a whole trace, or to any piece of it. Check its ranges afterwards."""
         if not len(trace):
             return
-        amend(trace, self.calls)
+        first, stop = (bisect_left(self.calls, (int(time),)) for time in trace.events.time[[0, -1]] + [0, 1])
+        amend(trace, self.calls[first:stop])
         if slots := [slot for slot in self.noisy_slots if slot.until >= int(trace.events.time[0])]:
             labels = {label: index for index, label in enumerate(trace.labels)}
             flag_noisy(trace, [slot_key(labels[label], *place) for label, *place, _ in slots if label in labels])

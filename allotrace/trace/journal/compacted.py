@@ -11,7 +11,7 @@ from allotrace.trace.arrow.assembly import Head
 from allotrace.trace.arrow.growing import write_growing
 from allotrace.trace.arrow.late_facts import LateFacts
 from allotrace.trace.journal import stored
-from allotrace.trace.journal.cursor import Cursor
+from allotrace.trace.journal.cursor import Cursor, Limit
 from allotrace.trace.journal.limits import final_limit, present_limit
 from allotrace.trace.journal.open_journal import OpenJournal
 from allotrace.trace.journal.piece import naming_damage
@@ -25,7 +25,7 @@ COPIED_BYTES: Final = 16 * MIB
 """Batches that take less than this are copied, which saves the room that is kept for the start of the file."""
 PATIENCE_SECONDS: Final = 2.0
 SLOW_BYTES_PER_SECOND: Final = 200 * MIB
-"""About how fast `write_without_compactor` gets through a journal."""
+"""About how fast a journal is converted without its compactor."""
 
 
 def write_compacted(path: Path, partial: Path) -> Path:
@@ -36,7 +36,7 @@ def write_compacted(path: Path, partial: Path) -> Path:
             return path
         partial.touch()  # others wait for us while it is there
         if not (ending := _wait_for_ending(journal)):
-            write_without_compactor(path, partial)
+            _convert(cursor := Cursor(journal), final_limit(cursor), partial, replace)
             return partial
         head, end = Head(ending.head), int(journal.header()["compacted"])
         if not ending.blocks or not all(stored.START <= block.start < block.end <= end for block in ending.blocks):
@@ -68,17 +68,19 @@ def write_without_compactor(
     """Converts what the journal holds now, and leaves it as it is. `start` is as for a `Cursor`."""
     with naming_damage(path):
         cursor = Cursor(journal := OpenJournal(path), start)
-        limit = present_limit(cursor) if journal.has_writer() else final_limit(cursor)
+        _convert(cursor, present_limit(cursor) if journal.has_writer() else final_limit(cursor), output, describe)
 
-        def pieces() -> Iterator[Trace]:
-            while (piece := cursor.next(limit)) is not None:
-                yield piece
 
-        def ending() -> tuple[Trace, LateFacts]:
-            head = cursor.head(afresh=True)
-            return replace(head, meta=describe(head.meta)), cursor.late_facts()
+def _convert(cursor: Cursor, limit: Limit, output: Path, describe: Callable[[Meta], Meta]) -> None:
+    def pieces() -> Iterator[Trace]:
+        while (piece := cursor.next(limit)) is not None:
+            yield piece
 
-        write_growing(pieces(), ending, output)
+    def ending() -> tuple[Trace, LateFacts]:
+        head = cursor.head(afresh=True)
+        return replace(head, meta=describe(head.meta)), cursor.late_facts()
+
+    write_growing(pieces(), ending, output)
 
 
 def compacted_meta(path: Path) -> Meta:

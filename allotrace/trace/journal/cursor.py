@@ -96,7 +96,7 @@ class Cursor:
 
     def late_facts(self) -> LateFacts:
         """What the pieces so far have lacked."""
-        return LateFacts(list(self._unapplied.values()), self.catalog.late_noisy_slots())
+        return LateFacts(sorted(self._unapplied.values()), self.catalog.late_noisy_slots())
 
     def first_slot(self) -> int:
         """The offset of the first slot that is still to be read, and is still there."""
@@ -108,11 +108,13 @@ class Cursor:
             self.refresh()
             while self._batch < len(self.stored.batches) and self.stored.batches[self._batch].end <= self.offset:
                 self._batch += 1
-            if self.offset < self.stored.end:
+            if self.offset < self.stored.end and (self.offset < limit.offset or self.stored.is_finished):
                 if self._carried and self._time < 0:  # the streams of the batches that were skipped
                     return self._from_slots(_Window(b"", b"", self.offset), limit)
                 return self._from_batch(self.stored.batches[self._batch])
-            if self.stored.is_finished or limit.offset <= (self._worth_reading if limit.whole_batches else 0):
+            if self.stored.is_finished or self.offset < self.stored.end:
+                return None
+            if limit.offset <= (self._worth_reading if limit.whole_batches else 0):
                 return None
             try:
                 kept = self._read_kept() if self.offset < self.first_slot() else None

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Final
 
@@ -41,11 +42,8 @@ class Follower:
         self.path = path
         self.has_ended = False
         """Whether the recording has ended, in any way, and its last event has been given."""
-        try:
-            with naming_damage(path):
-                self._cursor = Cursor(OpenJournal(path), rows=rows)
-        except OSError as error:
-            raise TraceError(f"cannot read {path}: {system_reason(error)}") from error
+        with self._naming_the_cause():
+            self._cursor = Cursor(OpenJournal(path), rows=rows)
         self._blocks, self._drops = BlockNumbering(), 0
         self._latest, self._latest_seen = -1, 0.0
 
@@ -61,7 +59,7 @@ class Follower:
     @property
     def head(self) -> Trace:
         """The metadata and tables as they are now, with no events."""
-        with naming_damage(self.path):
+        with self._naming_the_cause():
             return self._cursor.head()
 
     @property
@@ -71,7 +69,7 @@ class Follower:
 
     def poll(self) -> Iterator[Trace]:
         """The events that are new by now. No piece is empty. It may be left half way, and the next poll goes on."""
-        with naming_damage(self.path):
+        with self._naming_the_cause():
             limit, is_last = self._limit()
             while (piece := self._cursor.next(limit)) is not None:
                 if len(piece):
@@ -80,6 +78,14 @@ class Follower:
                     self._blocks.fill(piece.events)
                     yield piece
             self.has_ended = is_last
+
+    @contextmanager
+    def _naming_the_cause(self) -> Iterator[None]:
+        try:
+            with naming_damage(self.path):
+                yield
+        except OSError as error:
+            raise TraceError(f"cannot read {self.path}: {system_reason(error)}") from error
 
     def _limit(self) -> tuple[Limit, bool]:
         cursor = self._cursor

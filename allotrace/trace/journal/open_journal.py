@@ -50,8 +50,9 @@ class OpenJournal:
             return bool(meta.pid) and not meta.complete and not is_dead
 
     def has_compactor(self) -> bool:
+        """For a journal whose writer has gone. On NFS, a lock on the whole file shows as one on each byte."""
         with suppress(OSError):
-            return is_locked(self.file, LockByte.COMPACTOR)
+            return is_locked(self.file, LockByte.COMPACTOR) and not is_locked(self.file, LockByte.WRITER)
         return False
 
     def replacement(self, mode: int = os.O_RDONLY) -> "OpenJournal | None":

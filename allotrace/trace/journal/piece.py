@@ -63,5 +63,7 @@ def header_of(path: Path, first: bytes) -> Any:
 def naming_damage(path: Path) -> Iterator[None]:
     try:
         yield
-    except (ValueError, LookupError, OverflowError, pa.ArrowException) as error:
+    except (ValueError, LookupError, OverflowError, OSError, pa.ArrowException) as error:
+        if isinstance(error, OSError) and error.errno:  # pyarrow's have none
+            raise
         raise TraceError(f"{path} is a corrupt journal: {' '.join(str(error).split())[:200]}") from error

@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 
 from allotrace.trace.arrow.assembly import END_OF_STREAM, Block, padded
 from allotrace.trace.arrow.messages import Messages
+from allotrace.trace.arrow.reader import has_other_types
 from allotrace.trace.arrow.schema import record_fields, table_columns
 from allotrace.trace.arrow.size_limit import FREE_EXPANSION, MAX_EXPANSION, SizeLimit
 from allotrace.trace.events import COLUMNS, Events
@@ -79,7 +80,7 @@ def _unpack(journal: OpenJournal, start: int, end: int, kind: type[T]) -> T:
     try:
         plain = pa.decompress(_read(journal, end - size, end), plain_size, "zstd")
         return msgspec.msgpack.decode(plain, type=kind)
-    except (msgspec.DecodeError, OSError) as error:
+    except msgspec.DecodeError as error:
         raise ValueError(f"a batch's record cannot be read: {error}") from None
 
 
@@ -145,7 +146,7 @@ class StoredBatches:
             if record.end <= self.end or record.body_bytes < 0:
                 raise ValueError("its batches are out of order")
             if not self.batches:
-                self._schema = _without_dictionaries(pa.ipc.read_schema(pa.py_buffer(record.schema)))
+                self._schema = _without_dictionaries(record.schema)
             for table, ids in record.ids.items():
                 self._ids[table] += ids
             self.batches.append(Batch(Block(start, header_bytes, record.body_bytes), self.end, record.end))
@@ -159,10 +160,7 @@ class StoredBatches:
         data = _read(journal, block.start, block.end)
         with open(journal.file, "rb", closefd=False) as file:
             SizeLimit(journal.path, len(data)).charge_message(Messages(file).at(*block))
-        try:
-            batch = pa.ipc.read_record_batch(pa.py_buffer(data), self._schema)
-        except OSError as error:
-            raise ValueError(f"a batch cannot be read: {error}") from None
+        batch = pa.ipc.read_record_batch(pa.py_buffer(data), self._schema)
         batch.validate(full=True)
         present = set(batch.schema.names) - {"block"}
         events = Events.of(len(batch), **{name: batch[name].to_numpy() for name in COLUMNS if name in present})
@@ -186,7 +184,7 @@ class StoredBatches:
         return table
 
 
-def _without_dictionaries(schema: pa.Schema) -> pa.Schema:
+def _without_dictionaries(stored: bytes) -> pa.Schema:
     """A batch holds only a dictionary's indexes, so it can be read as plain numbers."""
 
     def plain(kind: pa.DataType) -> pa.DataType:
@@ -196,4 +194,6 @@ def _without_dictionaries(schema: pa.Schema) -> pa.Schema:
             return pa.struct([(field.name, plain(field.type)) for field in kind])
         return kind.index_type if pa.types.is_dictionary(kind) else kind
 
+    if has_other_types(schema := pa.ipc.read_schema(pa.py_buffer(stored))):
+        raise ValueError("its batches' columns have the wrong types")
     return pa.schema([(field.name, plain(field.type)) for field in schema])
