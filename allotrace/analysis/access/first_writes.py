@@ -46,17 +46,17 @@ class FirstWrites:
         self.first_touch = past.earliest_row("first touch", self.first_touch)
 
         unseen = np.append(_rows_with_unseen_writes(trace, blocks, arguments), len(events)).astype(np.int32)
-        self._first_unseen = past.earliest_row("first unseen", unseen[np.searchsorted(unseen, blocks.alloc)])
+        self.first_unseen = past.earliest_row("first unseen", unseen[np.searchsorted(unseen, blocks.alloc)])
         if (cufile := _first_row_of_cufile(trace)) < len(events):
             past.keep(cufile)
-            self._first_unseen = np.minimum(self._first_unseen, cufile)
+            self.first_unseen = np.minimum(self.first_unseen, cufile)
 
     def has_unseen_writes(self, blocks: Rows, rows: Rows) -> Mask:
         """Whether, between each block's allocation and its row, there was work whose pointers we could not all see."""
-        return np.asarray(self._first_unseen[blocks] < rows)
+        return np.asarray(self.first_unseen[blocks] < rows)
 
     def is_untouched(self, blocks: Rows, rows: Rows) -> Mask:
-        return np.asarray((self.first_touch[blocks] >= rows) & (self._first_unseen[blocks] >= rows))
+        return np.asarray((self.first_touch[blocks] >= rows) & (self.first_unseen[blocks] >= rows))
 
 
 def _is_in_cufile(stacks: Stacks) -> Mask:

@@ -25,6 +25,9 @@ class IndirectPointers:
         holder = blocks.target[self.carried_row]
         is_start = pointers["address"][carried] == blocks.address[self.carried_block]
         good = (holder != NONE) & is_start & blocks.is_live(self.carried_block, self.carried_row)
+        # An upload that was carried for another reason may have lost the write that replaced it.
+        is_known = np.isin(trace.numbers_of(self.carried_row), blocks.past.shown("tables"))
+        good &= is_known | (self.carried_row >= blocks.past.first_new)
         good[good] = ~is_opaque[holder[good]]
         upload, held, holder = self.carried_row[good], self.carried_block[good], holder[good]
 
@@ -77,6 +80,7 @@ class IndirectPointers:
         is_kept = (last == self._uploads) & (blocks.free[holders] == NONE)
         is_kept |= np.isin(self._uploads, np.concatenate([last[:0], *past.kept_rows]))
         past.keep(self._uploads[is_kept], last[is_kept])
+        past.show("tables", *past.numbers[self._uploads[is_kept]].tolist())
         may_write = np.isin(arguments.block, holders[is_kept]) & (arguments.direction != Direction.READ)
         writers = np.unique(_keys(arguments.block[may_write], arguments.row[may_write]))
         rows = writers & 0xFFFF_FFFF

@@ -78,21 +78,29 @@ class Blocks:
     def __len__(self) -> int:
         return len(self.alloc)
 
-    def named_by(self, rows: Mask) -> NDArray[np.int32]:
+    def named_by(self, rows: Rows) -> NDArray[np.int32]:
         """The blocks that these rows and their pointers refer to, with repeats and NONE."""
         return np.concatenate(self._references(rows))
 
-    def _references(self, rows: Mask) -> tuple[NDArray[np.int32], ...]:
-        return self.target[rows], self.copied[rows[self._events.op == Op.COPY]], self.pointee[rows[self._pointer_rows]]
+    def _references(self, rows: Rows) -> tuple[NDArray[np.int32], ...]:
+        copies, pointers = self._referring_rows
+        first, end = (np.searchsorted(pointers, rows.astype(np.int32), side) for side in ("left", "right"))
+        counts = end - first
+        own = np.arange(counts.sum()) + np.repeat(first - np.cumsum(counts) + counts, counts)
+        copied = self.copied[np.searchsorted(copies, rows[self._events.op[rows] == Op.COPY])]
+        return self.target[rows], copied, self.pointee[own]
+
+    @cached_property
+    def _referring_rows(self) -> tuple[Rows, Rows]:
+        return self._events.where(Op.COPY), np.ascontiguousarray(self._pointer_rows)
 
     def carry(self, kept: Kept) -> None:
         """Leaves the kept blocks for the next window. They must include those of the `extents`."""
-        table, extents, is_kept = self.table[kept.blocks], self.extents.copy(), np.zeros(len(self._events), bool)
+        table, extents = self.table[kept.blocks], self.extents.copy()
         for name in ("alloc", "free", "reclaim"):
             table[name] = kept.new_rows(table[name])
         table["parent"], extents["block"] = kept.new_blocks(table["parent"]), kept.new_blocks(extents["block"])
-        is_kept[kept.rows] = True
-        references = tuple(map(kept.new_blocks, self._references(is_kept)))
+        references = tuple(map(kept.new_blocks, self._references(kept.rows)))
         self.past.leave("blocks", _Carried(Resumed(len(kept.rows), table, extents), references))
 
     @cached_property

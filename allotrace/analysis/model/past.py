@@ -84,6 +84,7 @@ class Past:
         self.event_count = len(trace) if event_count is None else event_count
         """Of the whole trace."""
         self._before, self._after = legacy or Legacy({}, {}, {}, {}), Legacy({}, {}, {}, {})
+        self._row_facts: set[str] = set()
         self.kept_rows: list[Rows] = []
         self.kept_blocks: list[Rows] = []
         self.kept_pairs: list[tuple[int, int]] = []
@@ -124,16 +125,12 @@ class Past:
         """Raises each block's value, in place, to the highest that it had in any window so far."""
         return self._merged(name, values, np.maximum)
 
-    def lowest(self, name: str, values: Values) -> Values:
-        return self._merged(name, values, np.minimum)
-
     def earliest_row(self, name: str, rows: NDArray[np.int32]) -> NDArray[np.int32]:
-        """`lowest` for rows, where the trace's length is never. A dropped row becomes the next that was kept."""
-        if self.is_whole:
-            return rows
-        trace = self._trace
-        numbers = np.where(rows == len(trace), NEVER, trace.numbers_of(np.minimum(rows, len(trace) - 1)))
-        return trace.rows_from(self.lowest(name, numbers))
+        """Likewise the lowest row, where the trace's length is never.
+        A dropped row becomes the next that was kept, so only a new row is sure to compare rightly with it.
+        """
+        self._row_facts.add(name)
+        return self._merged(name, rows, np.minimum)
 
     def highest_ever(self, name: str, values: Values, allocs: Rows) -> Values:
         """`highest`, and in a second pass that of later windows too. `allocs` are the blocks' rows."""
@@ -156,6 +153,10 @@ class Past:
 
     def legacy(self, kept: Kept) -> Legacy:
         of_blocks = {name: values[kept.blocks] for name, values in self._after.of_blocks.items()}
+        for name in self._row_facts:
+            rows = of_blocks[name]
+            moved = np.where(rows == len(self._trace), np.iinfo(np.int32).max, np.searchsorted(kept.rows, rows))
+            of_blocks[name] = np.where(rows == NONE, NONE, moved).astype(np.int32)
         return Legacy(self._after.states, self.tallies(), of_blocks, self._after.shown)
 
     def _merged(self, name: str, values: Values, merge: np.ufunc) -> Values:

@@ -51,6 +51,8 @@ class Tensors:
     def sources_of(self, rows: Rows, latest: int) -> Rows:
         """The rows that it takes to charge these rightly, and to charge later ones to the `latest` operations."""
         records, is_forward, is_first = self._operations
+        if not len(records):
+            return rows[:0]
         later, earlier = self._charged_rows
         made = records["row"][is_forward]
         firsts = made[is_first]

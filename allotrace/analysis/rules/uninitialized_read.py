@@ -42,7 +42,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     for finding in fold_repeats(found, analysis.identity):
         past.show(KIND, trace.number(row := finding.ops[0].event))
         earlier = followed[(ranges.block[followed] == finding.blocks[0]) & (ranges.row[followed] <= row)]
-        past.keep(ranges.row[earlier])
+        past.keep(ranges.row[earlier], analysis.first_writes.first_unseen[finding.blocks[0]])
         yield replace(finding, count=past.tally(analysis.identity(finding), finding.count))
 
 

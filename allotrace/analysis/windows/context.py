@@ -76,7 +76,7 @@ def keep_handles(window: Analysis, rows: Mask) -> None:
         if create == Op.STREAM_CREATE:
             work = events.where(*ops_with(Trait.WORK))
             first = first_of_each(work, ids[work])
-            past.keep(first[~np.isin(ids[first], ids[ended])])
+            past.keep(first[~np.isin(ids[first], dropped)])
     past.leave("uncounted handles", uncounted)
 
 

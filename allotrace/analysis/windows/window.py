@@ -55,11 +55,12 @@ def close_window(window: Analysis) -> Carry:
 
     past.keep(0, len(window.events) - 1)
     past.keep_blocks(np.flatnonzero(blocks.reclaim == NONE), blocks.extents["block"])
-    rows, chosen = _closure(window)
-    records = context.keep_records(window, rows, chosen)
+    closure = _Closure(window)
+    records = context.keep_records(window, *closure.grow())
+    rows = closure.grow()[0]
     context.keep_ranges(window, rows)
     context.keep_handles(window, rows)
-    kept = Kept(*(np.flatnonzero(mask).astype(np.int32) for mask in _closure(window)))
+    kept = Kept(*(np.flatnonzero(mask).astype(np.int32) for mask in closure.grow()))
 
     blocks.carry(kept)
     for name, order in orders.items():
@@ -70,26 +71,33 @@ def close_window(window: Analysis) -> Carry:
     return Carry(replace(trace, side_tables=trace.side_tables | records).take(kept.rows), past.legacy(kept))
 
 
-def _closure(window: Analysis) -> tuple[Mask, Mask]:
+class _Closure:
     """The rows and blocks that were asked for, with those that they refer to."""
-    blocks, past = window.blocks, window.past
-    rows, chosen = _mask(len(window.events), past.kept_rows), _mask(len(blocks), past.kept_blocks)
-    for _ in range(ROUNDS):
-        chosen[blocks.named_by(rows[:-1])] = True
-        some: Rows = np.flatnonzero(chosen[:-1])
-        while len(some):
-            chosen[some] = rows[blocks.alloc[some]] = rows[blocks.free[some]] = rows[blocks.reclaim[some]] = True
-            some = np.unique(blocks.parent[some])
-            some = some[some != NONE]
-    return rows[:-1], chosen[:-1]
+
+    def __init__(self, window: Analysis) -> None:
+        self._blocks, self._past = window.blocks, window.past
+        # One more entry takes NONE, and the end.
+        self._rows, self._followed_rows = np.zeros((2, len(window.events) + 1), bool)
+        self._chosen, self._followed_blocks = np.zeros((2, len(window.blocks) + 1), bool)
+
+    def grow(self) -> tuple[Mask, Mask]:
+        """Takes in what has been asked for since the last call."""
+        blocks, rows, chosen = self._blocks, self._rows, self._chosen
+        for mask, asked in ((rows, self._past.kept_rows), (chosen, self._past.kept_blocks)):
+            while asked:
+                mask[asked.pop()] = True
+        for _ in range(ROUNDS):
+            chosen[blocks.named_by(_not_followed(rows, self._followed_rows))] = True
+            while len(some := _not_followed(chosen, self._followed_blocks)):
+                chosen[blocks.parent[some]] = True
+                rows[blocks.alloc[some]] = rows[blocks.free[some]] = rows[blocks.reclaim[some]] = True
+        return rows[:-1].copy(), chosen[:-1].copy()
 
 
-def _mask(count: int, lists: list[Rows]) -> Mask:
-    """One more entry takes NONE, and the end."""
-    mask = np.zeros(count + 1, bool)
-    for indices in lists:
-        mask[indices] = True
-    return mask
+def _not_followed(wanted: Mask, followed: Mask) -> Rows:
+    new = np.flatnonzero(wanted[:-1] > followed[:-1])
+    followed[new] = True
+    return new
 
 
 def _carry_accesses(window: Analysis, kept: Kept, accesses: NDArray[np.int32]) -> None:
