@@ -17,8 +17,8 @@ from allotrace.analysis import Analysis, Finding
 from allotrace.analysis.memory.groupings import check_grouping, group_blocks
 from allotrace.analysis.memory.moments import find_moment
 from allotrace.analysis.memory.summary import MemorySummary
-from allotrace.analysis.model.names import Names
 from allotrace.errors import UserError
+from allotrace.export.tables import block_table
 from allotrace.multiprocess.executor import map_run
 from allotrace.multiprocess.merge_findings import run_findings
 from allotrace.multiprocess.process_summary import summarize_process, summarize_trace
@@ -27,13 +27,11 @@ from allotrace.replay.remedies import findings_with_remedies
 from allotrace.report.text.findings import render_report
 from allotrace.report.text.run_summary import render_run
 from allotrace.report.text.summary import render_summary
-from allotrace.trace.arrow.schema import WORDS
 from allotrace.trace.arrow.writer import to_table
 from allotrace.trace.discovery import Process, Run, find_run, list_names
 from allotrace.trace.ids import Row
 from allotrace.trace.loading import load_trace
 from allotrace.trace.metadata import Meta
-from allotrace.trace.schema import NONE
 from allotrace.trace.stacks import Stack
 
 
@@ -131,43 +129,7 @@ class OpenTrace:
         """
         if self._has_several_processes:
             return _concatenate({name: each.blocks for name, each in self.processes.items()})
-        analysis = self._analysis
-        blocks, frames = analysis.blocks, analysis.trace.stacks.frames
-        accounts, time = analysis.accounts, analysis.events.time
-        site = np.maximum(accounts.sites_of(np.arange(len(blocks))), NONE)
-
-        def texts(names: Names) -> pa.Array:
-            return pa.array(names.texts, pa.string()).take(pa.array(names.codes, mask=names.codes == 0))
-
-        def optional(values: np.ndarray) -> pa.Array:
-            return pa.array(values, mask=values == NONE)
-
-        return pa.table(
-            {
-                "block": np.arange(len(blocks), dtype=np.int32),
-                "address": blocks.address,
-                "size": blocks.size,
-                "device": blocks.device,
-                "memory": pa.array(WORDS["memory"]).take(blocks.memory),
-                "pool": pa.array([str(pool) for pool in self.meta.pools]).take(blocks.pool),
-                "is_slab": blocks.is_slab,
-                "slab": optional(blocks.parent),
-                "stream": optional(blocks.stream),
-                "allocated": blocks.alloc,
-                "freed": optional(blocks.free),
-                "file": pa.array([frame.file for frame in frames], pa.string()).take(optional(site)),
-                "line": pa.array([frame.line for frame in frames], pa.int32()).take(optional(site)),
-                "function": pa.array([frame.function for frame in frames], pa.string()).take(optional(site)),
-                "role": texts(replace(roles := analysis.roles.names, codes=roles.codes * accounts.is_programs)),
-                "module": texts(analysis.tensors.module),
-                "shape": texts(analysis.tensors.shape),
-                "holder": texts(analysis.holders.path),
-                "mark": texts(accounts.marks.names_at(blocks.alloc)),
-                "operation": texts(accounts.operations.names_at(blocks.alloc)),
-                "allocated_time": time[blocks.alloc],
-                "freed_time": pa.array(time[blocks.free], mask=blocks.free == NONE),
-            }
-        )
+        return block_table(self._analysis)
 
     @cached_property
     def _own_findings(self) -> list[Finding]:

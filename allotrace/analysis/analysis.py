@@ -51,6 +51,8 @@ class Source(Protocol):
 
     def part(self, start: int, stop: int) -> Trace: ...
 
+    def pieces(self) -> Iterator[Trace]: ...
+
 
 class Analysis:
     """Each part is computed when it is first asked for."""

@@ -19,6 +19,7 @@ from allotrace.output import Output
 
 if TYPE_CHECKING:
     from allotrace.analysis import Analysis
+    from allotrace.analysis.windows.long_trace import Gather
     from allotrace.trace.discovery import Process, Run
 
 Writer = Callable[[BinaryIO], None]
@@ -60,6 +61,7 @@ def export(
     mark: MarkOption = None,
 ) -> None:
     """Write a trace for Perfetto, as Parquet, as RMM's CSV log, or as a PyTorch snapshot for memory_viz."""
+    from allotrace.analysis.windows.gather import gather_memory
     from allotrace.cli._progress import progress_bar
     from allotrace.terminal import print_notice
 
@@ -78,8 +80,10 @@ def export(
             _write_perfetto(run, target)
         elif format == Format.PARQUET:
             _write_parquet(run, target, table)
+        elif format == Format.RMM_CSV:
+            written = _write_files(run, output, output_at, _logs, gather_memory)
         else:
-            written = _write_files(run, output, output_at, _logs if format == Format.RMM_CSV else _snapshots)
+            written = _write_files(run, output, output_at, _snapshots, None)
     for problem in run.problems:
         print_notice(f"left out: {problem}")
     for file in written:
@@ -87,19 +91,27 @@ def export(
     raise typer.Exit(2 if run.problems else 0)
 
 
-def _analyse_each(run: "Run") -> Iterator[tuple["Process", "Analysis"]]:
-    """One process at a time. Those that cannot be read join the run's problems."""
+def _analyse_each(run: "Run", gather: "Gather | None") -> Iterator[tuple["Process", "Analysis"]]:
+    """One process at a time, held whole if there is no `gather`. Any that cannot be read join the run's problems."""
     from allotrace.analysis import Analysis
+    from allotrace.analysis.windows.opening import open_analysis
     from allotrace.trace.loading import load_trace
 
     failures = []
     for process in run.processes:
-        try:
-            yield process, Analysis(load_trace(process.path, part=run.part))
-        except TraceError as error:
-            if exhausted_resource(error):
-                raise
-            failures.append(str(error))
+        with ExitStack() as stack:
+            try:
+                if gather:
+                    analysis = stack.enter_context(open_analysis(process.path, gather, part=run.part))
+                else:
+                    analysis = Analysis(load_trace(process.path, part=run.part))
+            except TraceError as error:
+                if exhausted_resource(error):
+                    raise
+                failures.append(str(error))
+                continue
+            yield process, analysis
+            del analysis
     if len(failures) == len(run.processes):
         raise TraceError(failures[0])
     run.problems += failures
@@ -108,12 +120,15 @@ def _analyse_each(run: "Run") -> Iterator[tuple["Process", "Analysis"]]:
 def _write_perfetto(run: "Run", output: Output) -> None:
     import gzip
 
+    from allotrace.analysis.windows.gather import gather_findings
     from allotrace.export.perfetto import write_perfetto
-    from allotrace.export.prepare import timeline_of
+    from allotrace.export.prepare import timelines_of
 
     first = min((process.started for process in run.processes if process.started), default=0)
     timelines = (
-        timeline_of(analysis, process.name, max(process.started - first, 0)) for process, analysis in _analyse_each(run)
+        timeline
+        for process, analysis in _analyse_each(run, gather_findings)
+        for timeline in timelines_of(analysis, process.name, max(process.started - first, 0))
     )
     with output.open() as raw:
         packed = gzip.GzipFile("", "wb", 3, raw) if output.path.suffix.lower() == ".gz" else nullcontext(raw)
@@ -122,15 +137,12 @@ def _write_perfetto(run: "Run", output: Output) -> None:
 
 
 def _write_parquet(run: "Run", output: Output, table: Table | None) -> None:
-    from allotrace.api import OpenTrace
     from allotrace.export.parquet import write_parquet
-    from allotrace.export.prepare import event_table
+    from allotrace.export.tables import block_tables, event_tables
 
-    def tabulate(analysis: "Analysis") -> object:
-        return OpenTrace.of_analysis(analysis).blocks if table == Table.BLOCKS else event_table(analysis)
-
+    tabulate, analyses = block_tables if table == Table.BLOCKS else event_tables, _analyse_each(run, lambda _: None)
     with output.open() as file:
-        write_parquet(((process.name, tabulate(analysis)) for process, analysis in _analyse_each(run)), file)
+        write_parquet(((process.name, each) for process, analysis in analyses for each in tabulate(analysis)), file)
 
 
 def _logs(analysis: "Analysis") -> Iterator[tuple[list[str], Writer]]:
@@ -153,11 +165,12 @@ def _write_files(
     base: Path,
     output_at: Callable[[Path], Output],
     files_of: Callable[["Analysis"], Iterator[tuple[list[str], Writer]]],
+    gather: "Gather | None",
 ) -> list[Output]:
     """For a format that holds one process. `files_of` gives the tags for each file's name. All appear, or none."""
     outputs: dict[Path, Output] = {}
     with ExitStack() as pending:
-        for process, analysis in _analyse_each(run):
+        for process, analysis in _analyse_each(run, gather):
             whose = [re.sub(r"[^\w.]+", "-", process.name).strip("-")] if len(run.processes) > 1 else []
             for own_tags, write in files_of(analysis):
                 tags = whose + own_tags

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 
 
 def write_parquet(tables: Iterable[tuple[str, pa.Table]], file: BinaryIO) -> None:
-    """One table for each process, with its name, which becomes the first column."""
+    """Tables of one process after another, each with its process's name, which becomes the first column."""
     with ExitStack() as stack:
         writer = None
         for name, table in tables:

@@ -3,12 +3,13 @@
 import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, BinaryIO, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.trace.events import Rows
+from allotrace.trace.events import Events, Rows
 from allotrace.trace.schema import NONE, Flag, Op
 from allotrace.trace.trace import Trace
 
@@ -27,6 +28,7 @@ class Span(NamedTuple):
     name: str
     first_row: int
     last_row: int
+    id: int | None = None  # by default, its place among the timeline's
 
 
 class Instant(NamedTuple):
@@ -47,17 +49,26 @@ class Timeline:
     counters: list[Counter]
     spans: Iterable[Span]
     findings: list[Instant]
+    calls: Rows | None = None  # the rows to show as slices; by default, all the program's calls
+    goes_on: bool = False  # whether the next timeline is a later stretch of this process
+
+
+def call_rows(events: Events) -> Rows:
+    return np.flatnonzero(~np.isin(events.op, (Op.MARK_BEGIN, Op.MARK_END, *_PAGING)) & ~events.has(Flag.IMPLICIT))
 
 
 def write_perfetto(timelines: Iterable[Timeline], file: BinaryIO) -> None:
     file.write(b'{"displayTimeUnit":"ns","traceEvents":[')
-    separator = "\n"
     # Real pids repeat between hosts, so processes are numbered.
-    for pid, timeline in enumerate(timelines, 1):
-        for part in (_names, _calls, _counters, _spans, _paging, _findings):
-            for records in filter(None, part(timeline, pid)):
-                file.write((separator + ",\n".join(records)).encode())
-                separator = ",\n"
+    separator, pid, threads = "\n", 1, list[int]()
+    for timeline in timelines:
+        parts = [_names(timeline, pid, threads), _calls(timeline, pid, threads)]
+        parts += (part(timeline, pid) for part in (_counters, _spans, _paging, _findings))
+        for records in filter(None, chain(*parts)):
+            file.write((separator + ",\n".join(records)).encode())
+            separator = ",\n"
+        if not timeline.goes_on:
+            pid, threads = pid + 1, []
     file.write(b"\n]}\n")
 
 
@@ -70,29 +81,29 @@ def _tid(pid: int, index: Any) -> Any:
     return pid * 100_000 + index
 
 
-def _names(timeline: Timeline, pid: int) -> Iterator[list[str]]:
-    records = [
-        {"name": "process_name", "args": {"name": timeline.name}},
-        {"name": "process_sort_index", "args": {"sort_index": pid}},
-        *(
-            {"name": "thread_name", "tid": _tid(pid, index), "args": {"name": f"thread {thread}"}}
-            for index, thread in enumerate(np.unique(timeline.trace.events.thread).tolist())
-        ),
-    ]
+def _names(timeline: Timeline, pid: int, threads: list[int]) -> Iterator[list[str]]:
+    """Adds the threads that are new to `threads`."""
+    records: list[dict[str, Any]] = []
+    if not threads:
+        records.append({"name": "process_name", "args": {"name": timeline.name}})
+        records.append({"name": "process_sort_index", "args": {"sort_index": pid}})
+    for thread in np.setdiff1d(timeline.trace.events.thread, threads).tolist():
+        records.append({"name": "thread_name", "tid": _tid(pid, len(threads)), "args": {"name": f"thread {thread}"}})
+        threads.append(thread)
     yield [json.dumps({"ph": "M", "pid": pid} | record) for record in records]
 
 
-def _calls(timeline: Timeline, pid: int) -> Iterator[list[str]]:
+def _calls(timeline: Timeline, pid: int, threads: list[int]) -> Iterator[list[str]]:
     """Each call is a slice of its thread, for as long as the host spent in it."""
     trace, events = timeline.trace, timeline.trace.events
-    threads = np.unique(events.thread)
-    rows = np.flatnonzero(~np.isin(events.op, (Op.MARK_BEGIN, Op.MARK_END, *_PAGING)) & ~events.has(Flag.IMPLICIT))
+    rows, places = call_rows(events), np.argsort(threads)
     # Perfetto drops a slice that half overlaps another, so each ends where its thread's next begins.
     durations = events.duration.copy()
     by_thread = rows[np.argsort(events.thread[rows], kind="stable")]
     same = np.flatnonzero(np.diff(events.thread[by_thread]) == 0)
     durations[by_thread[same]] = np.minimum(durations[by_thread[same]], np.diff(events.time[by_thread])[same])
 
+    rows = rows if timeline.calls is None else timeline.calls
     names, kernels, sites = (
         [json.dumps(t) for t in texts] for texts in (trace.names, timeline.kernels, timeline.sites)
     )
@@ -109,8 +120,9 @@ def _calls(timeline: Timeline, pid: int) -> Iterator[list[str]]:
     columns += [events.size, events.result, events.pool, events.stack]
     for start in range(0, len(rows), CHUNK_ROWS):
         some, records = rows[start : start + CHUNK_ROWS], []
-        tids = _tid(pid, np.searchsorted(threads, events.thread[some])).tolist()
-        for row, tid, *values in zip(some.tolist(), tids, *(column[some].tolist() for column in columns), strict=True):
+        tids = _tid(pid, places[np.searchsorted(threads, events.thread[some], sorter=places)]).tolist()
+        numbers = trace.numbers_of(some).tolist()
+        for row, tid, *values in zip(numbers, tids, *(column[some].tolist() for column in columns), strict=True):
             time, duration, op, name, label, stream, address, size, result, pool, stack = values
             title = kernels[label] if op == Op.LAUNCH and trace.labels[label] else names[name]
             args = f'"event":{row}{pools[pool]}' + (f',"stream":{stream}' if stream != NONE else "")
@@ -140,7 +152,8 @@ def _with_time(timeline: Timeline, time: int, record: dict[str, Any]) -> str:
 
 def _spans(timeline: Timeline, pid: int) -> Iterator[list[str]]:
     """Marked ranges become asynchronous slices, which unlike a thread's slices may overlap in any way."""
-    for number, (name, first, last) in enumerate(timeline.spans):
+    for place, (name, first, last, own) in enumerate(timeline.spans):
+        number = place if own is None else own
         record = {"pid": pid, "tid": _tid(pid, 0), "cat": "mark", "name": name, "id2": {"local": hex(number)}}
         began, ended = timeline.trace.events.time[[first, last]].tolist()
         yield [_with_time(timeline, began, record | {"ph": "b"}), _with_time(timeline, ended, record | {"ph": "e"})]
@@ -148,7 +161,7 @@ def _spans(timeline: Timeline, pid: int) -> Iterator[list[str]]:
 
 def _paging(timeline: Timeline, pid: int) -> Iterator[list[str]]:
     """Page faults and migrations reach the trace late. The time at which they happened is in `source`."""
-    events = timeline.trace.events
+    events = timeline.trace.events  # only a deep recording has these, and it comes as one timeline
     for row in events.where(*_PAGING).tolist():
         args = {"event": row, "address": hex(events.address[row])}
         if events.op[row] == Op.PAGE_FAULT:

@@ -17,9 +17,12 @@ _MICROSECONDS_A_DAY: Final = 86_400_000_000
 
 
 def write_rmm_log(
-    trace: Trace, allocs: Rows, frees: Rows, failures: Rows, handles: Mapping[int, int], file: BinaryIO
+    trace: Trace, allocs: Rows, frees: Rows, failures: Rows, handles: Mapping[int, int], file: BinaryIO, start: int = 0
 ) -> None:
-    """`allocs` and `frees` are each block's rows; NONE means never freed. `handles` maps stream ids to handles."""
+    """`allocs` and `frees` are each block's rows; NONE means never freed. `handles` maps stream ids to handles.
+
+    With a `start`, the log goes on from that row.
+    """
     events, freed = trace.events, frees != NONE
     rows = np.concatenate([allocs, frees[freed], failures])
     # A free names its block as the allocation did, since the benchmark passes its size on to the allocator.
@@ -27,9 +30,10 @@ def write_rmm_log(
     actions = np.repeat([_ALLOCATE, _FREE, _FAILURE], [len(allocs), int(freed.sum()), len(failures)])
     # One event can give several lines: frees of older blocks, then its allocation, then that block's free if empty.
     order = np.lexsort((actions, alloc_rows, rows))
-    file.write(b"Thread,Time,Action,Pointer,Size,Stream\n")
-    for start in range(0, len(order), CHUNK_ROWS):
-        some = order[start : start + CHUNK_ROWS]
+    order = order[rows[order] >= start]
+    file.write(b"" if start else b"Thread,Time,Action,Pointer,Size,Stream\n")
+    for first in range(0, len(order), CHUNK_ROWS):
+        some = order[first : first + CHUNK_ROWS]
         at, block = rows[some], alloc_rows[some]
         pointers = np.where(actions[some] == _FAILURE, np.uint64(0), events.address[block])
         streams = np.where(events.stream[at] == NONE, events.stream[block], events.stream[at])

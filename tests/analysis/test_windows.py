@@ -1,4 +1,4 @@
-"""A long trace, analysed a window at a time, gives what it gives whole. Every story in the other tests checks so too."""
+"""A long trace, analysed a window at a time, gives what it gives whole. Every `Story` checks that too."""
 
 import pickle
 
@@ -30,7 +30,8 @@ def test_random_programs(seed):
 
 
 @pytest.mark.parametrize(
-    "name", ["roles_training-ok", "logits_pile_up-bug", "output_kept_on_ctx-bug", "leak_each_step-bug", "oom_fragmented-bug"]
+    "name",
+    ["roles_training-ok", "logits_pile_up-bug", "output_kept_on_ctx-bug", "leak_each_step-bug", "oom_fragmented-bug"],
 )
 def test_recordings(name):
     trace = read_trace(RECORDINGS / f"{name}.arrow")
@@ -53,7 +54,7 @@ def loop(story, steps, waits=True):
         if waits:
             story.wait(other, story.record(one, event))
         story.copy(HOST, block, other)
-        story.sync(other)
+        story.sync()
         story.free(block)
         story.add(Op.EVENT_DESTROY, cuda_event=event)
         story.add(Op.MARK_END, label="step", value=step)

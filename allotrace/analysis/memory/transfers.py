@@ -103,9 +103,7 @@ class Usage:
         blocks, past = self._analysis.blocks, self._analysis.past
         managed = np.append((blocks.memory == Memory.MANAGED) & ~blocks.is_slab, False)
         first_use, first_prefetch = np.full((2, len(blocks)), len(self._events), np.int32)
-        if past.is_ever(
-            "managed blocks", managed.any()
-        ):  # launches without one bear on trust too
+        if past.is_ever("managed blocks", managed.any()):  # launches without one bear on trust too
             arguments = self._analysis.arguments
             uses = np.flatnonzero(managed[arguments.block] & arguments.is_use & arguments.is_live)
             np.minimum.at(first_use, arguments.block[uses], arguments.row[uses])

@@ -54,6 +54,9 @@ class LongTrace:
                         save(carry)
                 del window
 
+    def pieces(self) -> Iterator[Trace]:
+        return self.file.pieces()
+
     def _least(self, carry: Carry | None) -> int:
         return min(len(carry.trace), 8 * self._window_events) if carry and self._window_events >= 1 << 16 else 0
 
@@ -66,7 +69,7 @@ class LongTrace:
         while True:
             for window in self.windows(save=self._latest.append):
                 gather(window)
-                done = window.trace.number(len(window.events) - 1) + 1
+                _, done = window.blocks, window.trace.number(len(window.events) - 1) + 1
                 # A program shows most such things as it warms up, when starting again costs little.
                 if self.hindsight.revised - set(REACH_FACTS) and 4 * (wasted + done) < count:
                     wasted += done

@@ -146,7 +146,7 @@ void StreamClocks::host_learns(const Point& point, Row row) {
 
 // The clocks do not need these lists. They only say which launches were in flight at a fault.
 void StreamClocks::trim() {
-  constexpr size_t kMostInAll = 1 << 16, kLeastEach = 64;
+  constexpr size_t kMostInAll = 1 << 14, kLeastEach = 64;
   const auto is_waiting = [](const auto& track) { return !track->unfinished.empty(); };
   const size_t waiting = std::count_if(tracks_.begin(), tracks_.end(), is_waiting);
   const size_t most = std::max(kMostInAll / std::max<size_t>(waiting, 1), kLeastEach);
