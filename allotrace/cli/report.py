@@ -34,15 +34,16 @@ def report(
     from allotrace.multiprocess.run_summary import RunSummary
     from allotrace.replay.remedies import findings_with_remedies
     from allotrace.report.html.page import chart_points, is_page, render_page
-    from allotrace.report.html.pictures import summarize_with_pictures
+    from allotrace.report.html.pictures import gather_pictures, summarize_with_pictures
 
     policy, seal = load_policy(suppressions or ()), Seal("report")
     run, inputs = open_run(path, suppressions or (), part_of(events, time, mark))
     # A page of ours whose seal is broken or absent may have been edited.
     if_exists = IfExists.SET_ASIDE if not force and is_page(output) else refuse_unless(force)
     file = Output(output, inputs, if_exists, seal=seal)
-    work = partial(summarize_with_pictures, points=chart_points(len(run.processes)), find=findings_with_remedies)
-    done, problems = work_on(run, work, jobs, scheduler)
+    points = chart_points(len(run.processes))
+    work = partial(summarize_with_pictures, points=points, find=findings_with_remedies)
+    done, problems = work_on(run, work, jobs, scheduler, partial(gather_pictures, points=points))
     whole = RunSummary([replace(summary, name=process.name) for process, (summary, _) in done], problems)
     page = render_page(whole, [pictures for _, (_, pictures) in done], *policy.apply(run_findings(whole)))
     file.write((page if file.is_stream else f"{page.rstrip()}\n<!-- {seal.blank} -->\n").encode())

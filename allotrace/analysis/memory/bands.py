@@ -20,7 +20,7 @@ MOST_BANDS: Final = 6
 GROUPINGS: Final = {key: NOUNS[key] for key in ("role", "module", "site", "stream")}
 """What a chart can be coloured by, and the noun for each."""
 
-_ROLES_UPWARDS: Final = (
+ROLES_UPWARDS: Final = (
     Role.WORKSPACE,
     Role.PARAMETERS,
     Role.OPTIMIZER,
@@ -55,7 +55,7 @@ def bands_of(analysis: Analysis, blocks: Rows, key: str, peak: Row) -> list[Band
     groups = group_blocks(analysis, blocks, key)
     if key == "role":
         by_name = {group.name: group for group in groups}
-        chosen = {int(role): by_name[ROLES[role]] for role in _ROLES_UPWARDS if ROLES[role] in by_name}
+        chosen = {int(role): by_name[ROLES[role]] for role in ROLES_UPWARDS if ROLES[role] in by_name}
     else:
         chosen = dict(enumerate(_chief_groups(analysis, groups, peak)))
     return [

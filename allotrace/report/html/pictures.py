@@ -12,7 +12,15 @@ from allotrace.analysis.memory.call_tree import CallNode, call_tree
 from allotrace.analysis.memory.groupings import group_blocks
 from allotrace.analysis.memory.max_pyramid import MaxPyramid
 from allotrace.analysis.model.call_sites import is_users
-from allotrace.multiprocess.process_summary import Finder, Holder, ProcessSummary, plain_findings, summarize_process
+from allotrace.multiprocess.process_summary import (
+    Finder,
+    Holder,
+    ProcessSummary,
+    gather_process,
+    plain_findings,
+    summarize_process,
+)
+from allotrace.report.html.long_chart import LongChart, gather_points, long_chart
 from allotrace.report.html.races import Race, RaceKey, race_key, race_of
 from allotrace.terminal import printable
 from allotrace.trace.trace import Trace
@@ -29,18 +37,28 @@ class Pictures:
 
 
 def summarize_with_pictures(
-    trace: Trace, points: int, find: Finder = plain_findings
+    trace: Trace | Analysis, points: int, find: Finder = plain_findings
 ) -> tuple[ProcessSummary, Pictures]:
-    analysis = Analysis(trace)
+    analysis = Analysis.of(trace)
     process = summarize_process(analysis, findings=True, find=find)
-    races = {race_key(each): race for each in analysis.findings[:MOST_FINDINGS] if (race := race_of(analysis, each))}
-    groupings = groupings_of(analysis)
-    memory = _memory(analysis, groupings, process.chart.first_row, points) if process.chart else None
+    listed = analysis.findings[:MOST_FINDINGS]
+    races = {race_key(analysis.numbered(each)): race for each in listed if (race := race_of(analysis, each))}
+    groupings, memory = groupings_of(analysis), None
+    if process.chart and analysis.past.is_whole:
+        memory = _memory(analysis, groupings, process.chart.first_row, points)
+    elif process.chart:
+        memory = _long_memory(long_chart(analysis, groupings, points))
     held = analysis.accounts.live_at(analysis.accounts.live().peak_row)
     for key in GROUPINGS.keys() - process.holders.keys():
         groups = group_blocks(analysis, held, key) if key in groupings else []
         process.holders[key] = [Holder(group.name, group.bytes, len(group.blocks)) for group in groups]
     return process, Pictures(memory, _flame(call_tree(analysis, held)), races)
+
+
+def gather_pictures(window: Analysis, points: int) -> None:
+    """What `summarize_with_pictures` needs of each window of a long trace."""
+    gather_process(window, findings=True)
+    gather_points(window, points)
 
 
 def differences(values: NDArray[Any]) -> list[int]:
@@ -56,7 +74,8 @@ def _memory(analysis: Analysis, groupings: list[str], first: int, points: int) -
     """The fullest device. Where changes outnumber the points, each point is the moment at which most was live."""
     accounts, count = analysis.accounts, len(analysis.events)
     live, reserved = accounts.live(), accounts.reserved()
-    first = max(first - 1, 0)  # what is older than the trace may be its peak
+    shift = analysis.trace.number(count - 1) + 1 - count  # in a part of a long trace, from rows to events' numbers
+    first = max(first - shift - 1, 0)  # what is older than the trace may be its peak
     changes = np.sort(np.concatenate([live.rows, reserved.rows]))
     changes = changes[(changes > first) & np.append(True, changes[1:] != changes[:-1])]
     stride = len(changes) // points + 1
@@ -74,12 +93,22 @@ def _memory(analysis: Analysis, groupings: list[str], first: int, points: int) -
         for key in groupings
     }
     return {
-        "edges": differences(edges),
+        "edges": differences(edges + shift),
         "live": differences(values),
         "reserved": differences(reserved.envelope(edges)[1]),
         "bands": bands,
         "stride": stride,
+        "unit": "changes",
     }
+
+
+def _long_memory(chart: LongChart) -> dict[str, Any]:
+    bands = {
+        key: [{"name": label(name), "colour": colour, "steps": differences(values)} for name, colour, values in some]
+        for key, some in chart.bands.items()
+    }
+    curves = {name: differences(getattr(chart, name)) for name in ("edges", "live", "reserved")}
+    return curves | {"bands": bands, "stride": int(chart.edges[1]), "unit": "events"}
 
 
 def _flame(root: CallNode) -> list[list[Any]]:
