@@ -72,16 +72,19 @@ def measure_moves(session) -> None:
 
     from allotrace.viewer.app import run_until
 
+    detailed = []  # a pan that outruns the loading is drawn from the outline, which is quicker
+
     def frame(move, *arguments) -> float:
         start = time.perf_counter()
         move(*arguments)
         QApplication.processEvents()
+        detailed.append(session.is_loaded(session.view))
         return time.perf_counter() - start
 
     def wait(*purposes: str) -> float:
         return frame(run_until, lambda: not session.background.is_running(*purposes))
 
-    print("events in view  loaded after  pan, fps  zoom, fps  95th pct frame  CPU a frame  sharp after  checking")
+    print("events in view  loaded after  pan, fps  zoom, fps  95th pct  CPU a frame  sharp after  detailed  checking")
     low, high = session.parts.axis.whole
     length = (high - low) * 0.98
     for level in range(40):
@@ -90,15 +93,16 @@ def measure_moves(session) -> None:
         wait("map of all", "map of view")
         start, stop = session.parts.axis.events_between(*session.view)
         cpu = time.thread_time()
-        pans = [frame(session.pan, 0.02 if level else 0.01 * (-1) ** k) for k in range(FRAMES)]
+        pans = [frame(session.pan, 0.01 if level else 0.01 * (-1) ** k) for k in range(FRAMES)]
         zooms = [frame(session.zoom, 0.9 ** (-1) ** (k // 4)) for k in range(FRAMES)]
         cpu = (time.thread_time() - cpu) / (2 * FRAMES)  # other load on the machine hardly changes this
+        share = statistics.mean(detailed[-2 * FRAMES :])
         settling = wait("part", "map of all", "map of view")
         slow = statistics.quantiles(pans + zooms, n=20)[-1]
         rates = f"{FRAMES / sum(pans):9.0f} {FRAMES / sum(zooms):10.0f}"
-        times = f"{slow * 1e3:12.0f} ms {cpu * 1e3:9.1f} ms {settling * 1e3:9.0f} ms"
+        times = f"{slow * 1e3:6.0f} ms {cpu * 1e3:9.1f} ms {settling * 1e3:9.0f} ms"
         checking = "yes" if session.background.is_running("check") else "no"
-        print(f"{stop - start:14,} {loading * 1e3:10.0f} ms {rates} {times} {checking:>9}")
+        print(f"{stop - start:14,} {loading * 1e3:10.0f} ms {rates} {times} {share:9.0%} {checking:>9}")
         if stop - start < 10 or length < session.parts.axis.shortest:
             break
         length /= 4

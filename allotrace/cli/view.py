@@ -52,6 +52,7 @@ def view(
     compare: Annotated[
         Path | None, typer.Option(metavar="BEFORE", help="Show an earlier trace or run beside this one.")
     ] = None,
+    follow: Annotated[bool, typer.Option("--follow", help="Keep up with a program that is still running.")] = False,
     source_root: SourceRootOption = None,
     force: ForceOption = False,
     events: EventsOption = None,
@@ -67,6 +68,8 @@ def view(
         raise UserError("--events, --time and --mark need a TRACE.")
     if (finding or compare) and not path:
         raise UserError("--finding and --compare need a TRACE.")
+    if follow and (not path or part or screenshot):
+        raise UserError("--follow needs a TRACE, and goes with none of --events, --time, --mark and --screenshot.")
     from allotrace.analysis.findings.suppressions import load_policy
     from allotrace.analysis.memory.bands import GROUPINGS
 
@@ -97,7 +100,7 @@ def view(
         raise UserError(f"cannot read {path}: {system_reason(error)}") from error
     inputs = [file for run in (path, compare) if run and screenshot for file in open_run(run, ())[1]]
     # A large trace is read while Qt loads.
-    reading = Reading(path, part) if path else None
+    reading = Reading(path, part, follow) if path else None
     os.environ["PYQTGRAPH_QT_LIB"] = "PySide6"
     try:
         import PySide6.QtWidgets  # noqa: F401

@@ -17,16 +17,17 @@ from allotrace.trace.outline.outline import Outline
 from allotrace.trace.outline.outliner import Outliner
 from allotrace.trace.outline.section import SECTION_KEY, Numbers, Section
 from allotrace.trace.schema import Op
+from allotrace.trace.spool import Spool
 from allotrace.trace.trace import Trace, join
 
 PUBLISHING_SECONDS: Final = 0.25
 
 
 class OutlinedTrace:
-    def __init__(self, file: TraceFile) -> None:
-        self.file = file
-        self.outline = _stored_outline(file)
-        """Empty if the file has none. `complete_outline` replaces it as it goes, and may run on another thread."""
+    def __init__(self, file: TraceFile | Spool, outline: Outline) -> None:
+        self.file, self.outline = file, outline
+        """`complete_outline` replaces the outline as it goes, and may run on another thread."""
+        self.is_growing = False
         self.is_outlined = self.outline.stop == len(file) and not self.outline.late_slabs
         """Until this is true, the outline stops short, or may count a pool's slab as a live block."""
         self._slabs = dict(self.outline.late_slabs)
@@ -69,13 +70,15 @@ class OutlinedTrace:
         for number, pool in (self._slabs | outline.late_slabs).items():
             if (row := part.numbers.searchsorted(number)) < len(part) and part.numbers[row] == number:
                 part.events.within[row] = pool
-        ends = {"from_start": meta.from_start and not start, "ends_early": meta.ends_early or stop < len(self)}
-        part.meta = replace(meta, **ends, first_event=len(earlier))  # type: ignore[arg-type]
+        ends_early = meta.ends_early or self.is_growing or stop < len(self)
+        part.meta = replace(
+            meta, from_start=meta.from_start and not start, first_event=len(earlier), ends_early=ends_early
+        )
         return part
 
     def _before(self, state: Numbers, cited: Numbers, checkpoint: Callable[[], object]) -> Trace:
         numbers, starts = np.union1d(state, cited), self.file.starts
-        pieces = [self.file.read(0, 0)]
+        pieces = [replace(self.file.head, numbers=numbers[:0])]
         for batch, wanted in enumerate(np.split(numbers, numbers.searchsorted(starts[1:-1]))):
             if len(wanted):
                 checkpoint()
@@ -95,16 +98,16 @@ class OutlinedTrace:
         return trace
 
 
-def open_outlined_trace(path: Path, least_events: int) -> OutlinedTrace | None:
+def open_outlined_trace(path: Path, more_than: int) -> OutlinedTrace | None:
     """None for any other file, and for one that cannot be read in batches. It stays open until it is collected."""
     with path.open("rb") as plain:
         if plain.read(len(MAGIC)) != MAGIC:
             return None
     with ExitStack() as stack:
-        file = stack.enter_context(open_trace_file(path))
-        if file is None or len(file) < least_events:
+        file = stack.enter_context(open_trace_file(path, more_than))
+        if file is None:
             return None
-        trace = OutlinedTrace(file)
+        trace = OutlinedTrace(file, _stored_outline(file))
         weakref.finalize(trace, stack.pop_all().close)
     return trace
 

@@ -7,6 +7,7 @@ import pytest
 from story import Story
 
 from allotrace.analysis import Analysis
+from allotrace.analysis.windows import long_trace
 from allotrace.trace.arrow import writer
 from allotrace.trace.loading import load_trace
 from allotrace.trace.outline import outliner
@@ -24,8 +25,10 @@ def tiny(qt, monkeypatch):
     monkeypatch.setattr(writer, "BATCH_ROWS", 200)
     monkeypatch.setattr(outliner, "STRETCH", 8)
     monkeypatch.setattr(preview, "LONG_EVENTS", 1000)
+    monkeypatch.setattr(long_trace, "WINDOW_EVENTS", 1000)
     monkeypatch.setattr(long_loader, "MOST_IN_VIEW", 300)
     monkeypatch.setattr(long_loader, "LEAST_MARGIN", 10)
+    monkeypatch.setattr(long_loader, "STILL_SECONDS", 0)
 
 
 @pytest.fixture(scope="module")
@@ -35,7 +38,7 @@ def story():
     slab, side = story.pool(), story.stream()
     story.malloc(300, Memory.PINNED)
     story.take(slab, KEPT, story.default)
-    story.free(gone := story.malloc(64))
+    story.free(gone := story.take(slab + (1 << 22), 64, story.default))
     for step in range(STEPS):
         block = story.take(slab + (1 << 16), SPIKE if step == 200 else 1000 + step, story.default)
         story.memset(block, side if step == 450 else story.default)
@@ -194,3 +197,48 @@ def test_a_damaged_batch_gets_a_sentence_in_place_of_its_events(viewer, story, m
     assert viewer.plots.lanes.notice == "story.arrow is corrupt"
     look_at(viewer, 300, 400)
     assert not viewer.plots.lanes.notice
+
+
+def test_the_findings_are_the_whole_traces_and_each_loads_its_part(viewer, whole):
+    assert viewer.parts.findings == whole.findings
+    late_use, race = viewer.parts.findings[:2]
+    lanes, details = viewer.plots.lanes, viewer.window.details
+    viewer.press("N", "N")
+    assert selected(viewer) == race.ops[0].event and not lanes.notice
+    assert {"1. use", "2. free", "missing wait"} <= {tag.text for tag in lanes.tags}
+    assert viewer.parts.analysis.blocks.size[viewer.session.selection.block] == 1450
+    table = viewer.window.events.table
+    assert table.viewport().rect().intersects(table.visualRect(table.currentIndex()))
+
+    # Its free lies at the other end of the trace.
+    viewer.press("Shift+N")
+    use, free = late_use.ops[:2]
+    assert selected(viewer) == use.event and [tag.text for tag in lanes.tags] == ["1. use"]
+    assert f"test_long.py:{free.stack[0].line} in story" in details.toPlainText()
+    viewer.follow(details, "deallocate")
+    assert selected(viewer) == free.event and viewer.session.selection.finding is late_use
+
+
+def test_a_part_that_is_asked_for_is_cut_without_the_rest_and_can_be_replayed(viewer, whole, monkeypatch):
+    from allotrace.analysis.model.part import Part
+    from allotrace.viewer.loading.preview import Reading
+
+    viewer.window.bring_up("What if")
+    assert "too long to replay" in viewer.window.what_if.table._notice
+    monkeypatch.setenv("ALLOTRACE_WHOLE_EVENTS", "1000")
+    monkeypatch.setattr(long_trace, "WINDOW_EVENTS", 200)
+    viewer.window.bring_up("Events")
+    viewer.session.loader.open(Reading(viewer.session.path, Part(events=(1700, 1900))))
+    viewer.settle()
+    assert not viewer.session.long and len(viewer.parts.analysis.events) < 600
+    assert viewer.cells(viewer.window.events.table, "Event")[::199] == ["1,700", "1,899"]
+    viewer.session.set_by_time(False)
+    viewer.press("N")
+    race = whole.findings[1]
+    assert selected(viewer) == race.ops[0].event and viewer.session.view[0] < race.ops[0].event < viewer.session.view[1]
+
+    monkeypatch.setattr("allotrace.viewer.panels.what_if.MOST_EVENTS_UNASKED", 0)
+    viewer.window.bring_up("What if")
+    viewer.window.what_if._try("pool")
+    viewer.settle()
+    assert viewer.window.what_if.trials["pool"].result.findings[0].ops[0].event == race.ops[0].event

@@ -365,6 +365,7 @@ class TestCommand:
             (["absent.arrow", "--screenshot", "a.png"], "No such file"),
             (["trace.arrow", "--screenshot", "a.png", "--finding", "2"], "no finding '2'. The trace has none"),
             (["trace.arrow", "--pane", "pain"], "one of summary, findings"),
+            (["trace.arrow", "--follow", "--screenshot", "a.png"], "goes with none of"),
             (["trace.arrow", "--source-root", "absent"], "not a folder"),
             ([__file__, "--screenshot", "a.png"], "not a"),
         ],

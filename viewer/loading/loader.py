@@ -6,7 +6,6 @@ from PySide6.QtCore import QObject, Signal
 
 from allotrace.analysis import Analysis
 from allotrace.trace.outlined_trace import OutlinedTrace
-from allotrace.trace.trace import Trace
 from allotrace.viewer.loading.background import Background
 from allotrace.viewer.loading.long_loader import LongLoader
 from allotrace.viewer.loading.preview import Reading
@@ -66,10 +65,10 @@ class Loader(QObject):
             self._shown.stopped = why
         self.filled.emit()
 
-    def start(self, trace: Trace | OutlinedTrace, reading: Reading) -> None:
+    def start(self, trace: Analysis | OutlinedTrace, reading: Reading) -> None:
         self._background.cancel(*PURPOSES)
         self.long.forget()
-        if isinstance(trace, Trace):
+        if isinstance(trace, Analysis):
             self._start_whole(trace, reading)
             return
         parts, self._head = LongParts(trace, reading.path), None
@@ -77,8 +76,8 @@ class Loader(QObject):
         self.read.emit(reading)
         self._show(parts)
 
-    def _start_whole(self, trace: Trace, reading: Reading) -> None:
-        parts, run, grouping = Parts(Analysis(trace), reading.path), self._background.run, self.grouping
+    def _start_whole(self, analysis: Analysis, reading: Reading) -> None:
+        parts, run, grouping = Parts(analysis, reading.path), self._background.run, self.grouping
 
         def take(made: dict[str, object]) -> None:
             parts.take(made)

@@ -1,19 +1,26 @@
 """Shows a trace that is too long to hold: the whole run from its outline, and the events of one part at a time."""
 
+import math
 from collections.abc import Callable
-from typing import Final
+from time import monotonic
+from typing import Final, NamedTuple
 
 from PySide6.QtCore import QObject, QTimer, Signal
 
 from allotrace.analysis import Finding
-from allotrace.errors import UserError
+from allotrace.trace.followed_trace import FollowedTrace
 from allotrace.trace.outlined_trace import PUBLISHING_SECONDS
 from allotrace.viewer.loading.background import Background
 from allotrace.viewer.loading.jobs import Job
 from allotrace.viewer.model.document import Parts
+from allotrace.viewer.model.long_check import check_long
 from allotrace.viewer.model.long_parts import LongParts
 
-LONG_PURPOSES: Final = ("outline", "check", "part")
+LONG_PURPOSES: Final = ("outline", "check", "part", "poll", "growth")
+POLLING_SECONDS = 1.0
+STILL_SECONDS = 0.3
+REST = 1
+"""Between two checks of a running program lies this many times the length of the first."""
 MOST_IN_VIEW = 500_000
 """A view with more events than this is drawn from the outline."""
 LEAST_MARGIN = 20_000
@@ -23,10 +30,17 @@ Events = tuple[int, int]
 """The first, and the one after the last."""
 
 
+class _Checked(NamedTuple):
+    events: int
+    was_complete: bool
+    rested: float
+
+
 class LongLoader(QObject):
     swapped = Signal(Parts)  # the same trace, with another part loaded
     filled = Signal()
     promised = Signal()
+    fell_behind = Signal()  # a size cap dropped a running program's events before they were read
 
     def __init__(self, background: Background) -> None:
         super().__init__(background)
@@ -36,13 +50,21 @@ class LongLoader(QObject):
         self._promise: tuple[Events, Callable[[], object]] | None = None
         self._outlining = QTimer(self, interval=round(PUBLISHING_SECONDS * 1000))
         self._outlining.timeout.connect(self._take_outline)
+        self._wanted: tuple[Events | None, str] = (None, "")
+        self._moved = -math.inf
+        self._checked: _Checked | None = None
+        self._polling = QTimer(self)
+        self._polling.timeout.connect(self._poll)
 
     def forget(self) -> None:
         self._background.cancel(*LONG_PURPOSES)
         self._parts = self._promise = None
+        self._polling.stop()
 
     def start(self, parts: LongParts) -> None:
         self._parts, trace = parts, parts.trace
+        if isinstance(trace, FollowedTrace):
+            self._polling.start(round(POLLING_SECONDS * 1000))
         if trace.is_outlined:
             self._check()
             return
@@ -59,18 +81,75 @@ class LongLoader(QObject):
     def _take_outline(self) -> None:
         if not self._background.is_running("outline"):
             self._outlining.stop()
-        if (parts := self._parts) and parts.take_outline():
+        if (parts := self._parts) and parts.trace.outline is not parts.whole.outline:
+            parts.take_outline()
             self.filled.emit()
 
-    def _check(self) -> None:
+    def _poll(self) -> None:
+        if not (parts := self._parts) or self._background.is_running("poll", "growth"):
+            return
+        trace = parts.trace
+        assert isinstance(trace, FollowedTrace)
+
+        def fail(why: str) -> None:
+            self._polling.stop()
+            self._stop(why)
+
+        self._background.run("poll", lambda _: trace.poll(POLLING_SECONDS), lambda _: self._grow(trace), fail)
+
+    def _grow(self, trace: FollowedTrace) -> None:
+        if trace.has_gap or not (parts := self._parts):
+            self._polling.stop()
+            self.fell_behind.emit()
+            return
+        if self._check_again(trace) and not trace.is_growing:
+            self._polling.stop()
+        if not trace.is_growing:
+            self.filled.emit()
+        (wanted, grouping), stop = self._wanted, trace.outline.stop
+        start = stop - (wanted[1] - wanted[0]) if wanted and wanted[0] else 0
+        # A view of the latest events moves on only once the new ones are loaded, or it would flicker.
+        if wanted and wanted[1] == parts.count < stop and parts.axis.holds(*wanted) and stop - start <= MOST_IN_VIEW:
+            self._load("growth", parts, (start - 2 * LEAST_MARGIN, stop), grouping)
+        else:
+            self._take_outline()
+        if trace.is_behind:
+            self._poll()
+
+    def _check(self, title: str = "Checking for races and invalid calls") -> None:
+        if not self._parts:
+            return
+        file, began = self._parts.trace.file, monotonic()
+
         def take(found: tuple[list[Finding], list[str]]) -> None:
-            if self._parts:
-                self._parts.findings, self._parts.limits = found
+            self._checked = _Checked(len(file), file.meta.complete, monotonic() + REST * (monotonic() - began))
+            if parts := self._parts:
+                # A selected finding stays so while it is unchanged.
+                known = {finding: finding for finding in parts.findings or ()}
+                parts.findings, parts.limits = [known.get(finding, finding) for finding in found[0]], found[1]
                 self.filled.emit()
 
-        if parts := self._parts:
-            trace, title = parts.trace, "Checking for races and invalid calls"
-            self._background.run("check", lambda job: check_long(trace, job.progress), take, self._stop, title)
+        def work(job: Job[tuple[list[Finding], list[str]]]) -> tuple[list[Finding], list[str]]:
+            def progress(fraction: float) -> None:
+                job.progress(fraction)
+                # The check takes minutes and shares the interpreter, so it gives way to what the user is waiting for.
+                while monotonic() < self._moved + STILL_SECONDS or self._background.is_running("part"):
+                    job.pause(0.02)
+
+            return check_long(file, progress)
+
+        self._checked = None
+        self._background.run("check", work, take, self._stop, title)
+
+    def _check_again(self, trace: FollowedTrace) -> bool:
+        """Whether the findings are those of all that there is."""
+        if not (checked := self._checked):
+            return not self._background.is_running("check")
+        if (len(trace), trace.file.meta.complete) == checked[:2]:
+            return True
+        if monotonic() >= checked.rested or not trace.is_growing:
+            self._check(title="")
+        return False
 
     def _stop(self, why: str) -> None:
         if self._parts:
@@ -88,29 +167,34 @@ class LongLoader(QObject):
             then, self._promise = self._promise[1], None
             then()
 
-    def follow(self, wanted: Events | None, grouping: str) -> None:
+    def want(self, wanted: Events | None, grouping: str) -> None:
         """Loads these events, or first those that were promised, unless they are there."""
         if not (parts := self._parts):
             return
-        reach = parts.whole.outline.stop
-        if not (wanted := self._promise[0] if self._promise else wanted) or wanted[1] > reach:
+        if wanted != self._wanted[0] and not parts.trace.is_growing:
+            self._moved = monotonic()
+        self._wanted, reach = (wanted, grouping), parts.whole.outline.stop
+        wanted = self._promise[0] if self._promise and self._promise[0][1] <= reach else wanted
+        if not wanted or wanted[1] > reach:
             self._background.cancel("part")
             return
         (start, stop), style = wanted, (parts.whole.scope, grouping, parts.trace.is_outlined)
         margin = max((stop - start) // 4, LEAST_MARGIN)
-        if parts.axis.holds(max(start - margin, 0), min(stop + margin, reach)) and parts.is_current(grouping):
+        # Each new event of a running program would lie within the margin.
+        end = stop if parts.trace.is_growing else min(stop + margin, reach)
+        if parts.axis.holds(max(start - margin, 0), end) and parts.is_current(grouping):
             self._background.cancel("part")
         elif not ((self._background.is_running("part") or parts.unreadable) and self._is_coming(start, stop, style)):
             parts.unreadable = ""
             self._coming = ((start - 2 * margin, stop + 2 * margin), style)
-            self._load(parts, grouping)
+            self._load("part", parts, self._coming[0], grouping)
 
     def _is_coming(self, start: int, stop: int, style: object) -> bool:
         (first, end), coming_style = self._coming
         return first <= start and stop <= end and style == coming_style
 
-    def _load(self, parts: LongParts, grouping: str) -> None:
-        load = parts.loader(*self._coming[0], grouping)
+    def _load(self, purpose: str, parts: LongParts, events: Events, grouping: str) -> None:
+        load = parts.loader(*events, grouping)
 
         def work(job: Job[LongParts]) -> LongParts:
             # While the view is moving fast, each request is cancelled by the next before it has begun.
@@ -128,8 +212,4 @@ class LongLoader(QObject):
                 self._parts.unreadable, self._promise = why, None
                 self.filled.emit()
 
-        self._background.run("part", work, take, fail)
-
-
-def check_long(trace: object, progress: object) -> tuple[list[Finding], list[str]]:
-    raise UserError("This trace is too long to check in the window. Use `allotrace check`.")
+        self._background.run(purpose, work, take, fail)

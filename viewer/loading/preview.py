@@ -6,21 +6,25 @@ from typing import Final
 
 from allotrace.analysis import Analysis
 from allotrace.analysis.model.part import Part
+from allotrace.analysis.windows.gather import gather_findings
+from allotrace.analysis.windows.opening import open_analysis
 from allotrace.errors import TraceError
 from allotrace.report.run_overview import RunOverview
 from allotrace.trace.arrow.reader import read_preview
 from allotrace.trace.discovery import Run, find_run
+from allotrace.trace.followed_trace import FollowedTrace
+from allotrace.trace.journal.recovery import JournalFile
 from allotrace.trace.loading import load_trace, trace_paths
 from allotrace.trace.outlined_trace import OutlinedTrace, open_outlined_trace
-from allotrace.trace.trace import Trace
 from allotrace.viewer.loading.jobs import Job
 from allotrace.viewer.loading.run_files import survey
 from allotrace.viewer.model.document import Parts
 
 HEAD_BATCHES: Final = 2
 LARGE_BATCHES: Final = 12
-LONG_EVENTS = 20_000_000
-"""A trace of this many events would take about 6 GB, so it is shown a part at a time."""
+FIRST_POLL_SECONDS: Final = 0.2
+LONG_EVENTS = 5_000_000
+"""A trace of this many events would take about 1.5 GB, so it is shown a part at a time."""
 
 
 class Reading:
@@ -30,16 +34,17 @@ class Reading:
     opened.
     """
 
-    def __init__(self, path: Path, part: Part | None = None) -> None:
+    def __init__(self, path: Path, part: Part | None = None, follows: bool = False) -> None:
+        """With `follows`, a running program's journal is followed."""
         self.path = path
         """For a folder, this becomes the trace that is shown first."""
-        self.part = part
+        self.part, self.follows = part, follows
         self.run: Run | None = None
         """What the folder holds, if `path` is one."""
         self.overview: RunOverview | None = None
         self._long: OutlinedTrace | None = None
-        self.head: Job[Parts | None] = Job(lambda _: None if part else self._read_head())
-        self.whole: Job[Trace | OutlinedTrace] = Job(self._read, self.head.thread)
+        self.head: Job[Parts | None] = Job(lambda _: None if part or follows else self._read_head())
+        self.whole: Job[Analysis | OutlinedTrace] = Job(self._read, self.head.thread)
 
     def _read_head(self) -> Parts | None:
         path = self.path
@@ -57,14 +62,36 @@ class Reading:
         parts.take(parts.sort() | parts.account())
         return parts
 
-    def _read(self, job: Job[Trace | OutlinedTrace]) -> Trace | OutlinedTrace:
+    def _read(self, job: Job[Analysis | OutlinedTrace]) -> Analysis | OutlinedTrace:
+        if self.follows and (followed := self._follow(job)):
+            return followed
         if os.path.isdir(self.path):
             self.run = run = find_run(self.path)
             run.part = self.part = self.part and self.part.of_run(run)
             self.overview = None if run.is_single else survey(run, job.progress)
             self.path = self.overview.rows[0].process.path if self.overview else run.processes[0].path
-        long = self._long or (None if self.part else _open_if_long(trace_paths(self.path)[0]))
-        return long or load_trace(self.path, job.progress, self.part)
+        long = self._long or _open_if_long(trace_paths(self.path)[0])
+        if long and self.part:
+            with open_analysis(self.path, gather_findings, job.progress, self.part) as analysis:
+                # A part that is all of the trace comes as its last window.
+                return analysis if analysis.past.is_whole else long
+        return long or Analysis(load_trace(self.path, job.progress, self.part))
+
+    def _follow(self, job: Job[Analysis | OutlinedTrace]) -> FollowedTrace | None:
+        """The first process that is still running, once it has events."""
+        # A journal's own name goes when its program ends.
+        if (journal := JournalFile.named(self.path)) and not os.path.exists(self.path):
+            self.path = journal.trace
+        run = find_run(self.path)
+        if not (running := [each.path for each in run.processes if JournalFile.named(each.path)]):
+            return None
+        self.run, self.path = run if os.path.isdir(self.path) else None, running[0]
+        trace = FollowedTrace(self.path)
+        trace.poll(FIRST_POLL_SECONDS)
+        while len(trace) < 2 and trace.is_growing and not trace.has_gap:
+            job.pause(FIRST_POLL_SECONDS)
+            trace.poll(FIRST_POLL_SECONDS)
+        return trace if len(trace) else self._follow(job)
 
 
 def _open_if_long(path: Path) -> OutlinedTrace | None:

@@ -40,10 +40,16 @@ def count_older(events: Events) -> int:
 class Axis:
     """The blocks that are older than the trace share one place, since the order of their rows means nothing."""
 
+    BEFORE, AFTER = 0.01, 0.02
+    """The room on each side of the events, as shares of their length."""
+
     def __init__(self, trace: Trace, by_time: bool | None = None) -> None:
         """By default, it is by time where that gives a fair picture."""
         self._trace, events, first_row = trace, trace.events, trace.meta.first_event
-        self._events, self._count, self.has_times = events, len(events), has_times(events)
+        self._events, self.has_times = events, has_times(events)
+        self._shift = trace.number(len(events) - 1) + 1 - len(events) if len(events) else 0
+        """From a row to its event's number. They differ in a part of a long trace."""
+        self._count = len(events) + self._shift
         by_time = self.has_times and not is_mostly_idle(events.time) if by_time is None else by_time
         self.first_row = max(min(first_row, len(events) - 1), 0)
         """In a part of a trace, the rows before this one hold only the state at its start."""
@@ -52,14 +58,14 @@ class Axis:
         self.has_history = not 0 < self.older == len(events)
         self._first = self.first_row or max(self.older - 1, 0)
         self._last_time = float(events.time[-1]) if len(events) else 0.0
-        last = float(events.time[-1] + events.duration[-1]) if self.by_time else float(len(events))
+        last = float(events.time[-1] + events.duration[-1]) if self.by_time else float(self._count)
         self._set_ends(float(self.start(0)), last)
 
     def _set_ends(self, first: float, last: float) -> None:
         # Beyond this a float cannot tell one pixel from the next.
         self.shortest = max(50.0 if self.by_time else 4.0, last * 1e-12)
         length = max(last - first, self.shortest)
-        self._first_place, self.whole = first, (first - length * 0.01, first + length * 1.02)
+        self._first_place, self.whole = first, (first - length * self.BEFORE, first + length * (1 + self.AFTER))
 
     @property
     def detailed(self) -> tuple[float, float]:
@@ -80,11 +86,11 @@ class Axis:
     def events_between(self, low: float, high: float) -> tuple[int, int]:
         """The number of the first event between two places, and of the one after the last."""
         start, stop = self.rows((low, high)).tolist()
-        return min(max(start, self.first_row), stop), stop
+        return min(max(start, self.first_row), stop) + self._shift, stop + self._shift
 
     def place_of(self, numbers: NDArray[Any]) -> NDArray[np.float64]:
         """Of events, by their numbers."""
-        return self.start(numbers)
+        return self.start(self._trace.rows_from(numbers))
 
     def times_at(self, places: NDArray[np.float64]) -> NDArray[np.int64]:
         if self.by_time:
@@ -92,11 +98,11 @@ class Axis:
         return self._events.time[np.minimum(self.rows(places), len(self._events) - 1)]
 
     def _time_of(self, numbers: NDArray[Any]) -> NDArray[np.float64]:
-        return np.asarray(self._events.time[numbers], np.float64)
+        return np.asarray(self._events.time[np.maximum(numbers - self._shift, 0)], np.float64)
 
     def start(self, rows: Rows | int) -> NDArray[np.float64]:
         rows = np.maximum(rows, self._first)
-        return np.asarray(self._events.time[rows] if self.by_time else rows, np.float64)
+        return np.asarray(self._events.time[rows] if self.by_time else rows + self._shift, np.float64)
 
     def end(self, rows: Rows | int) -> NDArray[np.float64]:
         """When each call returned."""
@@ -105,7 +111,11 @@ class Axis:
     def rows(self, places: Any) -> NDArray[np.int32]:
         """The first row at or after each place."""
         whole = np.ceil(places).astype(np.int64)
-        found = np.searchsorted(self._events.time, whole) if self.by_time else np.clip(whole, 0, len(self._events))
+        found = (
+            np.searchsorted(self._events.time, whole)
+            if self.by_time
+            else np.clip(whole - self._shift, 0, len(self._events))
+        )
         return np.asarray(np.where(found > self._first, found, 0), np.int32)
 
     def row_before(self, place: float) -> int:

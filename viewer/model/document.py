@@ -14,6 +14,7 @@ from allotrace.analysis.memory.bands import groupings_of
 from allotrace.analysis.memory.summary import MemorySummary, Totals
 from allotrace.analysis.model.accounting import Accounts
 from allotrace.analysis.model.call_sites import Sites
+from allotrace.multiprocess.merge_findings import findings_and_limits
 from allotrace.replay.remedies import findings_with_remedies
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import BlockId, Row, StackId
@@ -58,11 +59,17 @@ class Parts:
 
     def row_of(self, number: int) -> Row:
         """The row of the event with this number; NONE if it is not loaded."""
-        return Row(number) if 0 <= number < len(self.analysis.events) else NONE
+        trace = self.analysis.trace
+        row = Row(trace.rows_from(np.array(number)))
+        return row if 0 <= row < len(trace) and trace.number(row) == number else NONE
 
     def blocks_with_ids(self, ids: NDArray[np.int64]) -> Rows:
         """Those that are loaded, of the blocks that have these ids in the whole trace."""
-        return ids
+        if self.analysis.trace.numbers is None:
+            return ids
+        own = self.analysis.events.block[self.analysis.blocks.alloc]
+        blocks = own.searchsorted(ids)
+        return np.asarray(blocks[np.append(own, NONE)[blocks] == ids])
 
     def site_of(self, block: BlockId) -> Frame | None:
         """The call site that the block is charged to."""
@@ -104,4 +111,5 @@ class Parts:
 
     def check(self) -> dict[str, object]:
         return_freed_memory()
-        return {"findings": findings_with_remedies(self.analysis), "limits": self.analysis.limits}
+        findings, limits = findings_and_limits(self.analysis, findings_with_remedies)
+        return {"findings": findings, "limits": limits}

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
 from allotrace.analysis.memory.bands import groupings_of
 from allotrace.analysis.model.steps import Phase
-from allotrace.trace.events import Events, Rows
+from allotrace.trace.events import Events
+from allotrace.trace.followed_trace import FollowedTrace
 from allotrace.trace.ids import Row
 from allotrace.trace.outlined_trace import OutlinedTrace
 from allotrace.trace.schema import NONE, Op
@@ -27,28 +27,31 @@ class LongParts(Parts):
 
     def __init__(self, trace: OutlinedTrace, path: Path | None, part: Trace | None = None) -> None:
         """At first, no part is loaded."""
-        self.trace, self.path = trace, path
+        self.trace, self.path, self._outline = trace, path, trace.outline
         self.analysis = Analysis(part or Trace(trace.file.meta, Events.of(0), path=path, numbers=np.zeros(0, np.int64)))
         self.unreadable = ""
         """Why the part that was last asked for could not be loaded."""
-        self._by_time: bool | None = None
+        self._by_time: bool | None = True if isinstance(trace, FollowedTrace) else None
         self._device: int | None = None
         self._is_final = False
         if not part:
             self._follow_outline()
 
-    def take_outline(self) -> bool:
-        """Whether the outline has grown since it was last taken."""
-        if is_new := self.trace.outline is not self.whole.outline:
-            self._follow_outline()
-        return is_new
+    @property
+    def count(self) -> int:
+        """The events of the whole trace. Of a running program, those that have been taken in."""
+        return self._outline.stop if isinstance(self.trace, FollowedTrace) else len(self.trace)
+
+    def take_outline(self) -> None:
+        """It may have grown."""
+        self._outline = self.trace.outline
+        self._follow_outline()
 
     def _follow_outline(self) -> None:
-        outline = self.trace.outline
-        self.whole = OutlineMemory(outline, self.trace.file.meta, self._device)
+        self.whole = OutlineMemory(self._outline, self.trace.file.meta, self._device)
         self.scopes = self.whole.scopes
         # The axis must not change under the user once there is a picture.
-        self.axis = LongAxis(self.analysis.trace, outline, len(self.trace), self._by_time)
+        self.axis = LongAxis(self.analysis.trace, self._outline, self.count, self._by_time)
         self._by_time = self.axis.by_time
 
     def set_scope(self, scope: Scope) -> None:
@@ -75,6 +78,8 @@ class LongParts(Parts):
             is_final = trace.is_outlined
             parts = LongParts(trace, path, trace.part(start, stop, checkpoint))
             parts._is_final, analysis = is_final, parts.analysis
+            if analysis.trace.meta.first_event:
+                analysis.streams.count_no_events()
             parts.take(parts.sort())
             checkpoint()
             parts.accounts = parts.prepare_accounts()
@@ -110,14 +115,5 @@ class LongParts(Parts):
 
     def row_of(self, number: int) -> Row:
         """An earlier event counts only if it made a block: the others are there in name alone."""
-        trace = self.analysis.trace
-        row = Row(trace.rows_from(np.array(number)))
-        is_there = 0 <= row < len(trace) and trace.number(row) == number
-        return row if is_there and (row >= self.axis.first_row or trace.events.op[row] == Op.ALLOC) else NONE
-
-    def blocks_with_ids(self, ids: NDArray[np.int64]) -> Rows:
-        if not self.accounts:
-            return ids[:0]
-        own = self.analysis.events.block[self.analysis.blocks.alloc]
-        blocks = own.searchsorted(ids)
-        return np.asarray(blocks[np.append(own, NONE)[blocks] == ids])
+        row = super().row_of(number)
+        return row if row == NONE or row >= self.axis.first_row or self.analysis.events.op[row] == Op.ALLOC else NONE

@@ -9,6 +9,7 @@ from allotrace.replay import Result
 from allotrace.replay.replayer import Replayer
 from allotrace.trace.arrow.reader import Progress
 from allotrace.trace.events import Events
+from allotrace.trace.ids import Row
 from allotrace.trace.trace import Trace
 from allotrace.viewer.model.overlays import Overlay
 
@@ -25,8 +26,12 @@ class Trial:
 def try_allocator(replayer: Replayer, spec: str, progress: Progress) -> Trial:
     result = replayer.run(None if spec == RECORDED else spec, timed=False, progress=progress)
     overlay = Overlay.of_replay(Analysis(result.trace), replayer.analysis, result.failed_event)
+    # A replay names the recording's rows, which in a part of a long trace are not its events' numbers.
+    findings, failure = list(map(replayer.analysis.numbered, result.findings)), result.failure
+    failure = failure and replace(failure, event=Row(replayer.analysis.trace.number(failure.event)))
     # The replayed trace is as large as the recording, and is not needed again.
-    return Trial(replace(result, trace=Trace(result.trace.meta, Events.of(0))), overlay)
+    trace = Trace(result.trace.meta, Events.of(0))
+    return Trial(replace(result, trace=trace, findings=findings, failure=failure), overlay)
 
 
 def without_flags(text: str) -> str:

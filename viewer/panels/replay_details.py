@@ -54,7 +54,7 @@ class ReplayDetails(Document):
         self.add("  remove", link=partial(self.removed.emit, spec)).line()
         if (row := result.failed_event) is not None:
             self.add("Fails at ", theme.error, bold=True)
-            self.add(f"event {row:,}", link=partial(navigation.show_event, session, row)).add(". ")
+            self.add(f"event {row:,}", link=partial(navigation.show_number, session, row)).add(". ")
         self.add(sentence(without_flags(result.error)) or "Runs to the end.")
         for finding in result.findings[:MOST_LISTED]:
             write_entry(self, finding, spec)

@@ -56,7 +56,8 @@ class Summary(Document):
             self.line(gap=8).add("Drop a trace, an RMM log or a PyTorch snapshot here, or use File > Open.")
             self.line(gap=8).add("To record one:").line(12).add("ALLOTRACE=1 python app.py", fixed=True)
             return
-        meta, events = parts.analysis.trace.meta, parts.analysis.events[parts.axis.first_row :]
+        meta = session.long.trace.file.meta if session.long else parts.analysis.trace.meta
+        events = parts.analysis.events[parts.axis.first_row :]
         self.line().add(session.path.name if session.path else "Trace", bold=True, scale=1.25)
         if meta.command:
             words = [word.rpartition("/")[2] if word.startswith("/") else word for word in meta.command]
@@ -65,13 +66,15 @@ class Summary(Document):
         count = count if parts.axis.has_history else "with no history"
         length = f" in {format_duration(int(events.time[-1] - events.time[0]))}" if has_times(events) else ""
         if long := session.long:
-            count, times = plural(len(long.trace), "event"), long.whole.outline.times
+            count, times = plural(long.count, "event"), long.whole.outline.times
             length = f" in {format_duration(int(times[-1] - times[0]))}" if long.axis.has_times else ""
         self.line().dim(f"{SOURCES.get(meta.source, 'Recording')}, {count}{length}")
         if parts.is_head:
             rest = "" if parts.stopped else " The rest is loading."
             self.line(gap=6).add(f"Only the start of the trace is shown.{rest}", theme.warning, bold=True)
-        if not meta.complete:
+        if long and long.trace.is_growing:
+            self.line(gap=6).add(long.stopped or "Following the running program.", theme.link, bold=True)
+        elif not meta.complete:
             self.line(gap=6).add("Incomplete: the run was killed, or events were lost.", theme.warning, bold=True)
         self._write_run()
         self._write_findings(parts)
@@ -131,6 +134,10 @@ class Summary(Document):
             self.line().add("Peak reserved: ").add(format_bytes(reserved), link=show)
             self.dim(f" of {format_bytes(memory.capacity)}" if memory.capacity else "")
 
+    def _last_title(self) -> str:
+        long = self.session.long
+        return "Live now: " if long and long.trace.is_growing and not self.session.range else "Live at the end: "
+
     def _write_outline(self, parts: LongParts) -> None:
         """An outline knows only whole stretches, so the heading says which events the figures are for."""
         session, whole = self.session, parts.whole
@@ -138,13 +145,13 @@ class Summary(Document):
         if start == stop:
             self.heading("Memory").line().dim(session.why_missing())
             return
-        self.heading("Memory" if stop - start == len(parts.trace) else f"Memory in events {start:,} to {stop - 1:,}")
+        self.heading("Memory" if stop - start == parts.count else f"Memory in events {start:,} to {stop - 1:,}")
         if not parts.trace.is_outlined:
             self.line().add(parts.stopped or "These figures may change while the file is read.", session.theme.warning)
         self._write_peaks(parts, whole, session.outline_peak()[1], session.outline_peak(of_reserved=True)[1])
-        if stop == len(parts.trace):
+        if stop == parts.count:
             show = partial(navigation.show_number, session, stop - 1)
-            self.line().add("Live at the end: ").add(format_bytes(whole.curves.final), link=show)
+            self.line().add(self._last_title()).add(format_bytes(whole.curves.final), link=show)
         if parts.holdings and session.has_peak:
             self._write_holders(parts, parts.holdings)
         elif whole.peak:
@@ -160,7 +167,7 @@ class Summary(Document):
         )
         self._write_peaks(parts, holdings, live, reserved)
         left = format_bytes(holdings.live.curve.at(stop - 1))
-        self.line().add("Live at the end: ").add(left, link=partial(navigation.show_event, session, Row(stop - 1)))
+        self.line().add(self._last_title()).add(left, link=partial(navigation.show_event, session, Row(stop - 1)))
         if len(failures := holdings.failures[(holdings.failures >= start) & (holdings.failures < stop)]):
             show = partial(navigation.show_event, session, Row(failures[-1]))
             self.line().add(plural(len(failures), "failed allocation"), theme.error, bold=True, link=show)

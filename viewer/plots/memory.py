@@ -26,6 +26,7 @@ from allotrace.viewer.session.session import Session
 from allotrace.viewer.theme import faded
 from allotrace.viewer.widgets.drawing import (
     Pixels,
+    draw_notice,
     draw_steps,
     draw_tag,
     draw_text,
@@ -211,8 +212,14 @@ class MemoryPane(Pane):
             bottom = top
         fill_columns(painter, theme.other, live, bottom)
         painter.setOpacity(1)
-        if holdings.knows_reserved:
-            draw_steps(painter, theme.text, reserved)
+        # An outline says nothing of what follows it.
+        long = self.session.long if self.least is not None else None
+        end = int(np.clip(self.x_of(long.axis.edges[-1]), 0, len(reserved))) if long else len(reserved)
+        if holdings.knows_reserved and end:
+            draw_steps(painter, theme.text, reserved[:end])
+        if long and long.whole.outline.stop < long.count and (unread := area.adjusted(end + 1, 0, 0, 0)).isValid():
+            painter.fillRect(unread, QColor(theme.window))
+            draw_notice(painter, theme, unread, "Not read yet")
         if self._top >= holdings.capacity > 0:
             y = float(self.y_of(holdings.capacity))
             painter.setPen(pen(theme.dim, dashed=True))

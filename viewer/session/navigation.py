@@ -56,7 +56,7 @@ def show_number(session: Session, number: int, keep_finding: bool = False) -> No
         if session.parts:
             show_event(session, session.parts.row_of(number), keep_finding=keep_finding)
 
-    if not session.long or 0 <= number < len(session.long.trace):
+    if not session.long or 0 <= number < session.long.count:
         session.when_loaded((number, number + 1), show)
 
 
@@ -84,7 +84,7 @@ def show_finding(session: Session, finding: Finding, source: str = "") -> None:
     if not session.long or not events:
         _show_loaded_finding(session, finding, source)
         return
-    last = min(max(events), len(session.long.trace) - 1)
+    last = min(max(events), session.long.count - 1)
     first = min(event for event in [last, *events] if last - event < long_loader.MOST_IN_VIEW // 2)
     session.when_loaded((first, last + 1), lambda: _show_loaded_finding(session, finding, source))
 

@@ -25,6 +25,7 @@ class OpenRun(QObject):
         self._background = background
         self._run = Run([])
         self._part: Part | None = None
+        self._follows = False
         self.overview: RunOverview | None = None
         self.problem = ""
 
@@ -35,7 +36,7 @@ class OpenRun(QObject):
 
     def follow(self, reading: Reading) -> None:
         """A trace has been opened."""
-        self._part = reading.part
+        self._part, self._follows = reading.part, reading.follows
         if reading.run:
             self._set(reading.run, reading.overview)
         elif reading.path not in self.names:
@@ -65,4 +66,4 @@ class OpenRun(QObject):
 
     def read(self, path: Path) -> Reading:
         """Starts to read one of the processes, or the same part of it that is shown of the others."""
-        return Reading(path, self._part)
+        return Reading(path, self._part, self._follows)

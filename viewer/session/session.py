@@ -17,6 +17,7 @@ from allotrace.viewer.loading import long_loader
 from allotrace.viewer.loading.background import Background
 from allotrace.viewer.loading.loader import PURPOSES, Loader
 from allotrace.viewer.loading.long_loader import Events
+from allotrace.viewer.model.axis import Axis
 from allotrace.viewer.model.block_history import BlockHistory, blocks_of, history_of
 from allotrace.viewer.model.document import Parts
 from allotrace.viewer.model.located import Located
@@ -59,6 +60,7 @@ class Session(QObject):
         self.loader.ready.connect(self._adopt)
         self.loader.filled.connect(self.filled)
         self.loader.long.swapped.connect(self._swap)
+        self.loader.long.fell_behind.connect(self._read_again)
         for signal in (self.filled, self.moved, self.selected, self.ranged, self.loader.long.promised):
             signal.connect(self._load_what_is_wanted)
         self.run = OpenRun(self.background)
@@ -78,6 +80,7 @@ class Session(QObject):
         self.mapped_replay = ""
         """The overlay whose blocks the address map shows in place of the recording's."""
         self._history: list[Span] = []
+        self._whole = self.view
 
     @property
     def path(self) -> Path | None:
@@ -109,7 +112,7 @@ class Session(QObject):
     def _swap(self, parts: Parts) -> None:
         """The user keeps their place, and whatever of the selection is in the new part too."""
         assert self.parts
-        self.background.cancel_all(sparing=(*PURPOSES, SURVEY, "run", "compare"))
+        self.background.cancel_all(sparing=(*PURPOSES, SURVEY, "run", "compare", "poll"))
         old, was, self.parts = self.parts.analysis.trace, self.selection, parts
         row, alloc = (parts.row_of(old.number(each)) for each in (was.row, was.life.alloc if was.life else NONE))
         life = history_of(parts.analysis, BlockId(parts.analysis.blocks.target[alloc])) if alloc != NONE else None
@@ -120,10 +123,15 @@ class Session(QObject):
         self._load_what_is_wanted()
         QTimer.singleShot(0, self, gc.collect)
 
+    def _read_again(self) -> None:
+        if self.path:
+            self.loader.open(self.run.read(self.path))
+
     def _load_what_is_wanted(self) -> None:
         """The events in view; if those are too many, the cursor's."""
         if not (parts := self.long):
             return
+        self._keep_up(parts.axis.whole)
         wanted: Events | None = parts.axis.events_around(*self.view)
         if self.is_too_wide(self.view):
             number = parts.analysis.trace.number(self.selection.row)
@@ -133,7 +141,20 @@ class Session(QObject):
                 wanted = parts.axis.events_around(*self.range)
             else:
                 wanted = self.outline_peak()[0] if parts.trace.is_outlined else None
-        self.loader.long.follow(wanted, self.loader.grouping)
+        self.loader.long.want(wanted, self.loader.grouping)
+
+    def _keep_up(self, whole: Span) -> None:
+        """As a running program's trace grows, a view of all of it grows too, and one of its end moves along."""
+        (low, high), before, self._whole = self.view, self._whole, whole
+        if whole == before or not self.long:
+            return
+        growth = whole[1] - before[1]
+        end = before[1] - (before[1] - before[0]) * (Axis.AFTER / (1 + Axis.BEFORE + Axis.AFTER))
+        if self.view == before:
+            self.view = whole
+        elif high >= end:
+            shift = growth / (1 + Axis.AFTER)
+            self.view = (low + shift, high + shift)
 
     def is_too_wide(self, span: Span) -> bool:
         """Whether it has more events than are loaded at a time."""
@@ -256,6 +277,7 @@ class Session(QObject):
             return
         old = parts.axis
         parts.set_by_time(by_time)
+        self._whole = parts.axis.whole
 
         def convert(span: Span) -> Span:
             first, stop = old.events_between(*span)

@@ -162,6 +162,7 @@ class Table(QTableView):
         self.content.beginResetModel()
         self.content.columns, self.content.items, self._notice = columns or self.content.columns, items, notice
         self.content.endResetModel()
+        self.updateGeometries()  # or `follow` could not scroll until Qt got round to it
         if before != [column.title for column in self.content.columns]:
             self._fit_columns()
 

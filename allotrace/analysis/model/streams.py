@@ -51,6 +51,11 @@ class Streams(dict[int, Stream]):
     def _event_names(self) -> dict[int, str]:
         return handle_names(self._trace, of_events=True, uncounted=self._uncounted)
 
+    def count_no_events(self) -> None:
+        """For a trace that lacks some of the CUDA events that were made, so that their ordinals would be wrong."""
+        events = self._trace.events
+        self._uncounted |= frozenset(events.stack[events.where(Op.EVENT_CREATE)].tolist())
+
     def event_name(self, number: int) -> str:
         return self._event_names.get(int(number), "a CUDA event")
 

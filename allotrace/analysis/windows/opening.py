@@ -14,6 +14,7 @@ from allotrace.errors import UserError
 from allotrace.trace.arrow.reader import MAGIC, Progress
 from allotrace.trace.arrow.trace_file import open_trace_file
 from allotrace.trace.loading import load_trace, trace_paths
+from allotrace.trace.metadata import Meta
 from allotrace.trace.trace import TakePart
 
 WHOLE_SETTING: Final = "ALLOTRACE_WHOLE_EVENTS"
@@ -35,8 +36,11 @@ def open_long_trace(path: Path, progress: Progress | None = None) -> Iterator[Lo
     most, paths = most_events_held_whole(), trace_paths(path)
     with ExitStack() as stack:
         file = stack.enter_context(open_trace_file(paths[0], most)) if len(paths) == 1 and _is_arrow(paths[0]) else None
-        is_long = file and not file.meta.deep and file.meta.source in ("recording", "replay")
-        yield LongTrace(file, progress=progress) if file and is_long else None
+        yield LongTrace(file, progress=progress) if file and suits_windows(file.meta) else None
+
+
+def suits_windows(meta: Meta) -> bool:
+    return not meta.deep and meta.source in ("recording", "replay")
 
 
 def _is_arrow(path: Path) -> bool:

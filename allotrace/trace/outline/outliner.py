@@ -36,9 +36,12 @@ class Outliner:
         self._times.append(events.time[(self._start - first) % STRETCH :: STRETCH].copy())
         self._stop, self._last_time = first + len(events), int(events.time[-1])
         # Each section goes through all that is open, so it takes at least as many new events to keep the work linear.
-        return self._close() if is_last or self._stop - self._start >= len(self._state) else None
+        return self.close() if is_last or self._stop - self._start >= len(self._state) else None
 
-    def _close(self) -> Section:
+    def close(self) -> Section | None:
+        """The section of the events that none has had yet, if there are any."""
+        if self._start == self._stop:
+            return None
         columns = {name: np.concatenate([each[name] for each in self._columns]) for name in self._columns[0]}
         numbers = columns["number"]
         known, later_owners = self._known, np.zeros(len(numbers), np.int16)
