@@ -42,10 +42,16 @@ from allotrace.trace.trace import Trace
 NOT_CHECKED = "Nothing was checked, as what is missing could pass for a bug. Check the original trace."
 
 
-class Source(Protocol):
-    """A long trace, for the questions that take another pass. windows/long_trace.py has it."""
+class History(Protocol):
+    """The events from `first_event` on, for the questions that take another pass."""
+
+    first_event: int
 
     def windows(self) -> Iterator["Analysis"]: ...
+
+
+class Source(History, Protocol):
+    """All of a long trace. windows/long_trace.py has it."""
 
     def look_again(self, keep: Callable[["Analysis"], None]) -> "Analysis": ...
 
@@ -64,6 +70,8 @@ class Analysis:
         self.past = past or Past(trace)
         self.source: Source | None = None
         """For the last window of a long trace."""
+        self.recent: History | None = None
+        """For the latest window of a trace that still grows."""
 
     @classmethod
     def of(cls, subject: "Trace | Analysis") -> "Analysis":
@@ -80,7 +88,7 @@ class Analysis:
 
     def windows(self) -> Iterator["Analysis"]:
         """All of the trace, for a question that the last window cannot answer. A long one is read again."""
-        return self.source.windows() if self.source else iter([self])
+        return history.windows() if (history := self.source or self.recent) else iter([self])
 
     @property
     def has_order(self) -> bool:

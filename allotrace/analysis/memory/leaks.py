@@ -73,6 +73,8 @@ class LeakFinder:
         """Largest first."""
         analysis, blocks = self._analysis, self._blocks
         is_kept = may_leak(analysis) & ((blocks.free == NONE) | (blocks.free > self._last_work))
+        if analysis.recent:
+            is_kept &= analysis.trace.numbers_of(blocks.alloc) >= analysis.recent.first_event
         piles = [
             Pile(site, kept, analysis.trace.numbers_of(blocks.alloc[kept]), blocks.size[kept])
             for site, kept in by_site(analysis, np.flatnonzero(is_kept)).items()
@@ -97,11 +99,15 @@ class LeakFinder:
                 return False
         stack = self._analysis.trace.stack(Row(rows[-1]))
         inner = stack[: next((k for k, frame in enumerate(stack) if is_users(frame)), len(stack))]
-        return count > MOST_PARAMETERS or not any("/torch/" in posix(f.file) and f.function in _BUILDERS for f in inner)
+        functions = {frame.function.rpartition(".")[2] for frame in inner if "/torch/" in posix(frame.file)}
+        return count > MOST_PARAMETERS or functions.isdisjoint(_BUILDERS)
 
     def _keeps_growing(self, pile: Pile) -> bool:
-        if pile.long_lived >= 3:
+        if (life := min(pile.lives)) > (pile.numbers[-1] - pile.numbers[0]) // 2:
             return False  # blocks as old as these have been let go before: a bounded cache, or one cleared each epoch
+        age = self._analysis.trace.number(self._last_work) - pile.numbers
+        if np.count_nonzero(age > life) < min(LEAST_BLOCKS, len(age) // 2):
+            return False  # the run stopped in the middle of a step, whose blocks would soon have been let go
         # The site's live bytes must rise all the way, and not only change hands.
         return bool((2 * np.diff(pile.levels) >= np.diff(np.cumsum(pile.sizes)[pile.marks])).all())
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.memory.transfers import Usage
 from allotrace.analysis.model.call_sites import Sites, is_users
+from allotrace.analysis.model.frame_traits import workspaces
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.ops import Trait, ops_with
@@ -41,6 +42,8 @@ def paths(stacks: Stacks) -> NDArray[np.int32]:
     sums = np.append(np.uint64(0), np.cumsum((weights[:-1] * mine)[stacks.members]))
     hashes = np.append(np.diff(sums[stacks.offsets]), np.uint64(0))
     hashes = np.where(hashes != 0, hashes, weights[stacks.derived(Sites).site])
+    # A line's first call takes a library's workspace, which says nothing of the blocks that the line makes later.
+    hashes += stacks.derived(workspaces).codes > 0
     return np.unique(hashes, return_inverse=True)[1].astype(np.int32)
 
 
@@ -69,7 +72,7 @@ class Pile:
 
     # `follow_sites` fills these in.
     levels: list[int] = field(default_factory=list)  # the site's live bytes at each of `marks`
-    long_lived: int = 0  # how many of its other blocks lived for half of the pile's span, and were let go
+    lives: list[int] = field(default_factory=lambda: [0, 0, 0])  # the three longest of its blocks that were let go
     span: list[int] = field(default_factory=list)  # where the first, middle and last blocks lie in the program's work
 
     # `follow_work` fills these in. "During" is the span's second half.
@@ -121,8 +124,7 @@ def follow_sites(analysis: Analysis, piles: list[Pile], last_work: int) -> int:
                 continue
             freed = own[blocks.free[own] >= window.past.first_new]
             made, ended = (trace.numbers_of(rows[freed]) for rows in (blocks.alloc, blocks.free))
-            is_long = (ended - made > (pile.numbers[-1] - pile.numbers[0]) // 2) & (ended <= last_work)
-            pile.long_lived += int(np.count_nonzero(is_long))
+            pile.lives = np.partition(np.append((ended - made)[ended <= last_work], pile.lives), -3)[-3:].tolist()
             if len(rows := _new_rows(window, pile.numbers[pile.marks])):
                 pile.levels += window.accounts.curve_of(own).sample(rows).tolist()
             pile.span += (before + np.searchsorted(work, _new_rows(window, pile.corners))).tolist()

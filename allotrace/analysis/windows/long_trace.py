@@ -26,6 +26,8 @@ Gather = Callable[[Analysis], None]
 
 
 class LongTrace:
+    first_event = 0
+
     def __init__(self, file: TraceFile, window_events: int | None = None, progress: Progress | None = None) -> None:
         self.file, self.hindsight = file, Hindsight()
         self._latest: deque[Carry] = deque(maxlen=3)  # a part is most often wanted just before a failure at the end
@@ -75,7 +77,7 @@ class LongTrace:
                     wasted += done
                     break
             else:
-                if not self.hindsight.revised - set(() if _has_data_races(window) else REACH_FACTS):
+                if not assumed_wrongly(window, self.hindsight):
                     window.source = self
                     return window
             del window
@@ -110,6 +112,11 @@ class LongTrace:
         window = open_window(saved[-1], pieces, self.hindsight, count, is_last=stop + RETRY_EVENTS >= count)
         start, stop = window.trace.rows_from(np.array([start, stop])).tolist()
         return cut_part(window.trace, start, stop, window.blocks)
+
+
+def assumed_wrongly(window: Analysis, hindsight: Hindsight) -> bool:
+    """Whether any answer so far may rest on something that later events have disproved."""
+    return bool(hindsight.revised - set(() if _has_data_races(window) else REACH_FACTS))
 
 
 def _has_data_races(window: Analysis) -> bool:

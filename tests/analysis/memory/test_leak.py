@@ -2,10 +2,14 @@
 
 from collections import deque
 
+import numpy as np
 import pytest
+from paths import TESTS
 from story import HOST, Story
 
-from allotrace.analysis import Severity
+from allotrace.analysis import Analysis, Severity
+from allotrace.analysis.rules import leak
+from allotrace.trace.arrow.reader import read_trace
 from allotrace.trace.schema import Op
 from allotrace.trace.stacks import Frame
 from allotrace.units import GIB, KIB
@@ -303,3 +307,12 @@ def test_a_kept_graph_makes_few_findings():
         for line in range(10, 40):
             p.tensor(line, p.weights, size=line * 4 * KIB)
     assert sorted(p.warned_lines()) == [37, 38, 39]
+
+
+@pytest.mark.parametrize("name", ["roles_training-ok", "roles_fsdp-ok", "torch_ddp-ok", "transformers_model-ok"])
+def test_a_correct_training_run_that_is_killed_at_any_point_has_no_leak(name):
+    whole = read_trace(TESTS / f"data/recordings/default/{name}.arrow")
+    whole.meta.complete = False
+    for count in np.linspace(0, len(whole), 16, dtype=int)[1:-1]:
+        found = leak.find(Analysis(whole.take(np.arange(count))))
+        assert [finding.message for finding in found if finding.severity != Severity.NOTE] == []

@@ -1,0 +1,1 @@
+"""`allotrace top`: a program as it runs."""
