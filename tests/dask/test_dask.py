@@ -28,7 +28,7 @@ def load(size):
 
 def join(_, size):
     cu.malloc(size)
-    (lambda: cu.malloc(7 << 30, result=2))()
+    (lambda: cu.malloc(9 << 30, result=2))()  # more than the card, so that timing does not decide the cause
 
 if __name__ == "__main__":
     cluster = LocalCluster(host="127.0.0.1", dashboard_address="127.0.0.1:0", memory_limit=0, {options})

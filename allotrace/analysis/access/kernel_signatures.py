@@ -56,6 +56,7 @@ def writes_last_array(label: str) -> bool:
     return label == "cupy_fill" or bool(re.fullmatch(r"cupy_\w+?__\w+", label))
 
 
+@lru_cache(1 << 12)
 def passes_real_operands(label: str) -> bool:
     """Of NVIDIA's kernels, these are given their operands. A solver's also get addresses far outside any of them."""
     return bool(re.search(r"gemm|gemv|nvjet|cutlass|xmma|conv|fprop|[dw]grad|sdpa|fmha|fft|^(void )?cudnn", label))

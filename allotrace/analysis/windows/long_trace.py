@@ -19,6 +19,7 @@ from allotrace.trace.arrow.trace_file import TraceFile
 from allotrace.trace.trace import Trace
 
 WINDOW_EVENTS: Final = 1 << 19
+"""A window is full with this many new events, or as many of their pointers."""
 RETRY_EVENTS: Final = 1 << 12
 
 Gather = Callable[[Analysis], None]
@@ -45,7 +46,8 @@ class LongTrace:
             pieces.append(piece)
             done += len(piece)
             # Carried rows are worked on again, so a window takes at least as many new ones.
-            if done == count or sum(map(len, pieces)) >= max(self._window_events, self._least(carry)):
+            size = max(sum(map(len, pieces)), sum(len(each.pointers) for each in pieces))
+            if done == count or size >= max(self._window_events, self._least(carry)):
                 window, pieces = open_window(carry, pieces, self.hindsight, count, is_last=done == count), []
                 yield window
                 if self._progress:

@@ -4,10 +4,14 @@
 #include <cstdio>
 #include <cstdlib>
 #include <unordered_map>
+#include <utility>
 
 #include "tables.hpp"
 
 namespace allotrace {
+
+// The file's column has 32 bits, so ids begin again. No analysis rests on them.
+constexpr BlockId kBlockIds = INT32_MAX - 1;
 
 struct Numbering {
   BlockId next = 0;
@@ -24,7 +28,7 @@ ALLOTRACE_EXPORT int allotrace_numbering_fill(Numbering* numbering, const Column
     for (Row row = 0; row < e.count; ++row) {
       block[row] = kNone;
       if (e.op[row] == Op::Alloc && e.succeeded(row)) {
-        block[row] = numbering->next++;
+        block[row] = std::exchange(numbering->next, (numbering->next + 1) % kBlockIds);
         if (e.address[row]) numbering->last[e.pool[row]][e.address[row]] = block[row];
       } else if (e.op[row] == Op::Free || e.op[row] == Op::Reclaim) {
         const auto& blocks = numbering->last[e.pool[row]];
