@@ -16,6 +16,7 @@ from program import only
 
 from allotrace.trace.arrow.trace_file import open_trace_file
 from allotrace.trace.journal import compacted
+from allotrace.trace.journal.follower import Follower
 from allotrace.trace.journal.open_journal import OpenJournal
 from allotrace.trace.schema import Flag, Op
 
@@ -80,6 +81,7 @@ def test_calls_that_stay_open_past_their_compaction_are_completed(program, obedi
     )
     compacting(process, program.folder, first=3000)
     process.do("[go.put(1) for _ in threads], [thread.join() for thread in threads]")
+    assert all((piece.events.result >= 0).all() for piece in Follower(journal_in(program.folder)).poll())
     process.communicate()
     events = (trace := program.trace()).events
     assert (events.result >= 0).all() and steps_in(trace) == (1, LONG - 1)

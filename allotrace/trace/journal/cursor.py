@@ -66,7 +66,7 @@ class Cursor:
         self.lasting = b""
         """`Piece.lasting` of the slots that the last call of `next` read."""
         self._start, self._rows, self._batch, self._time = start, rows, 0, -1
-        self._worth_reading = 0
+        self._worth_reading = self._looked_until = 0
         self._cut: Cut | None = None
         self._carried = b""
         self._unapplied: dict[int, Amendment] = {}
@@ -102,6 +102,17 @@ class Cursor:
         """The offset of the first slot that is still to be read, and is still there."""
         return max(self.offset, self.stored.end, int(self.header["cut"]["chunk"]) * CHUNK_BYTES)
 
+    def look_ahead(self, limit: Limit) -> None:
+        """Learns how the calls ended that returned after their slots had settled."""
+        while self.header["settled"] and not self.stored.is_finished:
+            if (start := max(self._looked_until, self.first_slot())) >= limit.ahead:
+                return
+            try:
+                self._absorb_amendments(Piece(self._slots(start, stop := min(_chunk_end(start), limit.ahead))))
+                self._looked_until = stop
+            except _OvertakenError:
+                self.refresh()
+
     def next(self, limit: Limit) -> Trace | None:
         """The next piece, which may be empty. None if there is none for now."""
         for _ in range(_TRIES):
@@ -130,6 +141,9 @@ class Cursor:
 
     def _absorb(self, piece: Piece) -> None:
         self.catalog.absorb(piece)
+        self._absorb_amendments(piece)
+
+    def _absorb_amendments(self, piece: Piece) -> None:
         for fields in piece.records(SlotType.AMENDMENT)[list(Amendment._fields)].tolist():
             if (call := Amendment(*fields)).time not in self._applied:
                 self._unapplied[call.time] = call
@@ -189,7 +203,7 @@ class Cursor:
                 parts += [data] if data else []
                 continue
             events = np.flatnonzero(piece.types == SlotType.EVENT)
-            taken = min(self._rows - count, _first_open(piece.slots.view(EVENT), events, limit.open_since))
+            taken = min(self._rows - count, self._first_open(piece.slots.view(EVENT), events, limit.open_since))
             if is_cut := taken < len(events):
                 data, stop = data[: events[taken] * SLOT_BYTES], at + int(events[taken]) * SLOT_BYTES
             parts += [data] if data else []
@@ -203,6 +217,14 @@ class Cursor:
             return None
         middle = min(_chunk_end(at), ahead_end)
         return _Window(b"".join(parts), self._slots(at, middle) + self._slots(middle, ahead_end), at)
+
+    def _first_open(self, slots: NDArray[Any], events: NDArray[np.intp], since: int) -> int:
+        """Its place among `events`; or their number."""
+        if since == _NEVER:
+            return len(events)
+        times = slots["time"][events]
+        places = np.flatnonzero((slots["result"][events] == PENDING) & (times > since)).tolist()
+        return next((place for place in places if times[place] not in self._unapplied), len(events))
 
     def _read_kept(self) -> Piece:
         length, start = int(self.header["cut"]["kept"]) * SLOT_BYTES, self.first_slot()
@@ -220,11 +242,3 @@ class Cursor:
 
 def _chunk_end(offset: int) -> int:
     return (offset // CHUNK_BYTES + 1) * CHUNK_BYTES
-
-
-def _first_open(slots: NDArray[Any], events: NDArray[np.intp], since: int) -> int:
-    """Its place among `events`; or their number."""
-    if since == _NEVER:
-        return len(events)
-    is_open = (slots["result"][events] == PENDING) & (slots["time"][events] > since)
-    return int(np.append(is_open, True).argmax())

@@ -30,7 +30,8 @@ class Follower:
     finished trace only in what is learned late:
 
     - A call that stays open for `OPEN_CALL_SECONDS` while other threads go on is given as PENDING, and not corrected.
-      If it is an allocation, or fails, it is given again when it returns.
+      If it is an allocation, or fails, it is given again when it returns. Such a wait orders nothing, so a race that
+      follows it is in doubt.
     - A pointer is flagged as noisy only from the piece in which its slot proved so.
     - A record about an event that has been given, such as a holder, comes on the first row of the next piece.
 
@@ -71,6 +72,7 @@ class Follower:
         """The events that are new by now. No piece is empty. It may be left half way, and the next poll goes on."""
         with self._naming_the_cause():
             limit, is_last = self._limit()
+            self._cursor.look_ahead(limit)
             while (piece := self._cursor.next(limit)) is not None:
                 if len(piece):
                     if self._drops != self._cursor.drops:
