@@ -1,6 +1,6 @@
 """A long run's disk and its time at exit, with and without compaction. It uses the tests' stand-in driver, and no GPU.
 
-python benchmarks/journal.py [--events 1e6 1e7] [--rate 5e5] [--uncompacted-up-to 1e7]
+python benchmarks/journal.py [--events 1e6 1e7] [--rate 2e5] [--uncompacted-up-to 1e7]
 """
 
 import argparse
@@ -68,7 +68,7 @@ def find_compactor(journal: Path) -> psutil.Process | None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--events", type=float, nargs="+", default=[1e6, 1e7])
-    parser.add_argument("--rate", type=float, default=5e5, help="events a second")
+    parser.add_argument("--rate", type=float, default=2e5, help="events a second")
     parser.add_argument("--uncompacted-up-to", type=float, default=1e7, help="it takes 128 bytes of disk an event")
     options = parser.parse_args()
     print("       events  compacted     most disk  an event  in trace      exit  compactor's CPU an event, memory")

@@ -3,11 +3,8 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
-from typing import Final
-
-NICENESS: Final = 10
-"""Not the lowest priority: the program's exit waits for the last batch."""
 
 
 def main(path: str) -> None:
@@ -15,7 +12,10 @@ def main(path: str) -> None:
     # A scheduler sends these to every process of a job, which may then take its time to end.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
-    os.nice(NICENESS)
+    # It then interrupts nobody, and still gets its share. With `nice`, it starves beside data loaders that fill every
+    # core, and cannot take its priority back when the program's exit waits for it.
+    with suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
     from allotrace.trace.journal.compactor import Compactor
     from allotrace.trace.journal.open_journal import OpenJournal
