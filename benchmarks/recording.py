@@ -1,4 +1,6 @@
-"""What recording costs, beside the other tools that watch GPU memory. Needs a GPU, PyTorch, CuPy and RMM.
+"""What recording costs, beside the other tools that watch GPU memory.
+
+Needs a GPU, PyTorch, transformers, CuPy and RMM.
 
     python benchmarks/recording.py [--rounds 15] [--tools allotrace deep ...]
 
@@ -21,6 +23,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+from host_bound import gpt2_generation, llama_step
 from rmm_build import build
 
 SPELL_SECONDS = 0.15
@@ -29,6 +32,7 @@ RMM_PAIRS = 5000  # for each thread
 TOOLS: dict[str, dict[str, str]] = {
     "none": {},
     "none again": {},
+    "empty subscriber": {},
     "allotrace": {"ALLOTRACE": "1"},
     "capped": {"ALLOTRACE": "1", "ALLOTRACE_MAX_SIZE": "16MiB"},
     "deep": {"ALLOTRACE": "deep"},
@@ -39,7 +43,7 @@ TOOLS: dict[str, dict[str, str]] = {
     "compute-sanitizer": {},
     "rmm log": {},
 }
-FRAMEWORKS = ("training step", "torch a + a", "cupy a + a")
+FRAMEWORKS = ("training step", "llama step", "gpt-2 generation", "torch a + a", "cupy a + a")
 RMM = ("rmm, 1 thread", "rmm, 8 threads")
 
 
@@ -47,7 +51,7 @@ def workloads_of(tool: str) -> tuple[str, ...]:
     if tool == "rmm log":
         return RMM
     if tool in ("memory history", "stream sanitizer"):
-        return FRAMEWORKS[:2]
+        return FRAMEWORKS[:-1]
     return FRAMEWORKS + RMM if tool in ("none", "none again", "allotrace", "pools") else FRAMEWORKS
 
 
@@ -86,11 +90,21 @@ def make_workloads(tool: str) -> dict[str, tuple[Callable[[], object], int]]:
     loop = ctypes.CDLL("../rmm_loop.so").allocate_and_free
     return {
         "training step": (training_step(), 1),
+        "llama step": (llama_step(), 1),
+        "gpt-2 generation": (gpt2_generation(), 1),
         "torch a + a": (adding(torch.ones(1024, device="cuda")), 200),
         "cupy a + a": (adding(cupy.ones(1024, "f4")), 200),
         "rmm, 1 thread": (lambda: loop(1, RMM_PAIRS), RMM_PAIRS),
         "rmm, 8 threads": (lambda: loop(8, RMM_PAIRS), 8 * RMM_PAIRS),
     }
+
+
+def subscribe_and_do_nothing() -> None:
+    """The least that any CUPTI tool costs: the callbacks that the recorder enables, each of which returns at once."""
+    from allotrace.hooks import native
+
+    native.start(os.path.abspath("unused.arrow"), is_main=True, late=True, with_cupti=True)
+    native.stop(at_exit=True)  # which stays subscribed
 
 
 def serve(tool: str) -> None:
@@ -100,6 +114,8 @@ def serve(tool: str) -> None:
     workloads = make_workloads(tool)
     for name in workloads_of(tool):
         workloads[name][0]()
+    if tool == "empty subscriber":
+        subscribe_and_do_nothing()
     if tool == "memory history":
         torch.cuda.memory._record_memory_history(stacks="python")
     print("@ready", flush=True)
@@ -166,7 +182,7 @@ def main() -> None:
             ratios = [mine / base for mine, base in zip(seconds, times[workload, "none"], strict=False)]
             low, middle, high = statistics.quantiles(ratios * 2 if len(ratios) == 1 else ratios, method="inclusive")
             took = statistics.median(seconds) * 1e6
-            print(f"{workload:15} {tool:18} {took:12,.2f} us {middle:7.3f}x  ({low:.3f} to {high:.3f})", flush=True)
+            print(f"{workload:16} {tool:18} {took:12,.2f} us {middle:7.3f}x  ({low:.3f} to {high:.3f})", flush=True)
     return None
 
 

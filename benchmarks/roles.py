@@ -16,6 +16,8 @@ import tempfile
 import time
 from typing import Any
 
+from host_bound import llama_step
+
 STEPS = 4  # in a turn
 SETTINGS = {"with": {}, "without": {"ALLOTRACE_ROLES": "0", "ALLOTRACE_HOLDERS": "0"}}
 
@@ -23,19 +25,12 @@ SETTINGS = {"with": {}, "without": {"ALLOTRACE_ROLES": "0", "ALLOTRACE_HOLDERS":
 def serve() -> None:
     """For each line on stdin, prints the seconds that a step takes."""
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
 
-    sizes = {"hidden_size": 512, "intermediate_size": 1408, "num_hidden_layers": 8, "num_attention_heads": 8}
-    model = LlamaForCausalLM(LlamaConfig(vocab_size=8192, **sizes)).cuda()
-    optimizer, tokens = torch.optim.AdamW(model.parameters()), torch.randint(8192, (2, 256), device="cuda")
+    step = llama_step()
     for _ in sys.stdin:
         start = time.perf_counter()
         for _step in range(STEPS):
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = model(tokens, labels=tokens).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
+            step()
         torch.cuda.synchronize()
         print((time.perf_counter() - start) / STEPS, flush=True)
     os._exit(0)  # nobody wants these traces written
