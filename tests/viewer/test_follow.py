@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 
 from allotrace.analysis import Analysis
+from allotrace.live.live_analysis import LiveAnalysis
 from allotrace.trace.arrow import writer
 from allotrace.trace.outline import outliner
 
 
 @pytest.fixture
 def follow(viewer, monkeypatch):
-    from allotrace.viewer.loading import long_loader
+    from allotrace.viewer.loading import following, long_loader
     from allotrace.viewer.loading.preview import Reading
 
     monkeypatch.setattr(writer, "BATCH_ROWS", 200)
@@ -18,15 +19,14 @@ def follow(viewer, monkeypatch):
     monkeypatch.setattr(long_loader, "MOST_IN_VIEW", 300)
     monkeypatch.setattr(long_loader, "LEAST_MARGIN", 10)
     monkeypatch.setattr(long_loader, "STILL_SECONDS", 0)
-    monkeypatch.setattr(long_loader, "REST", 0)
-    monkeypatch.setattr(long_loader, "POLLING_SECONDS", 1000)
+    monkeypatch.setattr(following, "POLLING_SECONDS", 1000)
 
     def poll(path=None):
         if path:
             viewer.session.loader.open(Reading(path, follows=True))
         else:
-            assert viewer.session.loader.long._polling.isActive()
-            viewer.session.loader.long._polling.timeout.emit()
+            assert viewer.session.loader.following.timer.isActive()
+            viewer.session.loader.following.timer.timeout.emit()
         viewer.settle()
         return viewer.window.summary.toPlainText().replace("\N{NO-BREAK SPACE}", " ")
 
@@ -70,7 +70,7 @@ def test_the_window_keeps_up_with_a_program_to_its_end(viewer, follow, program, 
     assert not session.long and len(viewer.parts.analysis.events) == len(whole.events)
 
 
-def test_a_finding_appears_while_the_program_runs(viewer, follow, program, obedient):
+def test_a_finding_appears_while_the_program_runs(viewer, follow, program, obedient, monkeypatch):
     (process := obedient()).do("block = cu.malloc(1024); stream = cu.stream(); kernel = cu.Kernel('k', 8)")
     process.do("cu.steps(1, 200)")
     assert "No findings" in follow(program.folder)
@@ -78,8 +78,14 @@ def test_a_finding_appears_while_the_program_runs(viewer, follow, program, obedi
     assert "use-after-free" in follow()
     viewer.press("N")
     assert [tag.text[:2] for tag in viewer.plots.lanes.tags][:2] == ["1.", "2."]
+    counts, add = [], LiveAnalysis.add
+    monkeypatch.setattr(LiveAnalysis, "add", lambda *a, **k: counts.append(sum(map(len, a[1]))) or add(*a, **k))
     process.do("cu.steps(300, 400)")
-    assert follow().count("use-after-free") == 1 and viewer.session.selection.finding in viewer.parts.findings
+    assert follow().count("use-after-free") == 1 and viewer.session.selection.finding is viewer.parts.findings[0]
+    assert counts == [300]
+    process.communicate()
+    follow()
+    assert viewer.parts.findings == Analysis(program.trace()).findings
 
 
 def test_it_starts_again_when_the_size_cap_has_dropped_what_it_had_not_read(

@@ -5,8 +5,10 @@ from typing import Final
 from PySide6.QtCore import QObject, Signal
 
 from allotrace.analysis import Analysis
+from allotrace.trace.followed_trace import FollowedTrace
 from allotrace.trace.outlined_trace import OutlinedTrace
 from allotrace.viewer.loading.background import Background
+from allotrace.viewer.loading.following import Following
 from allotrace.viewer.loading.long_loader import LongLoader
 from allotrace.viewer.loading.preview import Reading
 from allotrace.viewer.model.document import Parts
@@ -30,6 +32,7 @@ class Loader(QObject):
         self._shown: Parts | None = None
         self._head: Parts | None = None
         self.long = LongLoader(background)
+        self.following = Following(background, self.long)
         self.long.filled.connect(self.filled)
         self.long.swapped.connect(self._swap)
         self.grouping = ""
@@ -44,13 +47,17 @@ class Loader(QObject):
     def _show_head(self, parts: Parts | None) -> None:
         if parts:
             self._background.cancel(*STEPS)
-            self.long.forget()
+            self._forget_long()
             self._head = parts
             self._show(parts)
 
     def _show(self, parts: Parts) -> None:
         continues, self._shown = self._head not in (None, parts), parts
         self.ready.emit(parts, continues)
+
+    def _forget_long(self) -> None:
+        self.following.stop()
+        self.long.forget()
 
     def _swap(self, parts: Parts) -> None:
         self._shown = parts
@@ -67,7 +74,7 @@ class Loader(QObject):
 
     def start(self, trace: Analysis | OutlinedTrace, reading: Reading) -> None:
         self._background.cancel(*PURPOSES)
-        self.long.forget()
+        self._forget_long()
         if isinstance(trace, Analysis):
             self._start_whole(trace, reading)
             return
@@ -75,6 +82,8 @@ class Loader(QObject):
         self.long.start(parts)
         self.read.emit(reading)
         self._show(parts)
+        if isinstance(trace, FollowedTrace):
+            self.following.start(trace)
 
     def _start_whole(self, analysis: Analysis, reading: Reading) -> None:
         parts, run, grouping = Parts(analysis, reading.path), self._background.run, self.grouping
@@ -100,4 +109,5 @@ class Loader(QObject):
         unfinished = self._head or self._background.is_running(*STEPS)
         self._background.cancel(*PURPOSES)
         if unfinished:
+            self.following.stop()  # its check cannot go on from half a window
             self._stop("Loading was cancelled. File > Reload starts it again.")

@@ -2,25 +2,24 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
-from typing import Final, NamedTuple
+from typing import Final
 
 from PySide6.QtCore import QObject, QTimer, Signal
 
-from allotrace.analysis import Finding
+from allotrace.trace.arrow.reader import Progress
 from allotrace.trace.followed_trace import FollowedTrace
 from allotrace.trace.outlined_trace import PUBLISHING_SECONDS
 from allotrace.viewer.loading.background import Background
 from allotrace.viewer.loading.jobs import Job
 from allotrace.viewer.model.document import Parts
-from allotrace.viewer.model.long_check import check_long
+from allotrace.viewer.model.long_check import Found, check_long
 from allotrace.viewer.model.long_parts import LongParts
 
-LONG_PURPOSES: Final = ("outline", "check", "part", "poll", "growth")
-POLLING_SECONDS = 1.0
+LONG_PURPOSES: Final = ("outline", "check", "part", "growth")
 STILL_SECONDS = 0.3
-REST = 1
-"""Between two checks of a running program lies this many times the length of the first."""
+"""The check waits until the view has been still for this long."""
 MOST_IN_VIEW = 500_000
 """A view with more events than this is drawn from the outline."""
 LEAST_MARGIN = 20_000
@@ -30,17 +29,11 @@ Events = tuple[int, int]
 """The first, and the one after the last."""
 
 
-class _Checked(NamedTuple):
-    events: int
-    was_complete: bool
-    rested: float
-
-
 class LongLoader(QObject):
     swapped = Signal(Parts)  # the same trace, with another part loaded
     filled = Signal()
     promised = Signal()
-    fell_behind = Signal()  # a size cap dropped a running program's events before they were read
+    checked = Signal()
 
     def __init__(self, background: Background) -> None:
         super().__init__(background)
@@ -52,30 +45,28 @@ class LongLoader(QObject):
         self._outlining.timeout.connect(self._take_outline)
         self._wanted: tuple[Events | None, str] = (None, "")
         self._moved = -math.inf
-        self._checked: _Checked | None = None
-        self._polling = QTimer(self)
-        self._polling.timeout.connect(self._poll)
 
     def forget(self) -> None:
         self._background.cancel(*LONG_PURPOSES)
         self._parts = self._promise = None
-        self._polling.stop()
+        self._wanted = (None, "")
 
     def start(self, parts: LongParts) -> None:
+        """A running program is left to `Following`."""
         self._parts, trace = parts, parts.trace
         if isinstance(trace, FollowedTrace):
-            self._polling.start(round(POLLING_SECONDS * 1000))
+            return
+
+        def check(_: None = None) -> None:
+            self._take_outline()
+            self.check(partial(check_long, trace.file))
+
         if trace.is_outlined:
-            self._check()
+            check()
             return
         self._outlining.start()
-
-        def done(_: None) -> None:
-            self._take_outline()
-            self._check()
-
         self._background.run(
-            "outline", lambda job: trace.complete_outline(job.progress), done, self._stop, "Reading the whole run"
+            "outline", lambda job: trace.complete_outline(job.progress), check, self.give_up, "Reading the whole run"
         )
 
     def _take_outline(self) -> None:
@@ -85,73 +76,40 @@ class LongLoader(QObject):
             parts.take_outline()
             self.filled.emit()
 
-    def _poll(self) -> None:
-        if not (parts := self._parts) or self._background.is_running("poll", "growth"):
+    def grow(self) -> None:
+        """Takes in a running program's new events."""
+        if not (parts := self._parts):
             return
-        trace = parts.trace
-        assert isinstance(trace, FollowedTrace)
-
-        def fail(why: str) -> None:
-            self._polling.stop()
-            self._stop(why)
-
-        self._background.run("poll", lambda _: trace.poll(POLLING_SECONDS), lambda _: self._grow(trace), fail)
-
-    def _grow(self, trace: FollowedTrace) -> None:
-        if trace.has_gap or not (parts := self._parts):
-            self._polling.stop()
-            self.fell_behind.emit()
-            return
-        if self._check_again(trace) and not trace.is_growing:
-            self._polling.stop()
-        if not trace.is_growing:
-            self.filled.emit()
-        (wanted, grouping), stop = self._wanted, trace.outline.stop
+        (wanted, grouping), stop = self._wanted, parts.trace.outline.stop
         start = stop - (wanted[1] - wanted[0]) if wanted and wanted[0] else 0
         # A view of the latest events moves on only once the new ones are loaded, or it would flicker.
         if wanted and wanted[1] == parts.count < stop and parts.axis.holds(*wanted) and stop - start <= MOST_IN_VIEW:
             self._load("growth", parts, (start - 2 * LEAST_MARGIN, stop), grouping)
         else:
             self._take_outline()
-        if trace.is_behind:
-            self._poll()
 
-    def _check(self, title: str = "Checking for races and invalid calls") -> None:
-        if not self._parts:
-            return
-        file, began = self._parts.trace.file, monotonic()
+    def check(self, find: Callable[[Progress], Found], failed: Callable[[str], object] | None = None) -> None:
+        """With a `failed` of its own, it is one of many, and does not show in the status bar."""
 
-        def take(found: tuple[list[Finding], list[str]]) -> None:
-            self._checked = _Checked(len(file), file.meta.complete, monotonic() + REST * (monotonic() - began))
-            if parts := self._parts:
-                # A selected finding stays so while it is unchanged.
-                known = {finding: finding for finding in parts.findings or ()}
-                parts.findings, parts.limits = [known.get(finding, finding) for finding in found[0]], found[1]
-                self.filled.emit()
-
-        def work(job: Job[tuple[list[Finding], list[str]]]) -> tuple[list[Finding], list[str]]:
+        def work(job: Job[Found]) -> Found:
             def progress(fraction: float) -> None:
                 job.progress(fraction)
                 # The check takes minutes and shares the interpreter, so it gives way to what the user is waiting for.
                 while monotonic() < self._moved + STILL_SECONDS or self._background.is_running("part"):
                     job.pause(0.02)
 
-            return check_long(file, progress)
+            return find(progress)
 
-        self._checked = None
-        self._background.run("check", work, take, self._stop, title)
+        def take(found: Found) -> None:
+            if parts := self._parts:
+                parts.findings, parts.limits = found
+                self.checked.emit()
+                self.filled.emit()
 
-    def _check_again(self, trace: FollowedTrace) -> bool:
-        """Whether the findings are those of all that there is."""
-        if not (checked := self._checked):
-            return not self._background.is_running("check")
-        if (len(trace), trace.file.meta.complete) == checked[:2]:
-            return True
-        if monotonic() >= checked.rested or not trace.is_growing:
-            self._check(title="")
-        return False
+        title = "" if failed else "Checking for races and invalid calls"
+        self._background.run("check", work, take, failed or self.give_up, title)
 
-    def _stop(self, why: str) -> None:
+    def give_up(self, why: str) -> None:
         if self._parts:
             self._parts.stopped = why
         self.filled.emit()

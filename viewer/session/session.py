@@ -3,7 +3,7 @@
 import gc
 import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -60,7 +60,8 @@ class Session(QObject):
         self.loader.ready.connect(self._adopt)
         self.loader.filled.connect(self.filled)
         self.loader.long.swapped.connect(self._swap)
-        self.loader.long.fell_behind.connect(self._read_again)
+        self.loader.long.checked.connect(self._renew_finding)
+        self.loader.following.fell_behind.connect(self._read_again)
         for signal in (self.filled, self.moved, self.selected, self.ranged, self.loader.long.promised):
             signal.connect(self._load_what_is_wanted)
         self.run = OpenRun(self.background)
@@ -122,6 +123,14 @@ class Session(QObject):
         self.loader.long.keep_promise()
         self._load_what_is_wanted()
         QTimer.singleShot(0, self, gc.collect)
+
+    def _renew_finding(self) -> None:
+        """A running program's findings are made anew at each check, and the selected one stays selected."""
+        if not (parts := self.parts) or not (old := self.selection.finding):
+            return
+        same = (each for each in parts.findings or () if (each.kind, each.ops[:1]) == (old.kind, old.ops[:1]))
+        if finding := next(same, None):
+            self.selection = replace(self.selection, finding=finding, located=Located.of(parts, finding))
 
     def _read_again(self) -> None:
         if self.path:
