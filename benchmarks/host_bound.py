@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 
 def llama_step(device: str = "cuda") -> Callable[[], None]:
-    """Trains 8 layers, 512 wide, on 2×256 tokens, with AdamW and autocast."""
+    """Trains 8 layers, 512 wide, on 2 rows of 256 tokens, with AdamW and autocast."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 

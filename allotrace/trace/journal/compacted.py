@@ -12,9 +12,9 @@ from allotrace.trace.arrow.growing import write_growing
 from allotrace.trace.arrow.late_facts import LateFacts
 from allotrace.trace.journal import stored
 from allotrace.trace.journal.cursor import Cursor, Limit
-from allotrace.trace.journal.limits import final_limit, present_limit
 from allotrace.trace.journal.open_journal import OpenJournal
 from allotrace.trace.journal.piece import naming_damage
+from allotrace.trace.journal.read_limits import final_limit, present_limit
 from allotrace.trace.journal.reader import read_header
 from allotrace.trace.journal.records import SLOT_BYTES
 from allotrace.trace.metadata import Meta

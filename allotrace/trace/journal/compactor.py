@@ -15,10 +15,10 @@ from allotrace.trace.arrow.growing import GrowingEncoder
 from allotrace.trace.arrow.writer import BATCH_ROWS
 from allotrace.trace.journal import stored
 from allotrace.trace.journal.cursor import Cursor, Limit
-from allotrace.trace.journal.limits import final_limit
 from allotrace.trace.journal.locks import byte_lock
 from allotrace.trace.journal.open_journal import OpenJournal
 from allotrace.trace.journal.piece import CHUNK_BYTES
+from allotrace.trace.journal.read_limits import final_limit
 from allotrace.trace.journal.records import LockByte
 from allotrace.trace.trace import Trace
 

@@ -11,9 +11,9 @@ from allotrace.trace.arrow.late_facts import LateFacts
 from allotrace.trace.arrow.writer import BATCH_ROWS
 from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.journal.cursor import Cursor, Limit
-from allotrace.trace.journal.limits import final_limit, live_limit
 from allotrace.trace.journal.open_journal import OpenJournal
 from allotrace.trace.journal.piece import naming_damage
+from allotrace.trace.journal.read_limits import final_limit, live_limit
 from allotrace.trace.trace import Trace
 
 OPEN_CALL_SECONDS: Final = 1.0
