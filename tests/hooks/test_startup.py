@@ -50,6 +50,7 @@ def test_the_modules_that_recording_imports_into_the_program(program):
     program.env["_ALLOTRACE_LIBRARIES"] = os.path.dirname(library_path("recorder"))
     done = program.execute(sys.executable, "-S", "-c", textwrap.dedent(source))
     allowed = "atexit collections contextlib ctypes functools importlib itertools keyword operator reprlib struct types"
+    allowed += " sysconfig threading" * (sys.version_info >= (3, 14))  # ctypes imports these
     assert {"allotrace"} <= set(done.stdout.split()) <= {"allotrace", "warnings", *allowed.split()}, done.stderr
 
 

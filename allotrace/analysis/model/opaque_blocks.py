@@ -19,7 +19,7 @@ _GRAPHS = (Op.CAPTURE_BEGIN, Op.GRAPH_INSTANTIATE)
 _POOLS = re.compile(r"/(?:xla_cuda_plugin|libjax|jaxlib/|libtensorflow|_pywrap_tensorflow|libonnxruntime|libc10_cuda)")
 _TORCH, _RMM = re.compile("/libc10_cuda"), re.compile(r"/(?:lib)?rmm[/.]")
 # A generator's state for a graph is set on the capturing stream and again at each replay, with no wait in between.
-_PRIVATE_STATE = re.compile(r"^at::CUDAGeneratorState::|^CUDAGraph\.capture_begin$")
+_PRIVATE_STATE = re.compile(r"^at::CUDAGeneratorState::|^(?:CUDAGraph\.)?capture_begin$")
 VENDORS = re.compile(
     r"/lib(?:cublas|cudnn|cudss|cufft|cufile|curand|cusolver|cusparse|cutensor|nccl|nvinfer|nvshmem|uc[tps])"
 )

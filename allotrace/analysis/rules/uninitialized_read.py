@@ -1,6 +1,6 @@
 """A copy reads device bytes that nothing wrote."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -39,11 +39,15 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         if side not in poisoned and (is_new or trace.number(ranges.row[side]) in shown):
             may_be_written = analysis.first_writes.has_unseen_writes(ranges.block[[side]], ranges.row[[side]])[0]
             found.append(replace(_describe(analysis, side, gaps, is_sure=not may_be_written), count=int(is_new)))
-    for finding in fold_repeats(found, analysis.identity):
+
+    def identity(finding: Finding) -> Hashable:
+        return analysis.identity(finding), finding.severity
+
+    for finding in fold_repeats(found, identity):
         past.show(KIND, trace.number(row := finding.ops[0].event))
         earlier = followed[(ranges.block[followed] == finding.blocks[0]) & (ranges.row[followed] <= row)]
         past.keep(ranges.row[earlier], analysis.first_writes.first_unseen[finding.blocks[0]])
-        yield replace(finding, count=past.tally(analysis.identity(finding), finding.count))
+        yield replace(finding, count=past.tally(identity(finding), finding.count))
 
 
 def _poisoned(analysis: Analysis) -> Iterator[tuple[int, Spans]]:

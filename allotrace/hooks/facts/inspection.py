@@ -57,7 +57,9 @@ def variables(frame: FrameType) -> list[tuple[str, Any]]:
     """A function's local variables, and those that it shares with closures."""
     code, found = frame.f_code, []
     shared = (*code.co_cellvars, *code.co_freevars)
-    for index, name in enumerate(dict.fromkeys((*code.co_varnames, *shared))):
+    names = (*code.co_varnames, *shared)
+    # Before Python 3.11, an argument that a closure shares has two slots, and the first is empty.
+    for index, name in enumerate(dict.fromkeys(names) if sys.version_info >= (3, 11) else names):
         value = recorder().allotrace_frame_local(frame, index, _UNBOUND)
         if name in shared and type(value) is CellType:
             try:

@@ -16,7 +16,8 @@ _FRAMES = re.compile(r"(?:\.tb_next)*\.tb_frame(?:\.f_back)*")
 
 
 def function_of(frame: FrameType) -> str:
-    return f"{frame.f_code.co_qualname.rpartition('<locals>.')[2]}(): "
+    name: str = getattr(frame.f_code, "co_qualname", frame.f_code.co_name)  # Python 3.10 lacks the first
+    return f"{name.rpartition('<locals>.')[2]}(): "
 
 
 def tidy(path: str) -> str:

@@ -27,10 +27,18 @@ PYTHON(PyGILState_Ensure);
 PYTHON(PyGILState_Release);
 PYTHON(PyInterpreterState_Main);
 PYTHON(PyObject_CallFunction);
-PYTHON(PyThreadState_EnterTracing);
 PYTHON(PyThreadState_Get);
-PYTHON(PyThreadState_LeaveTracing);
 PYTHON(_Py_NoneStruct);
+
+#if PY_VERSION_HEX >= 0x030B0000
+PYTHON(PyThreadState_EnterTracing);
+PYTHON(PyThreadState_LeaveTracing);
+#else
+void PyThreadState_EnterTracing(PyThreadState* state) { ++state->tracing, state->cframe->use_tracing = 0; }
+void PyThreadState_LeaveTracing(PyThreadState* state) {
+  state->cframe->use_tracing = !--state->tracing && (state->c_tracefunc || state->c_profilefunc);
+}
+#endif
 
 // Unlike the public function, this lets any thread make the call: the main one may be asleep in a join.
 const auto add_call_for_any_thread = PY_VERSION_HEX >= 0x030C0000

@@ -4,11 +4,16 @@
 #include <Python.h>
 #if PY_VERSION_HEX >= 0x030E0000
 #include <internal/pycore_interpframe.h>
-#else
+#endif
+#if PY_VERSION_HEX >= 0x030B0000
 #include <internal/pycore_frame.h>
+#else
+#include <frameobject.h>
 #endif
 #include <dlfcn.h>
 #include <link.h>
+
+#include <cstring>
 
 #include "frames.hpp"
 #include "recorder/os/modules.hpp"
@@ -30,8 +35,9 @@ struct Interpreter {
   Span loop;
 
   Interpreter() {
-    const auto* version = find<const unsigned long>("Py_Version");
-    is_ours = version && *version >> 16 == PY_VERSION_HEX >> 16 && is_running && thread_state && line_at;
+    constexpr char kOurs[] = Py_STRINGIFY(PY_MAJOR_VERSION) "." Py_STRINGIFY(PY_MINOR_VERSION) ".";
+    const auto version = find<decltype(Py_GetVersion)>("Py_GetVersion");
+    is_ours = version && !std::strncmp(version(), kOurs, sizeof kOurs - 1) && is_running && thread_state && line_at;
     Dl_info info;
     void *symbol = nullptr, *start = dlsym(RTLD_DEFAULT, "_PyEval_EvalFrameDefault");
     if (is_ours && start && dladdr1(start, &info, &symbol, RTLD_DL_SYMENT) && symbol) {
@@ -44,7 +50,16 @@ struct Interpreter {
 // Built when we are loaded: doing it inside a hook would take the loader's lock under CUDA's.
 const Interpreter interpreter;
 
-_PyInterpreterFrame* innermost(PyThreadState* state) {
+#if PY_VERSION_HEX >= 0x030B0000
+
+using Frame = _PyInterpreterFrame;
+
+Frame* frame_of(PyFrameObject* object) { return object->f_frame; }
+Frame* caller_of(Frame* frame) { return frame->previous; }
+int instruction_of(Frame* frame) { return _PyFrame_IsIncomplete(frame) ? -1 : _PyInterpreterFrame_LASTI(frame); }
+PyObject* name_of(PyCodeObject* code) { return code->co_qualname; }
+
+Frame* innermost(PyThreadState* state) {
 #if PY_VERSION_HEX >= 0x030D0000
   return state->current_frame;
 #else
@@ -53,7 +68,7 @@ _PyInterpreterFrame* innermost(PyThreadState* state) {
 }
 
 // Null for the frames that the interpreter pushes for its own use.
-PyCodeObject* code_of(_PyInterpreterFrame* frame) {
+PyCodeObject* code_of(Frame* frame) {
 #if PY_VERSION_HEX >= 0x030E0000
   return frame->owner >= FRAME_OWNED_BY_INTERPRETER ? nullptr : _PyFrame_GetCode(frame);
 #elif PY_VERSION_HEX >= 0x030D0000
@@ -66,7 +81,7 @@ PyCodeObject* code_of(_PyInterpreterFrame* frame) {
 }
 
 // Borrowed, and null if it is unbound.
-PyObject* local_of(_PyInterpreterFrame* frame, int index) {
+PyObject* local_of(Frame* frame, int index) {
 #if PY_VERSION_HEX >= 0x030E0000
   const _PyStackRef value = frame->localsplus[index];
   return PyStackRef_IsNull(value) || PyStackRef_IsTaggedInt(value) ? nullptr : PyStackRef_AsPyObjectBorrow(value);
@@ -74,6 +89,32 @@ PyObject* local_of(_PyInterpreterFrame* frame, int index) {
   return frame->localsplus[index];
 #endif
 }
+
+// frame.clear() leaves stale pointers above the top of the stack.
+bool has_local(Frame* frame, const PyCodeObject* code, int index) {
+#if PY_VERSION_HEX >= 0x030E0000
+  return index < code->co_nlocalsplus && (!frame->stackpointer || frame->localsplus + index < frame->stackpointer);
+#else
+  return index < code->co_nlocalsplus && (frame->stacktop < 0 || index < frame->stacktop);
+#endif
+}
+
+#else  // Python 3.10, where every frame is an object and a function's code lacks the name of its class
+
+using Frame = PyFrameObject;
+
+Frame* frame_of(PyFrameObject* object) { return object; }
+Frame* caller_of(Frame* frame) { return frame->f_back; }
+int instruction_of(Frame* frame) { return frame->f_lasti; }
+PyObject* name_of(PyCodeObject* code) { return code->co_name; }
+Frame* innermost(PyThreadState* state) { return state->frame; }
+PyCodeObject* code_of(Frame* frame) { return frame->f_code; }
+PyObject* local_of(Frame* frame, int index) { return frame->f_localsplus[index]; }
+bool has_local(Frame* frame, const PyCodeObject*, int index) {
+  return frame->f_localsplus + index < frame->f_valuestack;
+}
+
+#endif
 
 // PyUnicode_AsUTF8 may allocate, which needs the GIL.
 std::string utf8(PyObject* text) {
@@ -94,10 +135,10 @@ std::string utf8(PyObject* text) {
 size_t python_frames(PythonFrame* frames) {
   PyThreadState* state = interpreter.is_ours && interpreter.is_running() ? interpreter.thread_state() : nullptr;
   size_t count = 0;
-  for (auto* frame = state ? innermost(state) : nullptr; frame && count < kMaxPythonFrames; frame = frame->previous) {
+  for (auto* frame = state ? innermost(state) : nullptr; frame && count < kMaxPythonFrames; frame = caller_of(frame)) {
     PyCodeObject* code = code_of(frame);
-    if (!code || _PyFrame_IsIncomplete(frame)) continue;
-    const int offset = _PyInterpreterFrame_LASTI(frame) * sizeof(_Py_CODEUNIT);
+    const int offset = code ? instruction_of(frame) * int(sizeof(_Py_CODEUNIT)) : -1;
+    if (offset < 0) continue;
     const auto word = [](const void* pointer) { return reinterpret_cast<uint64_t>(pointer); };
     const uint64_t origin = word(code->co_filename) * 31 + word(code->co_name) * 7 + word(code->co_linetable);
     frames[count++] = {code, offset, mix(word(code) + (uint64_t(offset) << 47), origin + code->co_firstlineno)};
@@ -108,7 +149,7 @@ size_t python_frames(PythonFrame* frames) {
 Callers find_callers(const void* method_code, const void* other_code) {
   PyThreadState* state = interpreter.is_ours && interpreter.is_running() ? interpreter.thread_state() : nullptr;
   Callers callers;
-  for (auto* frame = state ? innermost(state) : nullptr; frame; frame = frame->previous) {
+  for (auto* frame = state ? innermost(state) : nullptr; frame; frame = caller_of(frame)) {
     const PyCodeObject* code = code_of(frame);
     if (!code) continue;
     if (code == method_code && !callers.self) callers.self = local_of(frame, 0);
@@ -121,22 +162,16 @@ Callers find_callers(const void* method_code, const void* other_code) {
 // Returns a new reference to the variable, or to `unbound`.
 ALLOTRACE_EXPORT PyObject* allotrace_frame_local(PyFrameObject* object, int index, PyObject* unbound) {
   static const auto hold = find<decltype(Py_IncRef)>("Py_IncRef");
-  _PyInterpreterFrame* const frame = object->f_frame;
+  Frame* const frame = frame_of(object);
   const PyCodeObject* code = interpreter.is_ours ? code_of(frame) : nullptr;
-  bool is_there = code && index < code->co_nlocalsplus;
-#if PY_VERSION_HEX >= 0x030E0000
-  is_there = is_there && (!frame->stackpointer || frame->localsplus + index < frame->stackpointer);
-#else
-  is_there = is_there && (frame->stacktop < 0 || index < frame->stacktop);  // frame.clear() leaves stale pointers
-#endif
-  PyObject* const value = is_there ? local_of(frame, index) : nullptr;
+  PyObject* const value = code && has_local(frame, code, index) ? local_of(frame, index) : nullptr;
   hold(value ? value : unbound);
   return value ? value : unbound;
 }
 
 SourceLine source_of(const PythonFrame& frame) {
   auto* code = static_cast<PyCodeObject*>(frame.code);
-  return {utf8(code->co_filename), utf8(code->co_qualname), std::max(0, interpreter.line_at(code, frame.offset))};
+  return {utf8(code->co_filename), utf8(name_of(code)), std::max(0, interpreter.line_at(code, frame.offset))};
 }
 
 bool is_in_interpreter_loop(uintptr_t address) { return interpreter.loop.holds(address); }
