@@ -75,6 +75,9 @@ def test_the_chart_zooms_and_its_figures_are_the_summarys(open_report):
     assert f"{peak} live" in page.texts(".moment")[0]
     assert {f"{format_bytes(site.bytes)} {site.name}" for site in sites[:4]} <= set(page.texts(".legend li"))
 
+    ties = [1022 * MIB + MIB // 2, 1023 * MIB + MIB // 2, GIB + GIB // 16]
+    assert page.browser.execute_script("return arguments[0].map(formatBytes)", ties) == list(map(format_bytes, ties))
+
     (chart,) = page.find(".memory .chart")
     page.mouse().move_to_element_with_offset(chart, 200, 0).click_and_hold().move_by_offset(50, 0).move_by_offset(
         50, 0

@@ -8,9 +8,12 @@ function colour(name) {
   return getComputedStyle(document.documentElement).getPropertyValue(`--${name}`).trim();
 }
 
+// Ties go to the even digit, as in the figures that Python wrote on the same page.
+const FOUR_DIGITS = new Intl.NumberFormat("en", { maximumSignificantDigits: 4, roundingMode: "halfEven", useGrouping: false });
+
 function formatBytes(count) {
   const power = [4, 3, 2, 1].find((each) => Math.abs(count) >= 1024 ** each);
-  return power ? `${Number((count / 1024 ** power).toPrecision(4))} ${" KMGT"[power]}iB` : `${Math.round(count)} B`;
+  return power ? `${FOUR_DIGITS.format(count / 1024 ** power)} ${" KMGT"[power]}iB` : `${Math.round(count)} B`;
 }
 
 function runningSum(steps) {
