@@ -288,7 +288,7 @@ class Workspace(QMainWindow):
 
     def _opened(self) -> None:
         if path := self.session.path:
-            self.setWindowTitle(f"{printable(path.name)} - allotrace")
+            self.setWindowTitle(f"{printable(self.session.title)} - allotrace")
             paths = dict.fromkeys([path.absolute(), *self.recent_files()])
             self._remember("recent", [str(each) for each in paths][:RECENT_FILES])
         self._raise("Summary")

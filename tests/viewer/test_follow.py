@@ -36,6 +36,7 @@ def follow(viewer, monkeypatch):
 def test_the_window_keeps_up_with_a_program_to_its_end(viewer, follow, program, obedient):
     (process := obedient()).do("first = cu.malloc(1000); cu.malloc(24)")
     text, memory, session = follow(program.folder / "trace.arrow"), viewer.plots.memory, viewer.session
+    assert text.startswith("trace.arrow\n")
     assert "Following the running program" in text and "Live now: 1 KiB" in text and "Incomplete" not in text
 
     notices = set()

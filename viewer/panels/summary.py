@@ -58,7 +58,7 @@ class Summary(Document):
             return
         meta = session.long.trace.file.meta if session.long else parts.analysis.trace.meta
         events = parts.analysis.events[parts.axis.first_row :]
-        self.line().add(session.path.name if session.path else "Trace", bold=True, scale=1.25)
+        self.line().add(session.title, bold=True, scale=1.25)
         if meta.command:
             words = [word.rpartition("/")[2] if word.startswith("/") else word for word in meta.command]
             self.line().add(shlex.join(words)[:200], theme.dim, fixed=True, tip=shlex.join(meta.command))

@@ -12,6 +12,7 @@ from PySide6.QtCore import QObject, Qt, QTimer, Signal
 from allotrace.analysis import Finding
 from allotrace.terminal import plural
 from allotrace.trace.ids import BlockId, Row
+from allotrace.trace.journal.recovery import JournalFile
 from allotrace.trace.schema import NONE
 from allotrace.viewer.loading import long_loader
 from allotrace.viewer.loading.background import Background
@@ -86,6 +87,12 @@ class Session(QObject):
     @property
     def path(self) -> Path | None:
         return self.parts.path if self.parts else None
+
+    @property
+    def title(self) -> str:
+        """A journal goes by the name of the trace that it will become."""
+        journal = self.path and JournalFile.named(self.path)
+        return journal.trace.name if journal else self.path.name if self.path else "Trace"
 
     @property
     def long(self) -> LongParts | None:
