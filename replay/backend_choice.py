@@ -24,10 +24,10 @@ def is_one_allocator(specs: Sequence[Spec]) -> bool:
 
 
 class Backend:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, is_held_whole: bool = True) -> None:
         if name not in BACKENDS:
             raise UserError(f"there is no backend named {name!r}. Choose {', '.join(BACKENDS)}.")
-        self._name = name
+        self._name, self._is_held_whole = name, is_held_whole
 
     @cached_property
     def _card(self) -> gpu.Card | str:
@@ -52,7 +52,9 @@ class Backend:
             ran_out = not is_needed and any(len(device.room.failures) for device in devices.values())
             is_midway = not is_needed and any(device.starts_mid_run for device in devices.values())
             wanted = device_memory or max((room.bytes or 0 for room in rooms.values() if ran_out), default=0)
-            if wanted > self._card.free_bytes:
+            if not self._is_held_whole:
+                obstacle = "the trace is too long to hold whole"
+            elif wanted > self._card.free_bytes:
                 obstacle = f"{self._card.name} has only {format_bytes(self._card.free_bytes)} free"
             elif spec is None and any(each.specs and not is_one_allocator(each.specs) for each in layouts.values()):
                 obstacle = "the real allocators run one at a time, and the recording has several"

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.replay.layout import Layout
-from allotrace.replay.plan import Anchors, Plan, blank, carried
-from allotrace.replay.requests import CALL, CALL_COLUMNS, Kind, Outcome, Reason
+from allotrace.replay.plan import REGION_BITS, Anchors, blank, carried
+from allotrace.replay.recording import Recording, Served, Step
+from allotrace.replay.requests import CALL, CALL_COLUMNS, Kind, Reason
+from allotrace.replay.spacing import Spacing
 from allotrace.replay.spec import Spec
 from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.chunks import pieces
@@ -18,8 +19,6 @@ from allotrace.trace.ids import Row
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
 from allotrace.trace.trace import Trace
-
-_REGION_BITS: Final = 50
 
 _NAMES: Final = {
     Op.ALLOC: "cudaMalloc",
@@ -35,85 +34,91 @@ ALLOCATOR_OPS: Final = tuple(_NAMES)
 """The allocator's calls that a replay keeps."""
 
 
-def assemble(plan: Plan, layouts: dict[int, Layout], outcomes: dict[int, Outcome], last_row: Row, meta: Meta) -> Trace:
-    """The replay up to the plan's `last_row`. Both dicts are by device. The allocators are added to `meta`'s pools."""
-    return _Assembly(plan, layouts, outcomes).trace(last_row, meta)
+class Assembler:
+    """Is given a replay's windows in turn, and gives its trace in pieces. The allocators join `meta`'s pools."""
+
+    def __init__(self, recording: Recording, meta: Meta) -> None:
+        self._recording, self._meta = recording, meta
+        self._numbering, self._spacing = BlockNumbering(), Spacing()
+        self.ready, self.rest = self._spacing.ready, self._spacing.rest
+
+    def add(self, step: Step, last_row: Row) -> None:
+        """Up to the plan's `last_row`."""
+        piece, covering = _Assembly(step, self._recording).trace(last_row, self._meta)
+        self._numbering.fill(piece.events)
+        self._spacing.add(piece, covering)
 
 
 class _Assembly:
-    def __init__(self, plan: Plan, layouts: dict[int, Layout], outcomes: dict[int, Outcome]) -> None:
-        self._plan = plan
+    def __init__(self, step: Step, recording: Recording) -> None:
+        self._plan = plan = step.plan
+        self._recording, self._is_moved = recording, plan.is_moved
         # The devices' allocators of one kind are one pool of the trace, as in a recording.
         kinds: dict[tuple[int, str], Spec] = {}
-        for layout in layouts.values():
-            for number, spec in enumerate(layout.specs):
+        for served in step.served.values():
+            for number, spec in enumerate(served.layout.specs):
                 kinds.setdefault((number, ":".join(link.name for link in spec)), spec)
         self._specs = list(kinds.values()) or [Spec("cuda")]
+        is_managed = self._are(lambda spec: spec.base == "managed")
+        self._memory = np.where(is_managed, Memory.MANAGED, Memory.DEVICE).astype(np.uint8)
+        """For each allocator."""
         # One more entry stands for NONE.
         self._allocator = np.zeros(len(plan.requests) + 1, np.int16)
         self._addresses = np.zeros(len(plan.requests) + 1, np.uint64)
         self._limit_at_failure: dict[int, int] = {}
-        self._is_moved = np.append(plan.requests["kind"] == Kind.ALLOCATE, False)
         self._free_at_failure: dict[int, int] = {}
-        calls, builders, devices = [np.zeros(0, CALL)], [np.zeros(0, bool)], [np.zeros(0, np.int16)]
-        next_event = int(plan.trace.events.cuda_event.max(initial=NONE)) + 1
-        for (device, outcome), shift in zip(outcomes.items(), self._vacant_regions(len(outcomes)), strict=True):
-            chosen, table = plan.on(device)
-            first = int(np.argmax(table["kind"] == Kind.ALLOCATE))
-            self._addresses[chosen] = _shifted(outcome.addresses, shift)
-            layout = layouts[device]
-            keys = [(number, ":".join(link.name for link in spec)) for number, spec in enumerate(layout.specs)]
+        # New addresses must not be mistaken for those that stay as recorded.
+        vacant = 1 + np.resize(np.argsort(plan.whole.taken_regions[1:], kind="stable"), len(step.served))
+        calls = [{name: np.zeros(0, CALL[name]) for name in CALL.names or ()} | {"device": np.zeros(0, np.int16)}]
+        for turn, served in enumerate(step.served.values()):
+            keys = [(number, ":".join(link.name for link in spec)) for number, spec in enumerate(served.layout.specs)]
             numbers = np.array([*map(list(kinds).index, keys), 0], np.int16)
-            self._allocator[chosen] = numbers[np.maximum(layout.owners, NONE)]
-            for request, reason, free in outcome.failures.tolist():
-                failed = first if request == NONE else request
-                self._free_at_failure[int(chosen[failed])] = free
-                if reason == Reason.POOL_LIMIT and layout.owners[failed] >= 0:
-                    self._limit_at_failure[int(chosen[failed])] = layout.limit_at(failed, layout.owners[failed]) or 0
-            own = outcome.calls.view(np.uint8).copy().view(CALL)
-            builders.append(own["request"] == NONE)
-            own["request"] = chosen[np.where(builders[-1], first, own["request"])]
-            own["allocator"] = numbers[own["allocator"]]
-            own["address"] = _shifted(own["address"], shift)
-            own["cuda_event"][own["cuda_event"] != NONE] += next_event
-            own["value"][own["op"] == Op.PREFETCH] = device
-            next_event = max(next_event, int(own["cuda_event"].max(initial=NONE)) + 1)
-            calls.append(own)
-            devices.append(np.full(len(own), device, np.int16))
-        self._calls = np.concatenate([own.view(np.uint8) for own in calls]).view(CALL)  # records would copy slowly
-        self._builds, self._devices = np.concatenate(builders), np.concatenate(devices)
-        self._memory = np.where(self._are(lambda spec: spec.base == "managed"), Memory.MANAGED, Memory.DEVICE).astype(
-            np.uint8
+            calls.append(own := self._take(served, numbers, int(vacant[turn]) << REGION_BITS))
+            # The devices' events take turns at the ids, since it is not known how many each will need.
+            ids = own["cuda_event"]
+            own["cuda_event"] = np.where(
+                ids == NONE, ids, ids * len(step.served) + turn + plan.whole.last_cuda_event + 1
+            )
+        self._calls = (
+            calls[1] if len(calls) == 2 else {name: np.concatenate([own[name] for own in calls]) for name in calls[0]}
         )
-        """For each allocator."""
+
+    def _take(self, served: Served, numbers: Rows, shift: int) -> dict[str, NDArray[Any]]:
+        """Notes one device's answers, and gives its calls as columns. Their requests are the plan's."""
+        chosen, (_, batch, layout, outcome, _) = served.own.chosen, served
+        self._addresses[chosen] = _shifted(outcome.addresses, shift)
+        if len(self._specs) > 1:
+            self._allocator[chosen] = numbers[np.maximum(layout.owners, NONE)]
+        for request, reason, free in outcome.failures.tolist():
+            failed = batch.opener if request == NONE else request
+            self._free_at_failure[int(chosen[failed])] = free
+            if reason == Reason.POOL_LIMIT and layout.owners[failed] >= 0:
+                limit = layout.limit_at(batch.first + failed - batch.start, layout.owners[failed])
+                self._limit_at_failure[int(chosen[failed])] = limit or 0
+        own = {name: outcome.calls[name].copy() for name in CALL.names or ()}
+        own["request"], own["allocator"] = np.append(chosen, NONE)[own["request"]], numbers[own["allocator"]]
+        own["address"] = _shifted(own["address"], shift)
+        own["value"][own["op"] == Op.PREFETCH] = served.own.device
+        return own | {"device": np.full(len(outcome.calls), served.own.device, np.int16)}
 
     def _are(self, fact: Callable[[Spec], bool]) -> Mask:
         return np.array([fact(spec) for spec in self._specs], bool)
 
-    def _vacant_regions(self, count: int) -> list[int]:
-        """Where new addresses cannot be mistaken for those that stay as recorded."""
-        plan = self._plan
-        events = plan.trace.events
-        taken = np.zeros(1 << 64 - _REGION_BITS, bool)
-        for anchors, addresses in (
-            (plan.target, events.address),
-            (plan.source, events.source),
-            (plan.pointee, plan.trace.pointers["address"]),
-        ):
-            high = np.flatnonzero(addresses >= 1 << _REGION_BITS)
-            taken[addresses[high[~self._is_moved[anchors.request[high]]]] >> np.uint64(_REGION_BITS)] = True
-        return [int(region) << _REGION_BITS for region in 1 + np.resize(np.argsort(taken[1:], kind="stable"), count)]
-
-    def trace(self, last_row: Row, meta: Meta) -> Trace:
-        plan, requests = self._plan, self._plan.requests
+    def trace(self, last_row: Row, meta: Meta) -> tuple[Trace, Rows]:
+        """The window's new rows; and those of frees, each once for every call that the allocator made in it."""
+        plan, requests, calls = self._plan, self._plan.requests, self._calls
         rows = np.flatnonzero(self._happened()[: last_row + 1])
-        asked = requests.take(self._calls["request"])
-        reached = (asked["row"] <= last_row) | self._builds
-        calls, asked, builds = self._calls.compress(reached), asked.compress(reached), self._builds[reached]
+        # The calls that build an allocator come before the program's, and have no request.
+        asking_row = np.append(requests["row"], np.int32(0))[calls["request"]]
+        if not (reached := asking_row <= last_row).all():
+            calls, asking_row = {name: column[reached] for name, column in calls.items()}, asking_row[reached]
+        builds = calls["request"] == NONE
+        is_release = np.append(requests["kind"] == Kind.RELEASE, False)[calls["request"]]
         # A pool's allocation is logged after its own calls, and its free before them.
-        side = np.where((asked["kind"] == Kind.RELEASE) | (calls["op"] == Op.PREFETCH), 1, -1)
-        side[(calls["op"] == Op.PREFETCH) & self._are(lambda spec: spec.name != "prefetch")[calls["allocator"]]] = -1
-        keys = np.where(builds, 3 * plan.start - 2, 3 * asked["row"].astype(np.int64) + side)
+        is_outermost = self._are(lambda spec: spec.name == "prefetch")[calls["allocator"]]
+        follows = np.where(calls["op"] == Op.PREFETCH, is_outermost, is_release)
+        keys = 3 * asking_row.astype(np.int64) + 2 * follows - 1
+        keys[builds] = 3 * plan.start - 2
         order = np.argsort(np.concatenate([3 * rows, keys]), kind="stable")
         places = np.empty(len(order), np.intp)
         places[order] = np.arange(len(order))
@@ -121,7 +126,7 @@ class _Assembly:
         row_of = np.full(len(plan.trace), NONE, np.int32)
         row_of[rows] = places
 
-        events = plan.trace.events[np.concatenate([rows, asked["row"]])[order]]
+        events = plan.trace.events[np.concatenate([rows, asking_row])[order]]
         self._move(plan.target, rows, places, events.address, events.memory)
         self._move(plan.source, rows, places, events.source, events.source_memory)
         if len(self._specs) > 1:
@@ -129,22 +134,40 @@ class _Assembly:
         self._answer(events, row_of)
         self._judge_hints(events, rows, places)
         columns = {name: calls[name] for name in CALL_COLUMNS if name != "op"}
-        blank(events, inner, calls["op"], name=self._names(calls), within=plan.pool + calls["allocator"], **columns)
-        events.device[inner] = self._devices[reached]
+        blank(
+            events,
+            inner,
+            calls["op"].astype(np.uint8, copy=False),
+            name=self._names(calls),
+            within=plan.pool + calls["allocator"],
+            **columns,
+        )
         # What is taken for an older block is as old as the block, and the waits that followed are not in the trace.
-        is_older = (calls["op"] == Op.ALLOC) & ~builds & plan.trace.events.has(Flag.IMPLICIT, asked["row"])
-        events.flags[inner[is_older & events.has(Flag.ASYNC, inner)]] |= np.uint32(Flag.IMPLICIT)
-        events.time[inner[builds]] = events.time[0] if len(events) else 0
-        covering = row_of[asked["row"][asked["kind"] == Kind.RELEASE]]
-        _space_out(events, covering[covering != NONE])
-        BlockNumbering().fill(events)
+        taken = np.flatnonzero((calls["op"] == Op.ALLOC) & ~builds & (calls["flags"] & np.uint32(Flag.ASYNC) != 0))
+        events.flags[inner[taken[plan.trace.events.has(Flag.IMPLICIT, asking_row[taken])]]] |= np.uint32(Flag.IMPLICIT)
+        if plan.analysis.trace.numbers is not None:
+            events.origin[:] = plan.analysis.trace.numbers[events.origin]
+        events.device[inner] = calls["device"]
+        self._begin(events, inner[builds])
 
         trace = plan.trace.with_events(events, lambda table: carried(table, row_of))
         trace.meta = replace(meta, pools=[*meta.pools, *(spec.pool for spec in self._specs)])
         trace.names, pointers = list(trace.names), trace.pointers
         kept = np.flatnonzero(row_of[plan.trace.pointers["row"]] != NONE)
         self._move(plan.pointee, kept, np.arange(len(kept)), pointers["address"], pointers["memory"])
-        return trace
+        covering = row_of[asking_row[is_release]]
+        return trace, covering[covering != NONE]
+
+    def _begin(self, events: Events, builds: Rows) -> None:
+        """The default streams and the allocators are made first, for the sake of events that may come much later."""
+        whole = self._plan.whole
+        if not self._plan.analysis.past.is_first or not len(events):
+            return
+        events.origin[: whole.start] = [whole.streams.created.get(device, 0) for device in whole.default_streams]
+        for index, device in self._recording.devices.items():
+            rows, first = builds[events.device[builds] == index], device.requests["row"][device.opener]
+            events.thread[rows], events.stack[rows] = whole.trace.events.thread[first], whole.trace.events.stack[first]
+            events.origin[rows] = device.allocators.own.numbers[device.opener]
 
     def _name_pools(self, events: Events, rows: Rows, places: Rows) -> None:
         """The plan knows of one new pool. Give each allocator's events its own."""
@@ -154,13 +177,15 @@ class _Assembly:
         events.within[events.within == plan.pool] += self._are(lambda spec: spec.library.follows_other_streams).argmax()
 
     def _happened(self) -> Mask:
-        """False for the plan's rows that only mark a request, undo one which failed, or suit another allocator."""
+        """False for the plan's rows that were carried, mark a request, undo a failed one, or suit another allocator."""
         requests = self._plan.requests
         happened = np.ones(len(self._plan.trace), bool)
+        happened[self._plan.start if self._plan.analysis.past.is_first else 0 : self._plan.first_new] = False
         happened[requests["row"][requests["kind"] == Kind.TRIM]] = False
         if self._are(lambda spec: spec.library.frees_by_address).any():
-            happened[self._plan.untimely_stream_ends()] = False
-        for index in np.flatnonzero(requests["may_fail"]).tolist():
+            ends = self._plan.row_of[self._plan.rows_of(self._plan.whole.streams.untimely_ends)]
+            happened[ends[ends != NONE]] = False
+        for index in np.flatnonzero(requests["may_fail"] & (requests["row"] >= self._plan.first_new)).tolist():
             request = requests[index]
             if request["kind"] == Kind.RELEASE:
                 happened[request["row"]] = self._addresses[request["partner"]] != 0
@@ -200,7 +225,7 @@ class _Assembly:
         was_refused = (recorded.result[rows] == Result.INVALID_VALUE) & (recorded.memory[rows] == Memory.DEVICE)
         events.result[places[is_managed & was_refused & (recorded.size[rows] > 0)]] = Result.SUCCESS
 
-    def _names(self, calls: NDArray[np.void]) -> Rows:
+    def _names(self, calls: dict[str, NDArray[Any]]) -> Rows:
         name = self._plan.name
         by_op = np.zeros(256, np.int32)
         by_op[list(_NAMES)] = [name(text) for text in _NAMES.values()]
@@ -218,16 +243,3 @@ class _Assembly:
 
 def _shifted(addresses: NDArray[np.uint64], shift: int) -> NDArray[np.uint64]:
     return np.where(addresses == 0, addresses, addresses + np.uint64(shift))
-
-
-def _space_out(events: Events, covering: Rows) -> None:
-    """Give every row a nanosecond of its own, and keep which calls had returned when each other began.
-
-    A row lasts over one more of the rows after it for each time it is listed in `covering`.
-    """
-    rows = np.arange(len(events))
-    # Most calls return before the next begins, and need no search.
-    long = np.flatnonzero((events.time + events.duration)[:-1] > events.time[1:])
-    events.duration[long] += np.searchsorted(events.time, events.time[long] + events.duration[long]) - long - 1
-    events.duration += 1 + np.bincount(covering, minlength=len(events))
-    events.time += rows

@@ -1,15 +1,14 @@
 """How far a replay got, and what stopped it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Final
 
-import numpy as np
-
 from allotrace.analysis import Finding
 from allotrace.analysis.model.failed_allocations import FailureOutcome
+from allotrace.replay.batch import Batch
 from allotrace.replay.plan import Plan
-from allotrace.replay.requests import Kind, Outcome, Reason
+from allotrace.replay.requests import Outcome, Reason
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE
 from allotrace.units import format_bytes
@@ -28,7 +27,7 @@ _FIXES: Final = {Reason.POOL_LIMIT: "Raise the pool's max. ", Reason.ARENA_FULL:
 class ReplayEnd:
     """Rows are the plan's. A replay goes on past a failure only if the recorded program did."""
 
-    last_row: Row
+    last_row: Row | None = None  # None if it goes on
     failed_row: Row = NONE
     error: str = ""
     reason: Reason = Reason.UNKNOWN
@@ -51,10 +50,11 @@ class ReplayEnd:
         )
 
 
-def end_of_replay(plan: Plan, outcomes: dict[int, Outcome]) -> ReplayEnd:
-    endings = [ending for device, outcome in outcomes.items() for ending in _failures(plan, device, outcome)]
-    last_row = min((ending.last_row for ending in endings), default=Row(len(plan.trace) - 1))
-    return replace(min(endings, key=lambda ending: ending.failed_row, default=ReplayEnd(NONE)), last_row=last_row)
+def end_of_replay(whole: Plan, outcomes: Iterable[tuple[Batch, Outcome]]) -> ReplayEnd:
+    """In one window, from each device's batch."""
+    endings = [ending for batch, outcome in outcomes for ending in _failures(whole, batch, outcome)]
+    last_row = min((ending.last_row for ending in endings if ending.last_row is not None), default=None)
+    return replace(min(endings, key=lambda ending: ending.failed_row, default=ReplayEnd()), last_row=last_row)
 
 
 def first_lasting_failure(plan: Plan, beside_requests: bool = False) -> Row:
@@ -70,17 +70,16 @@ def first_lasting_failure(plan: Plan, beside_requests: bool = False) -> Row:
     return next((row for row in rows if failures.outcome(row) != FailureOutcome.RECOVERED), NONE)
 
 
-def _failures(plan: Plan, device: int, outcome: Outcome) -> Iterator[ReplayEnd]:
-    requests = plan.on(device)[1]
+def _failures(whole: Plan, batch: Batch, outcome: Outcome) -> Iterator[ReplayEnd]:
     has_failed = False
     for index, reason, _ in outcome.failures.tolist():
-        request = requests[np.argmax(requests["kind"] == Kind.ALLOCATE) if index == NONE else index]
+        request = batch.requests[batch.opener if index == NONE else index]
         row, goes_on = Row(request["row"]), index != NONE and request["may_fail"]
-        if goes_on and (has_failed or plan.was_overcome(row)):
+        if goes_on and (has_failed or whole.was_overcome(batch.retried[index])):
             continue
         has_failed = True
         what = "the allocator's first slab" if index == NONE else f"a request for {format_bytes(int(request['size']))}"
         error = f"{what} failed: {_REASONS[Reason(reason)]}."
-        yield ReplayEnd(Row(len(plan.trace) - 1) if goes_on else row, row, error, Reason(reason), index == NONE)
+        yield ReplayEnd(None if goes_on else row, row, error, Reason(reason), index == NONE)
     if outcome.crash:
         yield ReplayEnd(outcome.crash_row, outcome.crash_row, outcome.crash)

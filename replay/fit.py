@@ -9,13 +9,14 @@ import numpy as np
 
 from allotrace.analysis import Finding
 from allotrace.replay.allocators import MAX_BYTES
+from allotrace.replay.batch import Allocators, Batch
 from allotrace.replay.failure import end_of_replay
 from allotrace.replay.models.backend import UNSET
-from allotrace.replay.plan import Plan
 from allotrace.replay.recommend import CANDIDATES as CANDIDATES
 from allotrace.replay.recommend import Cost
+from allotrace.replay.recording import Recording
 from allotrace.replay.replayer import Replayer
-from allotrace.replay.requests import Kind, Leeway, Outcome
+from allotrace.replay.requests import Leeway, Outcome
 from allotrace.replay.room import Room
 from allotrace.replay.spec import Spec
 from allotrace.units import MIB, TIB
@@ -108,41 +109,33 @@ def _bisect(fits: Callable[[int], bool], failing: int, fitting: int) -> int:
 
 def fit(replayer: Replayer, spec: Spec) -> Fit:
     """Size the chain's pool or arena, if its size is left open; otherwise find the card."""
-    plan = replayer.plan
-    has_knob = resized(spec, MIB) != spec
-    peak = max((_least_demand(plan, device) for device in plan.devices), default=0)
+    recording, has_knob = replayer.recording, resized(spec, MIB) != spec
+    surveys = {index: device.allocators.survey for index, device in recording.devices.items()}
+    peak = max((surveys[device].least_demand for device in recording.plan.devices), default=0)
+    attempts: list[_Attempt] = []
 
-    def attempt(mib: int) -> tuple[Spec, dict[int, Outcome]]:
-        room, sized = Room(None if has_knob else mib * MIB), resized(spec, mib * MIB)
-        sized = sized.sized(room.bytes, peak)
-        devices = replayer.devices.items()
-        return sized, {index: each.under(sized, room)[0].simulate(each.requests, False) for index, each in devices}
+    def attempt(mib: int) -> _Attempt:
+        room = Room(None if has_knob else mib * MIB)
+        sized = resized(spec, mib * MIB).sized(room.bytes, peak)
+        for earlier in attempts:
+            if mib * MIB in earlier.alike and (has_knob or earlier.spec == sized):
+                return replace(earlier, spec=sized, size=mib * MIB, is_inferred=earlier.size != mib * MIB)
+        attempts.append(_try(recording, spec, sized, room, mib * MIB))
+        return attempts[-1]
 
-    answers: list[tuple[range, Spec, bool]] = []
-
-    def fits(mib: int) -> bool:
-        sized = spec if has_knob else spec.sized(mib * MIB, peak)
-        for sizes, tried, answer in answers:
-            if mib * MIB in sizes and tried == sized:
-                return answer
-        outcomes = attempt(mib)[1]
-        sizes = _sizes_alike(spec, [outcome.leeway for outcome in outcomes.values() if outcome.leeway])
-        answers.append((sizes, sized, not end_of_replay(plan, outcomes).error))
-        return answers[-1][2]
-
-    budget = int(np.clip(_SWEEP_REQUESTS // max(len(plan.requests), 1), *_SWEEP_SIZES))
+    budget = int(np.clip(_SWEEP_REQUESTS // max(sum(each.count for each in surveys.values()), 1), *_SWEEP_SIZES))
     if spec.upstream is None:
         budget = 1  # with no slabs of its own, more room never hurts
     ceiling = (TIB if any(link.name == "arena" for link in spec) else MAX_BYTES) // MIB
     low = min(max(-(-peak // MIB), 1), ceiling)
-    found = search(fits, low, ceiling, budget)
+    found = search(lambda mib: not attempt(mib).error, low, ceiling, budget)
     if not found:
-        return Fit(str(spec), error=end_of_replay(plan, attempt(ceiling)[1]).error)
+        return Fit(str(spec), error=attempt(ceiling).error)
 
-    sized, outcomes = attempt(found.smallest)
-    # Managed memory takes no room that it must have, but the card should hold it to avoid paging.
-    paged = spec.base == "managed"
-    card = max((o.peak_card_bytes + paged * o.peak_reserved_bytes for o in outcomes.values()), default=0)
+    best = attempt(found.smallest)
+    if best.is_inferred and has_knob:  # a larger arena takes more of the card
+        best = _try(recording, spec, best.spec, Room(), best.size)
+    sized, card = best.spec, best.card_bytes
     card = max(-(-card // MIB), 0 if has_knob else found.smallest, 1) * MIB
     contexts = [device.room.context for device in replayer.devices.values()]
     context = max((size for size in contexts if size is not None), default=None)
@@ -165,19 +158,43 @@ def fit(replayer: Replayer, spec: Spec) -> Fit:
     )
 
 
+@dataclass(frozen=True)
+class _Attempt:
+    spec: Spec
+    size: int  # of the pool, or else the room
+    error: str
+    card_bytes: int  # the most that any device's was used
+    alike: range  # the sizes at which every request would have gone the same way
+    is_inferred: bool = False  # from an attempt at another size
+
+
+def _try(recording: Recording, spec: Spec, sized: Spec, room: Room, size: int) -> _Attempt:
+    """Serves the requests up to the first that fails for good."""
+    allocators = {index: Allocators(with_calls=False) for index in recording.devices}
+    outcomes, error = list[tuple[Batch, Outcome]](), ""
+    for batches in recording.batches:
+        outcomes = [
+            (batch, allocators[index].serve(batch, recording.devices[index].under(sized, room, batch=batch)[0]))
+            for index, batch in batches.items()
+        ]
+        if error := end_of_replay(recording.plan, outcomes).error:
+            break
+    # Managed memory takes no room that it must have, but the card should hold it to avoid paging.
+    paged = spec.base == "managed"
+    card = max((each.peak_card_bytes + paged * each.peak_reserved_bytes for _, each in outcomes), default=0)
+    alike = _sizes_alike(spec, [each.leeway for _, each in outcomes if each.leeway])
+    return _Attempt(sized, size, error, card, alike if size in alike else range(size, size + 1))
+
+
 def _sizes_alike(spec: Spec, leeways: list[Leeway]) -> range:
-    """The sizes of what is searched for at which every device's replay would go as these did."""
     links = [link for link, sized in zip(spec, resized(spec, MIB), strict=True) if link.options != sized.options]
+    if not leeways:
+        return range(0)
     if not links:
         return range(max(each.least_room for each in leeways), min(each.most_room for each in leeways) + 1)
     # A pool's best fit looks at its last gap all along, and an upstream pool may refuse a larger arena.
     is_arena_over_cuda = [link.name for link in links[0]] == ["arena", "cuda"]
     return range(max(each.least_arena for each in leeways), UNSET) if is_arena_over_cuda else range(0)
-
-
-def _least_demand(plan: Plan, device: int) -> int:
-    """No allocator can do with less than the bytes that are live at once."""
-    return plan.peak_demand(device, Kind.ALLOCATE, ~plan.on(device)[1]["may_fail"])
 
 
 def resized(spec: Spec, size: int) -> Spec:

@@ -5,10 +5,12 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.analysis import Analysis
+from allotrace.replay.device_requests import DeviceRequests
 from allotrace.replay.layout import Changes, changes, joined
-from allotrace.replay.plan import looked_up
 from allotrace.replay.recorded_allocator import RecordedAllocator, RecordedAllocators
 from allotrace.replay.requests import ChangeKind
+from allotrace.replay.streams import looked_up
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Op
 from allotrace.units import MIB
@@ -19,12 +21,12 @@ _SMALL_REQUEST, _SMALL_SEGMENT = MIB, 2 * MIB
 
 
 def _moved(addresses: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    return addresses % np.uint64(_SHIFT) + np.uint64(_SHIFT)
+    return addresses & np.uint64(_SHIFT - 1) | np.uint64(_SHIFT)
 
 
-def first_seen_row(recorded: RecordedAllocators) -> int:
+def first_seen_row(analysis: Analysis) -> int:
     """Blocks and slabs before this row are only the state that the trace began with."""
-    events = recorded.analysis.events
+    events = analysis.events
     is_seen = ((events.op == Op.ALLOC) | (events.op == Op.FREE)) & ~events.has(Flag.IMPLICIT)
     return int(is_seen.argmax()) if is_seen.any() else len(events)
 
@@ -50,10 +52,13 @@ def seeds(recorded: RecordedAllocators, number: int, slabs: Rows, start: int) ->
     adopted = changes(ChangeKind.SLAB, np.zeros(len(slabs)), number, stream=stream, handle=handle, **fields)
     if not allocator.spec.options.get("expandable"):
         is_idle = ~np.isin(slabs, blocks.parent[made])
-        adopted["kind"][is_idle], adopted["request"][is_idle] = ChangeKind.IDLE_SLAB, recorded.request_at(start)
+        adopted["kind"][is_idle], adopted["request"][is_idle] = ChangeKind.IDLE_SLAB, recorded.survey.at(start)
     extents = _extents(recorded, allocator, made)
     return joined(
-        adopted, changes(ChangeKind.PLACE, placed, number, address=_moved(blocks.address[made]), size=extents)
+        adopted,
+        changes(
+            ChangeKind.PLACE, recorded.survey.placed(placed), number, address=_moved(blocks.address[made]), size=extents
+        ),
     )
 
 
@@ -66,7 +71,7 @@ def _shelves(recorded: RecordedAllocators, allocator: RecordedAllocator, slabs: 
     facts = facts[np.isin(facts["row"], blocks.alloc[slabs])]
     known = looked_up(dict(zip(blocks.alloc[slabs].tolist(), range(len(slabs)), strict=True)), facts["row"], NONE)
     ids = {max(each.handle, 1): each.id for each in analysis.streams.values() if each.device == recorded.device}
-    unseen = int(analysis.events.stream.max(initial=0)) + 1 + len(recorded.plan.default_streams)
+    unseen = max(recorded.plan.streams.last_id, 0) + 1 + len(recorded.plan.default_streams)
     stream[known] = [ids.setdefault(max(each, 1), unseen + len(ids)) for each in facts["stream_handle"].tolist()]
     is_small[known] = facts["is_small"]
     handle = stream.copy()
@@ -99,16 +104,19 @@ def _extents(recorded: RecordedAllocators, allocator: RecordedAllocator, made: R
     return sizes[np.argsort(order)]
 
 
-def address_hints(recorded: RecordedAllocators) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
+def address_hints(
+    recorded: RecordedAllocators, own: DeviceRequests, owners: Rows
+) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
     """For each request, where its slab and its block lay. Pools choose among equal gaps by address."""
-    blocks = recorded.analysis.blocks
-    slabs, places = np.zeros(len(recorded.requests) + 1, np.uint64), np.zeros(len(recorded.requests), np.uint64)
-    for allocator in recorded:
-        if allocator.spec.upstream and allocator.is_seen:
-            asked = allocator.requests[recorded.blocks[allocator.requests] != NONE]
-            asked = asked[blocks.parent[recorded.blocks[asked]] != NONE]
-            slabs[asked] = _moved(blocks.address[blocks.parent[recorded.blocks[asked]]])
-            places[asked] = _moved(blocks.address[recorded.blocks[asked]])
+    blocks, asked = own.analysis.blocks, own.allocations.requests
+    has_slabs = np.array([bool(each.spec.upstream) and each.is_seen for each in recorded], bool)
+    asked = asked[has_slabs[owners[asked]] & (own.blocks[asked] != NONE)]
+    asked = asked[blocks.parent[own.blocks[asked]] != NONE]
+    made, slabs, places = own.blocks[asked], np.zeros(len(own.table) + 1, np.uint64), np.zeros(0, np.uint64)
+    slabs[asked] = _moved(blocks.address[blocks.parent[made]])
+    if any(link.name == "cupy" for each in recorded for link in each.spec):  # no other model looks
+        places = np.zeros(len(own.table), np.uint64)
+        places[asked] = _moved(blocks.address[made])
     return slabs, places
 
 

@@ -48,7 +48,7 @@ def with_max(spec: Spec, limit: int) -> Spec:
 
 @dataclass(frozen=True)
 class Layout:
-    """Arrays have an entry for each of the device's requests, or none; see `simulate`."""
+    """Arrays have an entry for each of the device's requests, or none; see `Simulation.serve`."""
 
     specs: Sequence[Spec]  # sized, and with the limit that each starts with
     default_stream: int

@@ -14,6 +14,8 @@ import numpy as np
 
 from allotrace.analysis import Analysis, Finding
 from allotrace.analysis.findings.suppressions import Policy
+from allotrace.analysis.windows.long_trace import Gather
+from allotrace.analysis.windows.opening import open_analysis, open_long_trace
 from allotrace.errors import UserError
 from allotrace.multiprocess.budget import Workload, default_jobs
 from allotrace.multiprocess.executor import run_tasks
@@ -22,11 +24,13 @@ from allotrace.multiprocess.process_summary import Occurrence, Steps, occurrence
 from allotrace.multiprocess.tasks import Failed, Task
 from allotrace.replay import Replayer, parse_spec
 from allotrace.replay.fit import Fit, fit, resized
+from allotrace.replay.gather import WINDOW_EVENTS, gather_part, gather_replay
 from allotrace.replay.replayer import LATER_NEEDS_UNKNOWN
 from allotrace.replay.result import Result
 from allotrace.trace.arrow.reader import Progress
 from allotrace.trace.builder import TraceBuilder
 from allotrace.trace.discovery import Process, Run, list_names
+from allotrace.trace.loading import load_trace
 from allotrace.trace.metadata import Meta
 from allotrace.trace.trace import Trace
 from allotrace.units import MIB, format_bytes
@@ -45,9 +49,17 @@ class Settings:
     oversubscribe: bool = False
     confirm: bool = False
 
-    def replayer(self, trace: Trace) -> Replayer:
+    def replayer(self, trace: Trace | Analysis) -> Replayer:
         size, oversubscribe = self.device_memory, self.oversubscribe
-        return Replayer(trace, self.backend, device_memory=size, oversubscribe=oversubscribe, policy=self.policy)
+        return Replayer(
+            trace, self.backend, device_memory=size, oversubscribe=oversubscribe, policy=self.policy, by_number=True
+        )
+
+    def gather(self, run: Run) -> Gather | None:
+        """What a long trace is read with; None to hold it whole, as a GPU and the merging of processes need it."""
+        if self.may_use_gpu or not run.is_single:
+            return None
+        return gather_part if run.part else gather_replay
 
     @property
     def may_use_gpu(self) -> bool:
@@ -112,30 +124,53 @@ def _gpu_lock(settings: Settings) -> Iterator[None]:
         yield
 
 
-def _process_answer(answer: T, findings: list[Finding], replayer: Replayer) -> ProcessAnswer[T]:
+def _process_answer(answer: T, findings: list[Finding], replayer: Replayer, is_alone: bool) -> ProcessAnswer[T]:
     analysis, card_usage = replayer.analysis, None
     if replayer.plan.devices:
         device = analysis.trace.meta.device(analysis.accounts.fullest)
         card_usage = CardUsage(device.uuid, device.total_bytes, Steps.of(analysis.trace, analysis.accounts.live()))
-    return ProcessAnswer(answer, occurrences_of(analysis, findings), card_usage)
+    return ProcessAnswer(answer, [] if is_alone else occurrences_of(analysis, findings), card_usage)
 
 
-def _replay(trace: Trace, mr: str | None, settings: Settings) -> ProcessAnswer[Result]:
-    replayer = settings.replayer(trace)
-    with _gpu_lock(settings):
-        result = replayer.run(mr, confirm=settings.confirm)
-    reserved = Steps.of(result.trace, Analysis(result.trace).accounts.reserved())
-    result.trace = TraceBuilder(Meta()).build()  # too large to send back
-    return replace(_process_answer(result, result.findings, replayer), reserved=reserved)
+def replayer_for(subject: Trace | Analysis, settings: Settings) -> Replayer:
+    """For `replay`, which unlike `fit` depends on each recorded pool's size and life."""
+    replayer = settings.replayer(subject)
+    if replayer.recording.lacks_lives and (path := replayer.analysis.trace.path):
+        return settings.replayer(load_trace(path))
+    return replayer
 
 
-def _fit(trace: Trace, mr: str, settings: Settings) -> ProcessAnswer[Fit]:
-    replayer = settings.replayer(trace)
+def _replay(
+    subject: Trace | Analysis, mrs: Sequence[str | None], settings: Settings, is_alone: bool
+) -> list[ProcessAnswer[Result]]:
+    replayer, answers = replayer_for(subject, settings), []
+    for mr in mrs:
+        with _gpu_lock(settings):
+            result = replayer.run(mr, confirm=settings.confirm)
+        answers.append(answer := _process_answer(result, result.findings, replayer, is_alone))
+        if not is_alone:
+            answer.reserved = Steps.of(result.trace, Analysis(result.trace).accounts.reserved())
+        result.trace = TraceBuilder(Meta()).build()  # too large to send back
+    return answers
+
+
+def _fit(subject: Trace | Analysis, mrs: Sequence[str], settings: Settings, is_alone: bool) -> list[ProcessAnswer[Fit]]:
+    replayer = settings.replayer(subject)
     if not replayer.plan.devices:
-        return ProcessAnswer(Fit(mr), [], None)
+        return [ProcessAnswer(Fit(mr), [], None) for mr in mrs]
     with _gpu_lock(settings):
-        found = fit(replayer, parse_spec(mr))
-    return replace(_process_answer(found, found.findings, replayer), notices=fit_notices(replayer))
+        fits = [fit(replayer, parse_spec(mr)) for mr in mrs]
+    notices = fit_notices(replayer)
+    return [replace(_process_answer(each, each.findings, replayer, is_alone), notices=notices) for each in fits]
+
+
+def _default_jobs(run: Run, allocators: int, settings: Settings) -> int:
+    """Each job holds a window of a long trace, so the memory that is promised for one is that of one job."""
+    if settings.gather(run):
+        with open_long_trace(run.processes[0].path) as long:
+            if long:
+                return 1
+    return default_jobs([(process.path, Workload.REPLAY) for process in run.processes] * allocators)
 
 
 def needs_run_replayer(run: Run, allocators: int, settings: Settings, jobs: int | None, scheduler: str | None) -> bool:
@@ -144,11 +179,21 @@ def needs_run_replayer(run: Run, allocators: int, settings: Settings, jobs: int 
         return True
     if allocators == 1 or settings.may_use_gpu:
         return False
-    return (jobs or default_jobs([(run.processes[0].path, Workload.REPLAY)] * allocators)) > 1
+    return (jobs or _default_jobs(run, allocators, settings)) > 1
+
+
+@contextmanager
+def open_trace(run: Run, gather: Gather | None) -> Iterator[Trace | Analysis]:
+    """A run's only trace, in this process."""
+    if gather is None:
+        yield load_trace(run.processes[0].path, part=run.part)
+        return
+    with open_analysis(run.processes[0].path, gather, None, run.part, WINDOW_EVENTS) as analysis:
+        yield analysis
 
 
 class RunReplayer:
-    """Runs one task for each process and allocator, and merges the processes' answers."""
+    """Runs tasks for each process, and merges the processes' answers."""
 
     def __init__(
         self, run: Run, settings: Settings, jobs: int | None, scheduler: str | None, progress: Progress | None = None
@@ -158,20 +203,32 @@ class RunReplayer:
         self._scheduler, self._progress = scheduler, progress
         self.problems = list(run.problems)
 
-    def _run_each(self, work: Callable[..., ProcessAnswer[T]], mrs: Sequence[str | None]) -> list[ProcessAnswers[T]]:
+    def _run_each(
+        self, work: Callable[..., list[ProcessAnswer[T]]], mrs: Sequence[str | None]
+    ) -> list[ProcessAnswers[T]]:
         """For each allocator, the processes that could be replayed."""
-        processes = self._run.processes
-        works = [partial(work, mr=mr, settings=self._settings) for mr in mrs]
-        tasks = [Task(process.path, each, Workload.REPLAY, self._run.part) for each in works for process in processes]
-        results = run_tasks(tasks, self._jobs, self._scheduler, self._progress)
-        answers, found = iter(results), []
-        for _ in mrs:
-            pairs = [(process, next(answers)) for process in processes]
+        run, processes, count = self._run, self._run.processes, len(mrs)
+        jobs, gather = self._jobs, None
+        if self._scheduler is None:
+            jobs, gather = jobs or _default_jobs(run, len(mrs), self._settings), self._settings.gather(run)
+            # The allocators of one task share its reading and planning.
+            count = min(-(-jobs // len(processes)), count)
+        groups = [mrs[len(mrs) * index // count : len(mrs) * (index + 1) // count] for index in range(count)]
+        works = [partial(work, mrs=group, settings=self._settings, is_alone=run.is_single) for group in groups]
+        tasks = [
+            Task(process.path, each, Workload.REPLAY, run.part, gather, WINDOW_EVENTS)
+            for each in works
+            for process in processes
+        ]
+        results, found = iter(run_tasks(tasks, jobs, self._scheduler, self._progress)), list[ProcessAnswers[T]]()
+        for group in groups:
+            pairs = [(process, next(results)) for process in processes]
             reasons = [answer.reason for _, answer in pairs if isinstance(answer, Failed)]
             if len(reasons) == len(pairs):
                 raise UserError(reasons[0])
             self.problems = list(dict.fromkeys(self.problems + reasons))
-            found.append([(process, part) for process, part in pairs if not isinstance(part, Failed)])
+            done = [(process, parts) for process, parts in pairs if not isinstance(parts, Failed)]
+            found += [[(process, parts[index]) for process, parts in done] for index in range(len(group))]
         return found
 
     def _problem_notices(self) -> list[str]:

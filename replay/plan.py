@@ -1,24 +1,27 @@
 """The program without its allocator: the events that any replay repeats, and the requests among them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
 from allotrace.analysis.model.failed_allocations import FailureOutcome
-from allotrace.analysis.model.step_curve import Curve
 from allotrace.replay.allocators import MAX_BYTES
-from allotrace.replay.requests import REQUEST, Kind
+from allotrace.replay.requests import REQUEST, Kind, peak_demand
 from allotrace.replay.selection import Selection, of_blocks
+from allotrace.replay.streams import PlanStreams, looked_up
 from allotrace.trace.events import DEFAULTS, Events, Mask, Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Flag, Memory, Op, PointerFlag
 
-_CONTEXT = ("time", "thread", "device", "stack", "origin")
+REGION_BITS: Final = 50
+
+CONTEXT = ("time", "thread", "device", "stack", "origin")
 """What an added row takes from the event that it belongs to."""
 
 _RECORDED_ROOM = ("pool_limits", "device_memory", "segments")
@@ -47,7 +50,7 @@ def blank(events: Events, rows: Rows, op: Op | NDArray[np.uint8], **columns: Any
     """Turn copies of an event into new events made at the same moment, by the same line."""
     rows = rows.astype(np.intp, copy=False)
     for name, default in DEFAULTS.items():
-        if name not in _CONTEXT:
+        if name not in CONTEXT:
             getattr(events, name)[rows] = op if name == "op" else columns.get(name, default)
 
 
@@ -55,18 +58,27 @@ class Plan:
     """`trace` is the program, with `origin` naming the recorded rows and `pool` the new allocator's id.
 
     `requests` are in its order. `target`, `source` and `pointee` anchor its addresses, sources and pointers.
+
+    The plan of a window has its carried rows too. It takes what depends on later events from `whole`, the plan of the
+    last window. Without one, it goes by the windows so far.
     """
 
-    def __init__(self, analysis: Analysis) -> None:
-        self.analysis = analysis
+    def __init__(self, analysis: Analysis, whole: "Plan | None" = None) -> None:
+        self.analysis, self._whole = analysis, whole
         self.pool = len(analysis.trace.meta.pools)
         self.selection = Selection(analysis)
+        self.streams = PlanStreams(analysis, self.selection)
+        self.default_streams = self.whole.streams.defaults
         self._failures = analysis.failures
         self._names = {name: index for index, name in reversed(list(enumerate(analysis.trace.names)))}
         self._lay_out()
         self._hand_over_blocks()
         self._list_requests()
         self._anchor_addresses()
+
+    @property
+    def whole(self) -> "Plan":
+        return self._whole or self
 
     def name(self, text: str) -> int:
         """The id of a function's name, which is added if the trace lacks it."""
@@ -78,7 +90,7 @@ class Plan:
     @cached_property
     def devices(self) -> list[int]:
         """Those with a request for the new allocator."""
-        return [int(device) for device in np.unique(self.device[self.requests["kind"] == Kind.ALLOCATE])]
+        return [int(device) for device in np.flatnonzero(np.bincount(self.device[self.is_moved[:-1]]))]
 
     @cached_property
     def all_devices(self) -> list[int]:
@@ -96,16 +108,39 @@ class Plan:
 
     def peak_demand(self, device: int, kind: Kind = Kind.ALLOCATE, among: Mask | bool = True) -> int:
         """The most bytes that one device's requests of this kind hold at once."""
-        _, table = self.on(device)
-        starts = np.flatnonzero((table["kind"] == kind) & among)
-        ends = np.full(len(table) + 1, NONE)  # the last entry takes the requests that undo none
-        ends[table["partner"]] = np.arange(len(table))
-        return Curve.of(starts, ends[starts], table["size"][starts].astype(np.int64)).peak
+        return peak_demand(self.on(device)[1], kind, among)
 
-    def was_overcome(self, row: Row) -> bool:
-        """Whether the recorded program got over the failure at this row, by asking again or making do with less."""
-        recorded = Row(self.trace.events.origin[row])
-        return recorded not in self._lasting_failures or self._failures.outcome(recorded) == FailureOutcome.RECOVERED
+    @cached_property
+    def of_unseen_pools(self) -> Mask:
+        """The slabs of pools that have no adaptor."""
+        return self.selection.of_unseen_pools(self.whole.analysis.ownership.unseen_pools)
+
+    @cached_property
+    def last_cuda_event(self) -> int:
+        return self.analysis.past.merged("last CUDA event", int(self.trace.events.cuda_event.max(initial=NONE)), max)
+
+    @cached_property
+    def is_moved(self) -> Mask:
+        """For each request, and then for NONE, whether it gets its address from the new allocator."""
+        return np.append(self.requests["kind"] == Kind.ALLOCATE, False)
+
+    @cached_property
+    def taken_regions(self) -> Mask:
+        """For each region of the address space, whether an address that stays as recorded lies in it."""
+        taken = np.zeros(1 << 64 - REGION_BITS, bool)
+        for anchors, addresses in (
+            (self.target, self.trace.events.address),
+            (self.source, self.trace.events.source),
+            (self.pointee, self.trace.pointers["address"]),
+        ):
+            high = np.flatnonzero(addresses >= 1 << REGION_BITS)
+            taken[addresses[high[~self.is_moved[anchors.request[high]]]] >> np.uint64(REGION_BITS)] = True
+        return self.analysis.past.merged("taken regions", taken, np.logical_or)
+
+    def was_overcome(self, number: int) -> bool:
+        """Whether the recorded program got over this event's failure, by asking again or making do with less."""
+        row = Row(self.analysis.trace.rows_from(np.array([number]))[0])
+        return row not in self._lasting_failures or self._failures.outcome(row) == FailureOutcome.RECOVERED
 
     @cached_property
     def ends_in_failure(self) -> bool:
@@ -129,11 +164,7 @@ class Plan:
         kept = selection.kept.copy()
         kept[selection.trims] = True
         # An allocator is built on the default stream before anything else happens.
-        defaults = {s.device: s for s in self.analysis.streams.values() if Flag.LEGACY in s.flags}
-        kept[[stream.created for stream in defaults.values()]] = False
-        devices = {*defaults, *np.unique(np.maximum(events.device[events.where(Op.ALLOC)], 0)).tolist()}
-        spare = min(int(events.stream.max(initial=NONE)) + 1, np.iinfo(np.int32).max - max(devices, default=0))
-        self.default_streams = {d: defaults[d].id if d in defaults else spare + d for d in sorted(devices)}
+        kept[self.rows_of(self.whole.streams.created.values())] = False
 
         parts = {
             _Place.SETTLE: np.unique(blocks.free[self._lost]),
@@ -163,28 +194,24 @@ class Plan:
         first = np.arange(self.start)
         blank(new, first, Op.STREAM_CREATE, flags=Flag.LEGACY | Flag.IMPLICIT, stream=[*self.default_streams.values()])
         new.device[first], new.stack[first] = list(self.default_streams), NONE
-        new.origin[first] = [defaults[d].created if d in defaults else 0 for d in self.default_streams]
+        self.first_new = self.start + int(np.searchsorted(origin[self.start :], self.analysis.past.first_new))
+        """The rows from `start` up to this one are the carried ones."""
         blank(new, self._added[_Place.SETTLE], Op.DEVICE_SYNC, name=self.name("cudaDeviceSynchronize"))
         # cudaMalloc's block was good on every stream when the call returned.
         syncs = self._added[_Place.SYNC]
         blank(new, syncs, Op.STREAM_SYNC, name=self.name("cudaStreamSynchronize"), stream=self._default_for(syncs))
         # A reset would take the new allocator's slabs from under it.
         resets = new.where(Op.DEVICE_RESET)
-        resets = resets[origin[resets] < blocks.alloc[moved].max(initial=NONE)]
+        last = original.number(blocks.alloc[moved].max(initial=NONE))
+        self._last_allocation = self.analysis.past.merged("last allocation", last, max)
+        resets = resets[original.numbers_of(origin[resets]) < self.whole._last_allocation]
         blank(new, resets, Op.DEVICE_SYNC, name=self.name("cudaDeviceSynchronize"))
 
-    def untimely_stream_ends(self) -> Rows:
-        """Rows that destroy a stream before a block of its own is freed, which CuPy allows.
-
-        With an allocator that needs the stream, the block would have kept it alive.
-        """
-        blocks, moved = self.analysis.blocks, self._moved
-        names_no_stream = self.selection.is_cache[blocks.pool[moved]]
-        implied = moved[names_no_stream | ~blocks.freed_by_call[moved]]
-        destroyed = {s.id: s.destroyed for s in self.analysis.streams.values() if s.destroyed != NONE}
-        late = blocks.reclaim[implied] > looked_up(destroyed, blocks.stream[implied], len(self.analysis.events))
-        rows = self.row_of[looked_up(destroyed, np.unique(blocks.stream[implied[late]]), NONE)]
-        return np.asarray(rows[rows != NONE])
+    def rows_of(self, numbers: Iterable[int]) -> Rows:
+        """The recorded rows of those of these events that the window has."""
+        trace, wanted = self.analysis.trace, np.fromiter(numbers, np.int64)
+        rows = trace.rows_until(wanted)
+        return np.asarray(rows[trace.numbers_of(rows) == wanted])
 
     def _default_for(self, rows: Rows) -> Rows:
         return looked_up(self.default_streams, np.maximum(self.trace.events.device[rows], 0), NONE)
@@ -271,7 +298,7 @@ class Plan:
         self.requests["size"] = np.minimum(events.size[asking_row], 2 * MAX_BYTES)
         stream = np.where(events.stream[row] == NONE, self._default_for(asking_row), events.stream[row])
         self.requests["stream"] = stream
-        self.requests["handle"] = looked_up(self._handles(), stream, stream)
+        self.requests["handle"] = looked_up(self.streams.handles, stream, stream)
         self.device: NDArray[np.int16] = np.maximum(events.device[asking_row], 0)
         """For each request."""
 
@@ -279,16 +306,6 @@ class Plan:
         """For each recorded block, the request that allocates or holds it, or NONE."""
         first = len(moved) + int((release[moved] != NONE).sum())
         self.request_of[moved], self.request_of[held] = place[: len(moved)], place[first : first + len(held)]
-
-    def _handles(self) -> dict[int, int]:
-        handles: dict[int, int] = {}
-        last_holder: dict[tuple[int, int], int] = {}
-        for stream in self.analysis.streams.values():
-            key = (stream.device, stream.handle)
-            handles[stream.id] = handles[last_holder.pop(key)] if key in last_holder else stream.id
-            if stream.handle and stream.destroyed != NONE:
-                last_holder[key] = stream.id
-        return handles
 
     def _anchor_addresses(self) -> None:
         blocks, events, pointers = self.analysis.blocks, self.trace.events, self.trace.pointers
@@ -323,13 +340,3 @@ def carried(table: NDArray[np.void], row_of: Rows) -> NDArray[np.void]:
     kept: NDArray[np.void] = table.compress(rows != NONE)  # several times faster than indexing, for records
     kept["row"] = rows[rows != NONE]
     return kept
-
-
-def looked_up(table: dict[int, int], keys: Rows, default: int | Rows) -> Rows:
-    """`table.get(key, default)` for each key."""
-    if len(table) == 1:
-        [(key, value)] = table.items()
-        return np.where(keys == key, np.int64(value), default)
-    known, values = np.array([*sorted(table.items()), (1 << 40, 0)], np.int64).T
-    places = np.searchsorted(known, keys)
-    return np.where(known[places] == keys, values[places], default)

@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.model.libraries import library_of_pool
 from allotrace.analysis.model.step_curve import Curve
+from allotrace.replay.device_requests import DeviceRequests, keys_of, pool_of
 from allotrace.replay.plan import Plan
 from allotrace.replay.recorded_spec import lacks_slabs, spec_of
 from allotrace.replay.requests import UNSEEN_POOL, Kind
 from allotrace.replay.spec import Spec
+from allotrace.replay.survey import DeviceSurvey
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import PoolId
-from allotrace.trace.schema import NONE, Flag, Memory
+from allotrace.trace.schema import NONE
 
 MAX_LIVES: Final = 100
 """A pool that was made anew more often than this is replayed as one."""
@@ -25,24 +27,26 @@ MAX_LIVES: Final = 100
 class RecordedAllocator:
     """One pool from its making to its end, or the program's direct calls of one kind."""
 
-    pool: PoolId
+    key: int  # as in `Allocations`
     requests: Rows  # the allocations that it was asked for, among the device's requests
     slabs: Rows  # blocks, oldest first
     spec: Spec = field(default_factory=lambda: Spec("cuda"))
     is_seen: bool = True  # the trace shows all that it reserved
+    since: int = 0  # the event from which requests with its key are for it
+
+    @property
+    def pool(self) -> PoolId:
+        return pool_of(self.key)
 
 
 class RecordedAllocators(list[RecordedAllocator]):
+    """They are found in a whole trace, or in the last window of a long one."""
+
     def __init__(self, plan: Plan, device: int) -> None:
         self.plan, self.device, self.analysis = plan, device, plan.analysis
-        chosen, self.requests = plan.on(device)
-        self.rows: Rows = plan.trace.events.origin[self.requests["row"]]
-        """For each request, its row in the recording; and below, the block that it makes or ends, or NONE."""
-        block_of = np.full(len(plan.requests) + 1, NONE, np.int32)
-        block_of[plan.request_of[:-1]] = np.arange(len(plan.request_of) - 1)
-        self.blocks: Rows = block_of[chosen]
-        undoing = np.flatnonzero(self.requests["partner"] != NONE)
-        self.blocks[undoing] = self.blocks[self.requests["partner"][undoing]]
+        self.survey = DeviceSurvey(plan, device)
+        self.own = self.survey.own
+        self.requests, self.rows, self.blocks = self.own.table, self.own.rows, self.own.blocks
 
         self._find()
         self._hand_out_unused_slabs()
@@ -50,29 +54,18 @@ class RecordedAllocators(list[RecordedAllocator]):
         for allocator in self:
             self._describe(allocator)
         self._stack_nested_pools()
-        self.sort(key=lambda allocator: -float(self.requests["size"][allocator.requests].sum(dtype=float)))
+        self.sort(key=lambda allocator: -self.survey.bytes_asked(allocator.requests))
 
     def request_at(self, rows: Rows | int) -> Rows:
-        """The first request at or after each recorded row."""
+        """Of the window's requests, the first at or after each recorded row."""
         return np.searchsorted(self.rows, rows)
 
     def _find(self) -> None:
-        events, accounts = self.analysis.events, self.analysis.accounts
-        asked = np.flatnonzero(self.requests["kind"] == Kind.ALLOCATE)
-        rows, made = self.rows[asked], self.blocks[asked]
-        pools = np.where(made == NONE, events.pool[rows], np.append(accounts.pool, 0)[made]).astype(np.int64)
-        # A limiting adaptor's refusal belongs to the resource under it, which served the latest request of RMM's.
-        meta = self.analysis.trace.meta
-        is_limiter = np.array([pool.kind == "limiting" for pool in meta.pools])[pools]
-        of_rmm = np.flatnonzero(np.array([pool.library == "rmm" for pool in meta.pools])[pools] & ~is_limiter)
-        if len(of_rmm):
-            pools[is_limiter] = pools[of_rmm[np.maximum(np.searchsorted(of_rmm, np.flatnonzero(is_limiter)) - 1, 0)]]
-        direct = np.where(events.has(Flag.ASYNC, rows), 2, events.memory[rows] == Memory.MANAGED)
-        keys = 3 * pools + np.where(pools == 0, direct, 0)
-        slabs = np.flatnonzero(self.plan.selection.old_slabs & (accounts.place == self.device))
-        owners = accounts.owner[slabs]
-        for key in np.union1d(keys, 3 * owners.astype(np.int64)).tolist():
-            self.append(RecordedAllocator(PoolId(key // 3), asked[keys == key], slabs[3 * owners.astype(int) == key]))
+        asked, keys, _ = self.own.allocations
+        slabs = np.flatnonzero(self.plan.selection.old_slabs & (self.analysis.accounts.place == self.device))
+        owners = keys_of(self.plan.selection.owner[slabs])
+        for key in np.flatnonzero(np.bincount(np.append(keys, owners))).tolist():
+            self.append(RecordedAllocator(key, asked[keys == key], slabs[owners == key]))
 
     def _hand_out_unused_slabs(self) -> None:
         """RMM's constructors do not say which pool they make, so a first slab that held no block has no owner yet."""
@@ -116,7 +109,9 @@ class RecordedAllocators(list[RecordedAllocator]):
             return [allocator]
         requests = np.split(allocator.requests, np.searchsorted(self.rows[allocator.requests], ends))
         slabs = np.split(allocator.slabs, np.searchsorted(alloc[allocator.slabs], ends))
-        return [RecordedAllocator(allocator.pool, *parts) for parts in zip(requests, slabs, strict=True)]
+        starts = [0, *self.analysis.trace.numbers_of(ends).tolist()]
+        lives = zip(requests, slabs, starts, strict=True)
+        return [RecordedAllocator(allocator.key, asked, own, since=since) for asked, own, since in lives]
 
     def reserved(self, allocator: RecordedAllocator) -> Curve:
         """Its slabs, and the blocks that have none."""
@@ -146,22 +141,22 @@ class RecordedAllocators(list[RecordedAllocator]):
 
     @cached_property
     def owners(self) -> NDArray[np.int32]:
-        """For each request, the allocator that it is for; see `simulate`."""
-        owners = np.full(len(self.requests), NONE, np.int32)
-        kinds, selection = self.requests["kind"], self.plan.selection
-        held = np.flatnonzero((kinds == Kind.HOLD) & (self.blocks != NONE))
+        return self.owners_of(self.own)
+
+    def owners_of(self, own: DeviceRequests) -> NDArray[np.int32]:
+        """For each request of any window, the allocator that it is for; see `Simulation.serve`."""
+        owners = np.full(len(own.table) + 1, NONE, np.int32)
+        kinds, owner = own.table["kind"], own.plan.selection.owner
+        held = np.flatnonzero((kinds == Kind.HOLD) & (own.blocks != NONE))
         trims = np.flatnonzero(kinds == Kind.TRIM)
-        owner = self.analysis.accounts.owner
-        owners[
-            held[
-                selection.of_unseen_pools[self.blocks[held]] | (owner[self.blocks[held]] != 0) | (not self.plan.devices)
-            ]
-        ] = UNSEEN_POOL
-        for number, allocator in enumerate(self):
-            owners[allocator.requests] = number
+        holder, trimmed = owner[own.blocks[held]], owner[own.analysis.blocks.target[own.rows[trims]]]
+        owners[held[own.plan.of_unseen_pools[own.blocks[held]] | (holder != 0) | (not self.plan.devices)]] = UNSEEN_POOL
+        asked, keys, _ = own.allocations
+        for number, allocator in sorted(enumerate(self), key=lambda pair: pair[1].since):
+            if len(allocator.requests):
+                some = asked[keys == allocator.key]
+                owners[some[own.numbers[some] >= allocator.since] if allocator.since else some] = number
             if allocator.spec.library.is_cache:
-                owners[held[owner[self.blocks[held]] == allocator.pool]] = number
-                owners[trims[owner[self.analysis.blocks.target[self.rows[trims]]] == allocator.pool]] = number
-        undoing = np.flatnonzero(self.requests["partner"] != NONE)
-        owners[undoing] = owners[self.requests["partner"][undoing]]
-        return owners
+                owners[held[holder == allocator.pool]] = owners[trims[trimmed == allocator.pool]] = number
+        partners = own.table["partner"]
+        return np.where(partners == NONE, owners[:-1], owners[partners])

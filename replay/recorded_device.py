@@ -1,11 +1,14 @@
 """One device of a recording, and the layouts that replay it: as it was, or under another allocator."""
 
+from copy import copy
 from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
 
 from allotrace.replay import initial_state
+from allotrace.replay.batch import Batch
+from allotrace.replay.device_requests import DeviceRequests
 from allotrace.replay.layout import Changes, Layout, changes, joined, with_max
 from allotrace.replay.plan import Plan
 from allotrace.replay.recorded_allocator import RecordedAllocators
@@ -18,24 +21,35 @@ from allotrace.trace.schema import NONE
 
 
 class RecordedDevice:
-    """Where a method takes a `room`, None means the recorded one. Any other sets the recorded limits aside."""
+    """Where a method takes a `room`, None means the recorded one. Any other sets the recorded limits aside.
+
+    A layout is for one `batch`, by default all the requests of a trace that is held whole. It has every change.
+    """
 
     def __init__(self, plan: Plan, device: int) -> None:
         self._plan = plan
         self.allocators = RecordedAllocators(plan, device)
         self.requests = self.allocators.requests
         self.room = RecordedRoom(self.allocators)
-        self.start = initial_state.first_seen_row(self.allocators)
+        self.start = initial_state.first_seen_row(plan.analysis)
         self._default_stream = plan.default_streams[device]
         self._old_slabs = [initial_state.old_slabs(self.allocators, each, self.start) for each in self.allocators]
 
-    @cached_property
+    @property
     def peak_demand(self) -> int:
-        return self._plan.peak_demand(self.allocators.device)
+        return self.allocators.survey.peak_demand
 
     @cached_property
-    def _hints(self) -> tuple[np.ndarray, np.ndarray]:
-        return initial_state.address_hints(self.allocators)
+    def batch(self) -> Batch:
+        """Its requests as if they were all new. They are all that it has only if the trace is held whole."""
+        own = copy(self.allocators.own)
+        own.start = 0
+        return Batcher(self).next(own)
+
+    @cached_property
+    def opener(self) -> int:
+        """The window's request that fails if an allocator cannot be built."""
+        return int(np.argmax(self.requests["kind"] == Kind.ALLOCATE))
 
     @cached_property
     def _seeds(self) -> list[Changes]:
@@ -48,19 +62,13 @@ class RecordedDevice:
     def starts_mid_run(self) -> bool:
         return any(map(len, self._old_slabs))
 
-    @cached_property
-    def _waits(self) -> Rows:
-        events = self._plan.analysis.events
-        rows = events.where(*ops_with(Trait.HOST_WAIT))
-        return np.asarray(rows[events.result[rows] == 0])
-
     def _card(self, room: Room | None) -> Changes:
         if room is None:
             return self.room.card
         return joined() if room.bytes is None else changes(ChangeKind.ROOM, size=room.bytes)
 
-    def as_recorded(self, room: Room | None = None) -> tuple[Layout, Room]:
-        recorded = self.allocators
+    def as_recorded(self, room: Room | None = None, batch: Batch | None = None) -> tuple[Layout, Room]:
+        recorded, batch = self.allocators, batch or self.batch
         limits = self.room.limits if room is None else joined()
         is_option = (limits["kind"] == ChangeKind.MAX) & (limits["request"] == NONE)
         maximums = dict(limits[is_option][["allocator", "size"]].tolist())
@@ -70,33 +78,36 @@ class RecordedDevice:
             specs.append(
                 (with_max(spec, maximums[number]) if number in maximums else spec).sized(None, self.peak_demand)
             )
-        oldest_first = sorted(range(len(recorded)), key=lambda number: recorded[number].slabs[:1].tolist())
-        table = joined(self._card(room), limits[~is_option], *map(self._life, oldest_first), *self._seeds)
-        layout = Layout(specs, self._default_stream, recorded.owners, table, *self._hints)
+        parts = [self._card(room), limits[~is_option]]
+        for number in sorted(range(len(recorded)), key=lambda number: recorded[number].slabs[:1].tolist()):
+            parts.append(self._lives[number])
+            if recorded[number].spec.base == "async":  # CUDA's own pool can then give pages up
+                parts.append(changes(ChangeKind.SETTLE, batch.waits[0], number, stream=batch.waits[1]))
+        owners, table = batch.owners.astype(np.int32), joined(*parts, *self._seeds)
+        layout = Layout(specs, self._default_stream, owners, table, batch.slab_addresses, batch.block_addresses)
         return layout, room or self.room.under(self.room.main_limits)
 
+    @cached_property
+    def _lives(self) -> list[Changes]:
+        return [self._life(number) for number in range(len(self.allocators))]
+
     def _life(self, number: int) -> Changes:
-        """When a pool took its first slab and gave back its last, and when CUDA's own could give pages up."""
+        """When a pool took its first slab and gave back its last."""
         recorded, allocator = self.allocators, self.allocators[number]
-        blocks, events, parts = recorded.analysis.blocks, recorded.analysis.events, []
+        blocks, survey, parts = recorded.analysis.blocks, recorded.survey, []
         if len(allocator.slabs) and allocator.spec.upstream and not allocator.spec.library.is_cache:
             if not len(self._old_slabs[number]):
-                made = np.append(allocator.requests[:1], recorded.request_at(blocks.alloc[allocator.slabs[0]])).min()
-                parts.append(
-                    changes(
-                        ChangeKind.BUILD, made, number, address=initial_state.first_slab_address(recorded, allocator)
-                    )
-                )
+                made = np.append(survey.placed(allocator.requests[:1]), survey.at(blocks.alloc[allocator.slabs[0]]))
+                address = initial_state.first_slab_address(recorded, allocator)
+                parts.append(changes(ChangeKind.BUILD, made.min(), number, address=address))
             if NONE not in (ends := blocks.free[allocator.slabs]):
-                ended = np.append(allocator.requests[-1:] + 1, recorded.request_at(ends.max() + 1)).max()
-                parts.append(changes(ChangeKind.DESTROY, ended, number))
-        if allocator.spec.base == "async":
-            parts.append(
-                changes(ChangeKind.SETTLE, recorded.request_at(self._waits), number, stream=events.stream[self._waits])
-            )
+                ended = np.append(survey.placed(allocator.requests[-1:]) + 1, survey.counts.through[ends.max()])
+                parts.append(changes(ChangeKind.DESTROY, ended.max(), number))
         return joined(*parts)
 
-    def under(self, spec: Spec, room: Room | None = None, is_seeded: bool = True) -> tuple[Layout, Room]:
+    def under(
+        self, spec: Spec, room: Room | None = None, is_seeded: bool = True, batch: Batch | None = None
+    ) -> tuple[Layout, Room]:
         """With one allocator in the place of all."""
         limits = self.room.shared_limits if room is None and spec.base != "managed" else joined()
         used = room or self.room.under(limits, is_shared=True)
@@ -110,22 +121,18 @@ class RecordedDevice:
             spec, limits = _limited(spec, limits)
         spec = spec.sized(card, self.peak_demand)
 
-        owners = self.allocators.owners
-        is_used = self.allocators.device in self._plan.devices
-        is_held = np.isin(self.requests["kind"], (Kind.HOLD, Kind.DROP)) | (not is_used)
+        batch, is_used = batch or self.batch, self.allocators.device in self._plan.devices
+        held = batch.held if is_used else np.arange(len(batch.requests))
         alike = [
             number for number, each in enumerate(self.allocators) if each.spec.name == spec.name and len(each.requests)
         ]
         # A private pool stays with its library's allocator.
-        stays = np.where(np.isin(owners, alike), 0, np.where(owners == UNSEEN_POOL, UNSEEN_POOL, NONE))
-        layout = Layout(
-            [spec] if is_used else [],
-            self._default_stream,
-            np.where(is_held, stays, 0).astype(np.int32),
-            joined(self._card(room), limits if is_used else joined()),
-        )
+        owners, holders = np.zeros(len(batch.requests), np.int32), batch.owners[held]
+        owners[held] = np.where(np.isin(holders, alike), 0, np.where(holders == UNSEEN_POOL, UNSEEN_POOL, NONE))
+        table = joined(self._card(room), limits if is_used else joined())
+        layout = Layout([spec] if is_used else [], self._default_stream, owners, table)
         if is_seeded and is_used and self.is_like(spec):
-            layout = replace(layout, slab_addresses=self._hints[0], block_addresses=self._hints[1])
+            layout = replace(layout, slab_addresses=batch.slab_addresses, block_addresses=batch.block_addresses)
             layout = layout.adding(self._seeds[0]) if spec.library.is_cache else layout
         return layout, used
 
@@ -137,6 +144,48 @@ class RecordedDevice:
         return spec.name == recorded.name and all(
             spec.options.get(key, 0) == recorded.options.get(key, 0) for key in ("expandable", "segment")
         )
+
+
+class Batcher:
+    """Makes the batches of one device, from one window after another."""
+
+    def __init__(self, device: RecordedDevice) -> None:
+        self._recorded = recorded = device.allocators
+        self._opener = int(recorded.survey.placed(np.array([device.opener]))[0])
+        self._first = 0
+        self._makers, self._their_numbers = np.zeros(0, np.intp), np.zeros(0, np.int64)  # of the last batch's blocks
+        self._waited_for = np.zeros(0, np.int32)  # the streams, since the last request
+
+    def next(self, own: DeviceRequests) -> Batch:
+        table, start, first = own.table, own.start, self._first
+        self._first = stop = first + len(table) - start
+        kinds, carried = table["kind"].copy(), np.full(start, NONE, np.int32)
+        makers = np.flatnonzero((kinds == Kind.ALLOCATE) | (kinds == Kind.HOLD))
+        old = makers[makers < start]
+        carried[old] = self._makers[np.searchsorted(self._their_numbers, own.numbers[old])]
+        self._makers, self._their_numbers = makers, own.numbers[makers]
+        owners, retried = self._recorded.owners_of(own), np.flatnonzero(table["may_fail"])
+        return Batch(
+            table,
+            carried,
+            first,
+            first < stop == self._recorded.survey.count,
+            self._opener - first + start if first <= self._opener < stop else NONE,
+            owners.astype(np.int16),
+            np.flatnonzero(kinds >= Kind.HOLD),
+            dict(zip(retried.tolist(), own.numbers[retried].tolist(), strict=True)),
+            *initial_state.address_hints(self._recorded, own, owners),
+            self._waits(own, first),
+        )
+
+    def _waits(self, own: DeviceRequests, first: int) -> tuple[Rows, Rows]:
+        events = own.analysis.events
+        rows = events.where(*ops_with(Trait.HOST_WAIT))
+        rows = rows[(events.result[rows] == 0) & (rows >= own.analysis.past.first_new)]
+        before = np.append(np.zeros(len(self._waited_for), np.intp), np.searchsorted(own.rows[own.start :], rows))
+        streams = np.append(self._waited_for, events.stream[rows])
+        self._waited_for = np.unique(streams[first + before == self._first])
+        return first + before, streams
 
 
 def _without_first_slab(spec: Spec) -> Spec:

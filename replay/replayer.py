@@ -1,34 +1,35 @@
 """Replays a trace under one allocator after another."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
 from typing import Final
-
-import numpy as np
 
 from allotrace.analysis import Analysis, Finding, Severity
 from allotrace.analysis.findings.finding import fold_repeats
 from allotrace.analysis.findings.suppressions import Policy
 from allotrace.analysis.rules import out_of_memory
 from allotrace.errors import UserError
-from allotrace.replay import gpu, measure
+from allotrace.replay import gpu
 from allotrace.replay.backend_choice import Backend, is_one_allocator, size_on_gpu
-from allotrace.replay.build_trace import assemble
-from allotrace.replay.failure import ReplayEnd, end_of_replay, first_lasting_failure
+from allotrace.replay.batch import Batch
+from allotrace.replay.failure import first_lasting_failure
 from allotrace.replay.layout import Layout
+from allotrace.replay.measure import Figures, reached_bytes
 from allotrace.replay.plan import Plan
 from allotrace.replay.recommend import Cost
 from allotrace.replay.recorded_device import RecordedDevice
+from allotrace.replay.recording import Recording, Step
 from allotrace.replay.remedies import with_remedies
-from allotrace.replay.requests import Kind, Outcome
+from allotrace.replay.replayed import Pass, Replayed, operation_at
 from allotrace.replay.result import Result
 from allotrace.replay.room import Room
-from allotrace.replay.self_check import compare
 from allotrace.replay.setup_code import adoption, can_adopt, libraries_of
 from allotrace.replay.spec import Spec, exact_bytes, parse_spec
 from allotrace.trace.arrow.reader import Progress
+from allotrace.trace.events import Rows
 from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE
@@ -78,22 +79,31 @@ class Replayer:
         oversubscribe: bool = False,
         policy: Policy | None = None,
         room: Room | None = None,
+        by_number: bool = False,
     ) -> None:
-        """`policy` names the findings to leave out. With a `room`, an allocator starts empty and has exactly that."""
-        self._backend = Backend(backend)
+        """`policy` names the findings to leave out. With a `room`, an allocator starts empty and has exactly that.
+
+        `trace` may be the last window of a long one that `gather_replay` was given, which only the models can replay.
+        Events are then named by number. For a part of a long trace, they are named by row unless `by_number`.
+        """
         if device_memory is not None and not 0 < device_memory < 1 << 60:
             raise UserError("the device's memory must be above 0, and a size that a card could have.")
         self._policy, self._room = policy or Policy(), room
-        self.analysis = trace if isinstance(trace, Analysis) else Analysis(trace)
+        self.analysis = Analysis.of(trace)
+        if self.analysis.past.is_whole and self.analysis.trace.numbers is not None and not by_number:
+            self.analysis = copy(self.analysis)
+            self.analysis.trace = replace(self.analysis.trace, numbers=None)
+        self.recording = Recording(self.analysis)
+        self._backend = Backend(backend, is_held_whole=self.analysis.trace.numbers is None)
         self._device_memory, self._oversubscribe = device_memory, oversubscribe
 
-    @cached_property
+    @property
     def plan(self) -> Plan:
-        return Plan(self.analysis)
+        return self.recording.plan
 
-    @cached_property
+    @property
     def devices(self) -> dict[int, RecordedDevice]:
-        return {device: RecordedDevice(self.plan, device) for device in self.plan.all_devices}
+        return self.recording.devices
 
     @cached_property
     def libraries(self) -> set[str]:
@@ -102,7 +112,7 @@ class Replayer:
     def on_card(self, device_memory: int | None) -> "Replayer":
         """The same, asking about a card of another size."""
         other = copy(self)
-        other.plan, other.devices, other._device_memory = self.plan, self.devices, device_memory
+        other._device_memory = device_memory
         return other
 
     def run(
@@ -124,44 +134,56 @@ class Replayer:
         notices += self.analysis.limits
         report(0.1)
 
+        def lay_out(device: RecordedDevice, batch: Batch) -> Layout:
+            return self._lay_out(device, spec, None if self._device_memory else card, batch)[0]
+
         # The model runs in any case: it says whether managed memory would be safe on the card.
-        modelled, refusal = {}, ""
-        for device, layout in layouts.items():
-            modelled[device] = layout.simulate(self.devices[device].requests)
-            if spec or card or self._device_memory:
-                refusal = refusal or self._refusal(layout, modelled[device], rooms[device])
-            report(0.2)
-        outcomes, jobs = dict(modelled), {}
-        if card and not refusal:
+        held = None if self.recording.is_long else list(self.recording.serve(lay_out))
+        report(0.2)
+
+        def steps() -> Iterator[Step]:
+            for step in held or self.recording.serve(lay_out):
+                window = step.plan.analysis
+                done = window.trace.number(len(window.events) - 1) + 1
+                report(0.8 if held else 0.2 + 0.65 * done / window.past.event_count)
+                yield step
+
+        refusal = (
+            self._refusal(layouts, rooms, held or self.recording.serve(lay_out))
+            if spec or card or self._device_memory
+            else ""
+        )
+        jobs = {}
+        if held and card and not refusal:
+            served = held[0].served
             for done, device in enumerate(plan.devices):
                 size = size_on_gpu(
                     self.devices[device], layouts[device], rooms[device], card, bool(self._device_memory)
                 )
                 jobs[device] = gpu.Job(plan, device, layouts[device].specs[0], card, size, self._oversubscribe)
                 part = _part_of(report, 0.2 + 0.6 * done / len(layouts), 0.6 / len(layouts))
-                outcomes[device] = jobs[device].run(part, timed)
+                served[device] = served[device]._replace(outcome=jobs[device].run(part, timed))
 
-        fullest = max(outcomes, key=lambda device: outcomes[device].peak_reserved_bytes, default=None)
+        compares = spec is None and not self._device_memory and not refusal
+        replayed = Replayed(self.recording, steps, self._meta([], card), refusal, compares)
+        checked = replayed.checked(any(map(_has_own_size, layouts.values())))
+        course = replayed.whole_pass
+        fullest = max(course.figures, key=lambda device: course.figures[device].peak_reserved, default=None)
         specs = [(spec or Spec("cuda")).sized(None, 0)] if fullest is None else layouts[fullest].specs
-        ending = ReplayEnd(NONE, error=refusal) if refusal else end_of_replay(plan, outcomes)
-        checked = Analysis(
-            assemble(plan, layouts, {} if refusal else outcomes, ending.last_row, self._meta(specs, card))
-        )
-        report(0.85)
+        checked.trace.meta = replace(checked.trace.meta, settings=self._meta(specs, card).settings)
         resolved = " + ".join(dict.fromkeys(map(str, specs or [spec or Spec("cuda")])))
         name = self._recorded_name(fullest) if mr is None else str(mr)
         result = Result(name, resolved, "gpu" if card else "model", checked.trace, notices=notices)
-        result.is_refused = bool(refusal)
-        result.error, result.findings = ending.error, self._findings(checked, ending)
-        if ending.failed_row != NONE:
-            result.failure = self.analysis.operation("failed", plan.trace.events.origin[ending.failed_row])
+        result.is_refused, result.error, result.failure = bool(refusal), course.ending.error, course.failure
+        result.findings = self._findings(checked, course)
         if fullest is not None:
-            failing = fullest if ending.failed_row == NONE else int(plan.trace.events.device[ending.failed_row])
-            result.room = rooms.get(failing, rooms[fullest])
-            self._measure(result, checked, fullest, layouts[fullest], outcomes, ending.last_row)
+            result.room = rooms.get(fullest if course.failed_device is None else course.failed_device, rooms[fullest])
+            _measure(result, course.figures, fullest)
+            if _has_own_size(layouts[fullest]):
+                result.reached_bytes = reached_bytes(checked, fullest, plan.pool)
             result.is_estimate = not card and any(each.base == "async" for each in specs)
-        if spec is None and not self._device_memory and not refusal:
-            self._check_against_recording(result, modelled, fullest)
+        if compares:
+            self._check_against_recording(result, course, fullest)
         self._describe(result, spec)
         if confirm:
             gpu.confirm_races(result, plan, jobs, lambda: report(0.95))
@@ -169,23 +191,29 @@ class Replayer:
         return result
 
     def _layouts(self, spec: Spec | None, card: gpu.Card | None = None) -> tuple[dict[int, Layout], dict[int, Room]]:
-        def lay_out(device: RecordedDevice, room: Room | None) -> tuple[Layout, Room]:
-            return device.under(spec, room, is_seeded=not self._room) if spec else device.as_recorded(room)
+        pairs = {index: self._lay_out(device, spec, card) for index, device in self.devices.items()}
+        return {index: pair[0] for index, pair in pairs.items()}, {index: pair[1] for index, pair in pairs.items()}
 
-        layouts, rooms = {}, {}
-        for index, device in self.devices.items():
-            room = self._room or (device.room.of_size(self._device_memory) if self._device_memory else None)
-            layouts[index], rooms[index] = lay_out(device, room)
-            if card and not rooms[index].is_limit and card.free_bytes < (rooms[index].bytes or 1 << 62):
-                layouts[index], rooms[index] = lay_out(device, Room(card.free_bytes, f"what {card.name} has free"))
-        return layouts, rooms
+    def _lay_out(
+        self, device: RecordedDevice, spec: Spec | None, card: gpu.Card | None, batch: Batch | None = None
+    ) -> tuple[Layout, Room]:
+        def lay_out(room: Room | None) -> tuple[Layout, Room]:
+            return device.under(spec, room, not self._room, batch) if spec else device.as_recorded(room, batch)
+
+        layout, room = lay_out(
+            self._room or (device.room.of_size(self._device_memory) if self._device_memory else None)
+        )
+        if card and not room.is_limit and card.free_bytes < (room.bytes or 1 << 62):
+            return lay_out(Room(card.free_bytes, f"what {card.name} has free"))
+        return layout, room
 
     def _recorded_name(self, device: int | None) -> str:
         allocators = [] if device is None else self.devices[device].allocators
         return " + ".join(dict.fromkeys(str(each.spec) for each in allocators)) or "cuda"
 
-    def _check_against_recording(self, result: Result, outcomes: dict[int, Outcome], fullest: int | None) -> None:
-        agreements = {device: compare(self.devices[device], outcome) for device, outcome in outcomes.items()}
+    def _check_against_recording(self, result: Result, course: Pass, fullest: int | None) -> None:
+        analysis, comparisons = self.analysis, course.comparisons.items()
+        agreements = {device: each.agreement(course.figures[device].peak_reserved) for device, each in comparisons}
         if fullest is not None:
             parted = [each for each in agreements.values() if each.parts_at is not None]
             earliest = min(parted, key=lambda each: each.parts_at or 0, default=agreements[fullest])
@@ -194,14 +222,15 @@ class Replayer:
         else:
             result.peak_reserved_bytes = self.analysis.accounts.reserved().peak
         if (first := first_lasting_failure(self.plan)) != NONE and (
-            result.failed_event is None or first < result.failed_event
+            result.failed_event is None or analysis.trace.number(first) < result.failed_event
         ):
-            result.failure = self.analysis.operation("failed", first)
+            result.failure = operation_at(analysis, first)
             result.error = "the run ran out of memory here. The models do not repeat that, so it is taken as recorded."
-        if not result.failure or result.failed_event in [each.row for each in self.analysis.failures.unrecovered]:
+        lasting = [analysis.trace.number(each.row) for each in analysis.failures.unrecovered]
+        if not result.failure or result.failed_event in lasting:
             # The recording has the facts of this failure, and a replay only what follows from them.
             recorded = fold_repeats(out_of_memory.find(self.analysis), self.analysis.identity)
-            findings = with_remedies(self.analysis, self._policy.apply(recorded)[0], self.plan)
+            findings = list(map(analysis.numbered, with_remedies(analysis, self._policy.apply(recorded)[0], self.plan)))
             findings += [finding for finding in result.findings if finding.kind != "out-of-memory"]
             result.findings = sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
 
@@ -231,22 +260,23 @@ class Replayer:
             stays = " Its memory is counted as it was recorded." if self.devices else ""
             notices.append(f"The trace has no block that another allocator could serve.{stays}")
 
-    def _refusal(self, layout: Layout, predicted: Outcome, room: Room) -> str:
+    def _refusal(self, layouts: dict[int, Layout], rooms: dict[int, Room], steps: Iterable[Step]) -> str:
         """Managed memory never runs out, but a card that must page it can stop responding."""
-        if (
-            not layout.specs
-            or any(spec.base != "managed" for spec in layout.specs)
-            or self._oversubscribe
-            or room.bytes is None
-        ):
-            return ""
-        free = (layout.card_bytes or room.bytes) - predicted.peak_card_bytes
-        if predicted.peak_reserved_bytes <= free:
-            return ""
-        return (
-            f"refused: it needs {format_bytes(predicted.peak_reserved_bytes)} of managed memory, and the card has "
-            f"{format_bytes(free)} free. Give --oversubscribe to run it anyway; that can hang a GPU."
-        )
+        cards = {
+            device: layout.card_bytes or room
+            for device, layout in layouts.items()
+            if layout.specs and all(spec.base == "managed" for spec in layout.specs)
+            if (room := rooms[device].bytes) is not None and not self._oversubscribe
+        }
+        last = deque(steps, maxlen=1)[0].served if cards else {}
+        for device, card in cards.items():
+            predicted = last[device].modelled
+            if predicted.peak_reserved_bytes > (free := card - predicted.peak_card_bytes):
+                return (
+                    f"refused: it needs {format_bytes(predicted.peak_reserved_bytes)} of managed memory, and the card "
+                    f"has {format_bytes(free)} free. Give --oversubscribe to run it anyway; that can hang a GPU."
+                )
+        return ""
 
     def _meta(self, specs: Sequence[Spec], card: gpu.Card | None) -> Meta:
         meta = self.analysis.trace.meta
@@ -262,56 +292,47 @@ class Replayer:
             settings["replay.device_memory"] = exact_bytes(self._device_memory)
         return replace(meta, source="replay", deep=False, devices=list(devices.values()), settings=settings)
 
-    def _findings(self, checked: Analysis, ending: ReplayEnd) -> list[Finding]:
+    def _findings(self, checked: Analysis, course: Pass) -> list[Finding]:
         """The checker's verdict on the replay, in terms of the recording."""
-        origin, recorded = checked.events.origin, self.analysis.blocks
-        is_cut_short = ending.last_row < len(self.plan.trace) - 1
-        findings = []
+        origin, findings = checked.events.origin, []
         for finding in self._policy.apply(checked.findings)[0]:
-            if is_cut_short and finding.kind == "leak" and finding.severity == Severity.NOTE:
+            if course.is_cut_short and finding.kind == "leak" and finding.severity == Severity.NOTE:
                 continue
-            if finding.kind == "out-of-memory" and ending.failed_row != NONE:
-                is_the_failure = origin[finding.ops[0].event] == self.plan.trace.events.origin[ending.failed_row]
-                finding = ending.explain(finding) if is_the_failure else finding
-            rows = origin[checked.blocks.alloc[list(finding.blocks)]]
-            blocks = [
-                BlockId(b)
-                for b, row in zip(recorded.target[rows], rows, strict=True)
-                if b != NONE and recorded.alloc[b] == row
-            ]
+            if (
+                finding.kind == "out-of-memory"
+                and course.failure
+                and origin[finding.ops[0].event] == course.failure.event
+            ):
+                finding = course.ending.explain(finding)
             wait = finding.missing_wait
             findings.append(
                 replace(
                     finding,
                     ops=tuple(replace(op, event=Row(origin[op.event])) for op in finding.ops),
-                    blocks=tuple(dict.fromkeys(blocks)),
+                    blocks=self._recorded_blocks(origin[checked.blocks.alloc[list(finding.blocks)]]),
                     missing_wait=wait and (Row(origin[wait[0]]), Row(origin[wait[1]])),
                 )
             )
         return findings
 
-    def _measure(
-        self,
-        result: Result,
-        checked: Analysis,
-        device: int,
-        layout: Layout,
-        outcomes: dict[int, Outcome],
-        last_row: Row,
-    ) -> None:
-        plan, outcome, table = self.plan, outcomes[device], self.devices[device].requests
-        served = (outcome.addresses != 0) & ((table["row"] <= last_row) | (last_row == NONE))
-        # The real allocators leave held memory out of their figure.
-        is_outside = (layout.owners == NONE) | (result.backend == "gpu")
-        result.peak_reserved_bytes = outcome.peak_reserved_bytes
-        result.peak_live_bytes = plan.peak_demand(device, Kind.ALLOCATE, served) + plan.peak_demand(
-            device, Kind.HOLD, served & ~is_outside
-        )
-        result.peak_other_bytes = plan.peak_demand(device, Kind.HOLD, served & is_outside)
-        if layout.specs and all(any(link.allocator.exactly for link in spec) for spec in layout.specs):
-            result.reached_bytes = measure.reached_bytes(checked, device, plan.pool)
-        calls, syncs = np.sum([measure.count_calls(each) for each in outcomes.values()], axis=0).tolist()
-        result.cost = Cost(int((plan.requests["kind"] == Kind.ALLOCATE).sum()), calls, syncs)
-        if all(each.seconds is not None for each in outcomes.values()):
-            result.seconds = sum(each.seconds or 0 for each in outcomes.values())
-            result.allocator_seconds = sum(each.allocator_seconds or 0 for each in outcomes.values())
+    def _recorded_blocks(self, numbers: Rows) -> tuple[BlockId, ...]:
+        """Those that these events allocated. The last window of a long trace lacks most, so it gives none."""
+        recorded, rows = self.analysis.blocks, self.plan.rows_of([] if self.recording.is_long else numbers.tolist())
+        pairs = zip(recorded.target[rows].tolist(), rows.tolist(), strict=True)
+        return tuple(dict.fromkeys(BlockId(b) for b, row in pairs if b != NONE and recorded.alloc[b] == row))
+
+
+def _has_own_size(layout: Layout) -> bool:
+    return bool(layout.specs) and all(any(link.allocator.exactly for link in spec) for spec in layout.specs)
+
+
+def _measure(result: Result, figures: dict[int, Figures], fullest: int) -> None:
+    own, every = figures[fullest], figures.values()
+    result.peak_reserved_bytes = own.peak_reserved
+    result.peak_live_bytes = own.peak_allocated + own.peak_held_inside
+    result.peak_other_bytes = own.peak_held_outside
+    calls, syncs = sum(each.driver_calls for each in every), sum(each.syncs for each in every)
+    result.cost = Cost(sum(each.allocations for each in every), calls, syncs)
+    if all(each.seconds is not None for each in every):
+        result.seconds = sum(each.seconds or 0 for each in every)
+        result.allocator_seconds = sum(each.allocator_seconds or 0 for each in every)

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.native.layout import INDEX, ROW, STREAM_ID, record
+from allotrace.trace.events import Mask
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Memory, Op
 
@@ -30,6 +31,16 @@ REQUEST: Final = record(
     partner=INDEX,  # for a RELEASE or DROP, the request that it undoes
     size="u8",
 )
+
+
+def peak_demand(requests: NDArray[np.void], kind: Kind, among: Mask | bool = True) -> int:
+    """The most bytes that one device's requests of this kind hold at once."""
+    starts = (requests["kind"] == kind) & among
+    if not starts.any():
+        return 0
+    ends = np.append(starts, False)[requests["partner"]]
+    steps = requests["size"].astype(np.int64) * (starts.view(np.int8) - ends.view(np.int8))
+    return int(np.cumsum(steps, out=steps).max())
 
 
 class ChangeKind(IntEnum):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from allotrace.analysis.memory.oom_diagnosis import OUTSIZED, OomDiagnosis
-from allotrace.analysis.memory.room import LIMIT_FIELDS, CardReadings, slab_for
+from allotrace.analysis.memory.room import LIMIT_FIELDS, CardRoom, slab_for
 from allotrace.analysis.model.libraries import pool_name
 from allotrace.errors import UserError
 from allotrace.replay.layout import LIMITS, Changes, changes, joined
@@ -57,32 +57,36 @@ class Room:
 class RecordedRoom:
     def __init__(self, recorded: RecordedAllocators) -> None:
         self._recorded, self._analysis = recorded, recorded.analysis
-        self.readings = CardReadings(recorded.analysis, recorded.device)
         self._estimated: set[int] = set()
         self._vague: set[int] = set()
         lasting = np.array([failure.row for failure in self._analysis.failures.unrecovered], np.int64)
-        self.failures = np.flatnonzero(
-            recorded.requests["may_fail"] & np.isin(recorded.rows, lasting) & (recorded.requests["partner"] == NONE)
-        )
-        """The requests that failed for good."""
+        failed = np.flatnonzero(recorded.requests["may_fail"] & (recorded.requests["partner"] == NONE))
+        self.failures = failed[np.isin(recorded.rows[failed], lasting)]
+        """The window's requests that failed for good."""
+
+    @cached_property
+    def readings(self) -> CardRoom:
+        found, device = self._recorded.survey.readings, self._analysis.trace.meta.device(self._recorded.device)
+        return CardRoom(device.total_bytes, found.certain, found.doubtful)
 
     @cached_property
     def card(self) -> Changes:
         """Each reading holds since the one before, but for what the program is seen to have got in between."""
-        readings, recorded = self.readings, self._recorded
-        count = len(recorded.requests)
-        if not len(readings.rows) or not count:
+        readings, survey = self.readings, self._recorded.survey
+        count = survey.count
+        if not len(readings.room) or not count:
             return changes(ChangeKind.ROOM, size=readings.total) if readings.total > 0 else joined()
-        at = np.minimum(recorded.request_at(readings.rows), count - 1)
+        at, is_refusal = np.minimum(survey.readings.request, count - 1), survey.readings.is_refusal
         # Of several readings in one request, the tightest refusal counts.
-        order = np.lexsort((readings.room, ~readings.is_refusal, at))
+        order = np.lexsort((readings.room, ~is_refusal, at))
         order = order[np.unique(at[order], return_index=True)[1]]
-        at, room, is_refusal = at[order], readings.room[order], readings.is_refusal[order]
+        at, room, is_refusal = at[order], readings.room[order], is_refusal[order]
         starts = np.append(0, at + 1)
         starts = starts[starts < count]
-        held = readings.held.sample(recorded.rows)
-        loose = np.maximum(np.append(room, room[-1])[: len(starts)], np.maximum.reduceat(held, starts))
-        exact = np.maximum(room, held[at])[is_refusal]
+        last, held, most_held = survey.stretches
+        most_held = np.maximum.reduceat(most_held, np.searchsorted(last, starts))
+        loose = np.maximum(np.append(room, room[-1])[: len(starts)], most_held)
+        exact = np.maximum(room, held[np.searchsorted(last, at)])[is_refusal]
         starts[0] = NONE
         return joined(
             changes(ChangeKind.ROOM, starts, size=loose), changes(ChangeKind.ROOM, at[is_refusal], size=exact)
@@ -100,14 +104,12 @@ class RecordedRoom:
     def _recorded_limits(self, number: int, allocator: RecordedAllocator) -> Changes | None:
         table, rows = self._analysis.trace.table("pool_limits"), self._recorded.rows
         at = self._recorded.request_at(table["row"])
-        is_own = np.isin(at, np.flatnonzero(self._recorded.owners == number)) & (
-            np.append(rows, NONE)[at] == table["row"]
-        )
+        is_own = (np.append(self._recorded.owners, NONE)[at] == number) & (np.append(rows, NONE)[at] == table["row"])
         if len(self._recorded) == len(self._recorded.plan.devices) == 1:
             is_own |= self._analysis.events.op[table["row"]] != Op.ALLOC  # before a part of a trace, rows are blank
         if not is_own.any():
             return None
-        table, at, parts = table[is_own], at[is_own], []
+        table, at, parts = table[is_own], self._recorded.survey.at(table["row"][is_own]), []
         for name, kind in zip(LIMIT_FIELDS, LIMITS, strict=True):
             sizes, places = table[name], np.append(NONE, at[1:])
             if kind == ChangeKind.UPSTREAM_LIMIT:
@@ -122,7 +124,7 @@ class RecordedRoom:
     def _estimated_limit(self, number: int, allocator: RecordedAllocator) -> Changes:
         """Where a pool refused by itself, its limit lay between the most that it held and what it would have needed."""
         recorded, failures = self._recorded, self._analysis.failures.unrecovered
-        own = np.intersect1d(self.failures, allocator.requests)
+        own = self.failures[np.isin(self.failures, allocator.requests)]
         failure = next((each for each in reversed(failures) if len(own) and each.row == recorded.rows[own[-1]]), None)
         if not failure or allocator.spec.name in ("arena", "fixed"):
             return joined()
@@ -149,7 +151,8 @@ class RecordedRoom:
 
     @cached_property
     def decisive_request(self) -> int:
-        return int(self.failures[-1]) if len(self.failures) else len(self._recorded.requests)
+        survey = self._recorded.survey
+        return int(survey.placed(self.failures[-1:])[0]) if len(self.failures) else survey.count
 
     @cached_property
     def main(self) -> int:
@@ -188,7 +191,7 @@ class RecordedRoom:
             return Room()
         failed = table[table["request"] <= self.decisive_request][-1:] if len(self.failures) else table
         size, total = int(failed["size"].min()), self.readings.total
-        if not len(self.readings.rows):
+        if not len(self.readings.room):
             return Room(size, "the whole card, as the trace does not show what CUDA's context took", True)
         is_sampled = bool(len(self._analysis.trace.table("device_memory")))
         when = "what the run had of" if is_sampled else "worked out from what was free at the failure, on"

@@ -33,12 +33,11 @@ def fit(
     from allotrace.cli._progress import progress_bar
     from allotrace.replay import fit as fitting
     from allotrace.replay import parse_spec
-    from allotrace.replay.multiprocess import RunReplayer, Settings, fit_notices, needs_run_replayer
+    from allotrace.replay.multiprocess import RunReplayer, Settings, fit_notices, needs_run_replayer, open_trace
     from allotrace.replay.recommend import recommend
     from allotrace.replay.report import render_fits
     from allotrace.replay.room import parse_card_size
     from allotrace.terminal import console, print_json
-    from allotrace.trace.loading import load_trace
 
     specs = [parse_spec(text) for text in mr or fitting.CANDIDATES]
     settings, card = Settings(backend, load_policy()), parse_card_size(device_memory)
@@ -48,13 +47,14 @@ def fit(
         if needs_run_replayer(run, len(specs), settings, jobs, scheduler):
             fits, notices = sweep.fit([str(spec) for spec in specs])
         else:
-            replayer = settings.replayer(load_trace(run.processes[0].path, part=run.part))
-            if not replayer.plan.devices:
-                raise UserError(f"{path} has no block that an allocator could serve, so there is nothing to fit.")
-            fits, notices = [], fit_notices(replayer)
-            for spec in specs:
-                fits.append(fitting.fit(replayer, spec))
-                progress(len(fits) / len(specs))
+            with open_trace(run, settings.gather(run)) as trace:
+                replayer = settings.replayer(trace)
+                if not replayer.plan.devices:
+                    raise UserError(f"{path} has no block that an allocator could serve, so there is nothing to fit.")
+                fits, notices = [], fit_notices(replayer)
+                for spec in specs:
+                    fits.append(fitting.fit(replayer, spec))
+                    progress(len(fits) / len(specs))
     if not mr:
         fits.sort(key=lambda found: (not found.ok, found.card_bytes))
     for found in fits if card else ():

@@ -14,10 +14,9 @@ from allotrace.errors import UserError
 from allotrace.output import Output, Seal
 
 if TYPE_CHECKING:
-    from allotrace.replay.multiprocess import Settings
+    from allotrace.replay.replayer import Replayer
     from allotrace.replay.result import Result
     from allotrace.trace.arrow.reader import Progress
-    from allotrace.trace.discovery import Run
 
 _MR_HELP = (
     "An allocator, as NAME[,key=value...][:UPSTREAM]: managed, pool,max=8GiB or prefetch:managed. The names are cuda, "
@@ -57,7 +56,7 @@ def replay(
     from allotrace.analysis.findings.suppressions import load_policy
     from allotrace.cli._progress import progress_bar
     from allotrace.replay import parse_spec
-    from allotrace.replay.multiprocess import RunReplayer, Settings, needs_run_replayer
+    from allotrace.replay.multiprocess import RunReplayer, Settings, needs_run_replayer, open_trace, replayer_for
     from allotrace.replay.recommend import recommend
     from allotrace.replay.report import render_results
     from allotrace.replay.room import parse_card_size
@@ -77,7 +76,8 @@ def replay(
         if not output and needs_run_replayer(run, len(outputs), settings, jobs, scheduler):
             results = sweep.replay(mr or [])
         else:
-            results = _replay_here(run, mr, outputs, settings, progress)
+            with open_trace(run, None if output else settings.gather(run)) as trace:
+                results = _replay_here(replayer_for(trace, settings), mr, outputs, confirm, progress)
     if json:
         best = recommend(results)
         print_json({"results": [result.to_json() for result in results], "recommendation": best and best.to_json()})
@@ -90,17 +90,15 @@ def replay(
 
 
 def _replay_here(
-    run: "Run", mrs: list[str] | None, outputs: list[Output | None], settings: "Settings", progress: "Progress"
+    replayer: "Replayer", mrs: list[str] | None, outputs: list[Output | None], confirm: bool, progress: "Progress"
 ) -> "list[Result]":
     from allotrace.terminal import print_notice
-    from allotrace.trace.loading import load_trace
 
-    replayer = settings.replayer(load_trace(run.processes[0].path, part=run.part))
     results: list[Result] = []
     texts: list[str | None] = [*mrs] if mrs else [None]
     for text, target in zip(texts, outputs, strict=True):
         result = replayer.run(
-            text, confirm=settings.confirm, progress=lambda part: progress((len(results) + part) / len(outputs))
+            text, confirm=confirm, progress=lambda part: progress((len(results) + part) / len(outputs))
         )
         results.append(result)
         if target and len(result.trace):

@@ -31,6 +31,7 @@ class Task(Generic[T]):
     workload: Workload = Workload.ANALYSIS
     part: TakePart | None = None
     gather: Gather | None = None  # with this, `work` is given an analysis, and a long trace is not held whole
+    window_events: int | None = None
 
     def run(self, copy: Path | None = None) -> T | Failed:
         """`copy` is where the file is on this machine, if not at `path`."""
@@ -46,7 +47,7 @@ class Task(Generic[T]):
             trace = load_trace(copy or self.path, progress, self.part)
             trace.path = self.path if copy else trace.path
             return work(trace)
-        with open_analysis(copy or self.path, self.gather, progress, self.part) as analysis:
+        with open_analysis(copy or self.path, self.gather, progress, self.part, self.window_events) as analysis:
             analysis.trace.path = self.path if copy else analysis.trace.path
             return work(analysis)
 

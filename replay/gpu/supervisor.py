@@ -22,9 +22,10 @@ from allotrace.replay.build_trace import ALLOCATOR_OPS
 from allotrace.replay.gpu.detect import Card
 from allotrace.replay.gpu.race_probe import Race
 from allotrace.replay.gpu.steps import Action, Script
-from allotrace.replay.plan import Plan, looked_up
+from allotrace.replay.plan import Plan
 from allotrace.replay.requests import CALL, CALL_COLUMNS, FAILURE, Kind, Outcome
 from allotrace.replay.spec import Spec
+from allotrace.replay.streams import looked_up
 from allotrace.trace.ids import Row
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import NONE, Flag, Op

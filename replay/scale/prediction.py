@@ -67,7 +67,7 @@ class Scaler:
     def __init__(self, growth: Growth, spec: Spec | None, device_memory: int | None) -> None:
         self._growth, self._analysis = growth, growth.analysis
         replayer = Replayer(growth.analysis, "model")
-        if not replayer.plan.devices or replayer.plan.selection.of_unseen_pools.any():
+        if not replayer.plan.devices or replayer.plan.of_unseen_pools.any():
             raise UserError("the program's pool has no adaptor, so the runs do not show its blocks.")
         self._devices = replayer.devices
         self._layouts: dict[int, Layout] = {}

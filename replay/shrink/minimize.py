@@ -12,11 +12,11 @@ import numpy as np
 from allotrace.analysis import Analysis, Finding, Severity
 from allotrace.errors import UserError
 from allotrace.replay.allocators import MAX_BYTES
-from allotrace.replay.plan import looked_up
 from allotrace.replay.replayer import Replayer
 from allotrace.replay.room import Room
 from allotrace.replay.shrink.slices import candidate_slices
 from allotrace.replay.spec import Spec
+from allotrace.replay.streams import looked_up
 from allotrace.trace.arrow.reader import Progress
 from allotrace.trace.discovery import EXCERPT_SETTING
 from allotrace.trace.events import Rows

@@ -76,18 +76,39 @@ class CardReadings:
         return self._curve(self._analysis.blocks.memory != Memory.MANAGED)
 
     @cached_property
-    def _doubtful(self) -> NDArray[np.int64]:
-        """What else the program may have held: managed pages, and freed blocks in pools whose slabs are not seen."""
+    def certain(self) -> NDArray[np.int64]:
+        """At each reading, what the program surely held of the card or could still have taken."""
+        return self._free + self.held.sample(self.rows)
+
+    @cached_property
+    def cached(self) -> Curve:
+        """The blocks of pools whose slabs are not seen."""
         blocks, meta = self._analysis.blocks, self._analysis.trace.meta
         subdivides = np.array([library_of_pool(pool).subdivides(pool) for pool in meta.pools])
-        cached = self._curve(subdivides[blocks.pool] | self._analysis.events.has(Flag.ASYNC, blocks.alloc))
-        freed = Curve(cached.rows, np.maximum.accumulate(cached.bytes) - cached.bytes)
-        return freed.sample(self.rows) + self._curve(blocks.memory == Memory.MANAGED).sample(self.rows)
+        return self._curve(subdivides[blocks.pool] | self._analysis.events.has(Flag.ASYNC, blocks.alloc))
+
+    @cached_property
+    def doubtful(self) -> NDArray[np.int64]:
+        """What else the program may have held: managed pages, and the freed blocks of those pools."""
+        freed = Curve(self.cached.rows, np.maximum.accumulate(self.cached.bytes) - self.cached.bytes)
+        return freed.sample(self.rows) + self._curve(self._analysis.blocks.memory == Memory.MANAGED).sample(self.rows)
+
+    @property
+    def room(self) -> NDArray[np.int64]:
+        """By these readings alone."""
+        return CardRoom(self.total, self.certain, self.doubtful).room
+
+
+class CardRoom:
+    """What all of a device's readings say together. A `total` of 0 is unknown."""
+
+    def __init__(self, total: int, certain: NDArray[np.int64], doubtful: NDArray[np.int64]) -> None:
+        self.total, self._certain, self._doubtful = total, certain, doubtful
 
     @cached_property
     def room(self) -> NDArray[np.int64]:
         """At each reading, what the program held of the card or could still have taken."""
-        certain = self._free + self.held.sample(self.rows)
+        certain = self._certain
         if not self.total:
             return certain + self._doubtful
         exact = certain[self._doubtful == 0]
@@ -97,7 +118,7 @@ class CardReadings:
     @cached_property
     def outside(self) -> int | None:
         """The most of the card that no block explained: contexts, modules and other processes."""
-        return int(self.total - self.room.min()) if self.total and len(self.rows) else None
+        return int(self.total - self.room.min()) if self.total and len(self.room) else None
 
     @property
     def is_shared(self) -> bool:

@@ -4,7 +4,7 @@ A window is a trace of the earlier rows that still matter, followed by new event
 first and last window, so each question has one implementation. docs/architecture.md explains the parts.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, Final, NamedTuple, SupportsInt, TypeVar, cast
 
 import numpy as np
@@ -105,6 +105,15 @@ class Past:
     def leave(self, name: str, state: T) -> T:
         self._after.states[name] = state
         return state
+
+    def left(self, name: str) -> Any:
+        """What the last window left under this name, or None."""
+        return self._before.states.get(name)
+
+    def merged(self, name: str, new: T, merge: Callable[[T, T], T]) -> T:
+        """`new`, after merging it into what the windows before had. It is left for the next."""
+        earlier = self.left(name)
+        return self.leave(name, new if earlier is None else merge(earlier, new))
 
     def tally(self, key: Hashable, new: SupportsInt) -> int:
         """The sum of `new` over this window and those before it."""

@@ -32,7 +32,8 @@ class LongTrace:
     def __init__(self, file: TraceFile, window_events: int | None = None, progress: Progress | None = None) -> None:
         self.file, self.hindsight = file, Hindsight()
         self._latest: deque[Carry] = deque(maxlen=3)  # a part is most often wanted just before a failure at the end
-        self._window_events, self._progress = window_events or WINDOW_EVENTS, progress
+        self.window_events, self._progress = window_events or WINDOW_EVENTS, progress
+        self._stops: set[int] = set()  # hindsight holds only for windows that end where those of its own pass did
 
     def windows(self, carry: Carry | None = None, save: Callable[[Carry], None] | None = None) -> Iterator[Analysis]:
         """From the start, or from a `carry` that an earlier call gave to `save`.
@@ -41,13 +42,14 @@ class LongTrace:
         from every window.
         """
         pieces: list[Trace] = []
-        count, done = len(self.file), carry.next_event if carry else 0
+        done = carry.next_event if carry else 0
         for piece in self.file.pieces(done):
             pieces.append(piece)
-            done += len(piece)
+            done, count = done + len(piece), len(self.file)  # a replay knows its length only at its end
             # Carried rows are worked on again, so a window takes at least as many new ones.
             size = max(sum(map(len, pieces)), sum(len(each.pointers) for each in pieces))
-            if done == count or size >= max(self._window_events, self._least(carry)):
+            is_full = size >= max(self.window_events, self._least(carry))
+            if done == count or (done in self._stops if self._stops else is_full):
                 window, pieces = open_window(carry, pieces, self.hindsight, count, is_last=done == count), []
                 yield window
                 if self._progress:
@@ -62,7 +64,7 @@ class LongTrace:
         return self.file.pieces()
 
     def _least(self, carry: Carry | None) -> int:
-        return min(len(carry.trace), 8 * self._window_events) if carry and self._window_events >= 1 << 16 else 0
+        return min(len(carry.trace), 8 * self.window_events) if carry and self.window_events >= 1 << 16 else 0
 
     def analyse(self, gather: Gather) -> Analysis:
         """The last window. It stays good for as long as the file is open.
@@ -71,16 +73,18 @@ class LongTrace:
         """
         wasted, count = 0, len(self.file)
         while True:
+            stops = set()
             for window in self.windows(save=self._latest.append):
                 gather(window)
                 _, done = window.blocks, window.trace.number(len(window.events) - 1) + 1
+                stops.add(done)
                 # A program shows most such things as it warms up, when starting again costs little.
                 if self.hindsight.revised - set(REACH_FACTS) and 4 * (wasted + done) < count:
                     wasted += done
                     break
             else:
                 if not assumed_wrongly(window, self.hindsight):
-                    window.source = self
+                    window.source, self._stops = self, stops
                     return window
             del window
             rests_on_revised = any("slots" in name or name == "slabs" for name in self.hindsight.revised)

@@ -31,12 +31,14 @@ def most_events_held_whole() -> int:
 
 
 @contextmanager
-def open_long_trace(path: Path, progress: Progress | None = None) -> Iterator[LongTrace | None]:
+def open_long_trace(
+    path: Path, progress: Progress | None = None, window_events: int | None = None
+) -> Iterator[LongTrace | None]:
     """None for a trace to hold whole: a short one, a deep recording, or any file that is not as allotrace wrote it."""
     most, paths = most_events_held_whole(), trace_paths(path)
     with ExitStack() as stack:
         file = stack.enter_context(open_trace_file(paths[0], most)) if len(paths) == 1 and _is_arrow(paths[0]) else None
-        yield LongTrace(file, progress=progress) if file and suits_windows(file.meta) else None
+        yield LongTrace(file, window_events, progress) if file and suits_windows(file.meta) else None
 
 
 def suits_windows(meta: Meta) -> bool:
@@ -52,10 +54,14 @@ def _is_arrow(path: Path) -> bool:
 
 @contextmanager
 def open_analysis(
-    path: Path, gather: Gather, progress: Progress | None = None, part: TakePart | None = None
+    path: Path,
+    gather: Gather,
+    progress: Progress | None = None,
+    part: TakePart | None = None,
+    window_events: int | None = None,
 ) -> Iterator[Analysis]:
     """Of a long trace, it can answer only what `gather` gathered."""
-    with open_long_trace(path, progress) as long:
+    with open_long_trace(path, progress, window_events) as long:
         if long and part is None:
             yield long.analyse(gather)
         elif long and isinstance(part, Part):
