@@ -6,7 +6,6 @@ import random
 
 import duckdb
 import numpy as np
-import polars
 import pyarrow as pa
 import pytest
 from journals import contents, copy_sparse
@@ -63,6 +62,8 @@ def assert_recovers(folder, expected):
 
 
 def assert_ordinary(path, expected):
+    import polars  # here, since it crashes under the thread sanitizer, which collects this file
+
     events = pa.ipc.open_file(path).read_all()
     labels = [expected.labels[label] for label in expected.events.label]
     assert events["label"].to_pylist() == polars.read_ipc(path)["label"].to_list() == labels

@@ -153,7 +153,7 @@ def test_a_block_inside_a_long_run_has_its_own_events_and_the_streams(program, o
     assert part.events.has(Flag.NON_BLOCKING, part.events.where(Op.STREAM_CREATE)).sum() == 1
 
 
-def test_a_call_that_outlasts_a_long_block_does_not_touch_its_trace(program, obedient):
+def test_a_long_blocks_journal_becomes_its_trace_while_a_call_is_still_open(program, obedient):
     (process := obedient(ALLOTRACE="0")).do("import allotrace; from allotrace.trace.journal import compacted")
     process.do("compacted.COPIED_BYTES = 0; cu.init(); block = allotrace.record().start()")
     inode = compacting(process, program.folder).stat().st_ino
