@@ -54,7 +54,7 @@ class Cache : public Layer {
   void set_max(uint64_t limit) override { limit_ = limit; }
 
   void adopt(Range slab, Stream stream, bool is_small) override {
-    FreeList& list = lists_[shelf_for(stream, is_small)];
+    FreeList& list = list_of(shelf_for(stream, is_small));
     adopted_[new_slab(list, slab.size).address] = &list;
   }
 
@@ -81,6 +81,11 @@ class Cache : public Layer {
 
  protected:
   virtual Shelf shelf_for(Stream stream, bool is_small) const = 0;
+
+  FreeList& list_of(Shelf shelf) {
+    FreeList*& list = shelves_[2 * int64_t(shelf.first) + shelf.second];
+    return *(list = list ? list : &lists_[shelf]);
+  }
 
   bool is_over_limit(uint64_t size) const { return size > limit_ || total_ > limit_ - size; }
 
@@ -121,6 +126,7 @@ class Cache : public Layer {
   std::unordered_map<uint64_t, uint64_t> idle_since_;
 
  private:
+  Hashed<FreeList*> shelves_;  // a quicker way into `lists_`
   Hashed<Loan> loans_;
   std::map<uint64_t, FreeList*> adopted_;
 };
@@ -133,7 +139,7 @@ class CuPy final : public Cache {
   uint64_t allocate(uint64_t size, Stream stream) override {
     if (!size) return 0;
     size = round_up(size, kUnit);
-    FreeList& list = lists_[shelf_for(stream, false)];
+    FreeList& list = list_of(shelf_for(stream, false));
     auto range = list.best_fit(size);
     if (range && card_.block_hint && list.size_at(card_.block_hint) == range->size) range->address = card_.block_hint;
     if (!range && size > limit_) throw Exhausted{Reason::PoolLimit};
@@ -159,7 +165,7 @@ class Torch final : public Cache {
     size = settings_.rounded(size);
     const bool is_small = size <= kSmall;
     if (collects() && !is_small) ++clock_;
-    FreeList& list = lists_[shelf_for(stream, is_small)];
+    FreeList& list = list_of(shelf_for(stream, is_small));
     auto range = list.best_fit(size);
     if (!range || settings_.is_oversized(*range, size)) range = new_segment(list, size);
     const bool splits = is_small || (size < settings_.max_split && range->size - size > kSmall);

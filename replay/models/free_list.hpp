@@ -70,13 +70,21 @@ class FreeList {
   // The smallest range that is large enough, and the lowest of those.
   std::optional<Range> best_fit(uint64_t size) const {
     if (by_size_) return least_from({size, 0});
-    // For a range that is too small, the excess wraps round to more than any other's.
-    uint64_t least_excess = ~size, address = 0;
-    ranges_.each([&](Range range) {
-      address = range.size - size < least_excess ? range.address : address;
-      least_excess = std::min(range.size - size, least_excess);
-    });
-    return least_excess == ~size ? std::nullopt : std::optional(Range{address, size + least_excess});
+    const Range* best = scan(size);
+    return best ? std::optional(*best) : std::nullopt;
+  }
+
+  // Cuts from the best fit. Returns 0 if there is none.
+  uint64_t cut_best(uint64_t size) {
+    if (by_size_) {
+      const auto range = best_fit(size);
+      return range ? cut(*range, size) : 0;
+    }
+    Range* best = scan(size);
+    if (!best) return 0;
+    if (best->size == size) return cut(*best, size);
+    best->size -= size;
+    return std::exchange(best->address, best->address + size);
   }
 
   // The range that best fit would take if this one were gone.
@@ -144,6 +152,17 @@ class FreeList {
   std::optional<Range> least_from(Sized least) const {
     const auto found = by_size_->lower_bound(least.key());
     return found == by_size_->end() ? std::nullopt : std::optional(found->range());
+  }
+
+  Range* scan(uint64_t size) const {
+    // For a range that is too small, the excess wraps round to more than any other's.
+    uint64_t least_excess = ~size;
+    Range* best = nullptr;
+    ranges_.each([&](Range& range) {
+      best = range.size - size < least_excess ? &range : best;
+      least_excess = std::min(range.size - size, least_excess);
+    });
+    return best;
   }
 
   void add(Place before, Range range) {

@@ -18,6 +18,8 @@ class Hashed {
     return slot.is_used ? &slot.value : nullptr;
   }
 
+  Value* find(uint64_t key) { return const_cast<Value*>(std::as_const(*this).find(key)); }
+
   Value& operator[](uint64_t key) {
     Slot& slot = slots_[slot_of(key)];
     if (slot.is_used) return slot.value;

@@ -49,7 +49,8 @@ class Simulation {
     if (!std::exchange(has_started_, true) && !attempt([&] { start(); })) return false;
     for (int32_t index = 0; index < requests.count; ++index) {
       card.request = first + index;
-      if (!attempt([&] { apply_changes(card.request); })) return false;
+      place_.reset();
+      if (is_due(card.request) && !attempt([&] { apply_changes(card.request); })) return false;
       const Request& request = requests[index];
       card.slab_hint = index < slab_hints.count ? slab_hints[index] : 0;
       card.block_hint = index < block_hints.count ? block_hints[index] : 0;
@@ -81,11 +82,12 @@ class Simulation {
     }
   }
 
+  bool is_due(int32_t before) const {
+    return next_change_ < script_->changes.count && script_->changes[next_change_].request <= before;
+  }
+
   void apply_changes(int32_t before) {
-    place_.reset();
-    while (next_change_ < script_->changes.count && script_->changes[next_change_].request <= before) {
-      apply(script_->changes[next_change_++]);
-    }
+    while (is_due(before)) apply(script_->changes[next_change_++]);
   }
 
   void apply(const Change& change) {

@@ -41,8 +41,8 @@ class Sorted {
   // Quicker than stepping a Place along.
   template <class Visit>
   void each(Visit visit) const {
-    for (const Leaf& leaf : leaves_) {
-      for (const Entry& entry : leaf) visit(entry);
+    for (Leaf& leaf : leaves_) {
+      for (Entry& entry : leaf) visit(entry);
     }
   }
 

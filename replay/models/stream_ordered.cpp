@@ -75,15 +75,20 @@ class StreamOrdered : public Layer {
   };
 
   Known& known_of(Stream stream) {
-    if (streams_.count(stream.id)) return streams_[stream.id];
+    Known* known = streams_.find(stream.id);
+    return known ? *known : meet(stream);
+  }
+
+  [[gnu::noinline]] Known& meet(Stream stream) {
     const auto& order = card_.stream_order;
     const Key key{std::find(order.begin(), order.end(), stream.id) - order.begin(), card_.new_event()};
     return streams_[stream.id] = {stream.id, key, nullptr};
   }
 
-  List& list_of(Known& known) {
-    if (!known.list) known.list = &(lists_[known.key] = {known.stream, {}}).ranges;
-    return *known.list;
+  List& list_of(Known& known) { return known.list ? *known.list : new_list(known); }
+
+  [[gnu::noinline]] List& new_list(Known& known) {
+    return *(known.list = &(lists_[known.key] = {known.stream, {}}).ranges);
   }
 
   Hashed<Known> streams_;
@@ -113,10 +118,7 @@ class Pool final : public StreamOrdered<FreeList> {
   }
 
  private:
-  uint64_t take(FreeList& list, uint64_t size) override {
-    auto range = list.best_fit(size);
-    return range ? list.cut(*range, size) : 0;
-  }
+  uint64_t take(FreeList& list, uint64_t size) override { return list.cut_best(size); }
 
   void put(FreeList& list, Range range) override { list.insert(range, &slabs_); }
 
