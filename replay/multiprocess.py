@@ -15,10 +15,11 @@ import numpy as np
 from allotrace.analysis import Analysis, Finding
 from allotrace.analysis.findings.suppressions import Policy
 from allotrace.analysis.windows.long_trace import Gather
-from allotrace.analysis.windows.opening import open_analysis, open_long_trace
+from allotrace.analysis.windows.opening import most_events_held_whole, open_analysis, open_long_trace
 from allotrace.errors import UserError
-from allotrace.multiprocess.budget import Workload, default_jobs
+from allotrace.multiprocess.budget import Workload, default_jobs, peak_bytes
 from allotrace.multiprocess.executor import run_tasks
+from allotrace.multiprocess.machine import available_memory
 from allotrace.multiprocess.merge_findings import ProcessOccurrence, merge, who
 from allotrace.multiprocess.process_summary import Occurrence, Steps, occurrences_of
 from allotrace.multiprocess.tasks import Failed, Task
@@ -32,6 +33,7 @@ from allotrace.trace.builder import TraceBuilder
 from allotrace.trace.discovery import Process, Run, list_names
 from allotrace.trace.loading import load_trace
 from allotrace.trace.metadata import Meta
+from allotrace.trace.record_count import estimate_records
 from allotrace.trace.trace import Trace
 from allotrace.units import MIB, format_bytes
 
@@ -54,12 +56,6 @@ class Settings:
         return Replayer(
             trace, self.backend, device_memory=size, oversubscribe=oversubscribe, policy=self.policy, by_number=True
         )
-
-    def gather(self, run: Run) -> Gather | None:
-        """What a long trace is read with; None to hold it whole, as a GPU and the merging of processes need it."""
-        if self.may_use_gpu or not run.is_single:
-            return None
-        return gather_part if run.part else gather_replay
 
     @property
     def may_use_gpu(self) -> bool:
@@ -164,12 +160,24 @@ def _fit(subject: Trace | Analysis, mrs: Sequence[str], settings: Settings, is_a
     return [replace(_process_answer(each, each.findings, replayer, is_alone), notices=notices) for each in fits]
 
 
+def _gather_for(run: Run, allocators: int, settings: Settings) -> Gather | None:
+    """What a long trace is read with; None to hold it whole, as a GPU and the merging of processes need it."""
+    if settings.may_use_gpu or not run.is_single:
+        return None
+    with open_long_trace(path := run.processes[0].path) as long:
+        if not long:
+            return None
+        # Windows are planned again for each allocator, which doubles the time of several.
+        is_nearly_short = allocators > 1 and len(long.file) <= 2 * most_events_held_whole()
+    if is_nearly_short and 2 * peak_bytes(estimate_records(path), Workload.REPLAY) < available_memory():
+        return None
+    return gather_part if run.part else gather_replay
+
+
 def _default_jobs(run: Run, allocators: int, settings: Settings) -> int:
-    """Each job holds a window of a long trace, so the memory that is promised for one is that of one job."""
-    if settings.gather(run):
-        with open_long_trace(run.processes[0].path) as long:
-            if long:
-                return 1
+    """A long trace gets one, so that its memory is bounded on any machine."""
+    if _gather_for(run, allocators, settings):
+        return 1
     return default_jobs([(process.path, Workload.REPLAY) for process in run.processes] * allocators)
 
 
@@ -183,9 +191,11 @@ def needs_run_replayer(run: Run, allocators: int, settings: Settings, jobs: int 
 
 
 @contextmanager
-def open_trace(run: Run, gather: Gather | None) -> Iterator[Trace | Analysis]:
+def open_trace(
+    run: Run, allocators: int, settings: Settings, is_wanted_whole: bool = False
+) -> Iterator[Trace | Analysis]:
     """A run's only trace, in this process."""
-    if gather is None:
+    if is_wanted_whole or not (gather := _gather_for(run, allocators, settings)):
         yield load_trace(run.processes[0].path, part=run.part)
         return
     with open_analysis(run.processes[0].path, gather, None, run.part, WINDOW_EVENTS) as analysis:
@@ -210,7 +220,7 @@ class RunReplayer:
         run, processes, count = self._run, self._run.processes, len(mrs)
         jobs, gather = self._jobs, None
         if self._scheduler is None:
-            jobs, gather = jobs or _default_jobs(run, len(mrs), self._settings), self._settings.gather(run)
+            jobs, gather = jobs or _default_jobs(run, count, self._settings), _gather_for(run, count, self._settings)
             # The allocators of one task share its reading and planning.
             count = min(-(-jobs // len(processes)), count)
         groups = [mrs[len(mrs) * index // count : len(mrs) * (index + 1) // count] for index in range(count)]

@@ -47,7 +47,7 @@ def fit(
         if needs_run_replayer(run, len(specs), settings, jobs, scheduler):
             fits, notices = sweep.fit([str(spec) for spec in specs])
         else:
-            with open_trace(run, settings.gather(run)) as trace:
+            with open_trace(run, len(specs), settings) as trace:
                 replayer = settings.replayer(trace)
                 if not replayer.plan.devices:
                     raise UserError(f"{path} has no block that an allocator could serve, so there is nothing to fit.")

@@ -76,7 +76,7 @@ def replay(
         if not output and needs_run_replayer(run, len(outputs), settings, jobs, scheduler):
             results = sweep.replay(mr or [])
         else:
-            with open_trace(run, None if output else settings.gather(run)) as trace:
+            with open_trace(run, len(outputs), settings, is_wanted_whole=bool(output)) as trace:
                 results = _replay_here(replayer_for(trace, settings), mr, outputs, confirm, progress)
     if json:
         best = recommend(results)

@@ -1,6 +1,7 @@
 """What is known of each operation. Code asks for the operations with a trait, so a new one needs only a line here."""
 
 from enum import Flag, IntEnum, auto
+from functools import cache
 from typing import Final
 
 from allotrace.trace.schema import Op
@@ -80,6 +81,7 @@ OPS: Final[dict[Op, tuple[Family, Trait]]] = {
 }
 
 
+@cache
 def ops_with(traits: Trait) -> tuple[Op, ...]:
     """Those that have any of these traits."""
     return tuple(op for op in Op if OPS[op][1] & traits)

@@ -14,8 +14,10 @@ from programs import PlainRmm, random_requests, safe_until_pooled
 from random_programs import RandomProgram
 from story import Story
 
+from allotrace.analysis.findings.suppressions import Policy
+from allotrace.cli._runs import open_run
 from allotrace.errors import UserError
-from allotrace.replay import Replayer, fit, parse_spec, recording, replayed
+from allotrace.replay import Replayer, fit, multiprocess, parse_spec, recording, replayed
 from allotrace.replay.gather import WINDOW_EVENTS, gather_replay
 from allotrace.replay.multiprocess import fit_notices
 from allotrace.replay.plan import carried
@@ -183,3 +185,22 @@ def test_the_commands_give_the_same_either_way(allotrace, long_file, more):
     whole, windowed = allotrace(*arguments), allotrace(*arguments, ALLOTRACE_WHOLE_EVENTS="1000")
     assert "free-race" in whole.stdout
     assert (json.loads(windowed.stdout), windowed.stderr) == (json.loads(whole.stdout), "")
+
+
+@pytest.mark.parametrize(
+    ("most", "allocators", "memory", "is_long"),
+    [
+        (100_000, 1, 1 << 40, True),
+        (100_000, 2, 1 << 40, False),
+        (100_000, 2, 1 << 28, True),
+        (50_000, 2, 1 << 40, True),
+    ],
+)
+def test_several_allocators_share_a_trace_that_is_nearly_short(
+    long_file, monkeypatch, most, allocators, memory, is_long
+):
+    monkeypatch.setenv("ALLOTRACE_WHOLE_EVENTS", str(most))
+    monkeypatch.setattr(multiprocess, "available_memory", lambda: memory)
+    settings = multiprocess.Settings("model", Policy())
+    with multiprocess.open_trace(open_run(long_file, (), None)[0], allocators, settings) as subject:
+        assert settings.replayer(subject).recording.is_long == is_long
