@@ -13,27 +13,22 @@ from typing import Any, Final, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from allotrace.analysis import Analysis, Finding
-from allotrace.analysis.findings.suppressions import Policy
-from allotrace.analysis.windows.long_trace import Gather
-from allotrace.analysis.windows.opening import most_events_held_whole, open_analysis, open_long_trace
 from allotrace.errors import UserError
-from allotrace.multiprocess.budget import Workload, default_jobs, peak_bytes
+from allotrace.multiprocess.budget import Workload
 from allotrace.multiprocess.executor import run_tasks
-from allotrace.multiprocess.machine import available_memory
 from allotrace.multiprocess.merge_findings import ProcessOccurrence, merge, who
 from allotrace.multiprocess.process_summary import Occurrence, Steps, occurrences_of
 from allotrace.multiprocess.tasks import Failed, Task
 from allotrace.replay import Replayer, parse_spec
 from allotrace.replay.fit import Fit, fit, resized
-from allotrace.replay.gather import WINDOW_EVENTS, gather_part, gather_replay
+from allotrace.replay.gather import WINDOW_EVENTS
+from allotrace.replay.opening import Settings, gather_for, jobs_for, replayer_for
 from allotrace.replay.replayer import LATER_NEEDS_UNKNOWN
 from allotrace.replay.result import Result
 from allotrace.trace.arrow.reader import Progress
 from allotrace.trace.builder import TraceBuilder
 from allotrace.trace.discovery import Process, Run, list_names
-from allotrace.trace.loading import load_trace
 from allotrace.trace.metadata import Meta
-from allotrace.trace.record_count import estimate_records
 from allotrace.trace.trace import Trace
 from allotrace.units import MIB, format_bytes
 
@@ -41,25 +36,6 @@ T = TypeVar("T")
 
 MAX_POOL_TRIALS: Final = 6
 """How many sizes are tried in search of one pool that holds every process."""
-
-
-@dataclass(frozen=True)
-class Settings:
-    backend: str
-    policy: Policy
-    device_memory: int | None = None
-    oversubscribe: bool = False
-    confirm: bool = False
-
-    def replayer(self, trace: Trace | Analysis) -> Replayer:
-        size, oversubscribe = self.device_memory, self.oversubscribe
-        return Replayer(
-            trace, self.backend, device_memory=size, oversubscribe=oversubscribe, policy=self.policy, by_number=True
-        )
-
-    @property
-    def may_use_gpu(self) -> bool:
-        return self.backend != "model" and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg")))
 
 
 @dataclass
@@ -128,14 +104,6 @@ def _process_answer(answer: T, findings: list[Finding], replayer: Replayer, is_a
     return ProcessAnswer(answer, [] if is_alone else occurrences_of(analysis, findings), card_usage)
 
 
-def replayer_for(subject: Trace | Analysis, settings: Settings) -> Replayer:
-    """For `replay`, which unlike `fit` depends on each recorded pool's size and life."""
-    replayer = settings.replayer(subject)
-    if replayer.recording.lacks_lives and (path := replayer.analysis.trace.path):
-        return settings.replayer(load_trace(path))
-    return replayer
-
-
 def _replay(
     subject: Trace | Analysis, mrs: Sequence[str | None], settings: Settings, is_alone: bool
 ) -> list[ProcessAnswer[Result]]:
@@ -160,46 +128,13 @@ def _fit(subject: Trace | Analysis, mrs: Sequence[str], settings: Settings, is_a
     return [replace(_process_answer(each, each.findings, replayer, is_alone), notices=notices) for each in fits]
 
 
-def _gather_for(run: Run, allocators: int, settings: Settings) -> Gather | None:
-    """What a long trace is read with; None to hold it whole, as a GPU and the merging of processes need it."""
-    if settings.may_use_gpu or not run.is_single:
-        return None
-    with open_long_trace(path := run.processes[0].path) as long:
-        if not long:
-            return None
-        # Windows are planned again for each allocator, which doubles the time of several.
-        is_nearly_short = allocators > 1 and len(long.file) <= 2 * most_events_held_whole()
-    if is_nearly_short and 2 * peak_bytes(estimate_records(path), Workload.REPLAY) < available_memory():
-        return None
-    return gather_part if run.part else gather_replay
-
-
-def _default_jobs(run: Run, allocators: int, settings: Settings) -> int:
-    """A long trace gets one, so that its memory is bounded on any machine."""
-    if _gather_for(run, allocators, settings):
-        return 1
-    return default_jobs([(process.path, Workload.REPLAY) for process in run.processes] * allocators)
-
-
 def needs_run_replayer(run: Run, allocators: int, settings: Settings, jobs: int | None, scheduler: str | None) -> bool:
     """Whether to split the work into tasks. Otherwise one process reads the trace once for all the allocators."""
     if not run.is_single or scheduler is not None:
         return True
     if allocators == 1 or settings.may_use_gpu:
         return False
-    return (jobs or _default_jobs(run, allocators, settings)) > 1
-
-
-@contextmanager
-def open_trace(
-    run: Run, allocators: int, settings: Settings, is_wanted_whole: bool = False
-) -> Iterator[Trace | Analysis]:
-    """A run's only trace, in this process."""
-    if is_wanted_whole or not (gather := _gather_for(run, allocators, settings)):
-        yield load_trace(run.processes[0].path, part=run.part)
-        return
-    with open_analysis(run.processes[0].path, gather, None, run.part, WINDOW_EVENTS) as analysis:
-        yield analysis
+    return (jobs or jobs_for(run, allocators, settings)) > 1
 
 
 class RunReplayer:
@@ -220,7 +155,7 @@ class RunReplayer:
         run, processes, count = self._run, self._run.processes, len(mrs)
         jobs, gather = self._jobs, None
         if self._scheduler is None:
-            jobs, gather = jobs or _default_jobs(run, count, self._settings), _gather_for(run, count, self._settings)
+            jobs, gather = jobs or jobs_for(run, count, self._settings), gather_for(run, count, self._settings)
             # The allocators of one task share its reading and planning.
             count = min(-(-jobs // len(processes)), count)
         groups = [mrs[len(mrs) * index // count : len(mrs) * (index + 1) // count] for index in range(count)]

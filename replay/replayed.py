@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import replace
+from itertools import chain
 from typing import cast
 
 import numpy as np
@@ -22,6 +23,9 @@ from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE
 from allotrace.trace.trace import Trace
 
+Piece = tuple[Trace, bool]
+"""With whether it is the last."""
+
 
 class Pass:
     """One way through the replay. The checker may need several, and each finds the same."""
@@ -37,8 +41,8 @@ class Pass:
         self.is_cut_short = False
         self._is_refused = self._has_stopped = bool(refusal)
 
-    def pieces(self, steps: Iterable[Step], assembler: Assembler) -> Iterator[tuple[Trace, bool]]:
-        """Each with whether it is the last. There is at least one, which may be empty."""
+    def pieces(self, steps: Iterable[Step], assembler: Assembler) -> Iterator[list[Piece]]:
+        """Those that are done after each window. There is at least one in all, which may be empty."""
         for step in steps:
             last_row = NONE if self._has_stopped else self._follow(step)
             for index, served in step.served.items():
@@ -47,9 +51,8 @@ class Pass:
                     self.comparisons[index].add(served.own, served.batch, served.modelled)
             if last_row != NONE or step.plan.analysis.past.is_first:
                 assembler.add(step, last_row)
-            del step
-            yield from ((piece, False) for piece in assembler.ready())
-        yield from assembler.rest()
+            yield [(piece, False) for piece in assembler.ready()]
+        yield list(assembler.rest())
 
     def _follow(self, step: Step) -> Row:
         """Gives the last of the plan's rows that the replay reaches."""
@@ -76,12 +79,12 @@ def operation_at(analysis: Analysis, row: Row) -> Operation:
     return replace(analysis.operation("failed", row), event=Row(analysis.trace.number(row)))
 
 
-def _made_ahead(pieces: Iterator[tuple[Trace, bool]]) -> Iterator[tuple[Trace, bool]]:
-    """The next piece is made while the checker works on one."""
+def _made_ahead(windows: Iterator[list[Piece]]) -> Iterator[list[Piece]]:
+    """The next window is replayed while the checker works on one. Ctrl-C waits for no more than that."""
     with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, pieces, None)
-        while made := coming.result():
-            coming = thread.submit(next, pieces, None)
+        coming = thread.submit(next, windows, None)
+        while (made := coming.result()) is not None:
+            coming = thread.submit(next, windows, None)
             yield made
 
 
@@ -105,8 +108,8 @@ class Replayed:
     def pieces(self, start: int = 0) -> Iterator[Trace]:
         assert not start, "a replay can only begin at its start"
         done, current = 0, Pass(self._recording, self._refusal, self._compares)
-        pieces = current.pieces(self._steps(), Assembler(self._recording, self._meta))
-        for piece, is_last in _made_ahead(pieces) if self._is_long else pieces:
+        windows = current.pieces(self._steps(), Assembler(self._recording, self._meta))
+        for piece, is_last in chain.from_iterable(_made_ahead(windows) if self._is_long else windows):
             piece.numbers = np.arange(done, done + len(piece)) if self._is_long else None
             done += len(piece)
             self._count = done if is_last else max(self._count, done + 1)

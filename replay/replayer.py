@@ -148,21 +148,10 @@ class Replayer:
                 report(0.8 if held else 0.2 + 0.65 * done / window.past.event_count)
                 yield step
 
-        refusal = (
-            self._refusal(layouts, rooms, held or self.recording.serve(lay_out))
-            if spec or card or self._device_memory
-            else ""
-        )
-        jobs = {}
-        if held and card and not refusal:
-            served = held[0].served
-            for done, device in enumerate(plan.devices):
-                size = size_on_gpu(
-                    self.devices[device], layouts[device], rooms[device], card, bool(self._device_memory)
-                )
-                jobs[device] = gpu.Job(plan, device, layouts[device].specs[0], card, size, self._oversubscribe)
-                part = _part_of(report, 0.2 + 0.6 * done / len(layouts), 0.6 / len(layouts))
-                served[device] = served[device]._replace(outcome=jobs[device].run(part, timed))
+        refusal = ""
+        if spec or card or self._device_memory:
+            refusal = self._refusal(layouts, rooms, held or self.recording.serve(lay_out))
+        jobs = self._run_on_gpu(held[0], rooms, card, timed, report) if held and card and not refusal else {}
 
         compares = spec is None and not self._device_memory and not refusal
         replayed = Replayed(self.recording, steps, self._meta([], card), refusal, compares)
@@ -189,6 +178,19 @@ class Replayer:
             gpu.confirm_races(result, plan, jobs, lambda: report(0.95))
         report(1.0)
         return result
+
+    def _run_on_gpu(
+        self, step: Step, rooms: dict[int, Room], card: gpu.Card, timed: bool, report: Progress
+    ) -> dict[int, gpu.Job]:
+        """Puts what the real allocators do in the place of the models' outcomes."""
+        jobs = {}
+        for done, device in enumerate(self.plan.devices):
+            served, share = step.served[device], 0.6 / len(step.served)
+            size = size_on_gpu(self.devices[device], served.layout, rooms[device], card, bool(self._device_memory))
+            jobs[device] = gpu.Job(self.plan, device, served.layout.specs[0], card, size, self._oversubscribe)
+            outcome = jobs[device].run(_part_of(report, 0.2 + share * done, share), timed)
+            step.served[device] = served._replace(outcome=outcome)
+        return jobs
 
     def _layouts(self, spec: Spec | None, card: gpu.Card | None = None) -> tuple[dict[int, Layout], dict[int, Room]]:
         pairs = {index: self._lay_out(device, spec, card) for index, device in self.devices.items()}

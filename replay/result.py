@@ -18,7 +18,7 @@ class Result:
     mr: str  # as it was asked for
     resolved_mr: str  # with every default spelled out
     backend: str  # gpu or model
-    trace: Trace  # the replay; its `origin` column names the recorded rows
+    trace: Trace  # the replay, or the last window of a long one; its `origin` column names the recorded events
     findings: list[Finding] = field(default_factory=list)
     error: str = ""  # why it failed or was refused; empty when every request was served
     failure: Operation | None = None  # the first event that failed

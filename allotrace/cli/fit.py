@@ -33,7 +33,8 @@ def fit(
     from allotrace.cli._progress import progress_bar
     from allotrace.replay import fit as fitting
     from allotrace.replay import parse_spec
-    from allotrace.replay.multiprocess import RunReplayer, Settings, fit_notices, needs_run_replayer, open_trace
+    from allotrace.replay.multiprocess import RunReplayer, fit_notices, needs_run_replayer
+    from allotrace.replay.opening import Settings, open_trace
     from allotrace.replay.recommend import recommend
     from allotrace.replay.report import render_fits
     from allotrace.replay.room import parse_card_size

@@ -56,7 +56,8 @@ def replay(
     from allotrace.analysis.findings.suppressions import load_policy
     from allotrace.cli._progress import progress_bar
     from allotrace.replay import parse_spec
-    from allotrace.replay.multiprocess import RunReplayer, Settings, needs_run_replayer, open_trace, replayer_for
+    from allotrace.replay.multiprocess import RunReplayer, needs_run_replayer
+    from allotrace.replay.opening import Settings, open_trace, replayer_for
     from allotrace.replay.recommend import recommend
     from allotrace.replay.report import render_results
     from allotrace.replay.room import parse_card_size

@@ -101,7 +101,8 @@ def _choose_in_run(
     """The finding as `check` or `replay` numbers it for the whole run, and the process that they show it for."""
     from allotrace.cli._progress import progress_bar
     from allotrace.multiprocess.merge_findings import RunFinding, run_findings
-    from allotrace.replay.multiprocess import RunReplayer, Settings
+    from allotrace.replay.multiprocess import RunReplayer
+    from allotrace.replay.opening import Settings
     from allotrace.terminal import print_notice
 
     if setting.spec is None:

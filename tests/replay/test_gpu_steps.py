@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import sys
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -16,6 +17,7 @@ from allotrace.replay import gpu, parse_spec, replay
 from allotrace.replay.gpu import kernels, supervisor, worker
 from allotrace.replay.gpu.race_probe import Race
 from allotrace.replay.gpu.steps import Action
+from allotrace.replay.models.backend import simulate
 from allotrace.replay.plan import Plan
 from allotrace.replay.replayer import Replayer
 from allotrace.replay.requests import Kind
@@ -350,3 +352,18 @@ def test_a_data_race_is_confirmed():
     story.memset(block, story.stream())
     story.memset(block, story.stream())
     assert replay(story.trace(), "cuda", confirm=True, timed=False).confirmed == {0: True}
+
+
+def test_the_real_allocators_answers_make_the_result_and_not_the_models(monkeypatch):
+    def as_cuda_malloc(job, progress, timed):
+        outcome = simulate(job.plan.on(0)[1], parse_spec("cuda"), None, job.plan.default_streams[0])
+        return replace(outcome, seconds=2.0, allocator_seconds=1.0)
+
+    monkeypatch.setattr(gpu, "find_card", lambda: CARD)
+    monkeypatch.setattr(gpu, "missing_library", lambda _: "")
+    monkeypatch.setattr(gpu.Job, "run", as_cuda_malloc)
+    trace = safe_until_pooled()[0].trace()
+    real, plain = Replayer(trace, "gpu").run("pool"), Replayer(trace, "model").run("cuda")
+    assert (real.backend, real.seconds, real.allocator_seconds) == ("gpu", 2.0, 1.0)
+    assert (real.peak_reserved_bytes, real.cost.syncs) == (plain.peak_reserved_bytes, plain.cost.syncs)
+    assert "free-race" not in [finding.kind for finding in real.findings]

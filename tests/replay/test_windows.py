@@ -17,7 +17,7 @@ from story import Story
 from allotrace.analysis.findings.suppressions import Policy
 from allotrace.cli._runs import open_run
 from allotrace.errors import UserError
-from allotrace.replay import Replayer, fit, multiprocess, parse_spec, recording, replayed
+from allotrace.replay import Replayer, fit, opening, parse_spec, recording, replayed
 from allotrace.replay.gather import WINDOW_EVENTS, gather_replay
 from allotrace.replay.multiprocess import fit_notices
 from allotrace.replay.plan import carried
@@ -200,7 +200,7 @@ def test_several_allocators_share_a_trace_that_is_nearly_short(
     long_file, monkeypatch, most, allocators, memory, is_long
 ):
     monkeypatch.setenv("ALLOTRACE_WHOLE_EVENTS", str(most))
-    monkeypatch.setattr(multiprocess, "available_memory", lambda: memory)
-    settings = multiprocess.Settings("model", Policy())
-    with multiprocess.open_trace(open_run(long_file, (), None)[0], allocators, settings) as subject:
+    monkeypatch.setattr(opening, "available_memory", lambda: memory)
+    settings = opening.Settings("model", Policy())
+    with opening.open_trace(open_run(long_file, (), None)[0], allocators, settings) as subject:
         assert settings.replayer(subject).recording.is_long == is_long
