@@ -23,12 +23,12 @@ class Trial:
     overlay: Overlay
 
 
-def try_allocator(replayer: Replayer, spec: str, progress: Progress) -> Trial:
+def try_allocator(replayer: Replayer, recording: Analysis, spec: str, progress: Progress) -> Trial:
     result = replayer.run(None if spec == RECORDED else spec, timed=False, progress=progress)
     overlay = Overlay.of_replay(Analysis(result.trace), replayer.analysis, result.failed_event)
     # A replay names the recording's rows, which in a part of a long trace are not its events' numbers.
-    findings, failure = list(map(replayer.analysis.numbered, result.findings)), result.failure
-    failure = failure and replace(failure, event=Row(replayer.analysis.trace.number(failure.event)))
+    findings, failure = list(map(recording.numbered, result.findings)), result.failure
+    failure = failure and replace(failure, event=Row(recording.trace.number(failure.event)))
     # The replayed trace is as large as the recording, and is not needed again.
     trace = Trace(result.trace.meta, Events.of(0))
     return Trial(replace(result, trace=trace, findings=findings, failure=failure), overlay)

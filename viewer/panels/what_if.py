@@ -120,11 +120,11 @@ class WhatIf(Page):
         self._session.filled.emit()
 
     def _next(self) -> None:
-        if self._waiting and (replayer := self._replayer):
+        if self._waiting and (replayer := self._replayer) and (parts := self._session.parts):
             spec = self._waiting[0]
 
             def work(job: Job[Trial]) -> Trial:
-                return try_allocator(replayer, spec, job.progress)
+                return try_allocator(replayer, parts.analysis, spec, job.progress)
 
             self._session.background.run(
                 "replay", work, partial(self._take, spec), self._fail, f"Replaying under {spec}"
