@@ -18,6 +18,7 @@ from allotrace.replay.device_requests import DeviceRequests
 from allotrace.replay.layout import Layout
 from allotrace.replay.plan import Plan
 from allotrace.replay.recorded_device import Batcher, RecordedDevice
+from allotrace.replay.recorded_spec import lacks_slabs
 from allotrace.replay.requests import Outcome
 
 MAX_EVENTS: Final = int(np.iinfo(np.int32).max)
@@ -65,11 +66,12 @@ class Recording:
     def lacks_lives(self) -> bool:
         """Whether it is long, and has a pool of RMM's with no slabs, whose size and ends only all its blocks show."""
         pools = self.analysis.trace.meta.pools
-        unseen = (
-            pools[each.pool] for device in self.devices.values() for each in device.allocators if not each.is_seen
-        )
         return self.is_long and any(
-            (library := library_of_pool(pool)).subdivides(pool) and not library.is_cache for pool in unseen
+            (library := library_of_pool(pools[each.pool])).subdivides(pools[each.pool])
+            and not library.is_cache
+            and lacks_slabs(self.analysis, each.pool, device.allocators.blocks_of(each))
+            for device in self.devices.values()
+            for each in device.allocators
         )
 
     def _windows(self) -> Iterator[tuple[Plan, dict[int, tuple[DeviceRequests, Batch]]]]:

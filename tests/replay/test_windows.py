@@ -138,6 +138,45 @@ def test_a_window_may_end_between_a_trim_and_the_request_that_explains_it(is_for
     assert found["syncs"] == (not is_forced)
 
 
+def churn(story, slab, count=8):
+    for _ in range(count):
+        story.free(story.take(slab, 1024, story.default))
+
+
+def test_a_pool_that_was_made_anew_has_each_of_its_lives():
+    story = Story()
+    slab = story.pool(size=8 * MIB)
+    for size, count in ((2, 8), (4, 30), (16, 8), (1, 8)):
+        story.free(replace(slab, pool=0), within=slab.pool)
+        story.malloc(size * MIB, at=slab, within=slab.pool)
+        churn(story, slab, count)
+    found = assert_same(story.trace(), 11, [None])["replay None"]
+    assert found["recording"]["agrees"] and found["mr"].startswith("pool,initial=4MiB + ")
+
+
+def test_a_limit_that_was_low_for_a_while_stops_the_replay_there():
+    story = Story()
+    slab = story.pool("torch", "device", size=2 * MIB)
+    for limit in (MIB, MIB, MIB, 512, MIB, MIB):
+        limits = {"max_bytes": -1, "upstream_bytes": -1, "live_bytes": limit}
+        story.builder.add_record("pool_limits", len(story.builder), **limits)
+        churn(story, slab, 3)
+    assert not assert_same(story.trace(), 5, ["cuda"])["replay cuda"]["ok"]
+
+
+def test_a_limiters_refusal_is_that_of_the_pool_that_served_last():
+    story = Story()
+    pools = [story.pool("rmm", "pool", size=4 * MIB), story.pool("rmm", "arena", size=8 * MIB)]
+    for turn in (1, 0, 1, None, 1, 0):
+        if turn is None:
+            limiter = story.builder.pool("rmm", "limiting")
+            story.add(Op.ALLOC, size=6 * MIB, pool=limiter, result=2, memory=Memory.DEVICE)
+        else:
+            churn(story, pools[turn], 4)
+    found = assert_same(story.trace(), 5, ["cuda"])["replay cuda"]
+    assert "arena" in found["room"]["source"]
+
+
 @pytest.mark.parametrize("kind", ["pool", "cuda"])
 def test_what_is_carried_does_not_grow(kind):
     def rows_carried(steps):
