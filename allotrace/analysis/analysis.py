@@ -3,7 +3,7 @@
 import pkgutil
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from types import ModuleType
 from typing import Any, Protocol
@@ -221,7 +221,7 @@ class Analysis:
     def findings(self) -> list[Finding]:
         """Most severe first, with repeats folded."""
         meta = self.trace.meta
-        modules = [] if meta.is_altered else rules()
+        modules = () if meta.is_altered else rules()
         found = fold_repeats((finding for rule in modules for finding in rule.find(self)), self.identity)
         if (whole := self.whole_findings) is not None:
             own = {self.identity(finding): finding for finding in found}
@@ -341,10 +341,11 @@ class Analysis:
             yield index, count
 
 
-def rules() -> list[ModuleType]:
+@cache
+def rules() -> tuple[ModuleType, ...]:
     """Each has a function `find`. One that sets AT_END is asked only in the last window of a long trace."""
     package = import_module(f"{__package__}.rules")
     names = {module.name for module in pkgutil.iter_modules(package.__path__) if not module.name.startswith("_")}
     # These two need much memory for a moment, and no order, so they run before the tables of accesses are made.
     ordered = sorted(names, key=lambda name: (name not in ("invalid_free", "leak"), name))
-    return [import_module(f"{package.__name__}.{name}") for name in ordered]
+    return tuple(import_module(f"{package.__name__}.{name}") for name in ordered)

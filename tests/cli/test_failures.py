@@ -39,6 +39,17 @@ def run(tmp_path):
     return start
 
 
+@pytest.fixture
+def fork(tmp_path, warm_python, run, pytestconfig):
+    """The same in a fork of the warm interpreter, for failures that come after the imports."""
+
+    def start(*arguments, setup="", **streams):
+        (tmp_path / "command.py").write_text(f"{setup}\nfrom allotrace.cli import main\nmain()")
+        return warm_python.run("command", list(map(str, arguments)), tmp_path, dict(os.environ), **streams)
+
+    return run if pytestconfig.getoption("fresh_processes") else start
+
+
 def assert_one_line(done, words):
     assert (done.returncode, done.stderr.count("\n")) == (2, 1), done.stderr
     assert words in done.stderr
@@ -94,9 +105,9 @@ def test_running_out_of_memory_in_a_worker(tmp_path):
 
 
 @pytest.mark.parametrize("arguments", [["check", "bug.arrow"], ["summary", "clean.arrow", "--json"], ["--help"]])
-def test_stdout_on_a_full_disk(run, arguments):
+def test_stdout_on_a_full_disk(fork, arguments):
     with open("/dev/full", "w") as full:
-        assert_one_line(run(*arguments, stdout=full), "cannot write to standard output: No space left on device")
+        assert_one_line(fork(*arguments, stdout=full), "cannot write to standard output: No space left on device")
 
 
 @pytest.mark.parametrize(
@@ -109,11 +120,11 @@ def test_stdout_on_a_full_disk(run, arguments):
         (["check", "absent.arrow"], 2),
     ],
 )
-def test_a_closed_pipe_leaves_the_verdict_alone(run, arguments, status):
+def test_a_closed_pipe_leaves_the_verdict_alone(fork, arguments, status):
     reader, writer = os.pipe()
     os.close(reader)
     with open(writer, "w") as pipe:
-        assert run(*arguments, stdout=pipe, stderr=pipe).returncode == status
+        assert fork(*arguments, stdout=pipe, stderr=pipe).returncode == status
 
 
 def without_roots_rights():
@@ -177,8 +188,8 @@ def test_a_working_folder_that_was_deleted(run, tmp_path):
 
 
 @pytest.mark.parametrize("error", ["ZeroDivisionError", "EOFError"])
-def test_our_own_bug_keeps_its_traceback(run, error):
-    done = run("check", "clean.arrow", setup=check_that(f"raise {error}"))
+def test_our_own_bug_keeps_its_traceback(fork, error):
+    done = fork("check", "clean.arrow", setup=check_that(f"raise {error}"))
     assert done.returncode == 70
     assert "Traceback" in done.stderr and error in done.stderr
 

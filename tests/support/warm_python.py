@@ -44,16 +44,17 @@ class WarmPython:
     def can_run(self, env):
         return start_settings(env) == start_settings(self._env)
 
-    def run(self, module, arguments, cwd, env):
-        """As `subprocess.run` with `capture_output` and `text`."""
+    def run(self, module, arguments, cwd, env, stdout=None, stderr=None):
+        """As `subprocess.run` with `text`. A stream is captured unless a file is given for it."""
         if not self._server:
             self._start()
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()
+        theirs = [stdout.fileno() if stdout else their_out, stderr.fileno() if stderr else their_err]
         with open(out) as stdout, open(err) as stderr, ThreadPoolExecutor() as readers:
             try:
                 with open(their_out, "w"), open(their_err, "w"), _socket_of(self._channel) as line:
                     self._channel.send((module, arguments, os.fspath(cwd), env))
-                    socket.send_fds(line, [b"."], [their_out, their_err])
+                    socket.send_fds(line, [b"."], theirs)
                 output = [readers.submit(stream.read) for stream in (stdout, stderr)]
                 status = self._channel.recv()
                 return subprocess.CompletedProcess([module, *arguments], status, *(text.result() for text in output))
