@@ -7,11 +7,11 @@ Each interpreter gets a new virtual environment, and installs a wheel that it bu
 
 import argparse
 import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
-import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1].resolve()
@@ -38,7 +38,7 @@ def check(interpreter, from_git, folder):
     else:
         run(*pip, "wheel", "--no-deps", source, cwd=folder)
         run(*pip, "install", *folder.glob("allotrace-*.whl"), cwd=folder)
-    headers = tomllib.loads((source / "pyproject.toml").read_text())["build-system"]["requires"][1:]
+    headers = set(re.findall(r'"(nvidia-[\w-]+==[^"]+)"', (source / "pyproject.toml").read_text()))
     (source / "tests").rename(folder / "tests")
     shutil.rmtree(source)
 

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, nullcontext
-from enum import StrEnum
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, BinaryIO, cast
@@ -14,6 +13,7 @@ from allotrace.cli._options import TraceArgument
 from allotrace.cli._output import ForceOption, refuse_unless, say_written
 from allotrace.cli._part import EventsOption, MarkOption, TimeOption, part_of
 from allotrace.cli._runs import open_run
+from allotrace.compat import StrEnum
 from allotrace.errors import TraceError, UserError, exhausted_resource
 from allotrace.output import Output
 

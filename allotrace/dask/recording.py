@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Final, Self
+from typing import Any, Final
 
+from allotrace.compat import Self
 from allotrace.dask.plugin import RecorderPlugin, discard, list_traces, read_chunk, topic_of
 from allotrace.errors import TraceError, UserError
 from allotrace.hooks.messages import current_folder, say, shell_path

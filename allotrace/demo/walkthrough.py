@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from allotrace.child_python import module_command
 from allotrace.errors import UserError
 from allotrace.file_names import set_aside
 from allotrace.output import IfExists, Output
@@ -47,7 +48,7 @@ def run_demo(folder: Path) -> int:
     }
     for heading, arguments in steps.items():
         _heading(heading, shlex.join(["allotrace", *arguments]))
-        status = subprocess.run([sys.executable, "-P", "-m", "allotrace", *arguments], cwd=folder).returncode
+        status = subprocess.run(module_command("allotrace", *arguments), cwd=folder).returncode
         if status not in (0, 1):
             return status if status > 0 else 128 - status
     _heading("See it on a timeline:", shlex.join(["allotrace", "view", str(folder / "trace.arrow")]))

@@ -9,12 +9,13 @@ import tempfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from enum import StrEnum
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Final
 
 from allotrace.analysis.describe import result_name
+from allotrace.child_python import script_command
+from allotrace.compat import StrEnum
 from allotrace.doctor import probes
 from allotrace.errors import TraceError
 from allotrace.hooks.adaptors.registry import ADAPTORS, adaptor_for
@@ -62,7 +63,7 @@ def run_checks() -> list[Check]:
 def _run_probe(*arguments: str, record_to: Path | None = None) -> dict[str, Any]:
     env = {key: value for key, value in os.environ.items() if key not in ("ALLOTRACE_RUN", INJECTION)}
     env |= {"ALLOTRACE": "1", "ALLOTRACE_OUT": str(record_to)} if record_to else {"ALLOTRACE": "0"}
-    command = [sys.executable, "-P", probes.__file__, *arguments]
+    command = script_command(probes.__file__, *arguments)
     try:
         done = subprocess.run(
             command, env=env, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=TIMEOUT_SECONDS

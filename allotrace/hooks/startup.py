@@ -5,6 +5,7 @@ import os
 import sys
 import time
 
+from allotrace.child_python import module_command
 from allotrace.hooks.messages import current_folder, say, shell_path
 
 _OFF = ("", "0", "off", "no", "false")
@@ -80,7 +81,7 @@ def _others_wrote(target: str, began: float) -> bool:
 
 def _write_trace(run: str, target: str, only_journal: str, shell_folder: str) -> None:
     """In another process: this one need not have room for pyarrow, and may hold a different version of it."""
-    command = [sys.executable, "-P", "-m", "allotrace.recording.finalize", run, target, only_journal, shell_folder]
+    command = module_command("allotrace.recording.finalize", run, target, only_journal, shell_folder)
     environment = {**os.environ, "ALLOTRACE": "0", "OPENBLAS_NUM_THREADS": "1"}
     try:
         os.waitpid(os.posix_spawn(sys.executable, command, environment), 0)

@@ -1,5 +1,6 @@
 """`--scheduler`: runs tasks on an existing cluster, whose workers need not share our files."""
 
+import asyncio
 import hashlib
 import logging
 import os
@@ -115,7 +116,7 @@ class _ClusterRun:
         number, sent = self._running.pop(future)
         try:
             result = future.result(timeout=NO_WORKER_SECONDS)
-        except TimeoutError:  # its worker died with the result, and it is being worked out again
+        except (TimeoutError, asyncio.TimeoutError):  # its worker died with the result, which is worked out again
             self._running[future] = number, sent
             return
         except distributed.KilledWorker:

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from pathlib import PurePosixPath
-from typing import Any, Final, NamedTuple, Self
+from typing import Any, Final, NamedTuple
 
 from allotrace.analysis.findings.finding import Finding
 from allotrace.analysis.model.call_sites import users_frames
+from allotrace.compat import Self
 from allotrace.multiprocess.peaks import Estimate, Peaks, holders_at_peak
 from allotrace.multiprocess.process_summary import Holder, Site
 from allotrace.multiprocess.run_summary import RunSummary

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Final, NamedTuple, Self
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.compat import Self
 from allotrace.multiprocess.process_summary import Holder
 from allotrace.multiprocess.run_summary import RunSummary
 from allotrace.units import format_bytes

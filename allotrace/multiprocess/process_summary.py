@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Final, NamedTuple, Self
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,7 @@ from allotrace.analysis.model.past import first_of_each
 from allotrace.analysis.model.roles import Role
 from allotrace.analysis.model.step_curve import Curve
 from allotrace.analysis.windows.gather import gather_findings, gather_summary
+from allotrace.compat import Self
 from allotrace.trace.ids import Row
 from allotrace.trace.metadata import Device, Meta
 from allotrace.trace.schema import NONE, Memory

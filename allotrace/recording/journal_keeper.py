@@ -5,8 +5,9 @@ import socket
 import threading
 from contextlib import suppress
 from pathlib import Path
-from typing import Final, Self
+from typing import Final
 
+from allotrace.compat import Self
 from allotrace.file_names import try_lock
 from allotrace.hooks import native
 from allotrace.hooks.environment import Run

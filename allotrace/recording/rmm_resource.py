@@ -3,10 +3,11 @@
 import os
 import sys
 import weakref
-from typing import Any, Self
+from typing import Any
 
 import rmm
 
+from allotrace.compat import Self
 from allotrace.hooks import native
 from allotrace.hooks.adaptors.rmm import is_hooked_natively, logging_callbacks
 from allotrace.recording.session import Recording

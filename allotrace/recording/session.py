@@ -3,10 +3,10 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
 
 import numpy as np
 
+from allotrace.compat import Self
 from allotrace.errors import UserError
 from allotrace.hooks import native
 from allotrace.hooks.adaptors import registry
@@ -88,7 +88,7 @@ class Recording:
             say(f"{self.path} was not written: {error}")
 
     def _write_mark(self, begins: bool) -> None:
-        native.recorder().allotrace_mark(native.encode(self.path.name), int.from_bytes(self._mark), begins)
+        native.recorder().allotrace_mark(native.encode(self.path.name), int.from_bytes(self._mark, "big"), begins)
 
     def _part_of_outer(self, has_failed: bool) -> Trace:
         """A process has one recorder. Under ALLOTRACE, or inside another block, ours is cut from that one's journal."""
@@ -97,7 +97,7 @@ class Recording:
         trace = read_journal(Path(journal), skipped=skip_to(Path(journal), self._offset))
         events = trace.events
         marks = events.where(Op.MARK_BEGIN, Op.MARK_END)
-        if not (ours := marks[events.value[marks] == int.from_bytes(self._mark)].tolist()):
+        if not (ours := marks[events.value[marks] == int.from_bytes(self._mark, "big")].tolist()):
             return _empty(has_failed)
         begin, end = [*ours, len(trace)][:2]
         streams = events.where(Op.STREAM_CREATE)

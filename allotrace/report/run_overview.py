@@ -1,13 +1,13 @@
 """A run's processes, worst first, as the window and the HTML page list them."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.compat import StrEnum
 from allotrace.multiprocess.process_summary import ProcessSummary, Steps
 from allotrace.multiprocess.run_summary import RunSummary
 from allotrace.report.text.findings import tally

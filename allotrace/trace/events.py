@@ -3,11 +3,12 @@
 from dataclasses import dataclass, field, fields
 from functools import reduce
 from operator import ior
-from typing import Any, Final, Self
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.compat import Self
 from allotrace.native.bridge import Argument
 from allotrace.native.layout import Field, as_field, layout_id, record
 from allotrace.trace.schema import NONE, Memory, Op

@@ -2,7 +2,9 @@
 
 import json
 from dataclasses import asdict, dataclass, field
-from typing import Final, Self
+from typing import Final
+
+from allotrace.compat import Self
 
 TORCH_SETTINGS: Final = "torch_allocator"
 """The key in `Meta.settings` of the options that PyTorch's allocator had in force, however they were set."""

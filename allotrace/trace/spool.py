@@ -7,12 +7,13 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Final, NamedTuple, Self
+from typing import IO, Final, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from allotrace.compat import Self
 from allotrace.errors import TraceError, system_reason
 from allotrace.trace.arrow.late_facts import LateFacts
 from allotrace.trace.metadata import Meta

@@ -4,11 +4,12 @@ from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.compat import Self
 from allotrace.trace.events import COLUMNS, Events, Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.metadata import Meta

@@ -5,12 +5,13 @@ and for loops that went round more often. So this is a sequence alignment, done 
 """
 
 from dataclasses import dataclass
-from typing import Final, Self
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
+from allotrace.compat import Self
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import StackId
 from allotrace.trace.schema import NONE

@@ -28,7 +28,7 @@ PRELOADED = (
     "allotrace.trace",
 )
 """Each with the modules under it."""
-LIBRARIES = ("flatbuffers", "jinja2", "numpy.ma", "numpy.random", "rich.progress", "rich.table", "tomllib", "typer")
+LIBRARIES = ("flatbuffers", "jinja2", "numpy.ma", "numpy.random", "rich.progress", "rich.table", "tomli", "typer")
 # What the loader, the interpreter and those libraries read as they start.
 READ_AT_START = ("ALLOTRACE", "ARROW_", "LANG", "LC_", "LD_", "MALLOC_", "OMP_", "OPENBLAS_", "PYTHON", "TZ")
 
@@ -72,7 +72,7 @@ class WarmPython:
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 pass_fds=[theirs.fileno()],
-                process_group=0,
+                preexec_fn=os.setpgrp,
             )
 
     def close(self):

@@ -49,8 +49,7 @@ def try_each(write, path):
                 check_and_summarize(path)
                 accepted += 1
         except Exception as error:
-            error.add_note(f"FUZZ_SEED={seed}")
-            raise
+            raise AssertionError(f"FUZZ_SEED={seed}") from error
     return accepted
 
 

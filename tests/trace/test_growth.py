@@ -68,7 +68,7 @@ def test_a_release_with_one_more_column_and_one_more_field_opens_format_1(tmp_pa
             trace = load_trace(path)
             print(len(trace), set(trace.events.colour.tolist()), len(trace.pointers), trace.pointers["width"].sum())
     """
-    done = subprocess.run([sys.executable, "-P", "-c", source, RELEASED, RACE], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-I", "-c", source, RELEASED, RACE], capture_output=True, text=True)
     race = load_trace(RACE)
     assert done.stdout.splitlines() == ["74 {7} 0 0", f"{len(race)} {{7}} {len(race.pointers)} 0"], done.stderr
 

@@ -1,12 +1,12 @@
 """The blocks that the address map shows: the recording's, or those of a replay."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
+from allotrace.compat import Self
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import BlockId
 from allotrace.trace.schema import NONE

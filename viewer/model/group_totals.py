@@ -1,7 +1,7 @@
 """What each group of blocks held and allocated during a range."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from allotrace.analysis import Analysis
 from allotrace.analysis.memory.groupings import group_blocks
 from allotrace.analysis.model.accounting import Group
+from allotrace.compat import Self
 from allotrace.trace.ids import Row
 from allotrace.viewer.model.scope import ScopeMemory
 

@@ -1,11 +1,11 @@
 """Where a finding's events and blocks are among those that are loaded."""
 
 from dataclasses import dataclass, field
-from typing import Self
 
 import numpy as np
 
 from allotrace.analysis import Finding
+from allotrace.compat import Self
 from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE
 from allotrace.viewer.model.document import Parts

@@ -1,7 +1,6 @@
 """Curves from other traces, made ready to be drawn over this one's. There is no Qt here."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +9,7 @@ from allotrace.analysis import Analysis
 from allotrace.analysis.memory.max_pyramid import MaxPyramid
 from allotrace.analysis.model.accounting import HOST
 from allotrace.analysis.model.step_curve import Curve
+from allotrace.compat import Self
 from allotrace.report.run_overview import ProcessRow, Standing
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE

@@ -3,7 +3,6 @@
 import html
 import re
 from collections.abc import Callable
-from typing import Self
 
 from PySide6.QtCore import Qt, QUrl
 from PySide6.QtGui import (
@@ -18,6 +17,7 @@ from PySide6.QtGui import (
 )
 from PySide6.QtWidgets import QFrame, QTextBrowser
 
+from allotrace.compat import Self
 from allotrace.terminal import printable
 from allotrace.viewer.session.session import Session
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
-from enum import StrEnum
 from typing import Any, Final
 
+from allotrace.compat import StrEnum
 from allotrace.errors import UserError
 from allotrace.trace.ids import BlockId, Row, StreamId
 from allotrace.trace.stacks import Stack

@@ -1,12 +1,13 @@
 """Findings that the user has chosen not to see."""
 
 import os
-import tomllib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
+
+import tomli
 
 from allotrace.analysis.findings.finding import KINDS, Finding, Severity
 from allotrace.errors import UserError
@@ -79,7 +80,7 @@ def load_policy(files: Sequence[Path] = (), fail_on: str | None = None, start: P
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        document = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        document = tomli.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise UserError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:

@@ -1,12 +1,12 @@
 """How a pool's slabs were occupied at one moment: the gaps, and the blocks that keep them apart."""
 
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.compat import Self
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import Flag
 

@@ -1,7 +1,6 @@
 """Where a device's memory was when a request failed, and which of those places is to blame."""
 
 from dataclasses import dataclass
-from enum import StrEnum
 from functools import cached_property
 from typing import Final
 
@@ -13,6 +12,7 @@ from allotrace.analysis.memory.room import CONTEXT_BYTES, SLAB_ROUNDING, limits_
 from allotrace.analysis.model.accounting import HOST
 from allotrace.analysis.model.failed_allocations import Failure
 from allotrace.analysis.model.libraries import library_of_pool
+from allotrace.compat import StrEnum
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import PoolId, StackId
 from allotrace.trace.metadata import Pool

@@ -1,12 +1,13 @@
 """The page faults and migrations of managed memory that a deep recording holds, by block and by call site."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.compat import Self
 from allotrace.trace.ids import BlockId, SiteId
 from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import NONE, Op

@@ -8,7 +8,7 @@ cap. The other earlier rows are blank: an IMPLICIT CALL that keeps only what sid
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Final, Self
+from typing import Final
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.call_sites import Sites
 from allotrace.analysis.model.marks import Marks
 from allotrace.analysis.model.step_curve import Curve
+from allotrace.compat import Self
 from allotrace.errors import TraceError, UserError
 from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.discovery import Run

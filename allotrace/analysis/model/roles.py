@@ -3,7 +3,7 @@
 from copy import copy
 from enum import IntEnum
 from functools import cached_property
-from typing import Final, Self
+from typing import Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from allotrace.analysis.model.frame_traits import Doing, workspaces
 from allotrace.analysis.model.names import Names
 from allotrace.analysis.model.records import blocks_named_by
 from allotrace.analysis.model.steps import Phase, Steps
+from allotrace.compat import Self
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Result
 from allotrace.trace.trace import Trace

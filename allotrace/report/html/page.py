@@ -4,7 +4,7 @@ import base64
 import hashlib
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any, Final, NamedTuple
@@ -180,7 +180,11 @@ def _styled_lines(finding: Finding, all_frames: bool, most: int) -> list[list[tu
 
 def _setting(process: ProcessSummary) -> Iterator[tuple[str, str]]:
     meta = process.meta
-    when = datetime.fromtimestamp(meta.started // 10**9, UTC).strftime("%Y-%m-%d %H:%M UTC") if meta.started > 0 else ""
+    when = (
+        datetime.fromtimestamp(meta.started // 10**9, timezone.utc).strftime("%Y-%m-%d %H:%M UTC")
+        if meta.started > 0
+        else ""
+    )
     facts = {
         "recorded": when,
         "devices": "; ".join(f"{d.name}, {format_bytes(d.total_bytes)}" for d in meta.devices[:16] if d.name),

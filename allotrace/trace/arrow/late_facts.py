@@ -7,10 +7,11 @@ import json
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Final, NamedTuple, Self
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
+from allotrace.compat import Self
 from allotrace.trace.events import COLUMNS, DEFAULTS
 from allotrace.trace.schema import PENDING, Flag, Op, PointerFlag
 from allotrace.trace.trace import Trace

@@ -18,7 +18,7 @@ _CONSTANTS: Final = {ord("N"): None, 0x88: True, 0x89: False}
 # For each opcode that carries a run of bytes, how many bytes give the run's length.
 _TEXTS: Final = {0x8C: 1, ord("X"): 4, 0x8D: 8, ord("U"): 1, ord("T"): 4, ord("C"): 1, ord("B"): 4, 0x8E: 8, 0x96: 8}
 # Lists of shared frames are most of a snapshot.
-_LONG_GETS: Final = re.compile(rb"(?:j....){1,4096}+", re.DOTALL)
+_LONG_GETS: Final = re.compile(rb"(?:j....){1,4096}", re.DOTALL)
 _U32, _I32, _F64, _GET = (struct.Struct(layout) for layout in ("<I", "<i", ">d", "<xI"))
 
 

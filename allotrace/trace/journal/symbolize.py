@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 
+from allotrace.child_python import script_command
 from allotrace.native.bridge import demangle
 from allotrace.native.elf import Elf
 from allotrace.trace.journal import dwarf_lookup
@@ -72,7 +73,7 @@ def _look_up_lines(addresses: dict[str, list[int]]) -> list[str | list[list[tupl
         return []
     try:
         done = subprocess.run(
-            [sys.executable, "-P", dwarf_lookup.__file__],
+            script_command(dwarf_lookup.__file__),
             input=json.dumps(list(addresses.items())).encode(),
             env={**os.environ, "ALLOTRACE": "0"},
             capture_output=True,

@@ -1,10 +1,12 @@
 """One section of an outline, as a batch's metadata holds it. docs/reference/trace-format.md describes it."""
 
 from dataclasses import dataclass
-from typing import Any, Final, Self
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
+
+from allotrace.compat import Self
 
 SECTION_KEY: Final = b"allotrace.outline"
 
