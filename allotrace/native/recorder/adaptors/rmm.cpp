@@ -110,7 +110,7 @@ class LentSlabs {
   struct Slabs : std::map<std::pair<uint64_t, const void*>, const char*> {};
 
   static uint64_t lender(const Request& request) {
-    return mix(reinterpret_cast<uint64_t>(&request.kind), instance_of(request.kind, request.resource));
+    return mix(mix(0, reinterpret_cast<uint64_t>(&request.kind)), instance_of(request.kind, request.resource));
   }
   static uint64_t bit(const Request& request) { return uint64_t{1} << lender(request) % 61; }
 

@@ -35,6 +35,7 @@ Callers find_callers(const void* method_code, const void* other_code);
 // Valid until the next call on this thread.
 const NativePath& native_path(Thread& thread);
 
+// `hash` must be 0 or an earlier result: two plain pointers would cancel out.
 inline uint64_t mix(uint64_t hash, uint64_t value) {
   hash = (hash ^ value) * 0x9E3779B97F4A7C15;
   return hash ^ hash >> 29;

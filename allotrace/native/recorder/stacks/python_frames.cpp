@@ -141,7 +141,8 @@ size_t python_frames(PythonFrame* frames) {
     if (offset < 0) continue;
     const auto word = [](const void* pointer) { return reinterpret_cast<uint64_t>(pointer); };
     const uint64_t origin = word(code->co_filename) * 31 + word(code->co_name) * 7 + word(code->co_linetable);
-    frames[count++] = {code, offset, mix(word(code) + (uint64_t(offset) << 47), origin + code->co_firstlineno)};
+    const uint64_t place = mix(0, word(code) + (uint64_t(offset) << 47));
+    frames[count++] = {code, offset, mix(place, origin + code->co_firstlineno)};
   }
   return count;
 }
