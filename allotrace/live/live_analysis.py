@@ -14,6 +14,7 @@ from allotrace.analysis.windows.gather import gather_findings
 from allotrace.analysis.windows.long_trace import assumed_wrongly
 from allotrace.analysis.windows.window import Carry, close_window, open_window
 from allotrace.trace.arrow.late_facts import LateFacts
+from allotrace.trace.schema import PENDING, Op
 from allotrace.trace.trace import Trace, join
 
 RECENT_EVENTS: Final = 1 << 18
@@ -54,6 +55,8 @@ class LiveAnalysis:
         piece = join(pieces)
         piece.numbers = np.arange(self.event_count, self.event_count + len(piece))
         self.event_count += len(piece)
+        if not is_last:
+            _presume_returns(piece)
         if sum(map(len, self._stretches[-1].pieces)) >= RECENT_EVENTS:
             self._stretches = [self._stretches[-1], _Stretch(self._carry, [])]
         self._stretches[-1].pieces.append(piece)
@@ -76,6 +79,12 @@ class LiveAnalysis:
         self.findings = [window.numbered(finding) for finding in fold_repeats(_so_far(window), window.identity)]
         look(window)
         self._carry = None if is_last else close_window(window)
+
+
+def _presume_returns(piece: Trace) -> None:
+    """A call that stays open is not reported again if it succeeds. A wait that ordered nothing would raise alarms."""
+    events = piece.events
+    events.result[(events.result == PENDING) & (events.op != Op.ALLOC)] = 0
 
 
 def _so_far(window: Analysis) -> Iterator[Finding]:

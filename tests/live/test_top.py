@@ -25,6 +25,7 @@ from allotrace.live.watch import Watch
 from allotrace.trace.arrow.late_facts import LateFacts
 from allotrace.trace.arrow.reader import read_trace
 from allotrace.trace.discovery import find_run
+from allotrace.trace.schema import PENDING
 from allotrace.units import GIB, MIB
 
 RECORDINGS = TESTS / "data/recordings/default"
@@ -95,6 +96,16 @@ def test_a_recording_fed_in_pieces_ends_with_the_findings_of_the_whole(name):
         live.add([piece], lambda _: None, LateFacts(), is_last=piece is pieces[-1])
         assert set(alarms(live.findings)) <= set(alarms(wanted))
     assert [each.to_json() for each in live.findings] == [each.to_json() for each in wanted]
+
+
+def test_a_wait_that_was_still_open_when_it_was_read_raises_no_alarm():
+    story, live = Story(), LiveAnalysis()
+    one, other, block = story.stream(), story.stream(), story.malloc()
+    story.memset(block, one)
+    story.sync(one, result=PENDING)
+    story.memset(block, other)
+    live.add([story.trace()], lambda _: None, LateFacts(), is_last=False)
+    assert story.alarms() == ["data-race"] and not live.findings
 
 
 def growth_of(leaking, seconds=40):
