@@ -1,8 +1,9 @@
-"""Times `check` and `summary` on made-up traces of several shapes, beside pyarrow reading the same file.
+"""Times commands on made-up traces of several shapes, beside pyarrow reading the same file.
 
-    python benchmarks/analysis.py [--repeat N] [SHAPE...]
+    python benchmarks/analysis.py [--repeat N] [--commands check,summary] [SHAPE or FILE...]
 
-Each figure is of a whole process, start-up included, and is the best of the repeats.
+Each figure is of a whole process, start-up included, and is the best of the repeats. The commands that hold all of a
+trace need about 200 bytes an event, so name them only for traces that fit.
 """
 
 import argparse
@@ -17,9 +18,9 @@ from pathlib import Path
 
 
 def training(events, **options):
-    from synthetic import training_trace
+    from synthetic import TrainingRun
 
-    return training_trace(events, **options)
+    return TrainingRun(events, **{"streams": 4, "live_blocks": 1000} | options)
 
 
 def short_lived_streams(count, sync_every):
@@ -54,21 +55,31 @@ SHAPES = {
     "short-streams": partial(short_lived_streams, 100_000, sync_every=100),
     "short-streams-no-sync": partial(short_lived_streams, 100_000, sync_every=100_000),
     "million-blocks": partial(training, 10_000_000, live_blocks=1_000_000),
-    "40M": partial(training, 40_000_000),
     "100M": partial(training, 100_000_000),
+    "1B": partial(training, 1_000_000_000),
 }
+WHOLE = "import os, allotrace.cli as cli; os.environ['ALLOTRACE_WHOLE_EVENTS'] = str(1 << 31); cli.main()"
 COMMANDS = {
-    "check": ["-m", "allotrace", "check"],
-    "summary": ["-m", "allotrace", "summary"],
-    "pyarrow": ["-c", "import sys, pyarrow; pyarrow.ipc.open_file(sys.argv[1]).read_all()"],
+    "check": ["-m", "allotrace", "check", "{trace}"],
+    "summary": ["-m", "allotrace", "summary", "{trace}"],
+    "check-whole": ["-c", WHOLE, "check", "{trace}"],
+    "summary-whole": ["-c", WHOLE, "summary", "{trace}"],
+    "pyarrow": ["-c", "import sys, pyarrow; pyarrow.ipc.open_file(sys.argv[1]).read_all()", "{trace}"],
+    "diff": ["-m", "allotrace", "diff", "{trace}", "{trace}"],
+    "report": ["-m", "allotrace", "report", "{trace}", "-o", "{folder}/page.html", "--force"],
+    "export": ["-m", "allotrace", "export", "{trace}", "-o", "{folder}/events.parquet", "--force"],
 }
 
 
 def write(shape, path):
-    from allotrace.trace.arrow.writer import write_trace
+    from allotrace.trace.arrow.writer import write_pieces, write_trace
 
-    write_trace(trace := SHAPES[shape](), path)
-    print(f"{shape}: {len(trace):,} events, {path.stat().st_size / len(trace):.1f} bytes each", flush=True)
+    made = SHAPES[shape]()
+    if hasattr(made, "pieces"):
+        write_pieces(made.head, made.pieces(), path)
+    else:
+        write_trace(made, path)
+    print(f"{shape}: {len(made):,} events, {path.stat().st_size / len(made):.1f} bytes each", flush=True)
 
 
 def measure(arguments, repeat):
@@ -87,16 +98,20 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("shapes", nargs="*", default=list(SHAPES)[:-2], metavar="SHAPE", help=", ".join(SHAPES))
     parser.add_argument("--repeat", type=int, default=3)
+    parser.add_argument("--commands", default=",".join(list(COMMANDS)[:5]), help=", ".join(COMMANDS))
     arguments = parser.parse_args()
     print(f"--help: {measure(['-m', 'allotrace', '--help'], 10)}", flush=True)
     for shape in arguments.shapes:
         with tempfile.TemporaryDirectory(prefix="allotrace-") as folder:
-            # In a process of its own, because a child's peak memory starts from its parent's.
-            writer = multiprocessing.Process(target=write, args=(shape, path := Path(folder, "trace.arrow")))
-            writer.start()
-            writer.join()
-            for name, command in COMMANDS.items():
-                print(f"  {name:8}{measure([*command, path], arguments.repeat)}", flush=True)
+            path = Path(folder, "trace.arrow") if shape in SHAPES else Path(shape)
+            if shape in SHAPES:
+                # In a process of its own, because a child's peak memory starts from its parent's.
+                writer = multiprocessing.Process(target=write, args=(shape, path))
+                writer.start()
+                writer.join()
+            for name in arguments.commands.split(","):
+                command = [word.format(trace=path, folder=folder) for word in COMMANDS[name]]
+                print(f"  {name:14}{measure(command, arguments.repeat)}", flush=True)
 
 
 if __name__ == "__main__":
