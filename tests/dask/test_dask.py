@@ -89,7 +89,7 @@ def test_one_report_names_the_task_and_the_line_and_late_joiners_are_in_it(job, 
     text = allotrace("check", "traces").stdout
     assert "during task join" in text and "in all 3 processes" in text
     ours = [(f["line"], f["function"]) for f in finding["ops"][0]["stack"] if f["file"] == str(tmp_path / "app.py")]
-    assert ours == [(13, "join.<locals>.<lambda>"), (13, "join")]
+    assert ours == [(13, "join.<locals>.<lambda>" if sys.version_info >= (3, 11) else "<lambda>"), (13, "join")]
 
 
 def test_the_exit_line_holds_after_a_change_of_folder(job, tmp_path):

@@ -117,15 +117,15 @@ def test_a_kill_at_each_change_to_the_file_loses_nothing(journal, expected, in_p
 
     def watched(function):
         def call(*arguments):
-            if function.__name__ == "pwritev" and len(data := arguments[1][0]) > 8192:
-                function(arguments[0], [data[: chance.randrange(4096, len(data))]], arguments[2])
+            if function.__name__ == "pwrite" and len(data := arguments[1]) > 8192:
+                function(arguments[0], data[: chance.randrange(4096, len(data))], arguments[2])
             killed()
             return function(*arguments)
 
         return call
 
     with monkeypatch.context() as patches:
-        for name in ("pwritev", "ftruncate", "link"):
+        for name in ("pwrite", "ftruncate", "link"):
             patches.setattr(os, name, watched(getattr(os, name)))
         compact(journal)
         assert_recovers(journal.parent, expected)
@@ -141,7 +141,7 @@ def test_a_full_disk_ends_compaction_and_loses_nothing(journal, expected, monkey
     compactor = Compactor(writable(journal), ROWS)
     assert compactor.step()
     with monkeypatch.context() as patches, pytest.raises(OSError, match="No space"):
-        patches.setattr(os, "pwritev", full)
+        patches.setattr(os, "pwrite", full)
         compactor.step()
     monkeypatch.setattr(compacted, "PATIENCE_SECONDS", 0)  # it still holds its lock, as a stopped one does
     assert_recovers(journal.parent, expected)

@@ -47,8 +47,8 @@ def run_out_of_memory(trace):
     return bytearray(1 << 60)
 
 
-def press_ctrl_c(trace, **_):
+def press_ctrl_c(analysis, **_):
     """The first worker signals the whole process group, as a terminal does. No worker ever finishes."""
-    if trace.meta.worker == "0":
+    if analysis.trace.meta.worker == "0":
         os.killpg(0, signal.SIGINT)
     signal.pause()

@@ -163,7 +163,7 @@ def retyped(kind, text):
 
 
 @pytest.mark.parametrize(
-    "text", [pa.string(), pa.large_string(), pa.string_view(), pa.dictionary(pa.uint16(), pa.string())], ids=str
+    "text", [pa.string(), pa.large_string(), pa.string_view(), pa.dictionary(pa.int16(), pa.string())], ids=str
 )
 def test_other_column_types_give_the_same_trace(written, save, text):
     table = read(written(RACY))

@@ -44,11 +44,17 @@ def padded(message: bytes, padding: bytes) -> bytes:
     return STREAM_MAGIC + struct.pack("<i", end - 8 + len(padding)) + message[8:end] + padding + message[end:]
 
 
-def write_at(file: int, data: bytes, offset: int, flags: int = 0) -> None:
+def write_at(file: int, data: bytes, offset: int, *, is_synced: bool = False) -> None:
+    """With `is_synced`, it returns once these bytes are on the disk, without writing out the rest of the file."""
     view = memoryview(data)
-    while view:
-        count = os.pwritev(file, [view], offset, flags)
-        view, offset = view[count:], offset + count
+    # Through another descriptor, as conda's Python has no flags for a single write.
+    target = os.open(f"/proc/self/fd/{file}", os.O_WRONLY | os.O_DSYNC) if is_synced else os.dup(file)
+    try:
+        while view:
+            count = os.pwrite(target, view, offset)
+            view, offset = view[count:], offset + count
+    finally:
+        os.close(target)
 
 
 class Head:
@@ -85,7 +91,7 @@ class Head:
         write_at(file, back, end)
         write_at(file, front[kept:], kept)
         os.fsync(file)
-        write_at(file, front[:kept], 0, os.RWF_DSYNC)
+        write_at(file, front[:kept], 0, is_synced=True)
 
     def _index(self, dictionaries_start: int, batches: list[Block]) -> bytes:
         blocks: list[Block] = []

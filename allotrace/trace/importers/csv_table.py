@@ -109,6 +109,7 @@ def _integer(text: str) -> int:
 
 def _split(line: str, delimiter: str) -> list[str]:
     # One line at a time, so that a stray quote cannot swallow the lines after it.
+    line = line.replace("\0", "\ufffd")  # Python 3.10's reader refuses it
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
 
 

@@ -99,7 +99,7 @@ class Compactor:
         if start + len(data) > max(batches.end, stored.GAP_END):
             raise ValueError("the batch would overwrite slots that are still needed")
         # Syncing the whole file would write out the latest slots too, and the program would fault on each page anew.
-        write_at(journal.file, data, start, os.RWF_DSYNC)
+        write_at(journal.file, data, start, is_synced=True)
         journal.write_header("compacted", start + len(data))
         self._cursor.refresh()
 
@@ -124,7 +124,7 @@ class Compactor:
         if (length := int(copy.header()["compacted"])) < batches.length:
             # The copy still needs the slots that these replace, so each must count before the next is written.
             for batch in (batch for batch in batches.batches if batch.block.start >= length):
-                write_at(copy.file, journal.read(batch.block.start, batch.block.end), batch.block.start, os.RWF_DSYNC)
+                write_at(copy.file, journal.read(batch.block.start, batch.block.end), batch.block.start, is_synced=True)
                 copy.write_header("compacted", batch.block.end)
         self._punched = stored.GAP_END
         return copy.has_writer()

@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from allotrace.trace.arrow.assembly import write_at
 from allotrace.trace.arrow.messages import MAGIC as ARROW_MAGIC
 from allotrace.trace.journal.locks import is_locked
 from allotrace.trace.journal.piece import header_of
@@ -38,7 +39,7 @@ class OpenJournal:
         """Returns once it is on the disk."""
         fields: Any = LAYOUTS[SlotType.HEADER].fields
         kind, offset = fields[field][:2]
-        os.pwritev(self.file, [kind.type(value).tobytes()], offset, os.RWF_DSYNC)
+        write_at(self.file, kind.type(value).tobytes(), offset, is_synced=True)
 
     def has_writer(self) -> bool:
         """Ask `replacement` afterwards: the writer leaves a file that it has put a copy in place of."""
