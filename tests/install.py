@@ -39,7 +39,8 @@ def check(interpreter, from_git, folder):
         run(*pip, "wheel", "--no-deps", source, cwd=folder)
         run(*pip, "install", *folder.glob("allotrace-*.whl"), cwd=folder)
     headers = set(re.findall(r'"(nvidia-[\w-]+==[^"]+)"', (source / "pyproject.toml").read_text()))
-    (source / "tests").rename(folder / "tests")
+    for name in ("tests", "tools"):
+        (source / name).rename(folder / name)
     shutil.rmtree(source)
 
     names = {name for name in run(python, "-c", LIST_FILES, cwd=folder).split() if not name.endswith(".dist-info")}

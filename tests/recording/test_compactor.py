@@ -4,7 +4,6 @@ import errno
 import os
 import random
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -62,7 +61,9 @@ def assert_recovers(folder, expected):
 
 
 def assert_ordinary(path, expected):
-    import polars  # here, since it crashes under the thread sanitizer, which collects this file
+    # Here, since the thread sanitizer and a plain installation collect this file too.
+    import duckdb
+    import polars
 
     events = pa.ipc.open_file(path).read_all()
     labels = [expected.labels[label] for label in expected.events.label]

@@ -74,7 +74,7 @@ class LongTrace:
         wasted, count = 0, len(self.file)
         while True:
             stops = set()
-            for window in self.windows(save=self._latest.append):
+            for window in self.windows(save=self._remember):
                 gather(window)
                 _, done = window.blocks, window.trace.number(len(window.events) - 1) + 1
                 stops.add(done)
@@ -89,6 +89,10 @@ class LongTrace:
             del window
             rests_on_revised = any("slots" in name or name == "slabs" for name in self.hindsight.revised)
             self.hindsight.begin_pass(forget=REACH_FACTS if rests_on_revised else ())
+
+    def _remember(self, carry: Carry) -> None:
+        if len(carry.trace) <= WINDOW_EVENTS // 4:  # larger ones would cost more memory than a window
+            self._latest.append(carry)
 
     def look_again(self, keep: Gather) -> Analysis:
         """The last window of another pass, which has the peaks and whatever `keep` keeps."""
