@@ -16,7 +16,8 @@ cmake --build "$build" --parallel "$(nproc)" >/dev/null
 rm -f "$build"/report.*
 options="log_path=$build/report:handle_segv=0:allocator_may_return_null=1"
 export ASAN_OPTIONS=$options:detect_leaks=0 UBSAN_OPTIONS=$options:print_stacktrace=1
-export TSAN_OPTIONS=$options:ignore_noninstrumented_modules=1
+# pyarrow's handler for fork makes the deadlock detector abort.
+export TSAN_OPTIONS=$options:ignore_noninstrumented_modules=1:detect_deadlocks=0
 
 # Python is not built with the sanitizer, whose library must come first, and must find the C++ runtime as it starts.
 [ "$sanitizers" = thread ] && runtime=libtsan.so || runtime=libasan.so
