@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 from limited_programs import PROGRAMS
-from paths import ROOT, TESTS
+from paths import SAMPLES, TESTS
 from programs import RMM_LOG, PlainRmm
 from story import Story
 from torch_histories import History, lost_in_gaps, starts_mid_run
@@ -21,7 +21,6 @@ from allotrace.units import GIB, MIB
 
 DATA = TESTS / "data"
 RECORDED = DATA / "recordings" / "default"
-SAMPLES = ROOT.parent / "shared" / "samples"
 
 
 def own(trace, **options):

@@ -6,7 +6,7 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from paths import ROOT
+from paths import SAMPLES
 
 from allotrace.analysis import Analysis, Severity
 from allotrace.analysis.memory.summary import MemorySummary, Totals
@@ -16,7 +16,6 @@ from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Flag, Op
 from allotrace.units import MIB
 
-SAMPLES = ROOT.parent / "shared" / "samples"
 BASE = 0x7F00_0000_0000
 
 
