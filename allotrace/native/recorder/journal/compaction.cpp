@@ -28,7 +28,9 @@ bool is_switched_off() {
 void Journal::allow_compactor(const std::string& python) {
   if (python.empty() || cap_bytes_ || is_switched_off()) return;
   // As in child_python.py, which keeps the program's folder out of the path.
-  const char* start = "import sys; sys.path[:] = filter(None, sys.path); import runpy; runpy.run_module(sys.argv.pop(1), run_name='__main__')";
+  const char* start =
+      "import sys; sys.path[:] = filter(None, sys.path); import runpy; runpy.run_module(sys.argv.pop(1), "
+      "run_name='__main__')";
   compactor_command_ = {python, "-c", start, "allotrace.recording.compact", path_};
   compactor_environment_ = {"ALLOTRACE=0", "OPENBLAS_NUM_THREADS=1"};
   for (char** entry = environ; entry && *entry; ++entry) {
