@@ -77,6 +77,7 @@ def test_a_finding_appears_while_the_program_runs(viewer, follow, program, obedi
     assert "No findings" in follow(program.folder)
     process.do("cu.call('cuMemFree_v2', block); kernel(stream, block); cu.steps(200, 300)")
     assert "use-after-free" in follow()
+    viewer.session.set_by_time(False)  # by the clock, a pause would bring more events into view than are drawn
     viewer.press("N")
     assert [tag.text[:2] for tag in viewer.plots.lanes.tags][:2] == ["1.", "2."]
     counts, add = [], LiveAnalysis.add
