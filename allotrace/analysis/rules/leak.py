@@ -160,7 +160,7 @@ def _left_at_exit(analysis: Analysis, left: Mask) -> Finding:
     return Finding(
         "leak",
         Severity.NOTE,
-        f"{size} in {plural(len(blocks), 'block')} {LEFT_AT_EXIT}",
+        f"{size} in {plural(len(blocks), 'block')}{_unlike_summary(analysis, left)} {LEFT_AT_EXIT}",
         "None is needed, unless later work needs the room.",
         (analysis.operation("biggest holder", analysis.blocks.alloc[largest]),),
         details=(
@@ -169,3 +169,14 @@ def _left_at_exit(analysis: Analysis, left: Mask) -> Finding:
         ),
         blocks=(largest,),
     )
+
+
+def _unlike_summary(analysis: Analysis, left: Mask) -> str:
+    """What sets these blocks apart from the summary's figure, which is all device memory live at the end."""
+    blocks, accounts = analysis.blocks, analysis.accounts
+    pinned = int(blocks.size[left & ~blocks.on_device].sum())
+    share = "all" if pinned == blocks.size[left].sum() else f"{format_bytes(pinned)} of it"
+    is_omitted = accounts.is_programs & blocks.on_device & (blocks.free == NONE) & (blocks.size > 0) & ~left
+    omitted = {"piled up": is_omitted & accounts.is_new, "are older than the trace": is_omitted & ~accounts.is_new}
+    reasons = " or ".join(reason for reason, mask in omitted.items() if mask.any())
+    return (f" ({share} pinned)" if pinned else "") + (f", besides those that {reasons}," if reasons else "")

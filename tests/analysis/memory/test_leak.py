@@ -8,9 +8,10 @@ from paths import TESTS
 from story import HOST, Story
 
 from allotrace.analysis import Analysis, Severity
+from allotrace.analysis.memory.summary import MemorySummary
 from allotrace.analysis.rules import leak
 from allotrace.trace.arrow.reader import read_trace
-from allotrace.trace.schema import Op
+from allotrace.trace.schema import Flag, Memory, Op
 from allotrace.trace.stacks import Frame
 from allotrace.units import GIB, KIB
 
@@ -280,6 +281,36 @@ def test_blocks_alive_at_exit_are_one_note():
     [note] = p.leaks()
     assert (note.severity, note.ops[0].stack[0].line) == (Severity.NOTE, 5)
     assert Program(complete=False).leaks() == []
+
+
+def keeps_a_pinned_buffer(p):
+    p.malloc(512 * KIB, Memory.PINNED)
+
+
+def frees_all_but_a_pinned_buffer(p):
+    p.free(p.weights)
+    keeps_a_pinned_buffer(p)
+
+
+def began_with_a_block(p):
+    p.malloc(GIB, flags=Flag.IMPLICIT)
+
+
+@pytest.mark.parametrize(
+    ("program", "start", "in_summary"),
+    [
+        (lambda p: None, "256 KiB in 1 block", 256 * KIB),
+        (keeps_a_pinned_buffer, "768 KiB in 2 blocks (512 KiB of it pinned)", 256 * KIB),
+        (frees_all_but_a_pinned_buffer, "512 KiB in 1 block (all pinned)", 0),
+        (keeps_one_each_step, "256 KiB in 1 block, besides those that piled up,", 201 * 256 * KIB),
+        (began_with_a_block, "256 KiB in 1 block, besides those that are older than the trace,", GIB + 256 * KIB),
+    ],
+)
+def test_the_note_at_exit_says_why_its_figure_is_not_the_summarys(program, start, in_summary):
+    p = Program()
+    program(p)
+    assert p.leaks()[-1].message == f"{start} was still live at exit"
+    assert MemorySummary(Analysis(p.trace())).to_json()["live_at_exit_bytes"] == in_summary
 
 
 @pytest.mark.parametrize(("steps", "lines"), [(100, []), (200, [7])])
