@@ -57,11 +57,17 @@ def run_tasks(
         collect(run_on_cluster(tasks, scheduler))
     # Tasks that a cluster left undone, because it lost its workers, run here.
     if left := {number: task for number, task in enumerate(tasks) if number not in results}:
-        if (jobs := min(jobs or default_jobs([(task.path, task.workload) for task in left.values()]), len(left))) > 1:
+        if (jobs := min(jobs or _default_jobs(list(left.values())), len(left))) > 1:
             collect(_run_in_pool(left, jobs))
         else:
             collect((number, task.run()) for number, task in left.items())
     return [results[number] for number in range(len(tasks))]
+
+
+def _default_jobs(tasks: Sequence[Task[T]]) -> int:
+    # A part is held whole, and may be most of its trace.
+    in_windows = {task.path for task in tasks if task.gather and not task.part}
+    return default_jobs([(task.path, task.workload) for task in tasks], in_windows)
 
 
 def _run_in_pool(tasks: dict[int, Task[T]], jobs: int) -> Generator[tuple[int, T | Failed], None, None]:

@@ -8,8 +8,11 @@ import psutil
 import pytest
 from programs import RMM_LOG, pipeline
 
-from allotrace.multiprocess import budget, machine
+from allotrace.analysis.model.part import Part
+from allotrace.analysis.windows.gather import gather_findings
+from allotrace.multiprocess import budget, executor, machine
 from allotrace.multiprocess.budget import Workload, default_jobs
+from allotrace.multiprocess.tasks import Task
 from allotrace.trace.arrow import writer
 from allotrace.trace.loading import load_trace
 from allotrace.trace.record_count import estimate_records
@@ -51,6 +54,36 @@ def test_the_jobs_fit_in_memory_and_use_much_of_it(host, monkeypatch, workload):
 )
 def test_small_huge_many_and_uneven_traces(host, monkeypatch, records, jobs):
     assert jobs_for(monkeypatch, records, Workload.REPLAY) == jobs
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "jobs"),
+    [
+        ("plain", {"gather": gather_findings}, 11),
+        ("plain", {}, 1),
+        ("plain", {"gather": gather_findings, "part": Part()}, 1),
+        ("deep", {"gather": gather_findings}, 1),
+        ("cut", {"gather": gather_findings}, 1),
+    ],
+)
+def test_long_traces_share_the_machine_unless_they_are_held_whole(host, tmp_path, monkeypatch, kind, options, jobs):
+    trace, path = pipeline().trace(), tmp_path / "trace.arrow"
+    trace.meta.deep = kind == "deep"
+    writer.write_trace(trace, path)
+    if kind == "cut":
+        os.truncate(path, 20)
+    monkeypatch.setenv("ALLOTRACE_WHOLE_EVENTS", "10")
+    monkeypatch.setattr(budget, "estimate_records", lambda _: 10**8)
+    started = []
+
+    def run_in_pool(tasks, jobs):
+        started.append(jobs)
+        yield from dict.fromkeys(tasks).items()
+
+    monkeypatch.setattr(executor, "_run_in_pool", run_in_pool)
+    monkeypatch.setattr(Task, "run", lambda _: started.append(1))
+    executor.run_tasks([Task(path, len, **options)] * 16)
+    assert set(started) == {jobs}
 
 
 V2 = {
