@@ -51,6 +51,15 @@ def test_the_first_law_holds_on_every_recording(folder):
     assert any(result.peak_reserved_bytes for result in results)
 
 
+@pytest.mark.parametrize("mr", [None, "pool"])
+def test_a_block_of_a_sleeping_pool_stays_there_and_its_use_is_still_found(mr):
+    trace = load_trace(RECORDED / "tensor_used_while_pool_sleeps-bug.arrow")
+    weights = next(row for row in trace.events.where(Op.ALLOC) if trace.events.pool[row])
+    trace.labels.append("(0, 1)")
+    trace.events.label[weights] = len(trace.labels) - 1
+    assert "use-after-free" in [finding.kind for finding in own(trace, mr=mr).findings]
+
+
 @pytest.mark.skipif(not SAMPLES.is_dir(), reason="the samples are not part of the project")
 @pytest.mark.parametrize("name", ["torch_small", "torch_one_event", "torch_state_only"])
 def test_the_first_law_holds_on_public_snapshots(name):
