@@ -1,6 +1,5 @@
 """What is known of a trace so far, and the steps that work it out. There is no Qt here."""
 
-import ctypes
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from allotrace.analysis.memory.summary import MemorySummary, Totals
 from allotrace.analysis.model.accounting import Accounts
 from allotrace.analysis.model.call_sites import Sites
 from allotrace.multiprocess.merge_findings import findings_and_limits
+from allotrace.native import bridge
 from allotrace.replay.remedies import findings_with_remedies
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import BlockId, Row, StackId
@@ -29,8 +29,7 @@ from allotrace.viewer.model.scope import Scope, ScopeMemory, scopes_of
 def return_freed_memory() -> None:
     """Allocators keep what the earlier steps freed, each thread's apart. The checks need that room."""
     pa.default_memory_pool().release_unused()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    bridge.return_freed_memory()
 
 
 @dataclass(eq=False)
