@@ -11,6 +11,8 @@ from allotrace.analysis.advice.oom_advice import hold_less
 from allotrace.analysis.analysis import Source
 from allotrace.analysis.findings.finding import Remedy
 from allotrace.analysis.memory.oom_diagnosis import OomDiagnosis
+from allotrace.analysis.memory.trend import Gain, still_growing
+from allotrace.analysis.model.call_sites import NO_STACK
 from allotrace.analysis.model.failed_allocations import Failure
 from allotrace.replay.layout import SEEDS
 from allotrace.replay.plan import Plan
@@ -91,8 +93,13 @@ def _tried(finding: Finding, diagnosis: OomDiagnosis, plan: Plan, budget: int) -
     )
     details = [f"remedies were replayed in a room of {room}, which is {room.source}; {later}"]
     details += [f"{_verdict(remedy)}: {remedy.change}" for remedy in remedies]
+    gains = still_growing(plan.analysis, diagnosis.row, diagnosis.device, RECENT_EVENTS)
+    if sum(gain.bytes for gain in gains) * 100 > diagnosis.live:
+        details.insert(0, _growth(gains))
+    else:
+        gains = []
     if remedies and remedies[0].fits:
-        fix = f"{remedies[0].change[0].upper()}{remedies[0].change[1:]}. In a replay that {_verdict(remedies[0])}."
+        fix = f"{_advice(remedies[0], gains)}. In a replay that {_verdict(remedies[0])}."
     else:
         short = min(
             [*(remedy.shortfall_bytes for remedy in remedies), run.shortfall(layout, 1)],
@@ -102,6 +109,20 @@ def _tried(finding: Finding, diagnosis: OomDiagnosis, plan: Plan, budget: int) -
         fix = f"{'No setting that was tried is enough. ' if remedies else ''}{need}"
         fix += hold_less(diagnosis) if finding.cause == "fragmentation" else finding.fix
     return replace(finding, fix=fix, details=(*finding.details, *details), remedies=tuple(remedies))
+
+
+def _advice(remedy: Remedy, gains: list[Gain]) -> str:
+    """A replay stops at the failure, so it cannot show that growth would use up what the remedy spares."""
+    if remedy.headroom_bytes is None or sum(gain.bytes for gain in gains) <= remedy.headroom_bytes:
+        return f"{remedy.change[0].upper()}{remedy.change[1:]}"
+    what = "Hold less, as memory" if gains[0].site == NO_STACK else f"Keep less from {gains[0].site}, which"
+    return f"{what} was still growing. Unless it was about to stop, this only delays the failure: {remedy.change}"
+
+
+def _growth(gains: list[Gain]) -> str:
+    (site, _, (first, last)), total = gains[0], format_bytes(sum(gain.bytes for gain in gains))
+    where = "" if site == NO_STACK else f", {'most of all ' * (len(gains) > 1)}from {site}"
+    return f"still growing: {total} more between events {first} and {last}{where}"
 
 
 def _sized(trial: Trial, fits: bool, run: TrialRun, sharers: int, starts_mid_run: bool) -> Remedy:

@@ -3,12 +3,18 @@
 import json
 
 import pytest
+from in_windows import long_trace
 from paths import TESTS
 from programs import RMM_LOG
+from story import Story
 from torch_histories import full_card, lost_in_gaps, starts_mid_run
 
 import allotrace as package
 from allotrace.analysis import Analysis
+from allotrace.analysis.findings.finding import Remedy
+from allotrace.analysis.memory.trend import Gain, still_growing
+from allotrace.analysis.model.call_sites import NO_STACK
+from allotrace.analysis.windows.gather import gather_findings
 from allotrace.replay import Replayer, remedies, replay
 from allotrace.replay.recommend import recommend
 from allotrace.replay.remedies import findings_with_remedies
@@ -40,6 +46,43 @@ def test_the_fix_is_the_first_remedy_that_fits(case, cure):
     finding = shortage(load_trace(RECORDED / f"{case}-bug.arrow"))
     assert finding.remedies[0].fits and cure in finding.remedies[0].change and cure in finding.fix
     assert "later requests are unknown" in "".join(finding.details)
+    assert "growing" not in finding.fix + "".join(finding.details)
+
+
+def test_a_setting_is_not_the_fix_when_growth_would_use_up_what_it_spares():
+    finding = shortage(load_trace(RECORDED / "logits_pile_up-bug.arrow"))
+    assert finding.fix.startswith("Keep less from logits_pile_up.py:16 in evaluate, which was still growing.")
+    assert finding.remedies[0].fits and finding.remedies[0].change in finding.fix
+    # Each batch adds 15.625 MiB, and fourteen lie between the two events.
+    assert any(each.startswith("still growing: 218.8 MiB more between events") for each in finding.details)
+
+
+def test_a_long_trace_gives_the_same_word_on_growth():
+    trace = load_trace(RECORDED / "logits_pile_up-bug.arrow")
+    long = long_trace(trace, len(trace) // 3).analyse(gather_findings)
+    [finding] = [each for each in findings_with_remedies(long) if each.kind == "out-of-memory"]
+    assert (finding.fix, finding.details) == (shortage(trace).fix, shortage(trace).details)
+
+
+@pytest.mark.parametrize(("headroom", "is_enough"), [(99, False), (100, True), (None, True)])
+def test_growth_leads_only_when_it_exceeds_the_headroom(headroom, is_enough):
+    gains = [Gain(NO_STACK, 60, (1, 2)), Gain("app.py:3", 40, (1, 2))]
+    advice = remedies._advice(Remedy("set it", True, headroom, None, False), gains)
+    assert advice == "Set it" if is_enough else advice.startswith("Hold less, as memory was still growing.")
+
+
+@pytest.mark.parametrize(("growing_steps", "gained"), [(100, True), (75, False)])
+def test_growth_that_has_ended_does_not_count(growing_steps, gained):
+    story = Story()
+    for step in range(100):
+        kept = story.malloc(MIB)
+        story.free(story.malloc(MIB))
+        if step >= growing_steps:
+            story.free(kept)
+    story.sync()
+    analysis = Analysis(story.trace())
+    gains = still_growing(analysis, len(analysis.events) - 1, 0, 1000)
+    assert [gain.bytes for gain in gains] == [50 * MIB] * gained
 
 
 def test_headroom_is_how_much_smaller_the_room_could_be():

@@ -1,6 +1,7 @@
 """Whether memory grows. Steps come and go, so growth shows in what stays between them."""
 
 from collections import Counter
+from itertools import pairwise
 from typing import Final, NamedTuple
 
 import numpy as np
@@ -15,6 +16,12 @@ LEAST_ALLOCATIONS: Final = 40
 class Trend(NamedTuple):
     floors: list[int]  # the least that was live in each quarter of the allocations
     grown: list[tuple[str, int]]  # if those rose: call sites, and the bytes they gained from the second to the last
+
+
+class Gain(NamedTuple):
+    site: str
+    bytes: int
+    between: tuple[int, int]  # event numbers
 
 
 class _Lows(NamedTuple):
@@ -51,9 +58,7 @@ def find_trend(analysis: Analysis) -> Trend | None:
     count, parts = gather_lows(analysis).get(device, (0, ()))
     if count < LEAST_ALLOCATIONS:
         return None
-    table = np.hstack(parts)
-    ends = np.cumsum([count // 4 + (quarter < count % 4) for quarter in range(3)])
-    lowest = [part[:, part[1].argmin()].tolist() for part in np.split(table, np.searchsorted(table[0], ends), axis=1)]
+    lowest = _lowest_of_quarters(np.hstack(parts), count)
     floors, gains = [floor for _, floor, _ in lowest], Counter[str]()
     wanted = [(-1, lowest[1][2]), (1, lowest[3][2])]
     for window in analysis.windows() if floors[1] < floors[2] < floors[3] else ():
@@ -64,3 +69,32 @@ def find_trend(analysis: Analysis) -> Trend | None:
         if not wanted:
             break
     return Trend(floors, (+gains).most_common())
+
+
+def still_growing(analysis: Analysis, row: Row, device: int, events: int) -> list[Gain]:
+    """As `Trend.grown` for so many events before this row of a whole trace, but only sites that grew all the way to it.
+
+    That leaves out set-up which has ended, such as an optimizer's state.
+    """
+    accounts, alloc, trace = analysis.accounts, analysis.blocks.alloc, analysis.trace
+    rows = alloc[accounts.is_new & (accounts.place == device) & (alloc < row)]
+    rows = rows[trace.numbers_of(rows) >= trace.number(row) - events]
+    if len(rows) < LEAST_ALLOCATIONS:
+        return []
+    table = np.stack([np.arange(len(rows)), accounts.live(device).sample(rows - 1), rows])
+    _, floors, lows = zip(*_lowest_of_quarters(table, len(rows))[1:], strict=True)
+    if not floors[0] < floors[1] < floors[2]:
+        return []
+    held = [
+        Counter({group.name: group.bytes for group in accounts.by_site(accounts.live_at(Row(each - 1), device))})
+        for each in (*lows, row)
+    ]
+    between = trace.number(lows[0]), trace.number(lows[2])
+    gains = [Gain(site, size, between) for site, size in (held[2] - held[0]).most_common()]
+    return [gain for gain in gains if all(old[gain.site] < new[gain.site] for old, new in pairwise(held))]
+
+
+def _lowest_of_quarters(table: NDArray[np.int64], count: int) -> list[list[int]]:
+    """Columns of a table like those of `_Lows.parts`."""
+    ends = np.cumsum([count // 4 + (quarter < count % 4) for quarter in range(3)])
+    return [part[:, part[1].argmin()].tolist() for part in np.split(table, np.searchsorted(table[0], ends), axis=1)]
