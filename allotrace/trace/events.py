@@ -67,6 +67,7 @@ class Events:
     def __getitem__(self, rows: slice | Rows | Mask) -> Self:
         if isinstance(rows, np.ndarray) and rows.dtype.kind == "i":
             rows = rows.astype(np.intp, copy=False)  # once, and not for each column
+            return type(self)(**{name: getattr(self, name).take(rows) for name in COLUMNS})  # quicker than indexing
         return type(self)(**{name: getattr(self, name)[rows] for name in COLUMNS})
 
     def where(self, *ops: int) -> Rows:
