@@ -31,10 +31,13 @@ PRELOADED = (
 LIBRARIES = ("flatbuffers", "jinja2", "numpy.ma", "numpy.random", "rich.progress", "rich.table", "tomli", "typer")
 # What the loader, the interpreter and those libraries read as they start.
 READ_AT_START = ("ALLOTRACE", "ARROW_", "LANG", "LC_", "LD_", "MALLOC_", "OMP_", "OPENBLAS_", "PYTHON", "TZ")
+READ_AT_EACH_USE = {"ALLOTRACE_WHOLE_EVENTS"}
 
 
 def start_settings(env):
-    return {name: value for name, value in env.items() if name.startswith(READ_AT_START)}
+    return {
+        name: value for name, value in env.items() if name.startswith(READ_AT_START) and name not in READ_AT_EACH_USE
+    }
 
 
 class WarmPython:
