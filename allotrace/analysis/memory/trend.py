@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.trace.events import Rows
 from allotrace.trace.ids import Row
 
 LEAST_ALLOCATIONS: Final = 40
@@ -36,9 +37,7 @@ def gather_lows(analysis: Analysis) -> dict[int, _Lows]:
     for device in [accounts.fullest] if past.is_whole else accounts.devices:
         rows = blocks.alloc[accounts.is_new & (accounts.place == device) & (blocks.alloc >= past.first_new)]
         count, parts = lows.get(device, (0, ()))
-        table = np.stack(
-            [count + np.arange(len(rows)), accounts.live(device).sample(rows - 1), analysis.trace.numbers_of(rows)]
-        )
+        table = _live_before(analysis, rows, device, count)
         count += len(rows)
         if not past.is_last and len(rows):
             # No quarter lies inside a stretch this short, so its least is a record low from one end of some stretch.
@@ -46,6 +45,20 @@ def gather_lows(analysis: Analysis) -> dict[int, _Lows]:
             table = np.hstack([each[:, _is_record(each[1]) | _is_record(each[1, ::-1])[::-1]] for each in stretches])
         lows[device] = _Lows(count, (*parts, table))
     return past.leave("lows", lows)
+
+
+def _live_before(analysis: Analysis, rows: Rows, device: int, first: int = 0) -> NDArray[np.int64]:
+    """These allocations as one of `_Lows.parts`."""
+    live = analysis.accounts.live(device).sample(rows - 1)
+    return np.stack([first + np.arange(len(rows)), live, analysis.trace.numbers_of(rows)])
+
+
+def _held_before(analysis: Analysis, row: Row, device: int) -> Counter[str]:
+    """The live bytes of each call site."""
+    accounts, held = analysis.accounts, Counter[str]()
+    for group in accounts.by_site(accounts.live_at(Row(row - 1), device)):
+        held[group.name] += group.bytes
+    return held
 
 
 def _is_record(values: NDArray[np.int64]) -> NDArray[np.bool_]:
@@ -64,8 +77,8 @@ def find_trend(analysis: Analysis) -> Trend | None:
     for window in analysis.windows() if floors[1] < floors[2] < floors[3] else ():
         while wanted and (row := window.trace.rows_from(np.array([wanted[0][1]]))[0]) < len(window.events):
             sign = wanted.pop(0)[0]
-            for group in window.accounts.by_site(window.accounts.live_at(Row(row - 1), device)):
-                gains[group.name] += sign * group.bytes
+            for site, size in _held_before(window, row, device).items():
+                gains[site] += sign * size
         if not wanted:
             break
     return Trend(floors, (+gains).most_common())
@@ -81,16 +94,11 @@ def still_growing(analysis: Analysis, row: Row, device: int, events: int) -> lis
     rows = rows[trace.numbers_of(rows) >= trace.number(row) - events]
     if len(rows) < LEAST_ALLOCATIONS:
         return []
-    table = np.stack([np.arange(len(rows)), accounts.live(device).sample(rows - 1), rows])
-    _, floors, lows = zip(*_lowest_of_quarters(table, len(rows))[1:], strict=True)
+    _, floors, lows = zip(*_lowest_of_quarters(_live_before(analysis, rows, device), len(rows))[1:], strict=True)
     if not floors[0] < floors[1] < floors[2]:
         return []
-    held = [
-        Counter({group.name: group.bytes for group in accounts.by_site(accounts.live_at(Row(each - 1), device))})
-        for each in (*lows, row)
-    ]
-    between = trace.number(lows[0]), trace.number(lows[2])
-    gains = [Gain(site, size, between) for site, size in (held[2] - held[0]).most_common()]
+    held = [_held_before(analysis, each, device) for each in (*trace.rows_from(np.array(lows)), row)]
+    gains = [Gain(site, size, (lows[0], lows[2])) for site, size in (held[2] - held[0]).most_common()]
     return [gain for gain in gains if all(old[gain.site] < new[gain.site] for old, new in pairwise(held))]
 
 
