@@ -1,46 +1,18 @@
 #include "cupti.hpp"
 
+#include <cupti.h>
 #include <dlfcn.h>
 
 #include <algorithm>
 #include <climits>
 #include <sstream>
 
-#include "callbacks.hpp"
-#include "unknown_calls.hpp"
+#include "handles.hpp"
 
 namespace allotrace {
 namespace {
 
 constexpr int kMajors[] = {13, 12};
-constexpr CUpti_CallbackId kMaxCallbacks = 2048;
-
-// Getters that frameworks call many times a launch, and functions that return no error code.
-constexpr std::string_view kIgnored[] = {"__cudaRegister",
-                                         "__cudaUnregister",
-                                         "__cudaPush",
-                                         "__cudaPop",
-                                         "__cudaGet",
-                                         "__cudaInit",
-                                         "cudaCreateChannelDesc",
-                                         "cudaGetErrorName",
-                                         "cudaGetErrorString",
-                                         "cudaGetDevice_",
-                                         "cudaStreamIsCapturing",
-                                         "cudaStreamGetCaptureInfo",
-                                         "cudaStreamGetId",
-                                         "cuCtxGet",
-                                         "cuDeviceGetAttribute",
-                                         "cuDevicePrimaryCtxGetState",
-                                         "cuFuncGet",
-                                         "cuGetError",
-                                         "cuGetExportTable",
-                                         "cuGetProcAddress",
-                                         "cuKernelGet",
-                                         "cuOccupancy",
-                                         "cuPointerGetAttribute",
-                                         "cuStreamGet",
-                                         "cuStreamIsCapturing"};
 
 struct Cupti {
   decltype(&cuptiSubscribe) subscribe = nullptr;
@@ -50,10 +22,8 @@ struct Cupti {
 
   void* library = nullptr;
   std::string paths;
-  Decoders decoders;
-  std::unique_ptr<Api> apis[2][kMaxCallbacks];  // the driver's, then the runtime's
   std::atomic<CUpti_SubscriberHandle> subscriber{nullptr};
-  std::atomic<bool> watches_last_error{false}, claimed{false};
+  std::atomic<bool> claimed{false};
 };
 
 Cupti& cupti() {
@@ -63,37 +33,6 @@ Cupti& cupti() {
 
 CUpti_CallbackDomain domain_of(bool is_runtime) {
   return is_runtime ? CUPTI_CB_DOMAIN_RUNTIME_API : CUPTI_CB_DOMAIN_DRIVER_API;
-}
-
-bool erase(std::string& text, std::string_view part) {
-  const size_t at = text.find(part);
-  if (at != text.npos) text.erase(at, part.size());
-  return at != text.npos;
-}
-
-const Decoder* decoder_named(std::string name, bool per_thread) {
-  const Decoders& decoders = cupti().decoders;
-  // The runtime's per-thread forms came in 7.0, and carry that version where their twins have an older one.
-  if (per_thread && !decoders.count(name) && erase(name, "_v7000")) name += "_v3020";
-  const auto found = decoders.find(name);
-  return found == decoders.end() ? nullptr : &found->second;
-}
-
-// Callbacks are matched by name, so one build serves every CUPTI.
-std::unique_ptr<Api> describe(std::string name, bool is_runtime, CUpti_CallbackId id) {
-  for (std::string_view prefix : kIgnored) {
-    if (name.rfind(prefix, 0) == 0) return nullptr;
-  }
-  auto api = std::make_unique<Api>();
-  api->is_runtime = is_runtime;
-  api->per_thread = erase(name, "_ptsz") || erase(name, "_ptds");
-  api->decoder = decoder_named(name, api->per_thread);
-  if (!api->decoder && !is_runtime) api->decoder = decoder_for_unknown(name, id);
-  const size_t start = name.find_first_not_of('_');
-  api->text = start == name.npos ? name : name.substr(start, name.rfind("_v") - start);
-  api->name.text = api->text.c_str();
-  api->collects_error = api->text == "cudaGetLastError" || api->text == "cudaPeekAtLastError";
-  return api;
 }
 
 void* if_loaded(const char* library, int major) {
@@ -132,7 +71,26 @@ void* open_library() {
   return nullptr;
 }
 
-bool load() {
+void CUPTIAPI callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) {
+  hook([&](Thread& thread) {
+    if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
+      return announce_stream(static_cast<const CUpti_ResourceData*>(data)->resourceHandle.stream);
+    }
+    on_call(thread, domain == CUPTI_CB_DOMAIN_RUNTIME_API, id, *static_cast<const CUpti_CallbackData*>(data));
+  });
+}
+
+void enable(bool is_runtime, CUpti_CallbackId id) {
+  if (const auto subscriber = cupti().subscriber.load()) cupti().enable(1, subscriber, domain_of(is_runtime), id);
+}
+
+}  // namespace
+
+void set_cupti_paths(const std::string& paths) { cupti().paths = paths; }
+
+void* cupti_function(const char* name) { return cupti().library ? dlsym(cupti().library, name) : nullptr; }
+
+bool load_cupti() {
   Cupti& c = cupti();
   if (c.subscribe) return true;
   void* library = c.library = open_library();
@@ -148,54 +106,19 @@ bool load() {
   if (uint32_t version; find(get_version, "cuptiGetVersion") && get_version(&version) == CUPTI_SUCCESS) {
     Recorder::get().note("version.cupti", std::to_string(version), true);
   }
-  for (auto add :
-       {add_memory_decoders, add_copy_decoders, add_stream_decoders, add_graph_decoders, add_runtime_decoders}) {
-    add(c.decoders);
-  }
-  for (bool is_runtime : {false, true}) {
-    for (CUpti_CallbackId id = 1; id < kMaxCallbacks; ++id) {
-      const char* name = nullptr;
-      if (c.name_of(domain_of(is_runtime), id, &name) != CUPTI_SUCCESS || !name) continue;
-      c.apis[is_runtime][id] = describe(name, is_runtime, id);
-    }
-  }
+  describe_apis([](bool is_runtime, CUpti_CallbackId id) {
+    const char* name = nullptr;
+    return cupti().name_of(domain_of(is_runtime), id, &name) == CUPTI_SUCCESS ? name : nullptr;
+  });
   return true;
 }
-
-void CUPTIAPI callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) {
-  hook([&](Thread& thread) {
-    if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
-      return announce_stream(static_cast<const CUpti_ResourceData*>(data)->resourceHandle.stream);
-    }
-    Api* api = id < kMaxCallbacks ? cupti().apis[domain == CUPTI_CB_DOMAIN_RUNTIME_API][id].get() : nullptr;
-    const auto& call = *static_cast<const CUpti_CallbackData*>(data);
-    if (api) (call.callbackSite == CUPTI_API_ENTER ? on_enter : on_exit)(thread, *api, call);
-  });
-}
-
-void enable(CUpti_SubscriberHandle subscriber, bool collectors) {
-  for (bool is_runtime : {false, true}) {
-    for (CUpti_CallbackId id = 1; id < kMaxCallbacks; ++id) {
-      const Api* api = cupti().apis[is_runtime][id].get();
-      if (api && api->collects_error == collectors) cupti().enable(1, subscriber, domain_of(is_runtime), id);
-    }
-  }
-}
-
-}  // namespace
-
-void set_cupti_paths(const std::string& paths) { cupti().paths = paths; }
-
-void* cupti_function(const char* name) { return cupti().library ? dlsym(cupti().library, name) : nullptr; }
-
-bool is_subscribed() { return cupti().subscriber.load(std::memory_order_relaxed); }
 
 void subscribe() {
   Cupti& c = cupti();
   if (c.claimed.exchange(true)) return;
   Recorder& recorder = Recorder::get();
   const char* const consequence = " Recording the pools alone, so races cannot be checked.";
-  if (!load()) {
+  if (!load_cupti()) {
     const std::vector<int> majors = usable_majors();
     if (majors.empty()) return recorder.notice(std::string("the driver is older than CUDA 12.") + consequence);
     const std::string major = std::to_string(majors[0]);
@@ -210,23 +133,14 @@ void subscribe() {
                            consequence);
   }
   c.subscriber = subscriber;
-  c.watches_last_error = false;
-  recorder.note("ordered", "1");
-  if (find_driver() && !driver().cuFuncGetParamInfo.address) {
-    recorder.notice("a driver older than CUDA 12.4 does not describe kernels' arguments, so only copies are checked.");
-  }
-  enable(subscriber, false);
+  start_listening(enable);
   c.enable(1, subscriber, CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_STREAM_CREATED);
 }
 
 void unsubscribe() {
+  stop_listening();
   if (const auto subscriber = cupti().subscriber.exchange(nullptr)) cupti().unsubscribe(subscriber);
   cupti().claimed = false;
-}
-
-void watch_last_error() {
-  const auto subscriber = cupti().subscriber.load();
-  if (subscriber && !cupti().watches_last_error.exchange(true)) enable(subscriber, true);
 }
 
 }  // namespace allotrace
