@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
+from allotrace.analysis.access.new_owners import is_copy_of_new_owner, is_pointer_of_new_owner
 from allotrace.analysis.model.failed_allocations import FailureOutcome
 from allotrace.replay.allocators import MAX_BYTES
 from allotrace.replay.requests import REQUEST, Kind, peak_demand
@@ -314,14 +315,24 @@ class Plan:
         def anchors(block: Rows, address: NDArray[np.uint64]) -> Anchors:
             return Anchors(self.request_of[block], address - starts[block])
 
-        self.target = anchors(self._block, events.address)
+        # An address that a freed block has lost to a new owner stays, or it would become a use of that block.
+        def side_of_copy(block: Rows, memory: NDArray[np.uint8]) -> Rows:
+            rows = events.where(Op.COPY, Op.MEMSET)
+            rows = rows[self._is_freed(block[rows], events.origin[rows])]
+            block[rows[is_copy_of_new_owner(blocks, block[rows], memory[rows], events.result[rows] == 0)]] = NONE
+            return block
+
+        self.target = anchors(side_of_copy(self._block.copy(), events.memory), events.address)
         tried = np.flatnonzero(self.requests["may_fail"] & (self.requests["kind"] <= Kind.RELEASE))
         partners = self.requests["partner"][tried]
         self.target.request[self.requests["row"][tried]] = np.where(partners == NONE, tried, partners)
-        self.source = anchors(np.where(events.op == Op.COPY, blocks.source[events.origin], NONE), events.source)
+        source = np.where(events.op == Op.COPY, blocks.source[events.origin], NONE)
+        self.source = anchors(side_of_copy(source, events.source_memory), events.source)
 
         is_kept = self.row_of[self.analysis.trace.pointers["row"]] != NONE
         pointee = blocks.pointee[is_kept]
+        freed = np.flatnonzero(self._is_freed(pointee, events.origin[pointers["row"]]))
+        pointee[freed[is_pointer_of_new_owner(blocks, pointee[freed], pointers[freed])]] = NONE
         # Whether a word may be the end of the block before it depends on the layout, so the recording's verdict stays.
         arguments, verdicts = self.analysis.arguments, np.zeros(len(is_kept), np.uint8)
         verdicts[arguments.index] = np.where(arguments.is_use, PointerFlag.NOT_AN_END, PointerFlag.NOISY_SLOT)
@@ -332,6 +343,11 @@ class Plan:
         orphans: Mask = of_blocks(self.selection.old_slabs, pointee)
         pointers["flags"][orphans] |= np.uint8(PointerFlag.UNSEEN)
         pointers["memory"][orphans] = Memory.DEVICE
+
+    def _is_freed(self, block: Rows, origins: Rows) -> Mask:
+        """Whether each block had been freed by its row of the recording. False for NONE."""
+        free = np.append(self.analysis.blocks.free, NONE)[block]
+        return np.asarray((free != NONE) & (free < origins))
 
 
 def carried(table: NDArray[np.void], row_of: Rows) -> NDArray[np.void]:
