@@ -10,7 +10,10 @@ from allotrace.analysis.model.opaque_blocks import VENDORS
 from allotrace.trace.stacks import Frame, Stack
 
 # These allocate and copy just what their caller asks for.
-_DIRECT: Final = {*LIBRARIES, "cupyx", "numba_cuda", "pycuda", "cffi", "_cffi_backend"}
+_DIRECT: Final = {
+    *(name for name, library in LIBRARIES.items() if not library.chooses_its_copies),
+    *("cupyx", "numba_cuda", "pycuda", "cffi", "_cffi_backend"),
+}
 _LEAVES_UNSET: Final = re.compile(r"empty|device_array|DeviceBuffer")
 
 

@@ -31,6 +31,8 @@ class Library:
     """With a limit, a new slab is half of what the limit still allows."""
     subdividing_kinds: tuple[str, ...] | None = None
     """The kinds of pool that cut up slabs, where the others pass requests on to CUDA. None stands for all."""
+    chooses_its_copies: bool = False
+    """It decides what to allocate and copy, where the others do just what their caller asks."""
 
     wait_code: str = ""  # makes `waiter` wait for `other`; empty when it has no stream objects
     default_stream: str = ""  # its code for the legacy default stream
@@ -112,7 +114,17 @@ NUMBA: Final = Library(
     "Numba", wait_code="`event.record({other}); event.wait({waiter})`", default_stream="cuda.default_stream()"
 )
 
-LIBRARIES: Final = {"torch": TORCH, "cupy": CUPY, "numba": NUMBA, "rmm": RMM, "cuda": CUDA}
+# Its one pool is of pinned memory. Its device memory is RMM's.
+CUDF: Final = Library(
+    "cuDF",
+    "pool",
+    alignment=256,
+    frees_by_address=True,
+    chooses_its_copies=True,
+    leak_fix="Drop each of cuDF's readers and writers when its step ends.",
+)
+
+LIBRARIES: Final = {"torch": TORCH, "cupy": CUPY, "numba": NUMBA, "rmm": RMM, "cudf": CUDF, "cuda": CUDA}
 """By the name of their Python package, which is also a pool's `library`. Advice prefers the earlier ones' terms."""
 
 _UNKNOWN: Final = Library()

@@ -23,6 +23,7 @@ struct Kind {
   const char* name;
   Role role;
   Memory memory = Memory::Device;
+  const char* library = "rmm";
 };
 
 // Other adaptors pass their requests on to one of these, which then logs them.
@@ -43,6 +44,10 @@ constexpr Kind kKinds[] = {
     {"limiting_resource_adaptor", "limiting", Role::Limits},
 };
 
+// cuDF has one of these in a process. It calls its RMM pool directly, so no other table sees its blocks.
+constexpr Kind kCudfPinned = {"pinned_pool_with_fallback_memory_resource", "pinned", Role::Stateless, Memory::Pinned,
+                              "cudf"};
+
 Name allocate_name("rmm allocate"), deallocate_name("rmm deallocate");
 Span librmm;
 std::atomic<bool> has_librmm{false};
@@ -54,9 +59,9 @@ uint64_t instance_of(const Kind& kind, const void* resource) {
 
 int16_t pool_of(Thread& thread, const Kind& kind, const void* resource) {
   const uint64_t instance = instance_of(kind, resource);
-  if (thread.rmm.kind != kind.name || thread.rmm.instance != instance) {
-    thread.rmm.pool = Recorder::get().pool("rmm", kind.name, instance);
-    thread.rmm.kind = kind.name, thread.rmm.instance = instance;
+  if (thread.rmm.kind != kind.type || thread.rmm.instance != instance) {
+    thread.rmm.pool = Recorder::get().pool(kind.library, kind.name, instance);
+    thread.rmm.kind = kind.type, thread.rmm.instance = instance;
   }
   return thread.rmm.pool;
 }
@@ -238,12 +243,19 @@ uintptr_t word_at(uintptr_t address) {
 
 std::string type_name(uintptr_t type_info) { return peek_string(word_at(type_info + sizeof(void*))); }
 
-// The type is rmm::mr::NAME, with or without a namespace for the release in between.
+// Whether a mangled type is the kind's class, with these namespaces outermost and innermost.
+bool is_class(const std::string& type, const char* outer, const char* inner, const Kind& kind) {
+  const std::string end = inner + std::to_string(std::strlen(kind.type)) + kind.type + "E";
+  const size_t at = type.rfind(end);
+  return type.rfind(outer, 0) == 0 && at != type.npos && at + end.size() == type.size();
+}
+
+// RMM's are rmm::mr::NAME, with or without a namespace for the release in between.
 const Kind* kind_named(const std::string& type) {
+  // GCC puts a star before a type in an anonymous namespace.
+  if (is_class(type, "*N4cudf", "_GLOBAL__N_1", kCudfPinned)) return &kCudfPinned;
   for (const Kind& kind : kKinds) {
-    const std::string end = "2mr" + std::to_string(std::strlen(kind.type)) + kind.type + "E";
-    const size_t at = type.rfind(end);
-    if (type.rfind("N3rmm", 0) == 0 && at != type.npos && at + end.size() == type.size()) {
+    if (is_class(type, "N3rmm", "2mr", kind)) {
       limits::learn_rmm_type(type);
       return &kind;
     }
