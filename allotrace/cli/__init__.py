@@ -3,6 +3,8 @@
 A module here that has a function of its own name is a subcommand. It makes its heavy imports inside that function.
 """
 
+import atexit
+import gc
 import os
 import pkgutil
 import sys
@@ -47,6 +49,8 @@ def main() -> None:
     # These two commands run a GPU program, which must not inherit the setting.
     if not {"record", "demo"} & set(sys.argv[1:3]):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Python's shutdown would search all that was imported for garbage, several times: a quarter of a short command.
+    atexit.register(gc.freeze)
     try:
         with unwinding_on_stop(), guarded_streams(), reporting_failures():
             app(prog_name="allotrace")

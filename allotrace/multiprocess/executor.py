@@ -1,5 +1,7 @@
 """Runs tasks on many traces: in this process, in a pool of processes, or on a Dask cluster."""
 
+import atexit
+import gc
 import multiprocessing
 import signal
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -73,7 +75,7 @@ def _default_jobs(tasks: Sequence[Task[T]]) -> int:
 def _run_in_pool(tasks: dict[int, Task[T]], jobs: int) -> Generator[tuple[int, T | Failed], None, None]:
     """One worker's death breaks the whole pool, so each unfinished task is then retried in a process of its own."""
     unfinished, others = [], set(multiprocessing.active_children())
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"))
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _prepare_worker)
     try:
         futures = {}
         with _ctrl_c_blocked():
@@ -105,6 +107,10 @@ def _run_in_pool(tasks: dict[int, Task[T]], jobs: int) -> Generator[tuple[int, T
             yield from _run_in_pool({number: tasks[number]}, 1)
         else:
             yield number, Failed(f"the process that read {tasks[number].path} was killed, perhaps for lack of memory.")
+
+
+def _prepare_worker() -> None:
+    atexit.register(gc.freeze)  # we wait for its shutdown, which would search all that was imported for garbage
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The last step of a run: write its traces, and say in one line where they are."""
 
+import gc
 import os
 import sys
 from contextlib import suppress
@@ -72,3 +73,4 @@ def main(run: str, target: str, only_journal: str, shell_folder: str) -> None:
 if __name__ == "__main__":
     with suppress(KeyboardInterrupt):  # the program has had the same Ctrl-C, and says what is left to do
         main(*sys.argv[1:])
+    gc.freeze()  # the program waits for us, and Python's shutdown would search all that was imported for garbage
