@@ -1,6 +1,7 @@
 """The `allotrace` command.
 
-A module here that has a function of its own name is a subcommand. It makes its heavy imports inside that function.
+A module here is a subcommand, unless its name begins with `_`. It has a function of its own name, and makes its heavy
+imports inside that function.
 """
 
 import atexit
@@ -18,13 +19,6 @@ from allotrace.cli._exit import INTERRUPTED, check_memory_limits, guarded_stream
 from allotrace.signals import unwinding_on_stop
 from allotrace.version import __version__
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _name in sorted({module.name for module in pkgutil.iter_modules(__path__)}):
-    _module = import_module(f"{__name__}.{_name}")
-    if _command := getattr(_module, _name, None):
-        # Inside typer, which would end some failures with status 1.
-        app.command(context_settings=getattr(_module, "CONTEXT", None))(reporting_failures()(_command))
-
 
 def _print_version(asked: bool) -> None:
     if asked:
@@ -32,14 +26,25 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
-def _options(
+def _before_command(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
     ] = False,
 ) -> None:
     """Find GPU memory bugs. Record with `ALLOTRACE=1 python app.py`, then run `allotrace check trace.arrow`."""
     check_memory_limits()
+
+
+def make_app(first_word: str = "") -> typer.Typer:
+    """If the command line's first word names a subcommand, the others are left out, since each takes time to build."""
+    app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback()(_before_command)
+    names = sorted({module.name for module in pkgutil.iter_modules(__path__) if not module.name.startswith("_")})
+    for name in [first_word] if first_word in names else names:
+        module = import_module(f"{__name__}.{name}")
+        # Inside typer, which would end some failures with status 1.
+        app.command(context_settings=getattr(module, "CONTEXT", None))(reporting_failures()(getattr(module, name)))
+    return app
 
 
 def main() -> None:
@@ -53,7 +58,7 @@ def main() -> None:
     atexit.register(gc.freeze)
     try:
         with unwinding_on_stop(), guarded_streams(), reporting_failures():
-            app(prog_name="allotrace")
+            make_app(*sys.argv[1:2])(prog_name="allotrace")
     except KeyboardInterrupt:
         if threading.active_count() > 1:
             # Python's shutdown would wait for a thread, or unload a library that it is still in.

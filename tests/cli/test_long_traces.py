@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 from allotrace.analysis.windows import long_trace
 from allotrace.analysis.windows.opening import WHOLE_SETTING
-from allotrace.cli import app
+from allotrace.cli import make_app
 from allotrace.trace.arrow import writer
 from allotrace.trace.arrow.reader import read_trace
 
@@ -32,7 +32,7 @@ def both_ways(tmp_path, monkeypatch):
         results = []
         for most in (len(trace), len(trace) - 1):
             assert not closed
-            done = CliRunner().invoke(app, arguments, env={WHOLE_SETTING: str(most)})
+            done = CliRunner().invoke(make_app(arguments[0]), arguments, env={WHOLE_SETTING: str(most)})
             assert done.exit_code < 2, done.output
             results.append(read(done))
         assert closed
