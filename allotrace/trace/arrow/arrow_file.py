@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import pyarrow as pa
 
@@ -11,6 +11,10 @@ from allotrace.errors import TraceError
 from allotrace.trace.arrow.conform import conform
 from allotrace.trace.arrow.messages import Kind, Messages
 from allotrace.trace.arrow.size_limit import SizeLimit
+from allotrace.units import KIB
+
+_THREADED_BYTES: Final = 256 * KIB
+"""In a smaller file, handing each of a batch's many buffers to a thread costs more than unpacking it."""
 
 
 class Batches(NamedTuple):
@@ -33,7 +37,8 @@ class ArrowFile:
         # Arrow's own pool would keep some of the unpacked batches for each core.
         pool = pa.system_memory_pool()
         if self.has_index:
-            self._reader = pa.ipc.open_file(file, memory_pool=pool)
+            options = pa.ipc.IpcReadOptions(use_threads=messages.file_bytes >= _THREADED_BYTES)
+            self._reader = pa.ipc.open_file(file, options=options, memory_pool=pool)
         elif next(iter(messages), None):
             self._reader = pa.ipc.open_stream(
                 file.get_stream(messages.start, messages.file_bytes - messages.start), memory_pool=pool

@@ -34,6 +34,8 @@ from allotrace.trace.stacks import Stacks
 from allotrace.trace.trace import Trace, span_of
 
 BATCH_ROWS = 1 << 17
+_THREADED_ROWS = 1 << 12
+"""With fewer events, handing each of a batch's many buffers to a thread costs more than packing it."""
 
 
 def write_trace(trace: Trace, path: str | os.PathLike[str]) -> None:
@@ -65,7 +67,8 @@ def dump_trace(trace: Trace, file: BinaryIO) -> None:
 
 def _write(head: Trace, pieces: Iterable[Trace], file: BinaryIO) -> None:
     encoder = Encoder(head)
-    options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 3))
+    is_short = 0 < len(head) < _THREADED_ROWS  # a head with no events does not tell how many will come
+    options = pa.ipc.IpcWriteOptions(compression=pa.Codec("zstd", 3), use_threads=not is_short)
     outliner = Outliner()
     with pa.ipc.new_file(file, encoder.schema, options=options) as writer:
         for piece, event_count in counted(pieces):
