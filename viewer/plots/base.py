@@ -53,6 +53,7 @@ class Pane(QGraphicsView):
         """The first row of each column of pixels, and the one after the last column."""
         self._picture: QPixmap | None = None
         self._ticks: object = None
+        self._scale_colours: object = None
         self._mouse: QPointF | None = None
         self._pressed: QPointF | None = None
         self._dragged: QPointF | None = None
@@ -146,8 +147,11 @@ class Pane(QGraphicsView):
         self.viewport().update()
 
     def _restyle(self) -> None:
-        self.scale_item.setPen(self.session.theme.grid)
-        self.scale_item.setTextPen(self.session.theme.dim)
+        # pyqtgraph lays the scale out again for each pen that it is given.
+        if (colours := (self.session.theme.grid, self.session.theme.dim)) != self._scale_colours:
+            self._scale_colours = colours
+            self.scale_item.setPen(colours[0])
+            self.scale_item.setTextPen(colours[1])
         self.refresh()
 
     def describe_row(self, parts: Parts, row: Row) -> list[str]:
