@@ -1,8 +1,10 @@
+import builtins
 import ctypes
 import fcntl
 import gc
 import importlib
 import os
+import signal
 import subprocess
 import sys
 from contextlib import closing, contextmanager
@@ -17,6 +19,10 @@ os.environ.setdefault("QT_QPA_PLATFORM", "offscreen")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 sys.dont_write_bytecode = False
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# A shell starts its background jobs, which the tests may be, with SIGINT ignored. Unlike that, a handler is not
+# inherited. A `preexec_fn` would do too, but makes each start copy this large process.
+if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+    signal.signal(signal.SIGINT, lambda *_: None)
 
 
 @cache
@@ -41,9 +47,11 @@ def locked(path, kind=fcntl.LOCK_EX):
             fcntl.flock(file, fcntl.LOCK_UN)  # closing is not enough while a forked child holds the file
 
 
-QT_PROBLEM = None
+QT_PROBLEM, plain_import = None, builtins.__import__
 try:
     importlib.import_module("PySide6.QtWidgets")
+    # PySide slows every import down for the sake of `from __feature__`, and NumPy imports inside common calls.
+    builtins.__import__ = plain_import
 except ImportError as error:
     QT_PROBLEM = str(error)
 
@@ -60,8 +68,19 @@ def pytest_addoption(parser, pluginmanager):
         pluginmanager.set_blocked("pytest-qt")  # it would end the whole run at start-up
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or every full collection would walk all the modules that were imported
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keeps the garbage collector from walking the modules that the tests import, now and later."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def pytest_unconfigure():
+    gc.freeze()  # Python's shutdown collects several times
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -101,6 +120,20 @@ def allotrace(tmp_path, warm_python, pytestconfig):
     return run
 
 
+@pytest.fixture
+def python(tmp_path, warm_python, pytestconfig):
+    """Runs Python source in a fork of the warm interpreter, for tests of what happens after the imports."""
+
+    def run(source, *arguments, **streams):
+        arguments = list(map(str, arguments))
+        if pytestconfig.getoption("fresh_processes"):
+            streams = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, **streams}
+            return subprocess.run([sys.executable, "-c", source, *arguments], cwd=tmp_path, text=True, **streams)
+        return warm_python.run("-c", [source, *arguments], tmp_path, dict(os.environ), **streams)
+
+    return run
+
+
 @pytest.fixture(scope="session")
 def fake_driver(tmp_path_factory, pytestconfig):
     """Built once in a run, by the first worker that needs it."""
@@ -120,6 +153,12 @@ def program(tmp_path, fake_driver):
     from program import Program  # it imports NumPy, which must wait for the settings above
 
     return Program(tmp_path, {"ALLOTRACE_CUPTI": str(fake_driver), "PYTHONPATH": str(TESTS / "support")})
+
+
+@pytest.fixture
+def finished_here(program, pytestconfig):
+    """For tests of what is recorded, and not of how a run ends: see `Program.is_finished_here`."""
+    program.is_finished_here = not pytestconfig.getoption("fresh_processes")
 
 
 @pytest.fixture

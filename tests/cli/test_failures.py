@@ -40,14 +40,13 @@ def run(tmp_path):
 
 
 @pytest.fixture
-def fork(tmp_path, warm_python, run, pytestconfig):
+def fork(python):
     """The same in a fork of the warm interpreter, for failures that come after the imports."""
 
     def start(*arguments, setup="", **streams):
-        (tmp_path / "command.py").write_text(f"{setup}\nfrom allotrace.cli import main\nmain()")
-        return warm_python.run("command", list(map(str, arguments)), tmp_path, dict(os.environ), **streams)
+        return python(f"{setup}\nfrom allotrace.cli import main\nmain()", *arguments, **streams)
 
-    return run if pytestconfig.getoption("fresh_processes") else start
+    return start
 
 
 def assert_one_line(done, words):

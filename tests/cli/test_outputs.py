@@ -103,10 +103,10 @@ def test_the_journal_of_a_running_program_is_an_input(write, tmp_path):
         assert_refused(write("replay", journal, "--force", source="run"), "is the input")
 
 
-def test_stdout_may_not_be_appended_to_an_input(trace, tmp_path):
+def test_stdout_may_not_be_appended_to_an_input(python, trace, tmp_path):
     other, before = shutil.copy(trace, tmp_path / "other.arrow"), trace.read_bytes()
     with trace.open("ab") as file:
-        done = subprocess.run([sys.executable, "-m", "allotrace", "diff", other, trace], stdout=file)
+        done = python("import allotrace.__main__", "diff", other, trace, stdout=file)
     assert (done.returncode, trace.read_bytes()) == (2, before)
 
 

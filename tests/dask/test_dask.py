@@ -17,10 +17,10 @@ pytest.importorskip("distributed")
 
 EXAMPLE = ROOT / "docs/examples/dask_join.py"
 JOB = """
-import time
+import gc, time; gc.disable()
 from distributed import Client, LocalCluster, wait
 import allotrace.dask
-
+gc.freeze(); gc.enable()  # or each process would spend a third of its time walking Dask's modules
 cu.library()  # the made-up CUPTI learns the names of its callbacks here
 
 def load(size):

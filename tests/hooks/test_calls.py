@@ -1,8 +1,11 @@
 """What the native recorder makes of each kind of call."""
 
+import pytest
 from program import calls, only, ops
 
 from allotrace.trace.schema import NONE, Flag, Memory, Op, PointerFlag
+
+pytestmark = pytest.mark.usefixtures("finished_here")
 
 
 def test_an_event_has_its_time_thread_device_and_python_line(program):

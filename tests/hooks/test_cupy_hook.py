@@ -1,6 +1,9 @@
+import pytest
 from program import ops
 
 from allotrace.trace.schema import NONE, Op
+
+pytestmark = pytest.mark.usefixtures("finished_here")
 
 
 def test_the_hook_logs_what_cupy_tells_it_and_never_raises(program):

@@ -9,6 +9,8 @@ from program import only
 from allotrace.analysis import Analysis
 from allotrace.trace.schema import Op
 
+pytestmark = pytest.mark.usefixtures("finished_here")
+
 PINNED = """
     import mmap
     memory = mmap.mmap(-1, 1 << 16)

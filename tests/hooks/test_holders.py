@@ -2,9 +2,12 @@
 
 import textwrap
 
+import pytest
 from buffers import BUFFERS
 
 from allotrace.analysis import Analysis
+
+pytestmark = pytest.mark.usefixtures("finished_here")
 
 
 def record(program, source, **env):

@@ -1,7 +1,11 @@
 """The recorder notes the room that a run has."""
 
+import pytest
+
 from allotrace.trace.schema import Op
 from allotrace.trace.side_tables import NO_LIMIT
+
+pytestmark = pytest.mark.usefixtures("finished_here")
 
 
 def test_free_memory_is_read_at_the_first_allocation_and_not_at_each(program):

@@ -5,12 +5,15 @@ import runpy
 
 import fake_cuda
 import numpy as np
+import pytest
 from paths import ROOT
 from program import ops
 
 from allotrace.analysis import Analysis
 from allotrace.analysis.rules import data_race, uninitialized_read
 from allotrace.trace.schema import Flag, Op
+
+pytestmark = pytest.mark.usefixtures("finished_here")
 
 CALLS = runpy.run_path(str(ROOT / "tools/cuda_calls.py"))
 IDS = fake_cuda.callback_ids()

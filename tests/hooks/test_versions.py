@@ -12,6 +12,8 @@ from story import Story
 from allotrace.analysis import Analysis
 from allotrace.trace.schema import Flag, Op
 
+pytestmark = pytest.mark.usefixtures("finished_here")
+
 TORCH = """
 import ctypes, os, types
 __version__, version = os.environ.get("FAKE_VERSION", "3.1.0"), types.SimpleNamespace(cuda="13.0")

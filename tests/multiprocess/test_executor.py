@@ -3,6 +3,7 @@
 import os
 import signal
 import socket
+from unittest.mock import patch
 
 import pytest
 from workers import at, count_or_die, save, worker
@@ -26,11 +27,16 @@ def cluster():
     import dask
 
     options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0, "threads_per_worker": 1}
-    with (
-        dask.config.set({"distributed.scheduler.allowed-failures": 0}),
-        distributed.LocalCluster(n_workers=2, **options) as cluster,
-    ):
-        yield cluster
+    settings = {
+        "distributed.scheduler.allowed-failures": 0,
+        "distributed.worker.multiprocessing-method": "forkserver",  # a killed worker's successor starts quickly
+    }
+    # With each worker, Dask sets PYTHONHASHSEED and more in our environment, which rules the warm interpreter out.
+    with dask.config.set(settings), patch.dict(os.environ):
+        with patch.dict(os.environ):
+            cluster = distributed.LocalCluster(n_workers=2, **options)
+        with cluster:
+            yield cluster
 
 
 def test_a_death_or_a_bug_in_one_task_loses_no_other(run):

@@ -9,7 +9,7 @@ from pathlib import Path
 import fake_cuda
 import numpy as np
 import pytest
-from program import heed_ctrl_c, sizes
+from program import sizes
 
 from allotrace.trace.schema import Op
 
@@ -100,7 +100,7 @@ def test_the_status_is_the_programs_and_the_trace_is_written(program, ending, st
 @pytest.mark.parametrize(("send", "number"), [(os.kill, signal.SIGTERM), (os.killpg, signal.SIGINT)])
 def test_a_signal_reaches_the_program(program, send, number):
     command = [*RECORD, "--", *program.write("\nimport time; cu.malloc(1); print(flush=True); time.sleep(60)")]
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "preexec_fn": heed_ctrl_c}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     process = subprocess.Popen(command, cwd=program.folder, env=program.env, start_new_session=True, **options)
     process.stdout.readline()
     send(process.pid, number)

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import sys
 
 import numpy as np
 import pytest
@@ -57,7 +56,7 @@ def test_a_running_programs_journal_is_read_and_left_alone(program):
 
 
 @pytest.mark.parametrize("there", ["older", "newer"])
-def test_a_kill_at_each_step_of_recovery(program, there):
+def test_a_kill_at_each_step_of_recovery(program, python, there):
     """The recovering process dies just before its n-th change to the folder, for each n until it gets through."""
     other = "\ncu.malloc(999)"
     if there == "older":
@@ -78,12 +77,11 @@ def test_a_kill_at_each_step_of_recovery(program, there):
         sys.addaudithook(step)
         trace_paths(sys.argv[1])
     """
-    program.env["ALLOTRACE"] = "0"
     for steps in range(20):
         (folder := program.folder / str(steps)).mkdir()
         for path in originals:
             shutil.copy(path, folder)
-        status = program.execute(sys.executable, "-c", source, str(steps)).returncode
+        status = python(source, steps).returncode
         assert len(load_trace(folder / "trace.arrow")) == (100 if there == "older" else 1)
         assert sorted(path.name for path in folder.iterdir()) == ["trace.arrow", "trace.earlier-1.arrow"]
         assert len(load_trace(folder / "trace.earlier-1.arrow")) == (1 if there == "older" else 100)

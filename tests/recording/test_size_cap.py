@@ -78,6 +78,7 @@ def test_what_has_not_ended_outlives_the_cut(program):
     assert [limit.split(" dropped")[0] for limit in Analysis(trace).limits] == ["The size cap of 2 MiB"]
 
 
+@pytest.mark.usefixtures("finished_here")
 def test_the_kept_state_takes_no_more_room_as_the_run_goes_on(program):
     report = "\n    print(*(os.stat(name).st_blocks * 512 for name in os.listdir() if name.endswith('.journal')))"
     done = program.run(ROLLING.format(stop=80_000) + report, **CAP)
@@ -102,6 +103,7 @@ GROWTH = {
 
 
 @pytest.mark.parametrize("kind", GROWTH)
+@pytest.mark.usefixtures("finished_here")
 def test_the_cap_holds_whatever_grows(program, kind):
     step, turns = GROWTH[kind]
     source = f"""
@@ -133,6 +135,7 @@ def test_the_cap_holds_whatever_grows(program, kind):
         assert files == [f"made{turn}" for turn in range(turns - len(files), turns)]
 
 
+@pytest.mark.usefixtures("finished_here")
 def test_what_was_learned_of_a_kernel_outlives_its_first_name(program):
     source = """
         import allotrace
@@ -163,6 +166,7 @@ def test_the_recorders_memory_does_not_grow_with_names(program, first, cap):
     assert int(program.run(source, **cap).stdout) < 3 << 20  # the names take 12 MB
 
 
+@pytest.mark.usefixtures("finished_here")
 def test_a_bug_after_the_cut_is_found_and_dropped_work_is_not_missed(program):
     trace = program.record(
         f"""
@@ -178,6 +182,7 @@ def test_a_bug_after_the_cut_is_found_and_dropped_work_is_not_missed(program):
     assert alarms(trace) == ["out-of-bounds"]
 
 
+@pytest.mark.usefixtures("finished_here")
 def test_a_cut_inside_a_capture_moves_to_its_end(program):
     trace = program.record(
         f"""
@@ -194,6 +199,7 @@ def test_a_cut_inside_a_capture_moves_to_its_end(program):
     assert trace.events.size[older(trace, Op.ALLOC)[[0, -1]]].tolist() == [4096, 77]
 
 
+@pytest.mark.usefixtures("finished_here")
 def test_a_call_that_stays_open_across_the_cut_harms_nothing(program):
     trace = program.record(
         """
@@ -269,6 +275,7 @@ def test_a_block_inside_a_capped_run_holds_its_own_calls(program):
     assert (sizes(part), part.label(len(part) - 1), len(part.events.where(Op.STREAM_CREATE))) == ([7], "fill", 1)
 
 
+@pytest.mark.usefixtures("finished_here")
 def test_a_kept_event_keeps_its_side_records_until_it_ends(program):
     """The recorder gives an allocation the device's free memory, at most ten times a second."""
     source = f"""

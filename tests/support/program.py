@@ -1,18 +1,14 @@
 """Runs small Python programs under the recorder, in real processes."""
 
 import os
-import signal
 import subprocess
 import sys
 import textwrap
 
+from allotrace.hooks.environment import Run
+from allotrace.recording.finalize import finish_run
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Flag, Op
-
-
-def heed_ctrl_c():
-    """A shell starts its background jobs, which the tests may be, with SIGINT ignored."""
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 class Program:
@@ -24,6 +20,8 @@ class Program:
             if not key.startswith("ALLOTRACE") and "INJECTION" not in key
         }
         self.env |= {"ALLOTRACE": "1", **env}
+        self.is_finished_here = False
+        """Whether `run` writes the trace itself, as `allotrace record` does, which spares a new interpreter."""
 
     def write(self, source):
         """The first line of the source, which starts with a newline, is line 2."""
@@ -33,13 +31,16 @@ class Program:
     def start(self, source, stdin=None, runner=(), **env):
         pipes = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         python, script = self.write(source)
-        return subprocess.Popen(
-            [*(runner or [python]), script], cwd=self.folder, env=self.env | env, preexec_fn=heed_ctrl_c, **pipes
-        )
+        return subprocess.Popen([*(runner or [python]), script], cwd=self.folder, env=self.env | env, **pipes)
 
     def run(self, source, **env):
+        if self.is_finished_here:
+            run = Run.new(-os.getpid(), str(self.folder / "trace.arrow"))
+            env |= {name: run.environment("1")[name] for name in ("ALLOTRACE_RUN", "ALLOTRACE_OUT")}
         process = self.start(source, **env)
         output = process.communicate(timeout=300)
+        if self.is_finished_here:
+            finish_run(run.name, self.folder / "trace.arrow", "")
         return subprocess.CompletedProcess(process.args, process.returncode, *output)
 
     def execute(self, *command, **options):

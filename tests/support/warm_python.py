@@ -22,8 +22,7 @@ PRELOADED = (
     "allotrace.analysis",
     "allotrace.export",
     "allotrace.multiprocess.run_summary",
-    "allotrace.replay.multiprocess",
-    "allotrace.replay.report",
+    "allotrace.replay",
     "allotrace.report",
     "allotrace.trace",
 )
@@ -31,7 +30,7 @@ PRELOADED = (
 LIBRARIES = ("flatbuffers", "jinja2", "numpy.ma", "numpy.random", "rich.progress", "rich.table", "tomli", "typer")
 # What the loader, the interpreter and those libraries read as they start.
 READ_AT_START = ("ALLOTRACE", "ARROW_", "LANG", "LC_", "LD_", "MALLOC_", "OMP_", "OPENBLAS_", "PYTHON", "TZ")
-READ_AT_EACH_USE = {"ALLOTRACE_WHOLE_EVENTS"}
+READ_AT_EACH_USE = {"ALLOTRACE_SOURCE_ROOT", "ALLOTRACE_WHOLE_EVENTS"}
 
 
 def start_settings(env):
@@ -48,7 +47,10 @@ class WarmPython:
         return start_settings(env) == start_settings(self._env)
 
     def run(self, module, arguments, cwd, env, stdout=None, stderr=None):
-        """As `subprocess.run` with `text`. A stream is captured unless a file is given for it."""
+        """As `subprocess.run` with `text`. A stream is captured unless a file is given for it.
+
+        If `module` is "-c", the first argument is the source to run.
+        """
         if not self._server:
             self._start()
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()
@@ -129,4 +131,7 @@ if __name__ == "__main__":
     os.environ.clear()
     os.environ.update(env)
     sys.path[0] = folder
-    runpy.run_module(module, run_name="__main__", alter_sys=True)
+    if module == "-c":
+        exec(sys.argv.pop(1), {"__name__": "__main__"})
+    else:
+        runpy.run_module(module, run_name="__main__", alter_sys=True)

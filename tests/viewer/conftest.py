@@ -37,6 +37,8 @@ def new_viewer(qt, qtbot, tmp_path):
 
     # As in the real program: a collection on a job's thread would destroy Qt objects there.
     gc.disable()
+    gc.collect()
+    gc.freeze()  # so that the window's own collections walk only what this test has made
     QApplication.setStyle("Fusion")
     windows = []
 

@@ -25,7 +25,8 @@ class Reference:
         return one == other or (device == other_device and both & Flag.LEGACY and not both & Flag.NON_BLOCKING)
 
     def pending(self, stream):
-        return self.finished.union(*(self.before[row] for row, on in self.actions if self.is_tied(on, stream)))
+        tied = {other for other in self.streams if self.is_tied(other, stream)}
+        return self.finished.union(*(self.before[row] for row, on in self.actions if on in tied))
 
     def act(self, row, stream, also=()):
         self.before[row] = self.pending(stream) | {row, *also}

@@ -66,26 +66,33 @@ def words(*values):
     return (ctypes.c_uint64 * len(values))(*values)
 
 
+def _enter(name, values, layout):
+    """Returns the function that ends the call, given its result."""
+    init()
+    fire, (domain, number) = library().fake_callback, callback_ids()[name]
+    parameters = struct.pack(layout or f"{len(values)}Q", *values) + bytes(64)
+    fire(domain, number, 0, parameters, 0)
+    return lambda result: fire(domain, number, 1, parameters, result)
+
+
 @contextmanager
 def during(name, *values, layout=None, result=0):
     """The body runs inside the call. Parameters are 8 bytes each, unless `layout` gives a struct format."""
-    init()
-    parameters = struct.pack(layout or f"{len(values)}Q", *values) + bytes(64)
-    library().fake_callback(*callback_ids()[name], 0, parameters, 0)
+    leave = _enter(name, values, layout)
     yield
-    library().fake_callback(*callback_ids()[name], 1, parameters, result)
+    leave(result)
 
 
-def call(name, *values, **options):
-    with during(name, *values, **options):
-        pass
+def call(name, *values, layout=None, result=0):
+    _enter(name, values, layout)(result)  # not through `during`, which is slow for a program that makes 100,000 calls
 
 
-def create(name, value, *values, **options):
+def create(name, value, *values, layout=None, result=0):
     """A call whose first parameter receives `value`."""
-    out = words(0)
-    with during(name, address_of(out), *values, **options):
-        out[0] = value
+    out = ctypes.c_uint64()
+    leave = _enter(name, (address_of(out), *values), layout)
+    out.value = value
+    leave(result)
     return value
 
 
