@@ -1,8 +1,8 @@
 """What recording costs, beside the other tools that watch GPU memory.
 
-Needs a GPU, PyTorch, transformers, CuPy and RMM.
+Needs a GPU and PyTorch, and for their workloads transformers, CuPy and RMM.
 
-    python benchmarks/recording.py [--rounds 15] [--tools allotrace deep ...]
+    python benchmarks/recording.py [--rounds 15] [--tools allotrace deep ...] [--workloads "llama step" ...]
 
 Each tool gets a process of its own. Host-side times differ between processes and drift, so the processes take turns:
 a round gives each a short spell on every workload. A slowdown is taken against the same round's process with no tool,
@@ -12,6 +12,8 @@ and the table shows the median over the rounds, with the quartiles.
 import argparse
 import contextlib
 import ctypes
+import functools
+import importlib
 import os
 import shutil
 import statistics
@@ -27,6 +29,7 @@ from host_bound import gpt2_generation, llama_step
 from rmm_build import build
 
 SPELL_SECONDS = 0.15
+ADDITIONS = 200
 RMM_PAIRS = 5000  # for each thread
 
 TOOLS: dict[str, dict[str, str]] = {
@@ -44,15 +47,16 @@ TOOLS: dict[str, dict[str, str]] = {
     "rmm log": {},
 }
 FRAMEWORKS = ("training step", "llama step", "gpt-2 generation", "torch a + a", "cupy a + a")
-RMM = ("rmm, 1 thread", "rmm, 8 threads")
+RMM = {"rmm, 1 thread": 1, "rmm, 8 threads": 8}
+WORKLOADS = (*FRAMEWORKS, *RMM)
 
 
 def workloads_of(tool: str) -> tuple[str, ...]:
     if tool == "rmm log":
-        return RMM
+        return tuple(RMM)
     if tool in ("memory history", "stream sanitizer"):
         return FRAMEWORKS[:-1]
-    return FRAMEWORKS + RMM if tool in ("none", "none again", "allotrace", "pools") else FRAMEWORKS
+    return WORKLOADS if tool in ("none", "none again", "allotrace", "pools") else FRAMEWORKS
 
 
 def training_step() -> Callable[[], None]:
@@ -72,31 +76,34 @@ def training_step() -> Callable[[], None]:
     return step
 
 
-def make_workloads(tool: str) -> dict[str, tuple[Callable[[], object], int]]:
-    """Each workload, with how many of its units one call runs."""
-    import cupy
+def additions(library: str) -> Callable[[], None]:
+    module = importlib.import_module(library)
+    array = module.ones(1024, device="cuda") if library == "torch" else module.ones(1024, "f4")
+
+    def run() -> None:
+        for _ in range(ADDITIONS):
+            array + array
+
+    return run
+
+
+@functools.cache
+def rmm_loop(is_logged: bool) -> Callable[[int, int], None]:
     import rmm
-    import torch
-
-    def adding(array: Any) -> Callable[[], None]:
-        def run() -> None:
-            for _ in range(200):
-                array + array
-
-        return run
 
     pool = rmm.mr.PoolMemoryResource(rmm.mr.CudaMemoryResource(), 1 << 24)
-    rmm.mr.set_current_device_resource(rmm.mr.LoggingResourceAdaptor(pool, "rmm.csv") if tool == "rmm log" else pool)
-    loop = ctypes.CDLL("../rmm_loop.so").allocate_and_free
-    return {
-        "training step": (training_step(), 1),
-        "llama step": (llama_step(), 1),
-        "gpt-2 generation": (gpt2_generation(), 1),
-        "torch a + a": (adding(torch.ones(1024, device="cuda")), 200),
-        "cupy a + a": (adding(cupy.ones(1024, "f4")), 200),
-        "rmm, 1 thread": (lambda: loop(1, RMM_PAIRS), RMM_PAIRS),
-        "rmm, 8 threads": (lambda: loop(8, RMM_PAIRS), 8 * RMM_PAIRS),
-    }
+    rmm.mr.set_current_device_resource(rmm.mr.LoggingResourceAdaptor(pool, "rmm.csv") if is_logged else pool)
+    return ctypes.CDLL("../rmm_loop.so").allocate_and_free
+
+
+def make_workload(name: str, tool: str) -> tuple[Callable[[], object], int]:
+    """With how many of its units one call runs."""
+    if name in RMM:
+        return functools.partial(rmm_loop(tool == "rmm log"), RMM[name], RMM_PAIRS), RMM[name] * RMM_PAIRS
+    steps = {"training step": training_step, "llama step": llama_step, "gpt-2 generation": gpt2_generation}
+    if name in steps:
+        return steps[name](), 1
+    return additions(name.split()[0]), ADDITIONS
 
 
 def subscribe_and_do_nothing() -> None:
@@ -107,13 +114,13 @@ def subscribe_and_do_nothing() -> None:
     native.stop(at_exit=True)  # which stays subscribed
 
 
-def serve(tool: str) -> None:
+def serve(tool: str, wanted: list[str]) -> None:
     """For each workload named on stdin, prints the seconds that one unit takes."""
     import torch
 
-    workloads = make_workloads(tool)
-    for name in workloads_of(tool):
-        workloads[name][0]()
+    workloads = {name: make_workload(name, tool) for name in wanted if name in workloads_of(tool)}
+    for run, _ in workloads.values():
+        run()
     if tool == "empty subscriber":
         subscribe_and_do_nothing()
     if tool == "memory history":
@@ -140,9 +147,10 @@ def answer(process: subprocess.Popen[str]) -> str:
 
 
 @contextlib.contextmanager
-def started(tools: list[str]) -> Iterator[dict[str, subprocess.Popen[str]]]:
+def started(tools: list[str], workloads: list[str]) -> Iterator[dict[str, subprocess.Popen[str]]]:
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        build("rmm_loop.cpp", Path(scratch, "rmm_loop.so"), "-shared", "-fPIC")
+        if RMM.keys() & workloads:
+            build("rmm_loop.cpp", Path(scratch, "rmm_loop.so"), "-shared", "-fPIC")
         processes = {}
         for index, tool in enumerate(tools):
             (folder := Path(scratch, str(index))).mkdir()
@@ -151,6 +159,8 @@ def started(tools: list[str]) -> Iterator[dict[str, subprocess.Popen[str]]]:
                 os.path.abspath(__file__),
                 "--serve",
                 tool,
+                "--workloads",
+                *workloads,
             ]
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             processes[tool] = stack.enter_context(
@@ -163,17 +173,18 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
-        return serve(options.serve)
+        return serve(options.serve, options.workloads)
     tools = [
         tool for tool in dict.fromkeys(["none", *options.tools]) if tool != "compute-sanitizer" or shutil.which(tool)
     ]
     times: dict[tuple[str, str], list[float]] = {}
-    with started(tools) as processes:
+    with started(tools, options.workloads) as processes:
         for _ in range(options.rounds):
-            for workload in FRAMEWORKS + RMM:
+            for workload in options.workloads:
                 for tool, process in processes.items():
                     if workload in workloads_of(tool) and process.poll() is None:
                         print(workload, file=process.stdin, flush=True)
