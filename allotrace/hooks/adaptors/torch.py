@@ -1,4 +1,4 @@
-"""The adaptors for PyTorch's device and pinned allocators; native/recorder/adaptors/torch*.cpp have the hooks."""
+"""The adaptors for PyTorch's allocators and its profiler; native/recorder/adaptors/torch*.cpp have the hooks."""
 
 import ctypes
 import os
@@ -38,6 +38,7 @@ def attach(torch: ModuleType) -> None:
         raise UnknownVersionError("the adaptor needs {}.{} or later".format(*OLDEST))
     with notice_on_failure("the pinned allocator", torch):
         _attach_pinned()
+    native.blocking_recorder().allotrace_share_cupti(b"libtorch_cpu.so")
 
     def attach_device() -> None:
         with notice_on_failure("the device allocator", torch):

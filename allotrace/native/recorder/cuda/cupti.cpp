@@ -8,21 +8,20 @@
 #include <sstream>
 
 #include "handles.hpp"
+#include "subscription.hpp"
 
 namespace allotrace {
 namespace {
 
+using subscription::kRecorder;
+
 constexpr int kMajors[] = {13, 12};
 
 struct Cupti {
-  decltype(&cuptiSubscribe) subscribe = nullptr;
-  decltype(&cuptiUnsubscribe) unsubscribe = nullptr;
-  decltype(&cuptiEnableCallback) enable = nullptr;
   decltype(&cuptiGetCallbackName) name_of = nullptr;
 
   void* library = nullptr;
   std::string paths;
-  std::atomic<CUpti_SubscriberHandle> subscriber{nullptr};
   std::atomic<bool> claimed{false};
 };
 
@@ -80,9 +79,7 @@ void CUPTIAPI callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id, 
   });
 }
 
-void enable(bool is_runtime, CUpti_CallbackId id) {
-  if (const auto subscriber = cupti().subscriber.load()) cupti().enable(1, subscriber, domain_of(is_runtime), id);
-}
+void enable(bool is_runtime, CUpti_CallbackId id) { subscription::enable(kRecorder, true, domain_of(is_runtime), id); }
 
 }  // namespace
 
@@ -92,16 +89,13 @@ void* cupti_function(const char* name) { return cupti().library ? dlsym(cupti().
 
 bool load_cupti() {
   Cupti& c = cupti();
-  if (c.subscribe) return true;
+  if (c.name_of) return true;
   void* library = c.library = open_library();
   if (!library) return false;
   const auto find = [&](auto& function, const char* name) {
     return function = reinterpret_cast<std::decay_t<decltype(function)>>(dlsym(library, name));
   };
-  if (!find(c.unsubscribe, "cuptiUnsubscribe") || !find(c.enable, "cuptiEnableCallback") ||
-      !find(c.name_of, "cuptiGetCallbackName") || !find(c.subscribe, "cuptiSubscribe")) {
-    return false;
-  }
+  if (!subscription::use_library(library) || !find(c.name_of, "cuptiGetCallbackName")) return false;
   decltype(&cuptiGetVersion) get_version;
   if (uint32_t version; find(get_version, "cuptiGetVersion") && get_version(&version) == CUPTI_SUCCESS) {
     Recorder::get().note("version.cupti", std::to_string(version), true);
@@ -125,21 +119,19 @@ void subscribe() {
     return recorder.notice("cannot load libcupti.so." + major + "; install allotrace's cu" + major + " extra." +
                            consequence);
   }
-  CUpti_SubscriberHandle subscriber;
-  if (const CUptiResult result = c.subscribe(&subscriber, callback, nullptr); result != CUPTI_SUCCESS) {
+  if (const CUptiResult result = subscription::join(kRecorder, callback, nullptr); result != CUPTI_SUCCESS) {
     const bool taken = result == CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
     return recorder.notice((taken ? "another profiler is attached to CUPTI."
                                   : "CUPTI refused to start (error " + std::to_string(result) + ").") +
                            consequence);
   }
-  c.subscriber = subscriber;
   start_listening(enable);
-  c.enable(1, subscriber, CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_STREAM_CREATED);
+  subscription::enable(kRecorder, true, CUPTI_CB_DOMAIN_RESOURCE, CUPTI_CBID_RESOURCE_STREAM_CREATED);
 }
 
 void unsubscribe() {
   stop_listening();
-  if (const auto subscriber = cupti().subscriber.exchange(nullptr)) cupti().unsubscribe(subscriber);
+  subscription::leave(kRecorder);
   cupti().claimed = false;
 }
 
