@@ -169,6 +169,8 @@ def measure(folder: Path, seconds: float, max_size: str | None) -> bool:
     events, copied = (json.loads(each.result().output)["events"] for each in summaries)
     alarms = [each for each in json.loads(check.output)["findings"] if each["severity"] != "note"]
     times, later = program.times, sorted(watched.refreshes[1:])
+    written = trace.stat().st_ctime - (time.time() - time.monotonic()) - times["end"]
+    ended = times["exit"] - times["end"]
 
     print(f"{watched.screen}\n")
     print(f"the run    {events:,} events in the trace, after {times['end'] - times['loop']:.0f} s")
@@ -181,7 +183,7 @@ def measure(folder: Path, seconds: float, max_size: str | None) -> bool:
     print(f"snapshot   {copied:,} events in {taken.seconds:.1f} s and {taken.peak_bytes / 2**30:.2f} GiB")
     print(f"journal    at most {watched.most_disk / 1e6:,.0f} MB, {watched.most_disk / events:.1f} bytes an event")
     print(f"trace      {trace.stat().st_size / events:.1f} bytes an event")
-    print(f"exit       {times['exit'] - times['end']:.2f} s, with Python's and PyTorch's own")
+    print(f"exit       the trace is there after {written:.2f} s, and Python ends after {ended:.2f} s")
     print(f"check      {check.seconds:.1f} s and {check.peak_bytes / 2**30:.2f} GiB")
     for alarm in alarms:
         print(f"check      {alarm['kind']}: {alarm['message']}")
