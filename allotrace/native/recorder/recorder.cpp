@@ -60,11 +60,6 @@ AmendmentSlot erasure_of(int64_t time) { return {SlotType::Amendment, true, 0, 0
 
 }  // namespace
 
-Recorder& Recorder::get() {
-  static Recorder* const recorder = new Recorder;
-  return *recorder;
-}
-
 Recorder::Recorder() {
   pthread_atfork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); }, [] { get().after_fork(); });
 }
@@ -179,13 +174,13 @@ int32_t Recorder::write_text(bool is_note, std::string_view text, const Lock& lo
   text = text.substr(0, kMaxText);
   const size_t count = std::max<size_t>(1, (text.size() + TextSlot::kCapacity - 1) / TextSlot::kCapacity);
   const int32_t id = new_id(count, lock);
-  const Place place = journal_ ? journal_->take(count) : Place{};
-  for (size_t i = 0; place.slot && i < count; ++i) {
+  Slot* const slots = journal_ ? journal_->take_slots(count) : nullptr;
+  for (size_t i = 0; slots && i < count; ++i) {
     TextSlot piece;
     piece.id = id;
     piece.is_note = is_note;
     piece.length = text.copy(piece.text, TextSlot::kCapacity, i * TextSlot::kCapacity);
-    Journal::put(place.slot + i, piece);
+    Journal::put(slots + i, piece);
   }
   return id;
 }
@@ -238,9 +233,7 @@ int32_t Recorder::id_of(std::string_view text, const Lock& lock) {
   return id;
 }
 
-int32_t Recorder::id_of(Name& name) {
-  const uint64_t cached = name.cached.load(std::memory_order_relaxed);
-  if (cached >> 32 == generation()) return static_cast<int32_t>(cached);
+int32_t Recorder::define(Name& name) {
   const Lock lock(mutex_);
   const int32_t id = id_of(name.text, lock);
   name.cached.store(uint64_t{generation()} << 32 | uint32_t(id), std::memory_order_relaxed);

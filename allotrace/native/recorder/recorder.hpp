@@ -8,6 +8,7 @@
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "recorder/journal/journal.hpp"
@@ -43,7 +44,10 @@ using Lock = std::lock_guard<std::mutex>;
 class Recorder {
  public:
   // Never destroyed: other threads may still be in CUDA while the process exits.
-  static Recorder& get();
+  static Recorder& get() {
+    static Recorder* const recorder = new Recorder;
+    return *recorder;
+  }
 
   // `target` is the trace that the journal will become. `late`: CUDA may already be in use.
   // `python` runs the compactor; with none, the journal is not compacted.
@@ -75,7 +79,10 @@ class Recorder {
   std::optional<uint32_t> open_question(Epoch epoch);
   void answer(uint32_t question);
 
-  int32_t id_of(Name& name);
+  int32_t id_of(Name& name) {
+    const uint64_t cached = name.cached.load(std::memory_order_relaxed);
+    return cached >> 32 == generation() ? static_cast<int32_t>(cached) : define(name);
+  }
 
   // Puts the event at the end of the journal, and takes it from where it was before.
   void write(Event& event, Epoch epoch);
@@ -98,21 +105,21 @@ class Recorder {
   void write(Event& event, const Lock&);
   template <class Record>
   void write_record(const Record& record, const Lock&) {
-    if (!journal_) return;
-    if (Place place = journal_->take(1); place.slot) Journal::put(place.slot, record);
+    if (Slot* slot = journal_ ? journal_->take_slots(1) : nullptr) Journal::put(slot, record);
   }
 
   void set_cuda_started() { cuda_started_ = true; }
 
  private:
-  Recorder();
+  ALLOTRACE_COLD Recorder();
+  ALLOTRACE_COLD int32_t define(Name& name);
   void begin(bool is_main, const Lock& lock);
   void begin_generation();
   int32_t write_text(bool is_note, std::string_view text, const Lock& lock);
   void write_note(std::string_view key, std::string_view value, const Lock& lock);
-  void describe_process(const Lock& lock);
+  ALLOTRACE_COLD void describe_process(const Lock& lock);
   void after_fork();
-  void amend(const AmendmentSlot& amendment, Epoch epoch);
+  ALLOTRACE_COLD void amend(const AmendmentSlot& amendment, Epoch epoch);
   int64_t now() const;
 
   std::mutex mutex_;
@@ -129,15 +136,23 @@ class Recorder {
   std::unordered_map<std::string, int16_t> pools_;
 };
 
+template <class State>
+struct KeptState {
+  static inline State* state = nullptr;  // never destroyed at exit, like the recorder
+  static inline Epoch epoch = 0;
+
+  ALLOTRACE_COLD static void renew() {
+    delete std::exchange(state, new State());
+    epoch = Recorder::get().epoch();
+  }
+};
+
 // State that belongs to one recording, and starts afresh with the next. Guarded by the recorder's lock.
 template <class State>
 State& state(const Lock&) {
-  static auto* const kept = new std::pair<Epoch, std::optional<State>>;
-  if (kept->first != Recorder::get().epoch() || !kept->second) {
-    kept->first = Recorder::get().epoch();
-    kept->second.emplace();
-  }
-  return *kept->second;
+  using Kept = KeptState<State>;
+  if (Kept::epoch != Recorder::get().epoch() || !Kept::state) Kept::renew();
+  return *Kept::state;
 }
 
 }  // namespace allotrace

@@ -27,22 +27,28 @@ pthread_key_t cleanup_key() {
 }  // namespace
 
 Thread& Thread::get() {
-  if (!current) pthread_setspecific(cleanup_key(), current = new Thread);
-  Thread& thread = *current;
-  if (const Epoch epoch = Recorder::get().epoch(); thread.epoch != epoch && !thread.busy) {
-    thread.epoch = epoch;
-    thread.id = syscall(SYS_gettid);
-    thread.calls = {};
-    thread.depth = 0;
-    thread.recent_stacks = {};
-    thread.context = nullptr;
-    thread.legacy_streams.clear();
-    thread.own_streams.clear();
-    thread.spinning_query = {Op::Call, kNone};
-    thread.has_uncollected_error = false;
-    thread.torch_free = thread.open_free = {};
-  }
+  Thread& thread = current ? *current : create();
+  if (const Epoch epoch = Recorder::get().epoch(); thread.epoch != epoch && !thread.busy) thread.begin(epoch);
   return thread;
+}
+
+ALLOTRACE_COLD Thread& Thread::create() {
+  pthread_setspecific(cleanup_key(), current = new Thread);
+  return *current;
+}
+
+ALLOTRACE_COLD void Thread::begin(Epoch new_epoch) {
+  epoch = new_epoch;
+  id = syscall(SYS_gettid);
+  calls = {};
+  depth = 0;
+  recent_stacks.clear();
+  context = nullptr;
+  legacy_streams.clear();
+  own_streams.clear();
+  spinning_query = {Op::Call, kNone};
+  has_uncollected_error = false;
+  torch_free = open_free = {};
 }
 
 void abandon(const char* why) noexcept {

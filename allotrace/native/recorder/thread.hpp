@@ -23,6 +23,12 @@ struct OpenCall {
   bool failure_recorded = false;  // of a runtime call: by the driver call that it made
 };
 
+// What a thread's Python frames say of two code objects; see stacks/frames.hpp.
+struct Callers {
+  const void* self = nullptr;  // the first argument of the innermost call of one
+  bool has_other = false;      // whether the other is being run too
+};
+
 struct Thread {
   int32_t id = 0;
   Epoch epoch = 0;
@@ -42,7 +48,8 @@ struct Thread {
   bool has_uncollected_error = false;                      // a runtime call failed, and the error is not yet collected
 
   NativePaths paths;
-  std::array<std::pair<uint64_t, int32_t>, 256> recent_stacks{};  // hash and id, to spare the lock
+  FlatMap<int32_t> recent_stacks;  // their ids, to spare the lock
+  Callers callers;                 // in the stack that was captured last
   std::array<std::pair<uint64_t, Memory>, 64> probed_pages{};
 
   struct {
@@ -60,6 +67,10 @@ struct Thread {
   Event open_free;   // of an adaptor written in Python
 
   static Thread& get();
+
+ private:
+  static Thread& create();
+  void begin(Epoch new_epoch);
 };
 
 // Ends the recording after a fault of our own. The journal stays unsealed, so the trace says that it is incomplete.

@@ -128,10 +128,15 @@ bool is_sample_due(const Event& event) {
   return true;
 }
 
-void sample(const Event& event) {
+ALLOTRACE_COLD void sample(const Event& event) {
   if (!is_sample_due(event)) return;
   DeviceMemoryRecord record;
   if ((record.free_bytes = free_bytes())) add("device_memory", record, event);
+}
+
+ALLOTRACE_COLD void note_room(const Event& event) {
+  if (!event.result && event.device == Thread::get().device) sample(event);
+  if (const auto limits = ask(event); limits && is_news(*limits, event)) add("pool_limits", *limits, event);
 }
 
 int64_t lower(int64_t limit, uint64_t other) {
@@ -151,9 +156,7 @@ void after_call(const Event& event) {
 
 void after_request(const Event& event) {
   const bool took_slab = std::exchange(pending.took_slab, false);
-  if (!took_slab && !event.result) return;
-  if (!event.result && event.device == Thread::get().device) sample(event);
-  if (const auto limits = ask(event); limits && is_news(*limits, event)) add("pool_limits", *limits, event);
+  if (took_slab || event.result) note_room(event);
 }
 
 void learn_rmm_type(const std::string& name) {

@@ -84,8 +84,8 @@ bool is_capturing(const void* stream) {
 
 bool is_private(const TraceEntry& entry) { return has_pool_ids && (entry.mempool[0] || entry.mempool[1]); }
 
-bool is_in_graph_pool(const TraceEntry& entry) {
-  if (has_pool_ids && !is_private(entry)) return false;
+// For an entry that names a private pool, or can name none.
+__attribute__((noinline)) bool is_in_graph_pool(const TraceEntry& entry) {
   const bool is_captured = entry.action == TraceEntry::Alloc && is_capturing(entry.stream);
   if (has_pool_ids) {
     const Lock lock(Recorder::get().mutex());
@@ -111,16 +111,19 @@ void forget_slab(const TraceEntry& entry) {
 }
 
 PoolCall call_of(const TraceEntry& entry, Name& name, uint32_t flags = 0) {
-  if (is_in_graph_pool(entry)) flags |= flag::GraphPool;
+  if ((!has_pool_ids || is_private(entry)) && is_in_graph_pool(entry)) flags |= flag::GraphPool;
   return {device_pool, name, entry.address, entry.size, entry.stream, Memory::Device, flags, entry.device};
+}
+
+__attribute__((noinline)) std::string pool_id_of(const TraceEntry& entry) {
+  return "(" + std::to_string(entry.mempool[0]) + ", " + std::to_string(entry.mempool[1]) + ")";
 }
 
 void log_request(Thread& thread, const TraceEntry& entry) {
   PoolCall call = call_of(entry, allocate_name);
   const bool failed = entry.action == TraceEntry::Oom;
   if (failed) call.address = 0;
-  const std::string id =
-      is_private(entry) ? "(" + std::to_string(entry.mempool[0]) + ", " + std::to_string(entry.mempool[1]) + ")" : "";
+  const std::string id = is_private(entry) ? pool_id_of(entry) : std::string();
   call.label = id;
   log_pool_alloc(thread, call, failed ? CUDA_ERROR_OUT_OF_MEMORY : 0);
 }
@@ -128,7 +131,7 @@ void log_request(Thread& thread, const TraceEntry& entry) {
 // The tracker ---------------------------------------------------------------------------------------------------------
 
 // Without CUPTI, these entries are all that we learn of the slabs.
-void log_segment(Thread& thread, const TraceEntry& entry) {
+ALLOTRACE_COLD void log_segment(Thread& thread, const TraceEntry& entry) {
   const bool is_virtual = entry.action == TraceEntry::SegmentMap || entry.action == TraceEntry::SegmentUnmap;
   const bool grows = entry.action == TraceEntry::SegmentAlloc || entry.action == TraceEntry::SegmentMap;
   if (!grows && has_graph_slabs) forget_slab(entry);
@@ -211,7 +214,7 @@ void reclaim_under(Thread& thread, const TraceEntry& tenant) {
   for (const TraceEntry& block : reclaimed) log_pool_event(thread, Op::Reclaim, call_of(block, reclaim_name));
 }
 
-void reported_request(Thread& thread, TraceEntry entry) {
+__attribute__((noinline)) void reported_request(Thread& thread, TraceEntry entry) {
   take_allocators_record();
   const Stream stream = c10.current_stream(entry.device);
   entry.stream = c10.handle_of(&stream);
@@ -221,7 +224,7 @@ void reported_request(Thread& thread, TraceEntry entry) {
 }
 
 // The report comes after the events that the allocator records for the block's other streams.
-void reported_free(Thread& thread, TraceEntry entry) {
+__attribute__((noinline)) void reported_free(Thread& thread, TraceEntry entry) {
   untested.clear();
   const bool is_deferred = take_allocators_record();
   {

@@ -5,7 +5,7 @@
 
 namespace allotrace::facts {
 
-// For a pool's event that has just been written.
+// For a pool's event that has just been written, with the stack that this thread captured last.
 void allocated(const Event& event);
 void freed(const Event& event);
 

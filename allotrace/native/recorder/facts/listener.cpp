@@ -1,12 +1,10 @@
 // Hears `allotrace snapshot` ask for holders. It asks through the journal's header, since any signal may be the
 // program's own, and a thread of ours looks there, since an idle server makes no call in which we could.
-#include <pthread.h>
-#include <signal.h>
-
 #include <chrono>
 #include <thread>
 
 #include "facts.hpp"
+#include "recorder/os/background_thread.hpp"
 
 namespace allotrace::facts {
 namespace {
@@ -37,14 +35,7 @@ void* listen(void* argument) {
 void listen_if_capped(Epoch epoch) {
   if (listened_epoch.load(std::memory_order_relaxed) == epoch || listened_epoch.exchange(epoch) == epoch) return;
   if (!SizeCap::in_environment()) return;
-  sigset_t all, before;  // the program's signals are not for this thread
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &before);
-  if (pthread_t thread; !pthread_create(&thread, nullptr, listen, reinterpret_cast<void*>(uintptr_t{epoch}))) {
-    pthread_detach(thread);
-    Recorder::get().answer(1);
-  }
-  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+  if (start_background_thread(listen, reinterpret_cast<void*>(uintptr_t{epoch}))) Recorder::get().answer(1);
 }
 
 ALLOTRACE_EXPORT void allotrace_answer_request() { Recorder::get().answer(being_answered); }

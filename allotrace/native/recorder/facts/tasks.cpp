@@ -7,6 +7,7 @@
 #include <time.h>
 
 #include "facts.hpp"
+#include "recorder/stacks/frames.hpp"
 
 #define PYTHON(name) static const auto name = reinterpret_cast<decltype(&::name)>(dlsym(RTLD_DEFAULT, #name))
 
@@ -128,6 +129,7 @@ void freed(const Event& event) {
 ALLOTRACE_EXPORT void allotrace_set_task_runner(PyObject* function) {
   Py_IncRef(function);
   runner = function;
+  watch_code_objects();
 }
 
 ALLOTRACE_EXPORT void allotrace_set_frame_evaluator(PyObject* setter) {

@@ -57,8 +57,7 @@ struct NewTensor {
 };
 
 struct Torch {
-  const void *call_code, *step_code;  // of Module._wrapped_call_impl, and of the wrapper round Optimizer.step
-  size_t sequence_offset;             // in a Node; 0 when unknown
+  size_t sequence_offset;  // in a Node; 0 when unknown
   int device_type;
   uint64_t (*next_sequence)();
   bool (*is_grad_enabled)();
@@ -81,12 +80,25 @@ struct Modules {
     bool is_named = false;
   };
   std::unordered_map<const void*, Known> by_object;
+  FlatMap<int32_t> named;  // the numbers of those that have been run, which each allocation asks for
   int32_t count = 0;
 
   Known& of(const void* object) {
     Known& known = by_object[object];
     if (!known.number) known.number = ++count;
     return known;
+  }
+
+  Known running(const void* object) {
+    if (const int32_t* number = named.find(uintptr_t(object))) return {*number, true};
+    const Known known = of(object);
+    if (known.is_named) named.put(uintptr_t(object), known.number);
+    return known;
+  }
+
+  void forget(const void* object) {
+    by_object.erase(object);
+    if (named.find(uintptr_t(object))) named.clear();
   }
 };
 
@@ -210,7 +222,7 @@ void redirect(void* library, const char* symbol, Function*& original, Function* 
 
 void describe_tensor(const Event& event) {
   if (!is_watching.load(std::memory_order_acquire) || !event.size) return;
-  const Callers callers = find_callers(torch.call_code, torch.step_code);
+  const Callers callers = Thread::get().callers;
   const std::optional<int64_t> node = running_node();
   const uint8_t phase = (node ? kInBackward : 0) | (callers.has_other ? kInOptimizer : 0);
   if (last_phase.load(std::memory_order_relaxed) != phase) {
@@ -228,9 +240,10 @@ void describe_tensor(const Event& event) {
   bool is_named = true;
   {
     const Lock lock(Recorder::get().mutex());
-    state<Tensors>(lock).last_allocation = std::max(state<Tensors>(lock).last_allocation, event.time);
+    int64_t& last_allocation = state<Tensors>(lock).last_allocation;
+    last_allocation = std::max(last_allocation, event.time);
     if (callers.self) {
-      const Modules::Known& known = state<Modules>(lock).of(callers.self);
+      const Modules::Known known = state<Modules>(lock).running(callers.self);
       record.module = known.number;
       is_named = known.is_named;
     }
@@ -240,14 +253,14 @@ void describe_tensor(const Event& event) {
   if (!is_named) request(kNameModules);
 }
 
+// The code objects are those of Module._wrapped_call_impl, and of the wrapper round Optimizer.step.
 // `maker` is the library whose calls make the device's tensors.
 ALLOTRACE_EXPORT int allotrace_describe_tensors(const void* call_code, const void* step_code, int sequence_offset,
                                                 int device_type, const char* maker) {
   void* const library = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
   if (!library || is_watching) return 0;
   torch.device_type = device_type;
-  torch.call_code = call_code;
-  torch.step_code = step_code;
+  look_for_callers(call_code, step_code);
   torch.next_sequence = reinterpret_cast<uint64_t (*)()>(dlsym(library, "_ZN2at15sequence_number4peekEv"));
   torch.is_grad_enabled = reinterpret_cast<bool (*)()>(dlsym(library, "_ZN3c108GradMode10is_enabledEv"));
   torch.current_node = dlsym(library, "_ZN5torch8autograd16get_current_nodeEv");
@@ -296,7 +309,7 @@ ALLOTRACE_EXPORT int allotrace_is_module_named(const void* object) {
 
 // The callback of a weak reference: another module may get this one's address.
 ALLOTRACE_EXPORT void allotrace_forget_module(const void* object, const void* /* reference */) {
-  state<Modules>(Lock(Recorder::get().mutex())).by_object.erase(object);
+  state<Modules>(Lock(Recorder::get().mutex())).forget(object);
 }
 
 }  // namespace allotrace::facts

@@ -17,6 +17,8 @@
 namespace allotrace {
 namespace {
 
+constexpr size_t kChunksWithoutThread = 8;
+
 int lock_new(int file) {
   if (file < 0) return file;
   // Stay clear of 0 to 2: a program started with stdout closed would print into the journal.
@@ -86,7 +88,7 @@ void Journal::open() {
   header_ = reinterpret_cast<HeaderSlot*>(first_->slots);
   tell_launcher();
   for (const Slot& slot : waiting_) {
-    if (Place place = take(1); place.slot) put(place.slot, slot);
+    if (Slot* room = take_slots(1)) put(room, slot);
   }
   std::vector<Slot>().swap(waiting_);
 }
@@ -101,19 +103,24 @@ bool Journal::grow(int file) {
     // The blocks are reserved now, because a store to a mapped hole on a full disk raises SIGBUS.
     while ((error = posix_fallocate(file, length_, Chunk::kBytes)) == EINTR) continue;
   }
+  if (!error && ++chunk_count_ == kChunksWithoutThread) prefaulter_ = Prefaulter::create(file, *current_);
   // A write brings the pages into the cache in large units, at half the cost of faulting them in. It need not succeed.
   static char zeros[Chunk::kBytes];
-  if (!error) syscall(SYS_pwrite64, file, zeros, sizeof zeros, length_);  // pwrite() would act on a pthread_cancel
+  // pwrite() would act on a pthread_cancel.
+  if (!error && !prefaulter_) syscall(SYS_pwrite64, file, zeros, sizeof zeros, length_);
   void* mapping = error ? MAP_FAILED : mmap(nullptr, Chunk::kBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, length_);
   if (mapping == MAP_FAILED) {
     fail(error ? error : errno);
     return false;
   }
   madvise(mapping, Chunk::kBytes, MADV_DONTFORK);
-#ifdef MADV_POPULATE_WRITE
-  madvise(mapping, Chunk::kBytes, MADV_POPULATE_WRITE);  // one call is far cheaper than a fault for each page
-#endif
-  current_ = std::make_shared<Chunk>(static_cast<Slot*>(mapping), length_);
+  std::shared_ptr<Chunk> full = std::exchange(current_, std::make_shared<Chunk>(static_cast<Slot*>(mapping), length_));
+  if (prefaulter_) {
+    prefaulter_->hand_over(current_, std::move(full));
+  } else {
+    populate(mapping, Chunk::kBytes);
+    full.reset();
+  }
   mapped_.erase(std::remove_if(mapped_.begin(), mapped_.end(), std::mem_fn(&std::weak_ptr<Chunk>::expired)),
                 mapped_.end());
   mapped_.push_back(current_);
@@ -140,18 +147,20 @@ void Journal::fail(int error) {
       (header_ ? "and its trace ends here." : "unrecorded."));
 }
 
-Place Journal::take(size_t count) {
-  if (failed_ || count > Chunk::kSlots) return {};
-  if (!is_open()) {
-    waiting_.resize(waiting_.size() + count);
-    return {nullptr, &waiting_[waiting_.size() - count], count};
-  }
-  if (used_ + count > Chunk::kSlots && !grow()) return {};
+Slot* Journal::take_waiting(size_t count) {
+  waiting_.resize(waiting_.size() + count);
+  return &waiting_[waiting_.size() - count];
+}
+
+Slot* Journal::take_slots(size_t count) {
+  if (failed_ || count > Chunk::kSlots) return nullptr;
+  if (!is_open()) return take_waiting(count);
+  if (used_ + count > Chunk::kSlots && !grow()) return nullptr;
   used_ += count;
   // The next lock would wait for stores that missed the cache. A prefetch past the mapping is ignored.
   const auto ahead = reinterpret_cast<uintptr_t>(current_->slots + used_) + 2 * kSlotBytes;
-  for (size_t line = 0; line < 3; ++line) __builtin_prefetch(reinterpret_cast<void*>(ahead + 64 * line), 1);
-  return {current_, &current_->slots[used_ - count], count};
+  for (size_t line = 0; line < 4; ++line) __builtin_prefetch(reinterpret_cast<void*>(ahead + 64 * line), 1);
+  return &current_->slots[used_ - count];
 }
 
 bool Journal::is_last(const Place& place) const {

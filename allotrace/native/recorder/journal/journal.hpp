@@ -10,6 +10,8 @@
 #include <string>
 #include <vector>
 
+#include "prefaulter.hpp"
+#include "recorder/cold.hpp"
 #include "recorder/os/files.hpp"
 #include "recorder/os/messages.hpp"
 #include "records.hpp"
@@ -59,7 +61,7 @@ class Journal {
 
   // Before `open`: once the journal has grown, this Python compacts it.
   void allow_compactor(const std::string& python);
-  void open();
+  ALLOTRACE_COLD void open();
   bool is_open() const { return header_ != nullptr; }
   bool has_failed() const { return failed_; }
   uint64_t cap_bytes() const { return cap_bytes_; }
@@ -79,8 +81,13 @@ class Journal {
   static std::string draft_of(const std::string& path) { return path + ".new"; }
   static int create_draft(const std::string& path);
 
-  // Room for `count` adjacent slots, valid until the next call. `slot` is null once the journal has failed.
-  Place take(size_t count);
+  // Room for `count` adjacent slots, valid until the next call. Null once the journal has failed.
+  Slot* take_slots(size_t count);
+  // The same, for a record that is changed later.
+  Place take(size_t count) {
+    Slot* const slot = take_slots(count);
+    return slot ? Place{current_, slot, count} : Place{};
+  }
   bool is_last(const Place& place) const;
   bool has_room(size_t count) const { return !failed_ && used_ + count <= Chunk::kSlots; }
   // Lengthens or shortens the last record. There must be room.
@@ -107,10 +114,11 @@ class Journal {
 
  private:
   bool grow(int file);
-  bool grow();
+  ALLOTRACE_COLD bool grow();
+  ALLOTRACE_COLD Slot* take_waiting(size_t count);
   bool is_ours(int file) const { return FileId::of(file) == id_; }
   bool is_in_place() const { return FileId::of(path_) == id_; }
-  void check_path(int64_t now);
+  ALLOTRACE_COLD void check_path(int64_t now);
   int restore();
   void tell_launcher() const;
   void leave_gap(int file);
@@ -125,6 +133,8 @@ class Journal {
   HeaderSlot* header_ = nullptr;
   const uint64_t cap_bytes_ = SizeCap::in_environment();
   std::unique_ptr<SizeCap> cap_;
+  std::unique_ptr<Prefaulter> prefaulter_;
+  size_t chunk_count_ = 0;
   std::vector<std::string> compactor_command_, compactor_environment_;  // no command if there is to be no compactor
   size_t used_ = 0;
   off_t length_ = 0;

@@ -25,12 +25,18 @@ size_t python_frames(PythonFrame* frames);
 SourceLine source_of(const PythonFrame& frame);
 bool is_in_interpreter_loop(uintptr_t address);
 
-struct Callers {
-  const void* self = nullptr;  // the first argument of the innermost call of one code object
-  bool has_other = false;      // whether another is being run too
+struct PythonStack {
+  uint64_t key = 0;  // equal keys mean equal frames
+  bool has_frames = false;
+  Callers callers;
 };
 
-Callers find_callers(const void* method_code, const void* other_code);
+// Reads far less memory than python_frames.
+PythonStack python_stack();
+// Makes python_stack quicker, from Python 3.12. It needs the GIL.
+void watch_code_objects();
+// The two code objects that `Callers` is about.
+void look_for_callers(const void* method_code, const void* other_code);
 
 // Valid until the next call on this thread.
 const NativePath& native_path(Thread& thread);
@@ -44,6 +50,7 @@ inline uint64_t mix(uint64_t hash, uint64_t value) {
 enum class Native { IfNoPython, Always, Never };
 
 // The id of the calling thread's stack. `native` is its native part, if that has been read already.
+// It sets `thread.callers`.
 int32_t capture_stack(Thread& thread, Native wanted, const NativePath* native = nullptr);
 
 }  // namespace allotrace

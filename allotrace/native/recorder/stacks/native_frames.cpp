@@ -5,7 +5,6 @@
 // and its own return address is where it was last time. Only slots of this thread's own stack are ever read.
 #include <unwind.h>
 
-#include <algorithm>
 #include <utility>
 
 #include "frames.hpp"
@@ -16,68 +15,65 @@ namespace {
 constexpr size_t kMaxRemembered = 1 << 12;
 
 struct Unwinding {
-  uintptr_t first_slot;
+  uintptr_t slot;  // of the latest return address
   NativePath::Return returns[kMaxNativeFrames];
   size_t count = 0;
-  bool has_reached_python = false;
+  bool has_reached_python = false, is_exact = true;
 };
 
 _Unwind_Reason_Code visit(_Unwind_Context* context, void* data) {
   auto& unwinding = *static_cast<Unwinding*>(data);
   const uintptr_t slot = _Unwind_GetCFA(context) - sizeof(void*), address = _Unwind_GetIP(context);
-  if (slot < unwinding.first_slot || !address) return _URC_NO_REASON;
-  unwinding.returns[unwinding.count++] = {slot, address};
+  if ((!unwinding.count && slot < unwinding.slot) || !address) return _URC_NO_REASON;
+  const uintptr_t distance = slot - std::exchange(unwinding.slot, slot);
+  NativePath::Return& next = unwinding.returns[unwinding.count++];
+  next.address = address, next.words = distance / sizeof(void*);
+  unwinding.is_exact &= next.words * sizeof(void*) == distance;  // or it is on another stack, which may go away
   unwinding.has_reached_python = is_in_interpreter_loop(address);
   return unwinding.has_reached_python || unwinding.count == kMaxNativeFrames ? _URC_END_OF_STACK : _URC_NO_REASON;
 }
 
 // Innermost first, so that a slot is read only once those before it have shown that it is in use.
-__attribute__((no_sanitize("address", "thread"))) bool is_on_stack(const NativePath& path) {
-  for (const auto& [slot, address] : path.returns) {
-    if (*reinterpret_cast<const uintptr_t*>(slot) != address) return false;
+__attribute__((no_sanitize("address", "thread"))) bool is_on_stack(const NativePath& path, uintptr_t first_slot) {
+  const auto* slot = reinterpret_cast<const uintptr_t*>(first_slot);
+  for (const NativePath::Return each : path.returns) {
+    if (*(slot += each.words) != each.address) return false;
   }
   return true;
 }
 
-bool can_be_recognised(const NativePath& path, uintptr_t first_slot) {
-  uintptr_t last = first_slot;
-  for (const NativePath::Return& each : path.returns) {
-    if (each.slot - std::exchange(last, each.slot) > (1 << 20)) return false;  // another stack, which may go away
-  }
-  // On other processors, and across a signal frame, the return address is not where a call would push it.
-  return !path.returns.empty() && is_on_stack(path);
-}
+uint64_t key_of(uintptr_t first_slot, uint64_t rank) { return first_slot + (rank << 48); }
 
-__attribute__((noinline)) const NativePath& unwind(NativePaths& paths, uintptr_t first_slot) {
+ALLOTRACE_COLD const NativePath& unwind(NativePaths& paths, uintptr_t first_slot, uint64_t rank) {
   Unwinding unwinding;
-  unwinding.first_slot = first_slot;
+  unwinding.slot = first_slot;
   _Unwind_Backtrace(visit, &unwinding);
+  std::vector<NativePath::Return>& returns = paths.latest_returns;
+  returns.assign(unwinding.returns, unwinding.returns + unwinding.count);
   NativePath& path = paths.latest;
-  path.returns.assign(unwinding.returns, unwinding.returns + unwinding.count);
-  path.count = unwinding.count - unwinding.has_reached_python;
-  path.hash = 0;
+  path = {{returns.data(), returns.data() + returns.size()}, unwinding.count - unwinding.has_reached_python, 0};
   for (size_t i = 0; i < path.count; ++i) path.hash = mix(path.hash, path[i]);
-  if (can_be_recognised(path, first_slot)) {
-    if (++paths.count > kMaxRemembered) paths.by_first_slot.clear(), paths.count = 1;
-    paths.by_first_slot[first_slot].push_back(path);
-  }
-  return path;
+  // On other processors, and across a signal frame, the return address is not where a call would push it.
+  if (returns.empty() || !unwinding.is_exact || !is_on_stack(path, first_slot)) return path;
+  if (paths.kept.size() == kMaxRemembered) paths.known.clear(), paths.kept.clear(), rank = 0;
+  paths.kept.push_back(std::move(returns));
+  return paths.known.put(key_of(first_slot, rank), path);
 }
 
 }  // namespace
 
 __attribute__((noinline)) const NativePath& native_path(Thread& thread) {
   const uintptr_t first_slot = reinterpret_cast<uintptr_t>(__builtin_dwarf_cfa()) - sizeof(void*);
-  if (const auto found = thread.paths.by_first_slot.find(first_slot); found != thread.paths.by_first_slot.end()) {
-    std::vector<NativePath>& paths = found->second;
-    const auto path = std::find_if(paths.begin(), paths.end(), is_on_stack);
-    if (path == paths.begin()) return *path;
-    if (path != paths.end()) {
-      std::iter_swap(path, path - 1);  // the frequent ones drift to the front
-      return *(path - 1);
+  NativePath* previous = nullptr;
+  for (uint64_t rank = 0;; ++rank) {
+    NativePath* const path = thread.paths.known.find(key_of(first_slot, rank));
+    if (!path) return unwind(thread.paths, first_slot, rank);
+    if (is_on_stack(*path, first_slot)) {
+      if (previous) std::swap(*path, *previous);  // the frequent ones drift to the front
+      return previous ? *previous : *path;
     }
+    previous = path;
   }
-  return unwind(thread.paths, first_slot);
 }
 
 }  // namespace allotrace

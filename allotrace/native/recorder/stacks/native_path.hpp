@@ -2,28 +2,36 @@
 #pragma once
 
 #include <cstdint>
-#include <unordered_map>
 #include <vector>
+
+#include "recorder/flat_map.hpp"
 
 namespace allotrace {
 
 // Return addresses, innermost first, as far as the innermost Python frame.
 struct NativePath {
   struct Return {
-    uintptr_t slot, address;
+    uint64_t address : 48;
+    uint64_t words : 16;  // up the stack from the return address before it
+  };
+  struct Returns {
+    const Return *first, *last;
+    const Return* begin() const { return first; }
+    const Return* end() const { return last; }
   };
 
-  std::vector<Return> returns;  // one more than `count` if the path ends in the interpreter
-  size_t count = 0;
-  uint64_t hash = 0;
+  Returns returns;  // one more than `count` if the path ends in the interpreter
+  size_t count;
+  uint64_t hash;
 
-  uintptr_t operator[](size_t index) const { return returns[index].address; }
+  uintptr_t operator[](size_t index) const { return returns.first[index].address; }
 };
 
 struct NativePaths {
-  std::unordered_map<uintptr_t, std::vector<NativePath>> by_first_slot;
-  size_t count = 0;
+  FlatMap<NativePath> known;                          // by the first slot, and a rank among those that share it
+  std::vector<std::vector<NativePath::Return>> kept;  // what they point to
   NativePath latest;
+  std::vector<NativePath::Return> latest_returns;
 };
 
 }  // namespace allotrace

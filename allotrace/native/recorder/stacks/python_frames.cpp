@@ -116,6 +116,33 @@ bool has_local(Frame* frame, const PyCodeObject*, int index) {
 
 #endif
 
+std::atomic<const void*> method_code{nullptr}, other_code{nullptr};
+
+// While no code object of this interpreter dies, the address of an instruction says which it is.
+std::atomic<const PyInterpreterState*> watched{nullptr};
+std::atomic<uint64_t> code_deaths{0};
+
+PyThreadState* thread_state() {
+  return interpreter.is_ours && interpreter.is_running() ? interpreter.thread_state() : nullptr;
+}
+
+uint64_t word(const void* pointer) { return reinterpret_cast<uint64_t>(pointer); }
+
+uint64_t identity_of(const PyCodeObject* code, int offset) {
+  const uint64_t origin = word(code->co_filename) * 31 + word(code->co_name) * 7 + word(code->co_linetable);
+  return mix(mix(0, word(code) + (uint64_t(offset) << 47)), origin + code->co_firstlineno);
+}
+
+const void* instruction_address([[maybe_unused]] Frame* frame) {
+#if PY_VERSION_HEX >= 0x030D0000
+  return frame->instr_ptr;
+#elif PY_VERSION_HEX >= 0x030C0000
+  return frame->prev_instr;
+#else
+  return nullptr;  // never watched
+#endif
+}
+
 // PyUnicode_AsUTF8 may allocate, which needs the GIL.
 std::string utf8(PyObject* text) {
   std::string out;
@@ -133,31 +160,50 @@ std::string utf8(PyObject* text) {
 }  // namespace
 
 size_t python_frames(PythonFrame* frames) {
-  PyThreadState* state = interpreter.is_ours && interpreter.is_running() ? interpreter.thread_state() : nullptr;
+  PyThreadState* const state = thread_state();
   size_t count = 0;
-  for (auto* frame = state ? innermost(state) : nullptr; frame && count < kMaxPythonFrames; frame = caller_of(frame)) {
+  for (Frame* frame = state ? innermost(state) : nullptr; frame && count < kMaxPythonFrames; frame = caller_of(frame)) {
     PyCodeObject* code = code_of(frame);
     const int offset = code ? instruction_of(frame) * int(sizeof(_Py_CODEUNIT)) : -1;
-    if (offset < 0) continue;
-    const auto word = [](const void* pointer) { return reinterpret_cast<uint64_t>(pointer); };
-    const uint64_t origin = word(code->co_filename) * 31 + word(code->co_name) * 7 + word(code->co_linetable);
-    const uint64_t place = mix(0, word(code) + (uint64_t(offset) << 47));
-    frames[count++] = {code, offset, mix(place, origin + code->co_firstlineno)};
+    if (offset >= 0) frames[count++] = {code, offset, identity_of(code, offset)};
   }
   return count;
 }
 
-Callers find_callers(const void* method_code, const void* other_code) {
-  PyThreadState* state = interpreter.is_ours && interpreter.is_running() ? interpreter.thread_state() : nullptr;
-  Callers callers;
-  for (auto* frame = state ? innermost(state) : nullptr; frame; frame = caller_of(frame)) {
+PythonStack python_stack() {
+  const void *const method = method_code.load(std::memory_order_relaxed), *const other = other_code.load(
+                                                                              std::memory_order_relaxed);
+  PythonStack stack;
+  PyThreadState* const state = thread_state();
+  if (!state) return stack;
+  const bool is_watched = state->interp == watched.load(std::memory_order_relaxed);
+  stack.key = mix(0, code_deaths.load(std::memory_order_relaxed));
+  for (Frame* frame = innermost(state); frame; frame = caller_of(frame)) {
     const PyCodeObject* code = code_of(frame);
     if (!code) continue;
-    if (code == method_code && !callers.self) callers.self = local_of(frame, 0);
-    callers.has_other |= code == other_code;
+    stack.key =
+        mix(stack.key, is_watched ? word(instruction_address(frame)) : identity_of(code, instruction_of(frame)));
+    if (!stack.has_frames) stack.has_frames = instruction_of(frame) >= 0;
+    if (code == method && !stack.callers.self) stack.callers.self = local_of(frame, 0);
+    stack.callers.has_other |= code == other;
   }
-  return callers;
+  return stack;
 }
+
+// With the GIL. Code objects lie on many pages, and reading each frame's is most of the cost of a stack.
+void watch_code_objects() {
+#if PY_VERSION_HEX >= 0x030C0000
+  if (watched || !thread_state()) return;
+  const auto count = [](PyCodeEvent event, PyCodeObject*) { return code_deaths += event == PY_CODE_EVENT_DESTROY, 0; };
+  if (find<decltype(PyCode_AddWatcher)>("PyCode_AddWatcher")(count) >= 0) {
+    watched = thread_state()->interp;
+  } else {
+    find<decltype(PyErr_Clear)>("PyErr_Clear")();  // other tools have taken every place
+  }
+#endif
+}
+
+void look_for_callers(const void* method, const void* other) { method_code = method, other_code = other; }
 
 // With the GIL. Before Python 3.13, f_locals leaves a copy of the variables in the frame, which keeps them alive.
 // Returns a new reference to the variable, or to `unbound`.

@@ -10,6 +10,8 @@
 namespace allotrace {
 namespace {
 
+constexpr size_t kMaxRecent = 1 << 13;
+
 // From the hash of a stack, or of its outer part, to the id of its innermost frame.
 struct Stacks {
   Generation generation = 0;
@@ -70,8 +72,9 @@ int32_t add(uint64_t hash, int32_t parent, const Described& frame, Epoch epoch, 
   return id;
 }
 
-int32_t intern(const PythonFrame* python, size_t python_count, const NativePath* native, Epoch epoch,
-               Generation generation) {
+ALLOTRACE_COLD int32_t intern(const NativePath* native, Epoch epoch, Generation generation) {
+  PythonFrame python[kMaxPythonFrames];
+  const size_t python_count = python_frames(python);
   // Outermost first, so that stacks share the frames they have in common.
   const size_t count = python_count + (native ? native->count : 0);
   uint64_t hashes[kMaxPythonFrames + kMaxNativeFrames], hash = 0;
@@ -93,17 +96,16 @@ int32_t intern(const PythonFrame* python, size_t python_count, const NativePath*
 }  // namespace
 
 int32_t capture_stack(Thread& thread, Native wanted, const NativePath* native) {
-  PythonFrame python[kMaxPythonFrames];
-  const size_t python_count = python_frames(python);
-  const bool with_native = wanted == Native::Always || (wanted == Native::IfNoPython && !python_count);
+  const PythonStack python = python_stack();
+  thread.callers = python.callers;
+  const bool with_native = wanted == Native::Always || (wanted == Native::IfNoPython && !python.has_frames);
   native = !with_native ? nullptr : native ? native : &native_path(thread);
 
   const Generation generation = Recorder::get().generation();
-  uint64_t hash = mix(mix(0, generation), native ? native->hash : 0);
-  for (size_t i = 0; i < python_count; ++i) hash = mix(hash, python[i].identity);
-  auto& recent = thread.recent_stacks[hash % thread.recent_stacks.size()];
-  if (recent.first != hash) recent = {hash, intern(python, python_count, native, thread.epoch, generation)};
-  return recent.second;
+  const uint64_t key = mix(mix(mix(0, generation), python.key), native ? native->hash : 0);
+  if (const int32_t* id = thread.recent_stacks.find(key)) return *id;
+  if (thread.recent_stacks.size() == kMaxRecent) thread.recent_stacks.clear();
+  return thread.recent_stacks.put(key, intern(native, thread.epoch, generation));
 }
 
 }  // namespace allotrace

@@ -1,0 +1,58 @@
+// A hash table for what is looked up at every event.
+//
+// Between two events the program pushes our data out of the processor's caches. A lookup here reads one cache line,
+// where std::unordered_map follows three pointers.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+#include <vector>
+
+namespace allotrace {
+
+// A pointer to a value is valid until the next `put` or `clear`.
+template <class Value>
+class FlatMap {
+ public:
+  Value* find(uint64_t key) {
+    Entry* const entry = size_ ? &place_of(key) : nullptr;
+    return entry && entry->is_used ? &entry->value : nullptr;
+  }
+
+  Value& put(uint64_t key, const Value& value) {
+    if (2 * size_ >= entries_.size()) grow();
+    Entry& entry = place_of(key);
+    size_ += !entry.is_used;
+    entry = {key, value, true};
+    return entry.value;
+  }
+
+  size_t size() const { return size_; }
+  void clear() { *this = {}; }
+
+ private:
+  struct Entry {
+    uint64_t key;
+    Value value;
+    bool is_used;
+  };
+
+  Entry& place_of(uint64_t key) {
+    size_t at = key * 0x9E3779B97F4A7C15 >> (64 - bits_);
+    while (entries_[at].is_used && entries_[at].key != key) at = (at + 1) & ((size_t{1} << bits_) - 1);
+    return entries_[at];
+  }
+
+  __attribute__((noinline)) void grow() {
+    const std::vector<Entry> old = std::exchange(entries_, std::vector<Entry>(size_t{2} << bits_));
+    ++bits_;
+    for (const Entry& entry : old) {
+      if (entry.is_used) place_of(entry.key) = entry;
+    }
+  }
+
+  std::vector<Entry> entries_;
+  uint32_t size_ = 0, bits_ = 3;
+};
+
+}  // namespace allotrace
