@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <deque>
 #include <utility>
 
 #include "memory_map.hpp"
@@ -37,9 +38,12 @@ constexpr uint16_t kNoParameter = UINT16_MAX;
 
 thread_local std::vector<uint64_t> carried;
 
-struct Kernels : std::unordered_map<CUfunction, Kernel> {};
+struct Kernels {
+  std::deque<Kernel> described;
+  FlatMap<Kernel*> by_function;
+};
 
-Kernel describe(CUfunction function, const char* symbol) {
+ALLOTRACE_COLD Kernel describe(CUfunction function, const char* symbol) {
   // A launch takes a CUfunction or a CUkernel, and only the driver can tell which.
   const auto as_kernel = reinterpret_cast<CUkernel>(function);
   Kernel kernel;
@@ -59,7 +63,7 @@ Kernel describe(CUfunction function, const char* symbol) {
 }
 
 // These libraries pass pointers that lie before or after their block, or that the kernel never follows.
-bool is_called_by_vendor(Thread& thread) {
+ALLOTRACE_COLD bool is_called_by_vendor(Thread& thread) {
   const NativePath& frames = native_path(thread);
   for (size_t i = 0; i < std::min<size_t>(frames.count, 24); ++i) {
     const auto module = module_at(frames[i]);
@@ -103,12 +107,12 @@ Buffer buffer_in(void** extra) {
   return buffer;
 }
 
-void write_noisy_slot(const Kernel& kernel, size_t index, size_t at, const Lock& lock) {
+ALLOTRACE_COLD void write_noisy_slot(const Kernel& kernel, size_t index, size_t at, const Lock& lock) {
   Recorder::get().write_record(NoisySlotSlot{SlotType::NoisySlot, kernel.label, int32_t(index), int32_t(at)}, lock);
 }
 
 // A size cap drops an old label along with its noisy slots, so those are written again for the new one.
-void renew_label(Kernel& kernel, const Lock& lock) {
+ALLOTRACE_COLD void renew_label(Kernel& kernel, const Lock& lock) {
   kernel.label = Recorder::get().id_of(kernel.name, lock);
   kernel.generation = Recorder::get().generation();
   for (size_t index = 0; index < kernel.parameters.size(); ++index) {
@@ -122,20 +126,23 @@ void renew_label(Kernel& kernel, const Lock& lock) {
 // Words that the map does not hold are left Unknown, for `resolve` to ask about once the lock is released.
 void scan_parameter(Event& launch, Kernel& kernel, size_t index, const char* bytes, size_t size, const Lock& lock) {
   MemoryMap& map = state<MemoryMap>(lock);
-  const Kernel::Parameter& parameter = kernel.parameters[index];
+  const Kernel::Parameter parameter = kernel.parameters[index];
   if (size == 4 || size == 8) {
     // Floats and seeds look like huge integers; a length does not.
     const uint64_t number = size == 4 ? read<uint32_t>(bytes) : read<uint64_t>(bytes);
     if (number < (size == 4 ? 1u << 29 : UINT32_MAX)) launch.value = std::max<int64_t>(launch.value, number);
   }
-  for (size_t at = 0; parameter.offset % 8 == 0 && at + 8 <= size; at += 8) {
+  if (parameter.offset % 8) return;
+  const bool is_small = parameter.size <= kSmallParameter;
+  uint8_t* const histories = kernel.history.data() + parameter.offset / 8;
+  for (size_t at = 0; at + 8 <= size; at += 8) {
     const auto word = read<uint64_t>(bytes + at);
-    if (!word) continue;
+    uint8_t& history = histories[at / 8];
+    // Most words of a large struct say nothing new. One branch tells, since each condition alone is hard to predict.
+    if ((word == 0) | (!is_small & !map.may_hold(word) & bool(history & Kernel::HeldNoise))) continue;
     const Region* region = map.find(word);
-    const bool is_small = parameter.size <= kSmallParameter;
     const bool is_candidate =
         region || (is_small && (is_high_address(word) || map.has_seen(word) || (size == 8 && is_in_low_heap(word))));
-    uint8_t& history = kernel.history[(parameter.offset + at) / 8];
     history |= is_candidate ? Kernel::HeldPointer : Kernel::HeldNoise;
     if (history == (Kernel::HeldPointer | Kernel::HeldNoise)) {
       history |= Kernel::Reported;
@@ -167,10 +174,9 @@ void resolve(Thread& thread, PointerWord& pointer) {
 
 // Returns false if the kernel has to be described first.
 bool scan_known(Event& launch, CUfunction function, void** parameters, void** extra, const Lock& lock) {
-  Kernels& kernels = state<Kernels>(lock);
-  const auto found = kernels.find(function);
-  if (found == kernels.end()) return false;
-  Kernel& kernel = found->second;
+  Kernel* const* found = state<Kernels>(lock).by_function.find(uintptr_t(function));
+  if (!found) return false;
+  Kernel& kernel = **found;
   if (kernel.generation != Recorder::get().generation()) renew_label(kernel, lock);
   launch.label = kernel.label;
   if (!kernel.has_layout) launch.flags |= flag::Truncated;
@@ -197,7 +203,9 @@ void scan_launch(Thread& thread, Event& launch, CUfunction function, const char*
     Kernel kernel = describe(function, symbol);
     kernel.is_vendor_kernel = is_called_by_vendor(thread);
     const Lock lock(recorder.mutex());
-    state<Kernels>(lock).try_emplace(function, std::move(kernel));
+    auto& [described, by_function] = state<Kernels>(lock);
+    if (!by_function.find(uintptr_t(function)))
+      by_function.put(uintptr_t(function), &described.emplace_back(std::move(kernel)));
     scan_known(launch, function, parameters, extra, lock);
   }
   for (PointerWord& pointer : launch.pointers) {
@@ -220,7 +228,7 @@ bool may_be_host_address(uint64_t word) { return is_high_address(word) || is_in_
 
 void forget_kernels() {
   const Lock lock(Recorder::get().mutex());
-  state<Kernels>(lock).clear();
+  state<Kernels>(lock) = {};
 }
 
 bool scan_upload(Event& copy) {

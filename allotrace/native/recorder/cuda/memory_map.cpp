@@ -20,15 +20,21 @@ void MemoryMap::add(uint64_t start, const Region& region) {
 }
 
 void MemoryMap::remove(uint64_t start, uint64_t size) {
+  ++version_;
   auto first = live_.lower_bound(start);
   if (size && first != live_.begin() && std::prev(first)->second.end > start) --first;
   live_.erase(first, live_.lower_bound(end_of(start, std::max<uint64_t>(size, 1))));
 }
 
-Region* MemoryMap::find(uint64_t address) {
-  if (address < lowest_ || address >= highest_) return nullptr;
+MemoryMap::Found MemoryMap::search(uint64_t address) {
   const auto after = live_.upper_bound(address);
-  return after != live_.begin() && address < std::prev(after)->second.end ? &std::prev(after)->second : nullptr;
+  uint64_t gap = 0;
+  if (after != live_.begin()) {
+    auto& [start, region] = *std::prev(after);
+    if (address < region.end) return {version_, start, region.end - start, &region};
+    gap = region.end;
+  }
+  return {version_, gap, (after == live_.end() ? UINT64_MAX : after->first) - gap, nullptr};
 }
 
 bool MemoryMap::has_seen(uint64_t address) const {
