@@ -27,25 +27,21 @@ def own(trace, **options):
     return replay(trace, backend="model", **options)
 
 
-def lacks_pool_ids(analysis, path):
-    """A recording of a torch.cuda.MemPool that does not say which blocks are in it, so that a replay must part."""
-    uses_one = path.name.startswith(("user_pool_", "pool_sleeps_", "tensor_used_while_pool_sleeps"))
-    return uses_one and not analysis.events.label[analysis.blocks.alloc].any()
-
-
 def check_first_law(path):
     analysis = Analysis(load_trace(path))
     failures, result = analysis.failures, own(analysis)
     lasting = [each.row for each in failures.unrecovered if failures.outcome(each.row) != FailureOutcome.RECOVERED]
     assert result.failed_event == next(iter(lasting), None), path
     assert "taken as recorded" not in result.error, path
-    if result.agreement and not lacks_pool_ids(analysis, path):
+    if result.agreement:
         assert result.agreement.parting == "", path
         assert result.agreement.recorded_bytes in (None, result.peak_reserved_bytes), path
     return result
 
 
-@pytest.mark.parametrize("folder", ["recordings/default", "recordings/deep", "dask_skew", "room", "scale"])
+@pytest.mark.parametrize(
+    "folder", ["recordings/default", "recordings/deep", "recordings/kernels", "dask_skew", "room", "scale"]
+)
 def test_the_first_law_holds_on_every_recording(folder):
     results = list(map(check_first_law, sorted((DATA / folder).iterdir())))
     assert any(result.peak_reserved_bytes for result in results)
@@ -54,9 +50,6 @@ def test_the_first_law_holds_on_every_recording(folder):
 @pytest.mark.parametrize("mr", [None, "pool"])
 def test_a_block_of_a_sleeping_pool_stays_there_and_its_use_is_still_found(mr):
     trace = load_trace(RECORDED / "tensor_used_while_pool_sleeps-bug.arrow")
-    weights = next(row for row in trace.events.where(Op.ALLOC) if trace.events.pool[row])
-    trace.labels.append("(0, 1)")
-    trace.events.label[weights] = len(trace.labels) - 1
     assert "use-after-free" in [finding.kind for finding in own(trace, mr=mr).findings]
 
 
