@@ -25,11 +25,11 @@ install(TARGETS allotrace_engine LIBRARY DESTINATION allotrace/native)
 # The recorder reads the interpreter's frames, so it takes Python's headers; it links to neither Python nor CUDA.
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(
-  COMMAND ${Python_EXECUTABLE} -c "import nvidia.cu13; print(*(path + '/include' for path in nvidia.cu13.__path__), sep=';')"
+  COMMAND ${Python_EXECUTABLE} -c "import nvidia.cu13; print(*(path + part for path in nvidia.cu13.__path__ for part in ('/include', '/compute-sanitizer/include')), sep=';')"
   OUTPUT_VARIABLE cuda_hints OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
 list(APPEND cuda_hints $ENV{CUDA_HOME}/include $ENV{CUDA_HOME}/extras/CUPTI/include /usr/local/cuda/include
-     /usr/local/cuda/extras/CUPTI/include)
-foreach(header cupti_callbacks.h cuda.h cuda_runtime_api.h crt/host_defines.h nvtx3/nvToolsExt.h)
+     /usr/local/cuda/extras/CUPTI/include $ENV{CUDA_HOME}/compute-sanitizer/include /usr/local/cuda/compute-sanitizer/include)
+foreach(header cupti_callbacks.h cuda.h cuda_runtime_api.h crt/host_defines.h nvtx3/nvToolsExt.h sanitizer_callbacks.h)
   # Not cached: pip's build environment is in a new place each time.
   unset(folder)
   find_path(folder ${header} HINTS ${cuda_hints} NO_CACHE REQUIRED)
@@ -42,6 +42,13 @@ set(probes ${CMAKE_CURRENT_SOURCE_DIR}/allotrace/native/recorder/deep/probes.ptx
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${probes})
 file(READ ${probes} ptx)
 file(CONFIGURE OUTPUT probes.ptx.inc CONTENT "R\"ptx(@ptx@)ptx\"" @ONLY)
+foreach(name patches helpers)
+  set(fatbin ${CMAKE_CURRENT_SOURCE_DIR}/allotrace/native/recorder/kernels/device/${name}.fatbin)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${fatbin})
+  file(READ ${fatbin} bytes HEX)
+  string(REGEX REPLACE "(..)" "0x\\1," bytes "${bytes}")
+  file(CONFIGURE OUTPUT ${name}.fatbin.inc CONTENT "@bytes@" @ONLY)
+endforeach()
 add_library(allotrace_recorder SHARED ${recorder_sources})
 target_include_directories(allotrace_recorder SYSTEM PRIVATE ${cuda_headers} ${Python_INCLUDE_DIRS})
 target_include_directories(allotrace_recorder PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

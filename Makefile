@@ -4,14 +4,14 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find allotrace replay tests benchmarks -path tests/cases -prune -o \( -name '*.cpp' -o -name '*.hpp' -o -name '*.cu' \) -print)
 # Recording live needs CUDA's Python packages, which are of no use without a driver.
 GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo yes)
-SOURCES := pyproject.toml CMakeLists.txt $(filter allotrace/% replay/%,$(NATIVE))
+SOURCES := pyproject.toml CMakeLists.txt $(wildcard allotrace/native/recorder/kernels/device/*.fatbin) $(filter allotrace/% replay/%,$(NATIVE))
 COMMA := ,
 JOBS ?= $(shell nproc)
 SINCE ?= HEAD
 PYTEST := $(BIN)/python -m pytest -n $(JOBS) --maxprocesses 8 --dist worksteal
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: setup demo test test-changed test-install wheels sanitize generate probes lint types layers
+.PHONY: setup demo test test-changed test-install wheels sanitize generate probes patches lint types layers
 
 setup: $(VENV)/.dev
 
@@ -59,6 +59,14 @@ generate: setup
 probes:
 	cd allotrace/native/recorder/deep && nvcc -std=c++17 -ptx -arch=compute_75 -O3 probes.cu -o probes.ptx && \
 	  sed -i 's/^\.version .*/.version 8.0/' probes.ptx && ptxas -arch=sm_75 probes.ptx -o /dev/null
+
+# Likewise, for every architecture that nvcc knows. A test fails when the sources no longer match their checksums.
+ARCHITECTURES = $(foreach code,$(shell nvcc --list-gpu-code),-gencode arch=$(subst sm_,compute_,$(code))$(COMMA)code=$(code))
+FATBIN = nvcc -std=c++17 -O3 --fatbin --compress-mode=size $(ARCHITECTURES)
+patches: | $(BIN)/pip
+	cd allotrace/native/recorder/kernels/device && $(FATBIN) helpers.cu -o helpers.fatbin && \
+	  $(FATBIN) --compile-as-tools-patch -I $(abspath $(wildcard $(VENV)/lib/*/site-packages/nvidia/cu13/compute-sanitizer/include)) patches.cu -o patches.fatbin && \
+	  sha256sum *.cu *.hpp > sources.sha256
 
 lint: setup types layers
 	$(BIN)/ruff check .

@@ -26,6 +26,9 @@ _MAX_PEAK: Final = pytest.StashKey[int]()
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("allotrace")
     group.addoption("--allotrace", action="store_true", help="Record each test, and fail it on a GPU memory finding.")
+    group.addoption(
+        "--allotrace-kernels", action="store_true", help="As --allotrace, and also watch kernels' loads and stores."
+    )
     group.addoption("--allotrace-fail-on", metavar="SEVERITY", help="error, warning (the default), note or never.")
     group.addoption(
         "--allotrace-fail-on-unchecked",
@@ -35,12 +38,22 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--allotrace-dir", metavar="FOLDER", type=Path, help="Where to keep the traces of failed tests.")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Kernels can be watched only if the first recording comes before CUDA, which a conftest.py may start."""
+    if early_config.known_args_namespace.allotrace_kernels:
+        from allotrace.recording.session import Recording
+
+        with tempfile.TemporaryDirectory() as folder:
+            Recording(Path(folder, "first.arrow"), kernels=True).start().stop()
+
+
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", "no_allotrace: do not record this test under --allotrace")
     config.addinivalue_line(
         "markers", f"{PEAK_MARKER}(size): under --allotrace, fail if the test's own GPU memory exceeds this, as '1GiB'"
     )
-    if config.getoption("allotrace"):
+    if config.getoption("allotrace") or config.getoption("allotrace_kernels"):
         config.pluginmanager.register(Checker(config), "allotrace-checker")
 
 
@@ -58,7 +71,7 @@ class Checker:
             raise pytest.UsageError(str(error)) from error
         self._scratch = Path(tempfile.mkdtemp(prefix="allotrace-"))
         self._kept = (config.getoption("allotrace_dir") or self._scratch).absolute()
-        self._recording = Recording(self._scratch / "test.arrow")
+        self._recording = Recording(self._scratch / "test.arrow", kernels=config.getoption("allotrace_kernels"))
         self._fails_on_unchecked: bool = config.getoption("allotrace_fail_on_unchecked")
         self._unchecked: dict[str, None] = {}
         self._suppressed = 0

@@ -292,7 +292,9 @@ class Replayer:
             settings["replay.mr"] = str(specs[0])
         if self._device_memory:
             settings["replay.device_memory"] = exact_bytes(self._device_memory)
-        return replace(meta, source="replay", deep=False, devices=list(devices.values()), settings=settings)
+        return replace(
+            meta, source="replay", deep=False, kernels=False, devices=list(devices.values()), settings=settings
+        )
 
     def _findings(self, checked: Analysis, course: Pass) -> list[Finding]:
         """The checker's verdict on the replay, in terms of the recording."""

@@ -95,7 +95,10 @@ def headers() -> dict[str, str]:
             *map(enum, (schema.Op, schema.Memory)),
             constants("flag", "uint32_t", schema.Flag),
             constants("pointer_flag", "uint8_t", schema.PointerFlag),
+            constants("footprint", "uint16_t", schema.Footprint),
+            constants("watch", "uint8_t", schema.Watch),
             constants("result", "int16_t", schema.Result),
+            f"constexpr int16_t kStickyResults[] = {{{', '.join(map(str, schema.STICKY_RESULTS))}}};",
         ),
         "journal.hpp": header(
             "allotrace",
@@ -112,7 +115,7 @@ def headers() -> dict[str, str]:
         "engine.hpp": header(
             "allotrace",
             base,
-            *map(enum, (bridge.Status, kernel_signatures.Trust, accesses.Reach)),
+            *map(enum, (bridge.Status, kernel_signatures.Trust, accesses.Reach, accesses.Basis)),
             *map(enum, (happens_before.Hazard, happens_before.Standing)),
             columns(events.NATIVE_EVENT),
             *map(struct, (bridge.TABLE, bridge.OUTPUTS, schema.POINTER)),

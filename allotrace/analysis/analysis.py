@@ -13,11 +13,14 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.access.accesses import ACCESS, find_accesses, with_observed
 from allotrace.analysis.access.copy_ranges import STRIDES, CopyRanges
+from allotrace.analysis.access.coverage import Coverage
 from allotrace.analysis.access.first_writes import FirstWrites
+from allotrace.analysis.access.footprints import Footprints
 from allotrace.analysis.access.happens_before import Order, Standing
 from allotrace.analysis.access.indirect_pointers import IndirectPointers
 from allotrace.analysis.access.kernel_arguments import Arguments, factorize
 from allotrace.analysis.access.observed_writes import ObservedWrites
+from allotrace.analysis.access.watched_accesses import with_footprints
 from allotrace.analysis.describe import describe_block, describe_event
 from allotrace.analysis.findings.finding import Finding, Operation, Severity, fold_repeats
 from allotrace.analysis.findings.part_findings import confirmed, in_part, unconfirmed
@@ -143,6 +146,24 @@ class Analysis:
     def first_writes(self) -> FirstWrites:
         return FirstWrites(self.trace, self.blocks, self.ranges, self.arguments, self.uploads)
 
+    @cached_property
+    def footprints(self) -> Footprints:
+        return Footprints(self.trace, self.blocks)
+
+    @cached_property
+    def hidden_writes(self) -> FirstWrites:
+        """The first writes that no footprint shows."""
+        return FirstWrites(self.trace, self.blocks, self.ranges, self.arguments, self.uploads, self.footprints)
+
+    @cached_property
+    def coverage(self) -> Coverage | None:
+        """Of a recording in kernels mode."""
+        return Coverage.of(self.trace, self.footprints, self.order.capture) if self.has_footprints else None
+
+    @property
+    def has_footprints(self) -> bool:
+        return self.trace.meta.kernels and self.past.is_whole
+
     @property
     def touches(self) -> FirstWrites:
         """The released name of `first_writes`."""
@@ -151,6 +172,20 @@ class Analysis:
     @cached_property
     def accesses(self) -> NDArray[np.void]:
         """Empty when the trace cannot prove order, so that no race is ever claimed from it."""
+        return self._watched_accesses[0] if self.has_footprints else self.accesses_from_calls()
+
+    @property
+    def access_footprints(self) -> Rows:
+        """For each of the `accesses`, its footprint or NONE."""
+        return self._watched_accesses[1] if self.has_footprints else np.broadcast_to(NONE, len(self.accesses))
+
+    @cached_property
+    def _watched_accesses(self) -> tuple[NDArray[np.void], Rows]:
+        known = self.blocks, self.ownership.is_opaque, self.footprints
+        return with_footprints(self.accesses_from_calls(), *known, len(self.ranges.strides))
+
+    def accesses_from_calls(self) -> NDArray[np.void]:
+        """What the `accesses` would be if no kernel had been watched."""
         if not self.trace.meta.ordered:
             return np.zeros(0, ACCESS)
         known = self.events, self.blocks, self.ownership.is_opaque
@@ -163,7 +198,8 @@ class Analysis:
     @cached_property
     def strides(self) -> NDArray[np.void]:
         """Those of the `accesses`."""
-        return np.concatenate([self.past.before("strides", np.zeros(0, STRIDES)), self.ranges.strides])
+        watched = [self.footprints.strides] if self.has_footprints else []
+        return np.concatenate([self.past.before("strides", np.zeros(0, STRIDES)), self.ranges.strides, *watched])
 
     @cached_property
     def order(self) -> Order:
@@ -251,7 +287,7 @@ class Analysis:
             limits.append("The trace holds blocks alone, with no copies, launches or waits, so races were not checked.")
         elif not meta.from_start and not meta.is_cut:
             limits.append("The recording began while the program ran. Blocks older than it were not checked.")
-        return [*self.unchecked_pools, *limits]
+        return [*self.unchecked_pools, *limits, *(self.coverage.sentences() if self.coverage else ())]
 
     @cached_property
     def unchecked_pools(self) -> list[str]:

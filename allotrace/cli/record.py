@@ -21,12 +21,18 @@ def record(
     max_size: Annotated[
         str | None, typer.Option(metavar="SIZE", help="Keep only the latest events, in this much disk: 2GiB, say.")
     ] = None,
+    kernels: Annotated[
+        bool, typer.Option("--kernels", help="Also watch kernels' loads and stores, within a time budget.")
+    ] = False,
 ) -> None:
     """Record any program, C++ included. The exit status is the program's."""
     from allotrace.recording.launcher import record_command
 
     if deep and pools_only:
         raise typer.BadParameter("--deep needs CUPTI, which --pools-only leaves alone. Choose one.")
+    if kernels and (deep or pools_only):
+        raise typer.BadParameter(f"--kernels does not go with --{'deep' if deep else 'pools-only'}. Choose one.")
     if max_size is not None:
         os.environ["ALLOTRACE_MAX_SIZE"] = max_size
-    raise typer.Exit(record_command(command, output, "deep" if deep else "pools" if pools_only else "1"))
+    mode = "kernels" if kernels else "deep" if deep else "pools" if pools_only else "1"
+    raise typer.Exit(record_command(command, output, mode))

@@ -9,7 +9,7 @@ import os
 from allotrace.hooks.native import cupti_paths, python
 from allotrace.native import library_path
 
-MODES = ("1", "deep", "pools")
+MODES = ("1", "deep", "kernels", "pools")
 INJECTION = "CUDA_INJECTION64_PATH"
 SMALLEST_CAP = 2 << 20
 NO_LEADER = 2**31 - 1
@@ -66,7 +66,13 @@ class Run:
         return self._starter == os.getpid()
 
     def environment(self, mode: str) -> dict[str, str]:
+        kernels = {}
+        if mode == "kernels" and not other_injected_tool():
+            from allotrace.hooks.sanitizer import settings
+
+            kernels = settings()
         return {
+            **kernels,
             "ALLOTRACE": mode,
             "ALLOTRACE_OUT": self.target,
             "ALLOTRACE_RUN": f"{self.name}:{self.leader}:{self.target}",

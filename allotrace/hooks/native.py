@@ -16,6 +16,8 @@ _SIGNATURES: dict[str, list[type]] = {
     "note": [c_char_p, c_char_p, c_int],
     "notice": [c_char_p],
     "add_record": [c_char_p, c_char_p, c_int, c_void_p],
+    "ask_for_kernels": [c_char_p],
+    "try_kernels": [c_char_p, c_char_p, c_int],
     "mark": [c_char_p, c_int64, c_int],
     "restore_journal": [c_int, c_char_p],
     "pool": [c_char_p, c_char_p, c_uint64],

@@ -43,6 +43,11 @@ def _start(mode: str) -> None:
     native.start(run.target, is_main=run.is_main_process(), late=False, with_cupti=mode != "pools")
     if mode == "deep" and not other_tool:
         native.recorder().allotrace_enable_deep()
+    if mode == "kernels" and not other_tool:
+        from allotrace.hooks import sanitizer
+
+        if why := sanitizer.ask_for_kernels():
+            native.note("notice", why)
     if other_tool and mode != "pools":
         native.notice(f"{other_tool} is attached to CUDA. Recording the pools alone, so races cannot be checked.")
     registry.attach_all()

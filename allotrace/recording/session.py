@@ -8,7 +8,7 @@ import numpy as np
 
 from allotrace.compat import Self
 from allotrace.errors import UserError
-from allotrace.hooks import native
+from allotrace.hooks import native, sanitizer
 from allotrace.hooks.adaptors import registry
 from allotrace.hooks.messages import say
 from allotrace.trace.builder import TraceBuilder
@@ -24,15 +24,23 @@ class Recording:
 
     CUDA may already be in use. `path` holds the trace afterwards, even if the block raised or made no CUDA call; a
     trace that was there before is renamed. `deep` also watches contents and host accesses; `pools_only` leaves CUPTI
-    free for another profiler.
+    free for another profiler. `kernels` also watches kernels' loads and stores, if the process's first such recording
+    begins before CUDA does.
     """
 
     def __init__(
-        self, path: str | os.PathLike[str] = "trace.arrow", *, deep: bool = False, pools_only: bool = False
+        self,
+        path: str | os.PathLike[str] = "trace.arrow",
+        *,
+        deep: bool = False,
+        pools_only: bool = False,
+        kernels: bool = False,
     ) -> None:
         if deep and pools_only:
             raise UserError("a deep recording needs CUPTI, which pools_only leaves alone. Choose one.")
-        self._deep = deep
+        if kernels and (deep or pools_only):
+            raise UserError(f"kernels does not go with {'deep' if deep else 'pools_only'}. Choose one.")
+        self._deep, self._kernels = deep, kernels
         self.path = Path(path).absolute()
         self._pools_only = pools_only
         self._pid: int | None = None
@@ -50,12 +58,15 @@ class Recording:
         if self._pid is not None:
             raise UserError(f"the recording to {self.path} has already been started.")
         check_output(self.path)
+        unwatched = sanitizer.ask_for_kernels() if self._kernels and not native.recorder().allotrace_is_on() else ""
         started = native.start(str(self.path), is_main=True, late=True, with_cupti=not self._pools_only)
         self._pid, self._is_nested = os.getpid(), not started
         if started:
             native.note("run", os.urandom(8).hex(), lasting=False)
             if self._deep:
                 native.recorder().allotrace_enable_deep()
+            if unwatched:
+                native.note("notice", unwatched, lasting=False)
             registry.attach_all()
         else:
             self._mark, self._offset = os.urandom(7), 0

@@ -61,6 +61,7 @@ class Meta:
     is_altered: bool = False  # another program removed events, columns or metadata, so no finding can be trusted
     first_event: int = 0  # in a part of a trace: the rows before this one hold only the state at its start
     ends_early: bool = False  # this is a part of a trace, which went on after it
+    kernels: bool = False  # it was recorded in kernels mode, so some launches have their footprints
 
     def device(self, index: int) -> Device:
         """The device with that index; one with default attributes if the trace does not describe it."""

@@ -105,6 +105,28 @@ class PointerFlag(IntFlag):
     NOT_AN_END = 1 << 2  # in a replay: the recording showed that this is not the end of another argument's range
 
 
+class Footprint(IntFlag):
+    """Of a range that a watched kernel touched."""
+
+    READ = 1 << 0  # in a block that it was given: bytes that the launch had not yet written
+    WRITE = 1 << 1
+    ATOMIC = 1 << 2  # by atomic operations alone
+    EXACT = 1 << 3  # it touched every byte of the range, or of its rows; otherwise only some
+    ROUGH = 1 << 4  # the block was too large to follow by the byte, so it may not have touched the range's ends
+    STRAY = 1 << 5  # outside the blocks that the launch was given
+    POINTED_AT = 1 << 6  # of a stray: the kernel was given, or loaded, a pointer into its block or gap
+    ONE_INSTRUCTION = 1 << 7  # what one instruction touched of a block that borders on another argument
+
+
+class Watch(IntFlag):
+    """Of a watched launch of a kernel."""
+
+    OWN = 1 << 0  # the kernel is the program's, and not a library's
+    UNFINISHED = 1 << 1  # it faulted or never ended, so only its accesses outside every block are known
+    OVERFLOWED = 1 << 2  # it strayed to more places than are listed
+    READ_FOREIGN = 1 << 3  # it used a module's variable or the device's heap, which may hold pointers
+
+
 class Result(IntEnum):
     """The CUDA results that have a meaning to us. The runtime and the driver number these alike."""
 

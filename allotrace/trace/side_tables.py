@@ -93,3 +93,31 @@ HANDLE_NAMES: Final = side_table("handle_names", name=TEXT, handle="u8", is_even
 
 DOMAINS: Final = side_table("domains", name=TEXT)
 """On the beginning of a range of a named NVTX domain."""
+
+WATCHES: Final = side_table("watches", launch_time="i8", flags="u1")
+"""On a watched launch; on a graph's launch, one for each watched kernel. `launch_time` is that of the kernel's own
+event, which for a graph is the captured one. `flags` are of `Watch`."""
+
+FOOTPRINTS: Final = side_table(
+    "footprints",
+    file=TEXT,
+    line="i4",
+    launch_time="i8",
+    block="u8",
+    start="u8",
+    end="u8",
+    width="u4",
+    pitch="u4",
+    flags="u2",
+    address="u8",
+    size="u1",
+    pc="u4",
+    cta_x="u4",
+    cta_y="u2",
+    cta_z="u2",
+    thread_x="u2",
+    thread_y="u2",
+    thread_z="u1",
+)
+"""Beside those: a range that the kernel touched, in the block that begins at `block`, or with 0 outside every block.
+With a `pitch`, it is rows of `width` bytes. `flags` are of `Footprint`. The other fields describe one such access."""

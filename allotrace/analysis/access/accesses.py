@@ -33,6 +33,15 @@ class Reach(IntEnum):
     UNKNOWN = 7  # it uses the block, at bytes that we do not know
 
 
+class Basis(IntEnum):
+    """How an access is known."""
+
+    CALL = 0  # from the call's arguments
+    REPLACED = 1  # likewise, of a captured kernel; but only for the launches of its graph that were not watched
+    SEEN = 2  # a watched kernel touched all of these bytes. On a captured row, it did in the first watched launch
+    SEEN_IN_PART = 3  # it touched some of them
+
+
 ACCESS: Final = record(
     "Access",
     row=ROW,
@@ -43,6 +52,7 @@ ACCESS: Final = record(
     reach=Reach,
     writes="?",
     trust=Trust,
+    basis=Basis,
 )
 
 
@@ -90,7 +100,7 @@ def find_accesses(
 
     def fill(at: NDArray[Any], block: NDArray[Any], offset: Any, end: Any, **columns: Any) -> None:
         base = blocks.address[block].view(np.int64)
-        records = np.empty(len(at), ACCESS)
+        records = np.zeros(len(at), ACCESS)
         for name, values in ({"block": block, "start": base + offset, "end": base + end} | columns).items():
             records[name] = values
         table.put(at, records)

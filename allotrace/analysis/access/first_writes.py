@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.access.copy_ranges import CopyRanges
+from allotrace.analysis.access.footprints import Footprints
 from allotrace.analysis.access.indirect_pointers import IndirectPointers
 from allotrace.analysis.access.kernel_arguments import Arguments
 from allotrace.analysis.model.blocks import Blocks
@@ -15,13 +16,21 @@ from allotrace.trace.trace import Trace
 
 class FirstWrites:
     def __init__(
-        self, trace: Trace, blocks: Blocks, ranges: CopyRanges, arguments: Arguments, uploads: IndirectPointers
+        self,
+        trace: Trace,
+        blocks: Blocks,
+        ranges: CopyRanges,
+        arguments: Arguments,
+        uploads: IndirectPointers,
+        seen: Footprints | None = None,
     ) -> None:
+        """The launches that `seen` accounts for are left out, so that only writes of unknown extent remain."""
         events, past = trace.events, blocks.past
 
         self.first_escape: NDArray[np.int32] = np.full(len(blocks), len(events), np.int32)
         """The first row at which the block's address went to a kernel, an upload or another process."""
-        np.minimum.at(self.first_escape, arguments.block, arguments.row)
+        words = slice(None) if seen is None else ~seen.explains(arguments)
+        np.minimum.at(self.first_escape, arguments.block[words], arguments.row[words])
         np.minimum.at(self.first_escape, uploads.carried_block, uploads.carried_row)
         shares = events.where(Op.SHARE, Op.WRITE_VALUE)
         past.keep(exports := shares[events.has(Flag.VIRTUAL, shares)])
@@ -29,7 +38,8 @@ class FirstWrites:
         shares = shares[blocks.target[shares] != NONE]
         np.minimum.at(self.first_escape, blocks.target[shares], shares.astype(np.int32))
         # A whole slab is shared at once. Others' blocks, older blocks and mappings may come already written.
-        is_foreign = events.has(Flag.EXTERNAL | Flag.IMPLICIT | Flag.GRAPH_POOL | Flag.VIRTUAL, blocks.alloc)
+        foreign = Flag.EXTERNAL | Flag.IMPLICIT | Flag.VIRTUAL
+        is_foreign = events.has(foreign | Flag.GRAPH_POOL if seen is None else foreign, blocks.alloc)
         # A suspended slab is saved and restored whole.
         is_written_whole = blocks.is_suspended.copy()
         is_written_whole[blocks.target[shares]] = True
@@ -45,7 +55,7 @@ class FirstWrites:
         np.minimum.at(self.first_touch, ranges.block[written], ranges.row[written])
         self.first_touch = past.earliest_row("first touch", self.first_touch)
 
-        unseen = np.append(_rows_with_unseen_writes(trace, blocks, arguments), len(events)).astype(np.int32)
+        unseen = np.append(_rows_with_unseen_writes(trace, blocks, arguments, seen), len(events)).astype(np.int32)
         self.first_unseen = past.earliest_row("first unseen", unseen[np.searchsorted(unseen, blocks.alloc)])
         if (cufile := _first_row_of_cufile(trace)) < len(events):
             past.keep(cufile)
@@ -71,7 +81,7 @@ def _first_row_of_cufile(trace: Trace) -> int:
     return int(rows[0]) if len(rows) else len(trace)
 
 
-def _rows_with_unseen_writes(trace: Trace, blocks: Blocks, arguments: Arguments) -> Rows:
+def _rows_with_unseen_writes(trace: Trace, blocks: Blocks, arguments: Arguments, seen: Footprints | None) -> Rows:
     """The work that may write memory to which we saw no pointer."""
     events = trace.events
     is_unseen = events.has(Flag.TRUNCATED)
@@ -81,4 +91,7 @@ def _rows_with_unseen_writes(trace: Trace, blocks: Blocks, arguments: Arguments)
     # The host can put pointers in memory that it shares with the device, and we would not see them.
     is_shared = (blocks.memory != Memory.DEVICE)[arguments.block]
     is_unseen[arguments.row[is_shared & arguments.is_live & ~arguments.is_exact]] = True
+    if seen is not None:
+        is_unseen[seen.watches["row"]] = True
+        is_unseen &= ~seen.is_seen_whole
     return np.flatnonzero(is_unseen)

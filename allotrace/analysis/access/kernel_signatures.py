@@ -78,6 +78,8 @@ def slot_of(label: str, parameter: int, offset: int, size: int, knows_torch: boo
     if label.startswith(("cupy_", "cupyx_")) and size > 8:
         # An array is its data pointer, and then a size, a shape and strides that may be left unset.
         return Slot(Trust.SURE, is_exact=writes_last_array(label)) if offset == 0 else _IGNORED
+    if writes_last_array(label):
+        return _IGNORED  # a scalar, which may be an address that goes into a table
     types = parameter_types(label)
     declared = types[parameter] if parameter < len(types) else "*"
     if size == 8 and "*" in declared[-12:]:

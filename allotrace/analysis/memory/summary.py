@@ -227,6 +227,7 @@ class MemorySummary:
                 for site, size, count in self.unused_prefetches[:JSON_GROUPS]
             ],
             **({"paging": paging.to_json()} if (paging := Paging.of(self.analysis, JSON_GROUPS)) else {}),
+            **({"watched_kernels": self.analysis.coverage.to_json()} if self.analysis.coverage else {}),
             "notices": meta.notices,
         }
 

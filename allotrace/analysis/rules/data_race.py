@@ -7,11 +7,14 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.access.accesses import Reach
 from allotrace.analysis.access.happens_before import Hazard
+from allotrace.analysis.access.watched_accesses import surely_overlap
 from allotrace.analysis.advice import race_advice
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.analysis.rules._witness import kernel_of, with_kernel_lines, witness
+from allotrace.trace.events import Mask
 from allotrace.trace.ids import Row
-from allotrace.trace.schema import NONE, Flag, Memory, Op
+from allotrace.trace.schema import NONE, Flag, Footprint, Memory, Op
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:
@@ -24,6 +27,14 @@ def find(analysis: Analysis) -> Iterator[Finding]:
 
 def _findings(analysis: Analysis, pairs: NDArray[np.void], is_ordered_in_practice: bool) -> Iterator[Finding]:
     events = analysis.events
+    if analysis.has_footprints:
+        # NVIDIA's libraries divide a matrix between streams of their own, in shapes that we cannot follow.
+        is_divided = ~_flag_of(analysis, pairs, Footprint.EXACT).all(axis=0)
+        is_divided &= events.has(Flag.VENDOR, pairs["first_row"]) & events.has(Flag.VENDOR, pairs["second_row"])
+        is_divided &= (analysis.access_footprints[pairs["first"]] != NONE) & (
+            analysis.access_footprints[pairs["second"]] != NONE
+        )
+        pairs = pairs[~(is_divided | _flag_of(analysis, pairs, Footprint.ATOMIC).all(axis=0))]
     first, second = analysis.accesses[pairs["first"]], analysis.accesses[pairs["second"]]
     reaches = np.sort([first["reach"], second["reach"]], axis=0)
     is_proved = (reaches[0] <= Reach.WHOLE_RANGE) & (reaches[1] <= Reach.WHOLE_RANGE)
@@ -35,6 +46,11 @@ def _findings(analysis: Analysis, pairs: NDArray[np.void], is_ordered_in_practic
     in_doubt = pairs["order_unknown"] | is_split | is_ordered_in_practice
     if analysis.trace.meta.deep:
         in_doubt |= analysis.observations.wrote_other_bytes(first["row"], second["row"], pairs["block"])
+    is_unsure = np.zeros(len(pairs), bool)
+    if analysis.has_footprints:
+        is_rough = np.logical_or(*_flag_of(analysis, pairs, Footprint.ROUGH))
+        is_unsure = ~surely_overlap(first, second, is_rough)
+        in_doubt |= is_unsure
     key, by = ("data-race", is_ordered_in_practice), (is_proved, in_doubt)
     for index, count in analysis.repeats(pairs["second_row"], pairs["first_row"], by=by, key=key, pairs=pairs):
         pair, earlier, later = pairs[index], first[index], second[index]
@@ -54,7 +70,9 @@ def _findings(analysis: Analysis, pairs: NDArray[np.void], is_ordered_in_practic
         )
         ops = [(_role(later), after), (f"earlier {_role(earlier)}", before)]
         ops += [("captured", access["row"]) for access in (later, earlier)]
-        yield analysis.finding(
+        seen = [int(at) for at in analysis.access_footprints[[pair["second"], pair["first"]]] if at != NONE]
+        ops += [("captured", analysis.footprints.kernel_row[at]) for at in seen]
+        finding = analysis.finding(
             "data-race",
             severity,
             message,
@@ -62,9 +80,24 @@ def _findings(analysis: Analysis, pairs: NDArray[np.void], is_ordered_in_practic
             ops,
             pair["block"],
             count=count,
-            details=tuple(_hints(analysis, before, after)),
+            details=(*_bytes_seen(analysis, seen, is_unsure[index]), *_hints(analysis, before, after)),
             missing_wait=(before, after),
         )
+        yield with_kernel_lines(analysis, finding, *seen) if seen else finding
+
+
+def _flag_of(analysis: Analysis, pairs: NDArray[np.void], flag: Footprint) -> Mask:
+    """For the first and the second access of each pair, whether it has a footprint with this flag."""
+    has_flag = np.append(analysis.footprints.has(flag), False)
+    return np.array([has_flag[analysis.access_footprints[pairs[name]]] for name in ("first", "second")])
+
+
+def _bytes_seen(analysis: Analysis, indices: list[int], is_unsure: bool) -> Iterator[str]:
+    for index in indices:
+        yield f"Kernel {kernel_of(analysis, index)} {analysis.footprints.describe(index)}."
+        yield witness(analysis, index, int(analysis.footprints.block[index]))
+    if is_unsure:
+        yield "The ranges overlap, but the bytes in them may only interleave."
 
 
 def _role(access: np.void) -> str:

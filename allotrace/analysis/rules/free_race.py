@@ -13,6 +13,7 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.model.call_sites import users_frames
 from allotrace.analysis.model.libraries import CUDA, library_named, library_of_pool
+from allotrace.analysis.rules._witness import with_witness
 from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE, Flag
 
@@ -55,7 +56,7 @@ def _early_frees(analysis: Analysis, pairs: NDArray[np.void], tenants: NDArray[n
                 continue  # a library's own business
             severity, details = Severity.NOTE, ["Its stream allocated nothing before the use was over, so it was safe."]
         user = analysis.streams.name(events.stream[use])
-        yield analysis.finding(
+        finding = analysis.finding(
             KIND,
             Severity.NOTE if pair["order_unknown"] else severity,
             f"{analysis.describe_block(block)} is freed while {user} may still be using it",
@@ -66,6 +67,7 @@ def _early_frees(analysis: Analysis, pairs: NDArray[np.void], tenants: NDArray[n
             details=tuple(details),
             missing_wait=(use, free),
         )
+        yield with_witness(analysis, finding, pair["first"])
 
 
 def _fix(analysis: Analysis, block: BlockId, use: Row, free: Row) -> str:
@@ -107,7 +109,7 @@ def _early_handovers(analysis: Analysis, pairs: NDArray[np.void]) -> Iterator[Fi
             )
         else:
             fix = f"the pool made no wait, which is its bug; until it is mended, synchronize {user} before the free"
-        yield analysis.finding(
+        finding = analysis.finding(
             KIND,
             Severity.NOTE if pair["order_unknown"] else severity,
             f"{analysis.describe_block(block)} is given out again while {user} may still be using it",
@@ -117,3 +119,4 @@ def _early_handovers(analysis: Analysis, pairs: NDArray[np.void]) -> Iterator[Fi
             count=count,
             missing_wait=(use, int(pair["second_row"])),
         )
+        yield with_witness(analysis, finding, pair["first"])

@@ -31,14 +31,14 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         row = Row(analysis.ranges.row[side])
         by_library = any(VENDORS.search(frame.module) for frame in analysis.trace.stack(row))
         if not by_library:
-            yield _describe(analysis, side, gaps, is_sure=True)
+            yield describe(analysis, side, gaps, is_sure=True)
     ranges, past, trace = analysis.ranges, analysis.past, analysis.trace
     followed, shown, found = _followed(analysis), past.shown(KIND), []
     for side, gaps in _unwritten(analysis, followed):
         is_new = ranges.row[side] >= past.first_new
         if side not in poisoned and (is_new or trace.number(ranges.row[side]) in shown):
             may_be_written = analysis.first_writes.has_unseen_writes(ranges.block[[side]], ranges.row[[side]])[0]
-            found.append(replace(_describe(analysis, side, gaps, is_sure=not may_be_written), count=int(is_new)))
+            found.append(replace(describe(analysis, side, gaps, is_sure=not may_be_written), count=int(is_new)))
 
     def identity(finding: Finding) -> Hashable:
         return analysis.identity(finding), finding.severity
@@ -103,7 +103,7 @@ def _unwritten(analysis: Analysis, sides: Rows) -> Iterator[tuple[int, Spans]]:
                 yield side, gaps
 
 
-def _describe(analysis: Analysis, side: int, gaps: Spans, is_sure: bool) -> Finding:
+def describe(analysis: Analysis, side: int, gaps: Spans, is_sure: bool) -> Finding:
     ranges, events = analysis.ranges, analysis.events
     row, block, start = int(ranges.row[side]), BlockId(ranges.block[side]), int(ranges.offset[side])
     end = min(int(ranges.end[side]), int(analysis.blocks.size[block]))
@@ -128,12 +128,15 @@ def _describe(analysis: Analysis, side: int, gaps: Spans, is_sure: bool) -> Find
         is_bug = is_download and len(gaps) == 1 and gaps[0, 0] < start + 4 and gaps[0, 1] > end - 4
         message = f"a copy reads {missing} of {what} that nothing has written"
         fix = "fill the block before the copy, or check that the copy names the block that was filled"
-    listed = ", ".join(f"{first:,} to {last:,}" for first, last in gaps[:SHOWN_GAPS].tolist())
-    more = f", and {len(gaps) - SHOWN_GAPS:,} more gaps" if len(gaps) > SHOWN_GAPS else ""
     stacks = analysis.trace.stack(analysis.blocks.alloc[block]), analysis.trace.stack(Row(row))
     severity = Severity.WARNING if is_bug and is_sure and not is_librarys_own(*stacks) else Severity.NOTE
-    details = (f"Unwritten bytes: {listed}{more}.",)
-    return analysis.finding(KIND, severity, message, fix, ops, block, details=details)
+    return analysis.finding(KIND, severity, message, fix, ops, block, details=(listed(gaps),))
+
+
+def listed(gaps: Spans) -> str:
+    shown = ", ".join(f"{first:,} to {last:,}" for first, last in gaps[:SHOWN_GAPS].tolist())
+    more = f", and {len(gaps) - SHOWN_GAPS:,} more gaps" if len(gaps) > SHOWN_GAPS else ""
+    return f"Unwritten bytes: {shown}{more}."
 
 
 def _short_memset(analysis: Analysis, side: int, gaps: Spans) -> int:

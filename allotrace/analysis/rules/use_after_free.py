@@ -6,11 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.access.kernel_signatures import Trust
+from allotrace.analysis.access.new_owners import is_copy_of_new_owner, is_pointer_of_new_owner
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import BlockId, Row
-from allotrace.trace.schema import NONE, Memory, Op, PointerFlag
+from allotrace.trace.schema import NONE, Op
 
 KIND = "use-after-free"
 FIX = "keep the block, or the object that owns it, alive until its last use has been issued"
@@ -24,24 +25,13 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     yield from _unmapped(analysis)
 
 
-def _is_checked(analysis: Analysis, blocks: Rows) -> Mask:
+def is_checked(analysis: Analysis, blocks: Rows) -> Mask:
     """Leaves out memory that a graph owns, and blocks whose free we only inferred."""
     table = analysis.blocks
     in_graph = analysis.ownership.in_graph_pool[blocks]
     in_graph |= (table.pool[blocks] == 0) & (analysis.order.capture[table.alloc[blocks]] != NONE)
     by_reset = analysis.events.op[table.free[blocks]] == Op.DEVICE_RESET
     return np.asarray((table.freed_by_call[blocks] | by_reset) & ~in_graph & ~analysis.ownership.is_opaque[blocks])
-
-
-def _is_not_reused_elsewhere(analysis: Analysis, blocks: Rows, memory: NDArray[np.uint8]) -> Mask:
-    """False where the address has since gone to something that is no block of ours, such as the host's own heap."""
-    table = analysis.blocks
-    is_held = (table.pool[blocks] != 0) | (table.stream[blocks] != NONE)
-    return np.asarray(
-        (memory == Memory.UNMAPPED)
-        | (memory == Memory.UNKNOWN)
-        | (memory == table.memory[blocks]) & (is_held | (memory != Memory.PAGEABLE))
-    )
 
 
 def _report(
@@ -68,14 +58,9 @@ def _copies(analysis: Analysis) -> Iterator[Finding]:
     dead = np.flatnonzero(
         ~ranges.is_live & (ranges.row < analysis.first_fault) & (analysis.events.op[ranges.row] != Op.PREFETCH)
     )
-    dead = dead[
-        _is_checked(analysis, ranges.block[dead])
-        & _is_not_reused_elsewhere(analysis, ranges.block[dead], ranges.memory[dead])
-    ]
-    # CUDA refuses a copy on memory that it has freed. If it took this one, the address belongs to something else now.
-    block = ranges.block[dead]
-    is_plain = (analysis.blocks.pool[block] == 0) & (analysis.blocks.stream[block] == NONE)
-    dead = dead[~is_plain | (analysis.events.result[ranges.row[dead]] != 0) | (ranges.memory[dead] == Memory.UNMAPPED)]
+    block, succeeded = ranges.block[dead], analysis.events.result[ranges.row[dead]] == 0
+    is_lost = is_copy_of_new_owner(analysis.blocks, block, ranges.memory[dead], succeeded)
+    dead = dead[is_checked(analysis, block) & ~is_lost]
     yield from _report(analysis, "copies", ranges.row[dead], ranges.block[dead], np.full(len(dead), Trust.SURE))
 
 
@@ -84,12 +69,8 @@ def _launches(analysis: Analysis) -> Iterator[Finding]:
     dead = np.flatnonzero(~arguments.is_live & arguments.is_use)
     block, pointers = arguments.block[dead], analysis.trace.pointers[arguments.index[dead] if len(dead) else dead]
     is_start = arguments.offset[dead] == 0
-    is_suspect = _is_checked(analysis, block) & _is_not_reused_elsewhere(analysis, block, pointers["memory"])
+    is_suspect = is_checked(analysis, block) & ~is_pointer_of_new_owner(blocks, block, pointers)
     is_suspect &= (arguments.trust[dead] == Trust.SURE) | is_start
-    # CUDA knows the address, and not from us: a module's variable has moved in. Small blocks share a mapping, though,
-    # which stays after one of them is freed, so a pointer to the very start still counts.
-    is_module_variable = (pointers["flags"] & np.uint8(PointerFlag.UNSEEN) != 0) & (blocks.pool[block] == 0)
-    is_suspect &= ~is_module_variable | is_start
     grades = np.where(is_start | arguments.is_exact[dead], arguments.trust[dead], Trust.LIKELY)
     # A struct's padding can hold a pointer from long ago.
     grades[(pointers["offset"] > 0) & ~arguments.is_exact[dead]] = Trust.DOUBTFUL
@@ -100,7 +81,7 @@ def _launches(analysis: Analysis) -> Iterator[Finding]:
 def _tables(analysis: Analysis) -> Iterator[Finding]:
     uploads = analysis.uploads
     dead = np.flatnonzero(~uploads.is_live)
-    dead = dead[_is_checked(analysis, uploads.block[dead])]
+    dead = dead[is_checked(analysis, uploads.block[dead])]
     grades = np.where(uploads.may_be_repointed[dead], Trust.DOUBTFUL, Trust.LIKELY)
     yield from _report(analysis, "tables", uploads.row[dead], uploads.block[dead], grades, uploads.upload[dead])
 
@@ -140,7 +121,7 @@ def _graphs(analysis: Analysis) -> Iterator[Finding]:
     if not len(launches):
         return
     uses = analysis.accesses[capture[analysis.accesses["row"]] != NONE]
-    uses = uses[(blocks.free[uses["block"]] != NONE) & _is_checked(analysis, uses["block"])]
+    uses = uses[(blocks.free[uses["block"]] != NONE) & is_checked(analysis, uses["block"])]
     uses = uses[np.unique(capture[uses["row"]].astype(np.int64) << 32 | uses["block"], return_index=True)[1]]
     for use in uses:
         block, graph = int(use["block"]), capture[use["row"]]

@@ -34,7 +34,7 @@ def most_events_held_whole() -> int:
 def open_long_trace(
     path: Path, progress: Progress | None = None, window_events: int | None = None
 ) -> Iterator[LongTrace | None]:
-    """None for a trace to hold whole: a short one, a deep recording, or any file that is not as allotrace wrote it."""
+    """None for a trace to hold whole: a short one, a deep or kernels recording, or another tool's file."""
     most, paths = most_events_held_whole(), trace_paths(path)
     with ExitStack() as stack:
         file = stack.enter_context(open_trace_file(paths[0], most)) if len(paths) == 1 and _is_arrow(paths[0]) else None
@@ -42,7 +42,7 @@ def open_long_trace(
 
 
 def suits_windows(meta: Meta) -> bool:
-    return not meta.deep and meta.source in ("recording", "replay")
+    return not (meta.deep or meta.kernels) and meta.source in ("recording", "replay")
 
 
 def _is_arrow(path: Path) -> bool:

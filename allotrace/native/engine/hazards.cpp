@@ -12,7 +12,8 @@ constexpr size_t kRecentUses = 8;
 constexpr size_t kMaxSpareLists = 1024;
 
 bool same_bytes(const Access& a, const Access& b) {
-  return a.start == b.start && a.end == b.end && a.reach == b.reach && a.stride == kNone && b.stride == kNone;
+  return a.start == b.start && a.end == b.end && a.reach == b.reach && a.basis == b.basis && a.stride == kNone &&
+         b.stride == kNone;
 }
 
 template <class Items, class Test>

@@ -187,7 +187,9 @@ class OrderPass {
     const Point all = is_barrier ? clocks_.everything(kNone) : Point{};
     const Point& at = clocks_.act(track, row, true);
     if (is_barrier) clocks_.wait(track, all), clocks_.barrier(kNone, at, row);
-    for (int64_t index = first_access_; index < end_access_; ++index) hazards_.access(index, row, at);
+    for (int64_t index = first_access_; index < end_access_; ++index) {
+      if (in_.accesses[index].basis != Basis::Replaced) hazards_.access(index, row, at);
+    }
     if (has_several_devices_) note_peers(track);
     if (blocks == Blocks::Yes) on_return(row, at);
     if (blocks == Blocks::Weakly) {
@@ -352,7 +354,9 @@ class OrderPass {
   void capture(Row row, CaptureId into) {
     capture_[row] = into;
     Work& work = works_[into];
-    for (int64_t index = first_access_; index < end_access_; ++index) work.accesses.push_back(index);
+    for (int64_t index = first_access_; index < end_access_; ++index) {
+      if (in_.accesses[index].basis <= Basis::Replaced) work.accesses.push_back(index);
+    }
     work.calls_host |= e_.op[row] == Op::HostFunction;
     if (e_.op[row] == Op::WriteValue || (e_.op[row] == Op::WaitValue && !write_for(row, into)))
       work.values.push_back(row);
@@ -390,9 +394,12 @@ class OrderPass {
       if (e_.op[value] == Op::WaitValue && !apply_value(value, track, at, kNone)) hazards_.unknown_wait(at.own);
     }
     for (size_t i = 0; !executable.is_edited && i < work.accesses.size(); ++i) {
-      const Row freed = in_.blocks[in_.accesses[work.accesses[i]].block].free;
+      const Access& access = in_.accesses[work.accesses[i]];
+      if (access.basis == Basis::Replaced && first_access_ < end_access_) continue;  // this launch was watched
+      const Row freed = in_.blocks[access.block].free;
       if (freed == kNone || freed > row) hazards_.access(work.accesses[i], row, at);
     }
+    for (int64_t index = first_access_; index < end_access_; ++index) hazards_.access(index, row, at);
     for (int32_t event : work.records) events_[event].point = at;
     for (Row value : work.values) {
       if (e_.op[value] == Op::WriteValue) apply_value(value, track, at, kNone);

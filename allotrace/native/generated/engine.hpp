@@ -29,6 +29,13 @@ enum class Reach : uint8_t {
   Unknown = 7,
 };
 
+enum class Basis : uint8_t {
+  Call = 0,
+  Replaced = 1,
+  Seen = 2,
+  SeenInPart = 3,
+};
+
 enum class Hazard : uint8_t {
   Data = 0,
   Free = 1,
@@ -155,7 +162,7 @@ static_assert(offsetof(Extent, block) == 16);
 static_assert(offsetof(Extent, depth) == 20);
 
 struct __attribute__((packed)) Access {
-  static constexpr uint64_t kLayout = 3421374746;
+  static constexpr uint64_t kLayout = 710280247;
   Row row = -1;
   BlockId block = -1;
   uint64_t start = {};
@@ -164,8 +171,9 @@ struct __attribute__((packed)) Access {
   Reach reach = Reach::Range;
   bool writes = {};
   Trust trust = Trust::Doubtful;
+  Basis basis = Basis::Call;
 };
-static_assert(sizeof(Access) == 31);
+static_assert(sizeof(Access) == 32);
 static_assert(offsetof(Access, row) == 0);
 static_assert(offsetof(Access, block) == 4);
 static_assert(offsetof(Access, start) == 8);
@@ -174,6 +182,7 @@ static_assert(offsetof(Access, stride) == 24);
 static_assert(offsetof(Access, reach) == 28);
 static_assert(offsetof(Access, writes) == 29);
 static_assert(offsetof(Access, trust) == 30);
+static_assert(offsetof(Access, basis) == 31);
 
 struct __attribute__((packed)) Strides {
   static constexpr uint64_t kLayout = 812321823;

@@ -433,4 +433,58 @@ static_assert(sizeof(DomainsRecord) == 8);
 static_assert(offsetof(DomainsRecord, row) == 0);
 static_assert(offsetof(DomainsRecord, name) == 4);
 
+struct __attribute__((packed)) WatchesRecord {
+  static constexpr uint64_t kLayout = 3534614708;
+  Row row = -1;
+  int64_t launch_time = {};
+  uint8_t flags = {};
+};
+static_assert(sizeof(WatchesRecord) == 13);
+static_assert(offsetof(WatchesRecord, row) == 0);
+static_assert(offsetof(WatchesRecord, launch_time) == 4);
+static_assert(offsetof(WatchesRecord, flags) == 12);
+
+struct __attribute__((packed)) FootprintsRecord {
+  static constexpr uint64_t kLayout = 335535987;
+  Row row = -1;
+  TextId file = {};
+  int32_t line = {};
+  int64_t launch_time = {};
+  uint64_t block = {};
+  uint64_t start = {};
+  uint64_t end = {};
+  uint32_t width = {};
+  uint32_t pitch = {};
+  uint16_t flags = {};
+  uint64_t address = {};
+  uint8_t size = {};
+  uint32_t pc = {};
+  uint32_t cta_x = {};
+  uint16_t cta_y = {};
+  uint16_t cta_z = {};
+  uint16_t thread_x = {};
+  uint16_t thread_y = {};
+  uint8_t thread_z = {};
+};
+static_assert(sizeof(FootprintsRecord) == 80);
+static_assert(offsetof(FootprintsRecord, row) == 0);
+static_assert(offsetof(FootprintsRecord, file) == 4);
+static_assert(offsetof(FootprintsRecord, line) == 8);
+static_assert(offsetof(FootprintsRecord, launch_time) == 12);
+static_assert(offsetof(FootprintsRecord, block) == 20);
+static_assert(offsetof(FootprintsRecord, start) == 28);
+static_assert(offsetof(FootprintsRecord, end) == 36);
+static_assert(offsetof(FootprintsRecord, width) == 44);
+static_assert(offsetof(FootprintsRecord, pitch) == 48);
+static_assert(offsetof(FootprintsRecord, flags) == 52);
+static_assert(offsetof(FootprintsRecord, address) == 54);
+static_assert(offsetof(FootprintsRecord, size) == 62);
+static_assert(offsetof(FootprintsRecord, pc) == 63);
+static_assert(offsetof(FootprintsRecord, cta_x) == 67);
+static_assert(offsetof(FootprintsRecord, cta_y) == 71);
+static_assert(offsetof(FootprintsRecord, cta_z) == 73);
+static_assert(offsetof(FootprintsRecord, thread_x) == 75);
+static_assert(offsetof(FootprintsRecord, thread_y) == 77);
+static_assert(offsetof(FootprintsRecord, thread_z) == 79);
+
 }  // namespace allotrace

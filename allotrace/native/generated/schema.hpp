@@ -97,6 +97,24 @@ constexpr uint8_t Unseen = 2;
 constexpr uint8_t NotAnEnd = 4;
 }  // namespace pointer_flag
 
+namespace footprint {
+constexpr uint16_t Read = 1;
+constexpr uint16_t Write = 2;
+constexpr uint16_t Atomic = 4;
+constexpr uint16_t Exact = 8;
+constexpr uint16_t Rough = 16;
+constexpr uint16_t Stray = 32;
+constexpr uint16_t PointedAt = 64;
+constexpr uint16_t OneInstruction = 128;
+}  // namespace footprint
+
+namespace watch {
+constexpr uint8_t Own = 1;
+constexpr uint8_t Unfinished = 2;
+constexpr uint8_t Overflowed = 4;
+constexpr uint8_t ReadForeign = 8;
+}  // namespace watch
+
 namespace result {
 constexpr int16_t Success = 0;
 constexpr int16_t InvalidValue = 1;
@@ -116,5 +134,7 @@ constexpr int16_t CapturedEvent = 907;
 constexpr int16_t CaptureWrongThread = 908;
 constexpr int16_t Unknown = 999;
 }  // namespace result
+
+constexpr int16_t kStickyResults[] = {214, 226, 700, 702, 710, 714, 715, 716, 717, 718, 719, 721, 810, 911};
 
 }  // namespace allotrace

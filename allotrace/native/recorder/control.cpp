@@ -8,11 +8,18 @@
 #include "recorder/cuda/cupti.hpp"
 #include "recorder/cuda/driver.hpp"
 #include "recorder/deep/deep.hpp"
+#include "recorder/kernels/kernels.hpp"
 
 namespace allotrace {
 namespace {
 
 std::atomic<bool> wants_cupti{false}, was_started{false};
+
+void listen() {
+  if (!kernels::subscribe()) subscribe();
+}
+
+void finish_watching() { deep::finish(), kernels::finish(); }
 
 // For the adaptors that are written in Python.
 PoolCall python_call(int pool, bool allocates, uint64_t address, uint64_t size, int64_t stream) {
@@ -30,7 +37,7 @@ void start_from_environment() {
   int leader = 0, target = 0;
   if (!mode || !run || std::sscanf(run, "%63[^:]:%d:%n", id, &leader, &target) != 2 || !target) return;
   const std::string_view word = mode;
-  if (word != "1" && word != "deep" && word != "pools") return;
+  if (word != "1" && word != "deep" && word != "kernels" && word != "pools") return;
   if (const char* paths = std::getenv("ALLOTRACE_CUPTI")) set_cupti_paths(paths);
   Recorder::get().note("run", id, true);
   wants_cupti = word != "pools";
@@ -38,8 +45,10 @@ void start_from_environment() {
   const bool is_main = leader > 0 ? leader == getpid() : -leader == getppid();
   Recorder::get().start(run + target, is_main, false, python ? python : "");
   deep::set_enabled(word == "deep");
+  if (const char* library = std::getenv("ALLOTRACE_SANITIZER"); library && word == "kernels") kernels::ask_for(library);
+  if (const char* why = std::getenv("ALLOTRACE_UNWATCHED")) Recorder::get().note("notice", why);
   std::atexit([] {
-    deep::finish();
+    finish_watching();
     Recorder::get().stop();
   });
 }
@@ -56,7 +65,7 @@ ALLOTRACE_EXPORT int InitializeInjection() {
   start_if_asked();
   hook([](Thread&) {
     find_driver();
-    if (wants_cupti) subscribe();
+    if (wants_cupti) listen();
     look_for_new_resources();
     deep::try_counters();
   });
@@ -72,7 +81,7 @@ ALLOTRACE_EXPORT int allotrace_start(const char* target, int is_main, int late, 
   if (cupti_paths) set_cupti_paths(cupti_paths);
   if (late && cupti_paths) {
     hook([](Thread&) {
-      subscribe();
+      listen();
       find_driver();
     });
   }
@@ -82,13 +91,19 @@ ALLOTRACE_EXPORT int allotrace_start(const char* target, int is_main, int late, 
 // Copies the journal's path, which is empty if no journal was made. At exit we stay subscribed: other threads may be
 // inside CUPTI, and it may be half torn down.
 ALLOTRACE_EXPORT void allotrace_stop(int at_exit, char* path, int size) {
-  deep::finish();
+  finish_watching();
   std::snprintf(path, size, "%s", Recorder::get().stop().c_str());
   if (!at_exit) unsubscribe();
 }
 
 // For the recording that has just been started.
 ALLOTRACE_EXPORT void allotrace_enable_deep() { deep::set_enabled(true); }
+
+// For the next recording. False if it is too late: code can be patched only for a subscriber that came before CUDA.
+ALLOTRACE_EXPORT int allotrace_ask_for_kernels(const char* library) {
+  if (!kernels::can_subscribe()) return 0;
+  return kernels::ask_for(library), 1;
+}
 
 ALLOTRACE_EXPORT int allotrace_is_on() { return Recorder::get().is_on(); }
 

@@ -54,6 +54,7 @@ def render_summary(
         _copies(summary),
         _managed(summary, top),
         _paging(summary, top),
+        _watched_kernels(summary, top),
         notices,
     ]
     return paragraphs(sections)
@@ -227,3 +228,13 @@ def _paging(summary: MemorySummary, top: int) -> Iterator[Text]:
         rows.append([f"{faults:,}", *map(format_bytes, sizes), name[:120]])
     yield heading("Migrations of managed memory")
     yield from table(rows, ">>><")
+
+
+def _watched_kernels(summary: MemorySummary, top: int) -> Iterator[Text]:
+    if not (coverage := summary.analysis.coverage) or not coverage.kernels:
+        return
+    rows = [[f"{each.launches:,}", f"{each.watched:,}", each.name[:120]] for each in coverage.kernels[:top]]
+    yield heading("Kernels whose loads and stores were watched")
+    yield from table(
+        [["launches", "watched", ""], [f"{coverage.launches:,}", f"{coverage.watched:,}", "in all"], *rows], ">><"
+    )

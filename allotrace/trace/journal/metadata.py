@@ -25,8 +25,8 @@ def meta_from_notes(notes: Iterable[tuple[str, str]]) -> Meta:
                 meta.command = value.removesuffix("\0").split("\0")
             case ["ordered"]:
                 meta.ordered = True
-            case ["deep"]:
-                meta.deep = True
+            case ["deep" | "kernels" as name]:
+                setattr(meta, name, True)
             case ["late"]:
                 meta.from_start = False
             case ["notice"] if value not in meta.notices:

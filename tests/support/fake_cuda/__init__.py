@@ -27,9 +27,11 @@ def headers():
 
 
 def build(folder):
-    library, source = folder / "libcuda.so.1", Path(__file__).with_name("driver.cpp")
+    library, here = folder / "libcuda.so.1", Path(__file__).parent
+    sources = [here / "driver.cpp", here / "sanitizer.cpp"]
     flags = ["-std=c++17", "-O1", "-shared", "-fPIC", "-Wl,-soname,libcuda.so.1", f"-I{headers()}"]
-    subprocess.run([os.environ.get("CXX", "c++"), *flags, source, "-o", library, "-ldl"], check=True)
+    flags += [f"-I{headers().parent}/compute-sanitizer/include", f"-I{here.parents[2]}/allotrace/native"]
+    subprocess.run([os.environ.get("CXX", "c++"), *flags, *sources, "-o", library, "-ldl"], check=True)
     return library
 
 

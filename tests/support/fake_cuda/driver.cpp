@@ -3,6 +3,7 @@
 #include <cupti_callbacks.h>
 #include <cupti_driver_cbid.h>
 #include <dlfcn.h>
+#include <sys/mman.h>
 
 #include <atomic>
 #include <cstdlib>
@@ -26,6 +27,7 @@ struct Kernel {
 std::map<std::pair<int, uint32_t>, std::string> names;
 std::atomic<bool> enabled[8][2048];
 std::atomic<CUpti_CallbackFunc> subscriber;
+std::atomic<bool> is_started;
 thread_local int device;
 std::atomic<CUstream> capturing;
 
@@ -53,11 +55,14 @@ void fake_other_profiler() {
 int fake_has_subscriber() { return subscriber != nullptr; }
 
 void fake_init() {
+  is_started = true;
   const char* path = std::getenv("CUDA_INJECTION64_PATH");
   if (void* library = path ? dlopen(path, RTLD_NOW) : nullptr) {
     reinterpret_cast<int (*)()>(dlsym(library, "InitializeInjection"))();
   }
 }
+
+void fake_sanitizer_call(int domain, uint32_t id, int is_exit, const void* parameters, int* result, CUcontext context);
 
 void fake_callback(int domain, uint32_t id, int is_exit, const void* parameters, int result) {
   CUpti_CallbackData data{};
@@ -67,6 +72,7 @@ void fake_callback(int domain, uint32_t id, int is_exit, const void* parameters,
   data.context = context();
   const CUpti_CallbackFunc function = subscriber;
   if (function && enabled[domain][id]) function(nullptr, CUpti_CallbackDomain(domain), id, &data);
+  fake_sanitizer_call(domain, id, is_exit, parameters, &result, context());
 }
 
 CUptiResult cuptiSubscribe(CUpti_SubscriberHandle* handle, CUpti_CallbackFunc function, void*) {
@@ -96,7 +102,9 @@ CUptiResult cuptiGetCallbackName(CUpti_CallbackDomain domain, uint32_t id, const
   return CUPTI_SUCCESS;
 }
 
-CUresult cuCtxGetCurrent(CUcontext* current) { return *current = context(), CUDA_SUCCESS; }
+CUresult cuCtxGetCurrent(CUcontext* current) {
+  return *current = context(), is_started ? CUDA_SUCCESS : CUDA_ERROR_NOT_INITIALIZED;
+}
 CUresult cuCtxGetDevice(CUdevice* current) { return *current = device, CUDA_SUCCESS; }
 CUresult cuCtxGetDevice_v2(CUdevice* owner, CUcontext of) { return *owner = uintptr_t(of) - 0x1000, CUDA_SUCCESS; }
 
@@ -125,10 +133,12 @@ CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t* offset, s
 CUresult cuEventQuery(CUevent) { return CUDA_SUCCESS; }
 CUresult cuCtxGetId(CUcontext, unsigned long long* id) { return *id = device, CUDA_SUCCESS; }
 CUresult cuModuleLoadData(CUmodule*, const void*) { return CUDA_SUCCESS; }
-CUresult cuModuleGetFunction(CUfunction*, CUmodule, const char*) { return CUDA_SUCCESS; }
 CUresult cuMemHostRegister(void*, size_t, unsigned) { return CUDA_SUCCESS; }
 CUresult cuMemHostGetDevicePointer(CUdeviceptr* to, void* at, unsigned) { return *to = CUdeviceptr(at), CUDA_SUCCESS; }
-CUresult cuMemAlloc(CUdeviceptr* memory, size_t) { return *memory = 1 << 20, CUDA_SUCCESS; }
+CUresult cuMemAlloc(CUdeviceptr* memory, size_t size) {
+  return *memory = CUdeviceptr(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)),
+         CUDA_SUCCESS;
+}
 CUresult cuMemsetD32Async(CUdeviceptr, unsigned, size_t, CUstream) { return CUDA_SUCCESS; }
 CUresult cuStreamCreate(CUstream*, unsigned) { return CUDA_SUCCESS; }
 CUresult cuStreamSynchronize(CUstream) { return CUDA_SUCCESS; }

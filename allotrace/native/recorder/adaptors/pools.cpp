@@ -8,6 +8,7 @@
 #include "recorder/cuda/memory_map.hpp"
 #include "recorder/deep/deep.hpp"
 #include "recorder/facts/facts.hpp"
+#include "recorder/kernels/kernels.hpp"
 
 namespace allotrace {
 namespace {
@@ -47,6 +48,7 @@ void describe(Thread& thread, Event& event, Op op, const PoolCall& call) {
   event.size = call.size;
   event.flags = call.flags;
   if (op == Op::Free && deep::is_enabled()) deep::pool_freeing(event);
+  if (kernels::is_enabled()) kernels::on_pool_event(event);
   if (op != Op::Reclaim) {
     const Native native = op == Op::Alloc ? Native::Always : Native::IfNoPython;
     event.stack = capture_stack(thread, call.is_from_python ? Native::Never : native);

@@ -6,6 +6,7 @@
 #include "recorder/adaptors/limits.hpp"
 #include "recorder/adaptors/pools.hpp"
 #include "recorder/deep/deep.hpp"
+#include "recorder/kernels/kernels.hpp"
 #include "recorder/stacks/frames.hpp"
 
 namespace allotrace {
@@ -117,6 +118,7 @@ void complete(Thread& thread, OpenCall& call, const CUpti_CallbackData& data, in
     }
   }
   if (call.count && !api.is_runtime && deep::is_enabled()) deep::after_call(thread, call, result);
+  if (call.count && !api.is_runtime && kernels::is_enabled()) kernels::after_call(thread, call, result);
   if (call.count && !result) limits::after_call(call.events[0]);
   if (failed && api.is_runtime) {
     thread.has_uncollected_error = true;
@@ -151,6 +153,7 @@ void on_enter(Thread& thread, Api& api, const CUpti_CallbackData& data) {
   if (call.events[0].op == Op::Alloc) look_for_new_resources();
   begin(thread, call);
   if (!api.is_runtime && deep::is_enabled()) deep::before_call(thread, call);
+  if (!api.is_runtime && kernels::is_enabled()) kernels::before_call(thread, call);
 }
 
 void on_exit(Thread& thread, Api& api, const CUpti_CallbackData& data) {

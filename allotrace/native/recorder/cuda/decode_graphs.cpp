@@ -3,6 +3,7 @@
 #include "arguments.hpp"
 #include "call.hpp"
 #include "other_releases.hpp"
+#include "recorder/kernels/kernels.hpp"
 
 namespace allotrace {
 namespace {
@@ -22,6 +23,7 @@ void describe_node(Call& call, CUgraphNode node, int nesting) {
   if (CUDA_KERNEL_NODE_PARAMS k{}; type == CU_GRAPH_NODE_TYPE_KERNEL && !d.cuGraphKernelNodeGetParams_v2(node, &k)) {
     const CUfunction function = k.func ? k.func : reinterpret_cast<CUfunction>(k.kern);
     scan_launch(call.thread, call.add(Op::Launch), function, nullptr, k.kernelParams, k.extra);
+    kernels::note_kernel(call.count() - 1, function, node);
   } else if (CUDA_MEMCPY3D c{}; type == CU_GRAPH_NODE_TYPE_MEMCPY && !d.cuGraphMemcpyNodeGetParams(node, &c)) {
     decode_copy_3d(call, c, nullptr);
   } else if (CUDA_MEMSET_NODE_PARAMS m{};
@@ -128,7 +130,7 @@ void add_edits(Decoders& decoders) {
         Event& event = c.add(Op::GraphInstantiate);
         event.graph = graph_id(p.hGraphExec), event.value = kNone;
       });
-  ON(cuGraphDestroy, [](Call&, auto& p) { forget(p.hGraph); });
+  ON(cuGraphDestroy, [](Call&, auto& p) { forget(p.hGraph), kernels::note_destroyed(p.hGraph); });
 }
 
 }  // namespace
@@ -160,7 +162,10 @@ void add_graph_decoders(Decoders& decoders) {
   const auto instantiate = [](Call& c, auto&) { c.add(Op::GraphInstantiate).value = kNone; };
   decoders.on<cuGraphInstantiateWithFlags_params>(
       {"cuGraphInstantiate", "cuGraphInstantiate_v2", "cuGraphInstantiateWithFlags", "cuGraphInstantiateWithParams"},
-      instantiate, [](Call& c, auto& p) { take_work(c, new_graph_id(*p.phGraphExec), p.hGraph); });
+      instantiate, [](Call& c, auto& p) {
+        take_work(c, new_graph_id(*p.phGraphExec), p.hGraph);
+        kernels::note_instantiated(*p.phGraphExec, p.hGraph);
+      });
   decoders.on<cuGraphExecUpdate_v2_params>({"cuGraphExecUpdate", "cuGraphExecUpdate_v2"}, instantiate,
                                            [](Call& c, auto& p) { take_work(c, graph_id(p.hGraphExec), p.hGraph); });
   decoders.on<cuGraphLaunch_params>(

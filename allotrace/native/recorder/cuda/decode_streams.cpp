@@ -2,6 +2,7 @@
 #include "arguments.hpp"
 #include "call.hpp"
 #include "memory_map.hpp"
+#include "recorder/kernels/kernels.hpp"
 #include "recorder/os/sigsegv.hpp"
 
 namespace allotrace {
@@ -12,6 +13,7 @@ void launch(Call& call, CUfunction function, const Geometry& g, void** parameter
   Event& event = call.on_stream(Op::Launch, g.hStream);
   event.size = uint64_t{g.gridDimX} * g.gridDimY * g.gridDimZ * g.blockDimX * g.blockDimY * g.blockDimZ;
   scan_launch(call.thread, event, function, call.symbol, parameters, extra);
+  kernels::note_kernel(call.count() - 1, function);
 }
 
 void record_attribute(Call& call, const CUlaunchConfig& config, CUlaunchAttributeID id) {

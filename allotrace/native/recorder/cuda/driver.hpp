@@ -12,15 +12,21 @@ namespace allotrace {
   F(cuCtxGetDevice)                   \
   F(cuCtxGetDevice_v2)                \
   F(cuCtxGetId)                       \
+  F(cuCtxRecordEvent)                 \
+  F(cuCtxSetCurrent)                  \
+  F(cuCtxSynchronize)                 \
   F(cuDeviceGetAttribute)             \
   F(cuDeviceGetName)                  \
   F(cuDeviceGetUuid_v2)               \
+  F(cuDevicePrimaryCtxRetain)         \
   F(cuDeviceTotalMem_v2)              \
   F(cuDriverGetVersion)               \
   F(cuEventCreate)                    \
+  F(cuEventDestroy_v2)                \
   F(cuEventQuery)                     \
   F(cuEventRecord)                    \
   F(cuEventSynchronize)               \
+  F(cuFuncGetModule)                  \
   F(cuFuncGetName)                    \
   F(cuFuncGetParamInfo)               \
   F(cuGraphBatchMemOpNodeGetParams)   \
@@ -32,6 +38,9 @@ namespace allotrace {
   F(cuGraphMemcpyNodeGetParams)       \
   F(cuGraphMemsetNodeGetParams)       \
   F(cuGraphNodeGetType)               \
+  F(cuGraphUpload)                    \
+  F(cuInit)                           \
+  F(cuKernelGetFunction)              \
   F(cuKernelGetName)                  \
   F(cuKernelGetParamInfo)             \
   F(cuLaunchKernel)                   \
@@ -44,6 +53,7 @@ namespace allotrace {
   F(cuModuleLoadData)                 \
   F(cuPointerGetAttributes)           \
   F(cuStreamCreate)                   \
+  F(cuStreamGetCaptureInfo_v3)        \
   F(cuStreamGetDevice)                \
   F(cuStreamGetFlags)                 \
   F(cuStreamIsCapturing)              \

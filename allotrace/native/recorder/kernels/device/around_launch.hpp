@@ -16,8 +16,10 @@ ALLOTRACE_DEVICE void prepare(const Run& run, uint32_t index, uint32_t count) {
   for (uint64_t i = index; i < before_parts; i += count) plan[i] = static_cast<const Piece*>(run.plan_on_host)[i];
   for (uint32_t i = count - 1 - index; i < run.part_count; i += count) {
     Part part = run.parts_on_host[i];
-    const uint64_t hint = run.hints[part.hint];
-    part.probe = ((hint >= part.start && hint < part.end ? hint : part.end - 1) - part.start) >> part.shift;
+    const uint64_t hint = run.hints[part.hint], start = part.head.start;
+    const bool has_hint = hint > start && hint < part.end;
+    part.probe = ((has_hint ? hint : part.end - 1) - start) >> (part.head.bits & head::Shift);
+    if (has_hint) part.head.bits |= head::HasProbe;
     run.parts[i] = part;
   }
   Piece* const zeroed = reinterpret_cast<Piece*>(run.counters);
@@ -81,8 +83,8 @@ ALLOTRACE_DEVICE void publish(const Run& run, uint32_t index, uint32_t count) {
   for (uint32_t i = index; i < run.part_count; i += count) {
     const Part& part = run.parts[i];
     const uint32_t* first = run.seen[i].edges[Write].first;
-    const uint64_t gap = ~fresh(first) ? 0 : ~fresh(first + 1);
-    if (fresh(first)) run.hints[part.hint] = part.start + (gap << part.shift);
+    const uint64_t gap = ~fresh(first) ? ~fresh(first) - 1 : ~fresh(first + 1);
+    if (fresh(first)) run.hints[part.hint] = part.head.start + (gap << (part.head.bits & head::Shift));
   }
   for (uint32_t i = index; i < run.stray_slots; i += count) {
     Stray& stray = run.strays[i];

@@ -33,16 +33,31 @@ struct alignas(8) Cell {
   uint32_t read, written;  // `read` leaves out the bytes that the launch had already written
 };
 
-// Which accesses need only to set their bits. The first of each kind has more to record, and then opens the way.
-enum Way : uint8_t { Closed, OpenToWholeBits, Open };
+// All that most accesses need to know of a block, to be had in one load.
+struct alignas(16) Head {
+  uint64_t start;
+  uint32_t size;  // no more than kLargestHead
+  uint32_t bits;
+};
+constexpr uint32_t kLargestHead = 0xffff0000;
+
+namespace head {
+constexpr uint32_t Shift = 31;  // the mask of s, where a bit of the bitmaps stands for 2^s bytes
+// One for each Kind. The first such access has more to record, and then opens the short way to the others.
+constexpr uint32_t Open = 1 << 5;
+constexpr uint32_t Rough = 1 << 8;             // that an access covers only some of a bit's bytes has been recorded
+constexpr uint32_t HasNext = 1 << 9;           // another part follows
+constexpr uint32_t MayHoldPointers = 1 << 10;  // loads of 8 bytes and more are looked at
+constexpr uint32_t HasProbe = 1 << 11;         // the probe is not the last bit
+constexpr int CellsShift = 12;  // above: how far the cells lie from the table of Watch, in units of 16 bytes
+}  // namespace head
 
 // A block that a kernel is given.
 struct alignas(16) Part {
-  uint64_t start, end;
+  Head head;
+  uint64_t end;
   Cell* cells;
   uint32_t probe;  // the bit that is likeliest to be unwritten, so that its reader is worth naming
-  uint8_t shift;   // a bit stands for 2^shift bytes
-  Way ways[3];     // by Kind
   uint32_t hint;
   uint32_t by_instruction;  // also sum up each instruction's accesses, as if they were strays
 };
@@ -77,7 +92,7 @@ struct alignas(16) Counters {
 };
 
 struct alignas(16) Run {
-  // The plan, which the host fills: this struct, a Watch for each kernel, the bounds and the parts.
+  // The plan, which the host fills: this struct, the bounds, a table of Watch and the parts.
   const void* plan_on_host;
   void* plan;
   Part* parts;
@@ -93,20 +108,26 @@ struct alignas(16) Run {
   uint8_t* pointed_at;  // by region: a kernel loaded a pointer into it
   Cell* cells;
 
-  uint64_t* hints;  // by a block's number, the first byte that its last watched writer left out
+  uint64_t* hints;  // by a block's number, a byte that its last watched writer left out
 
   Answer* answer;
   Seen* seen_on_host;
   Stray* strays_on_host;
 };
 
-// What the patches of one kernel are given.
+// What the patches of one kernel are given. All kernels of a graph get one pointer, so theirs is to a table, in which
+// each finds its own by its grid's id. The mask for that is in the pointer's upper bits. With none, and with
+// kPartsFollow, the Watch is followed by its parts, which are few enough to be tried in turn.
+constexpr int kMaskShift = 48;
+constexpr uint64_t kPartsFollow = 1;
+constexpr uint32_t kFewParts = 6;
 struct alignas(16) Watch {
   Part* parts;  // by address
   uint32_t count;
   uint16_t node, looks_for_pointers;
   Seen* seen;
   const Run* run;
+  uint64_t grid_id;
 };
 
 }  // namespace allotrace::kernels
