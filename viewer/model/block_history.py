@@ -38,7 +38,8 @@ def history_of(analysis: Analysis, block: BlockId) -> BlockHistory:
     words = np.flatnonzero(blocks.pointee == block)
     rows, is_use = pointers["row"][words], analysis.arguments.pointer_is_use[words]
     by_table = analysis.uploads.row[analysis.uploads.block == block]
-    certain = np.setdiff1d(np.concatenate([direct, rows[is_use], by_table]), [alloc, free, reclaim])
+    watched = analysis.footprints.row[analysis.footprints.block == block]
+    certain = np.setdiff1d(np.concatenate([direct, rows[is_use], by_table, watched]), [alloc, free, reclaim])
     doubtful = np.setdiff1d(rows[~is_use & blocks.is_live(block, rows)], certain)
 
     start, size = blocks.address[block], np.uint64(blocks.size[block])
@@ -65,5 +66,6 @@ def blocks_of(analysis: Analysis, row: Row) -> list[BlockId]:
     span = span_of(analysis.trace.pointers, row, row + 1)
     pointees = blocks.pointee[span][analysis.arguments.pointer_is_use[span]].tolist()
     pointees += analysis.uploads.block[analysis.uploads.row == row].tolist()
+    pointees += analysis.footprints.block[analysis.footprints.at_event(row)].tolist()
     named = dict.fromkeys([BlockId(blocks.target[row]), BlockId(blocks.source[row]), *pointees])
     return [block for block in named if block != NONE]

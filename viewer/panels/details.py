@@ -126,6 +126,14 @@ class Details(Document):
             for block in named[: 2 * MOST_USES]:
                 chosen = block == session.selection.block
                 self.line(12).add(analysis.describe_block(block), bold=chosen, link=partial(session.select, row, block))
+        if parts.accounts and len(touched := analysis.footprints.at_event(row)):
+            self.heading("Loads and stores")
+            for index in touched[: 2 * MOST_USES].tolist():
+                self.line().add(sentence(analysis.footprints.describe(index)))
+                if (block := BlockId(analysis.footprints.block[index])) == NONE:
+                    self.add(", outside every block")
+                else:
+                    self.add(" of ").add(analysis.describe_block(block), link=partial(session.select, row, block))
         self.heading("Stack")
         self._write_stack(parts, *parts.stack_at(row), "event")
 

@@ -4,14 +4,15 @@ from dataclasses import replace
 from typing import Final
 
 import numpy as np
-from PySide6.QtCore import QPointF, QRectF
-from PySide6.QtGui import QImage, QPainter
+from PySide6.QtCore import QPointF, QRectF, Qt
+from PySide6.QtGui import QBrush, QColor, QImage, QPainter
 
+from allotrace.analysis import Severity
 from allotrace.analysis.memory.bands import GROUPINGS
 from allotrace.analysis.model.call_sites import frame_name
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import BlockId, Row
-from allotrace.trace.schema import NONE
+from allotrace.trace.schema import NONE, Footprint
 from allotrace.units import format_bytes
 from allotrace.viewer.loading.jobs import Job
 from allotrace.viewer.model.block_map import BlockMap
@@ -27,6 +28,8 @@ from allotrace.viewer.widgets.drawing import draw_outline, draw_tag, draw_text, 
 
 MOST_AT_ONCE: Final = 15_000
 """More blocks than this are painted on another thread. Meanwhile earlier pictures are stretched to fit."""
+MOST_FOOTPRINTS: Final = 2000
+BAR: Final = 8  # pixels
 
 
 class AddressPane(Pane):
@@ -194,6 +197,11 @@ class AddressPane(Pane):
         if parts.holdings.knows_reserved or self._map.is_replay:
             entries.append(Entry("unused part of a slab", session.theme.slab))
         colours = f"Colours are {GROUPINGS[parts.holdings.grouping]}s."
+        if len(parts.analysis.footprints) and not self._map.is_replay:
+            entries += [
+                Entry("read by the chosen launch", session.theme.text),
+                Entry("written", session.theme.severity(Severity.ERROR)),
+            ]
         return [*entries, Entry(self._zoom_text(self._map)), Entry(colours)]
 
     def _zoom_text(self, blocks: BlockMap) -> str:
@@ -246,11 +254,33 @@ class AddressPane(Pane):
             if box := self.box_of(parts, block):
                 draw_outline(painter, pen(theme.base, 5), box)
                 draw_outline(painter, pen(colour, 3 if finding else 2), box)
+        for row in {selection.row, *selection.located.rows.values()} - {NONE}:
+            self._paint_footprints(painter, parts, Row(row))
         if finding and (extent := self._extent(selection.block)):
             y, taken = float(self.sheet(parts).y_of(np.array(extent[1]))) - 11, list[QRectF]()
             for number, row in selection.located.rows.items():
                 if 0 <= (x := self.x_of_row(parts, row)) <= self.area.width():
                     draw_tag(painter, colour, QPointF(x, y), str(number), self.area, taken)
+
+    def _paint_footprints(self, painter: QPainter, parts: Parts, row: Row) -> None:
+        """What a watched launch read, as bars to the left of its moment, and what it wrote, to the right."""
+        seen, theme = parts.analysis.footprints, self.session.theme
+        if not self._map or self._map.is_replay:
+            return
+        writes, is_exact = seen.has(Footprint.WRITE), seen.has(Footprint.EXACT) & (seen.table["pitch"] == 0)
+        for index in seen.at_event(row)[:MOST_FOOTPRINTS].tolist():
+            start, end = int(seen.table["start"][index]), int(seen.table["end"][index])
+            position = self._map.space.position_of(np.array([start], np.uint64))[0]
+            if abs(self._map.space.address_at(position) - start) > 1:
+                continue  # the map leaves out these addresses
+            bottom, top = self.sheet(parts).y_of(np.array([position, position + end - start])).tolist()
+            left = self.x_of_row(parts, int(seen.row[index])) - (0 if writes[index] else BAR)
+            box = QRectF(left, top, BAR, max(bottom - top, 2)).intersected(self.area)
+            colour = QColor(theme.severity(Severity.ERROR) if writes[index] else theme.text)
+            painter.fillRect(box, QColor(theme.base))
+            painter.fillRect(
+                box, QBrush(colour, Qt.BrushStyle.SolidPattern if is_exact[index] else Qt.BrushStyle.Dense5Pattern)
+            )
 
     def block_at(self, parts: Parts, point: QPointF) -> BlockId:
         """The innermost block under the point, or within two pixels of it, by its number in the map."""
