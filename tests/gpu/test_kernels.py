@@ -1,0 +1,94 @@
+import runpy
+import sys
+
+import pytest
+from paths import TESTS
+
+from allotrace.analysis import Analysis, Severity
+from allotrace.trace.schema import Op
+
+pytestmark = pytest.mark.gpu
+
+CASES = TESTS / "cases"
+SCORE = runpy.run_path(str(CASES / "score.py"))
+FILL = """
+    import triton, triton.language as tl, torch
+
+    @triton.jit
+    def fill(out, value, BLOCK: tl.constexpr):
+        tl.store(out + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), value)
+
+    def filled(count):
+        out = torch.empty(count, device="cuda")
+        fill[(triton.cdiv(count, 128),)](out, 1.0, 128)
+        return out
+"""
+
+
+def alarms(analysis):
+    return [finding for finding in analysis.findings if finding.severity != Severity.NOTE]
+
+
+def test_every_twin_is_quiet_and_every_bug_that_needs_no_deep_recording_is_found(tmp_path):
+    def passes(case):
+        row = SCORE["judge"](case, tmp_path, "kernels")
+        return row["passed"] or (SCORE["header"](case).get("mode") == "deep" and row.get("false_alarms") == []) or row
+
+    rows = SCORE["each_case"](passes, SCORE["find_cases"]([CASES / "bugs", CASES / "clean"]))
+    assert [row for row in rows if row is not True] == []
+
+
+@pytest.mark.parametrize("case", ["transformers_model", "torch_compile", "cupy_libraries", "attention_backends"])
+def test_libraries_are_quiet_with_every_launch_watched(program, case):
+    program.env |= {"ALLOTRACE": "kernels", "ALLOTRACE_KERNELS": "all"}
+    done = program.execute(sys.executable, CASES / "clean" / f"{case}.py")
+    assert done.returncode == 0 and "WRONG" not in done.stdout, done.stderr
+    analysis = Analysis(program.trace())
+    assert alarms(analysis) == []
+    assert analysis.coverage.watched > 0.9 * analysis.coverage.launches
+
+
+def test_the_calls_and_the_results_are_those_of_an_ordinary_recording(program):
+    source = """
+        import torch
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))).cuda()
+        optimizer = torch.optim.Adam(model.parameters())
+        for _ in range(5):
+            model(torch.randn(32, 64).cuda()).square().mean().backward()
+            optimizer.step()
+        graph, static = torch.cuda.CUDAGraph(), torch.ones(32, 64, device="cuda")
+        with torch.no_grad(), torch.cuda.graph(graph):
+            output = model(static)
+        graph.replay()
+        print(output.cpu().numpy().tobytes().hex())
+    """
+    runs = []
+    for mode in ("1", "kernels"):
+        done, trace = program.run(source, ALLOTRACE=mode), program.trace()
+        work = trace.events.where(Op.ALLOC, Op.LAUNCH, Op.GRAPH_LAUNCH, Op.COPY, Op.MEMSET, Op.STREAM_SYNC)
+        runs.append((done.returncode, done.stdout, [(trace.name(row), trace.label(row)) for row in work]))
+    assert runs[0] == runs[1] and runs[0][0] == 0
+    assert trace.meta.kernels and len(trace.table("footprints")) > 100
+
+
+def test_a_new_shape_is_watched_late_in_a_long_run(program):
+    source = """
+    import time
+    data, began = torch.ones(1 << 26, device="cuda"), time.monotonic()
+    while time.monotonic() - began < 12:
+        filled(4096)
+        data.cos().sum().item()
+    filled(4000)
+    """
+    analysis = Analysis(program.record(FILL + source, ALLOTRACE="kernels"))
+    assert [finding.kind for finding in alarms(analysis)] == ["out-of-bounds"]
+    assert analysis.coverage.watched < analysis.coverage.launches / 2
+
+
+def test_pytest_fails_the_test_whose_kernel_overruns(program):
+    program.write(FILL + "\n    def test_whole(): filled(4096)\n    def test_ragged(): filled(4000)\n")
+    del program.env["ALLOTRACE"]
+    done = program.execute(sys.executable, "-m", "pytest", "--allotrace-kernels", "app.py")
+    assert "1 failed, 1 passed" in done.stdout and "FAILED app.py::test_ragged" in done.stdout, done.stdout
+    assert "384 B past the end" in done.stdout
