@@ -23,7 +23,7 @@ std::atomic<size_t> destroyed_count{0};
 struct sigaction displaced[8];
 std::atomic<size_t> displaced_count{0};
 
-Span driver_code[2];  // libcuda and libcupti
+Span driver_code[3];  // libcuda, and the two libraries that call us from it
 
 struct Registers {
   const uintptr_t *begin = nullptr, *end = nullptr, *stack = nullptr;
@@ -92,6 +92,7 @@ void install(bool over_others) {
   for (const Module& module : driver_code[0].end ? std::vector<Module>() : loaded_modules()) {
     if (module.file_name().rfind("libcuda.", 0) == 0) driver_code[0] = module.whole;
     if (module.file_name().rfind("libcupti.", 0) == 0) driver_code[1] = module.whole;
+    if (module.file_name().rfind("libsanitizer-public.", 0) == 0) driver_code[2] = module.whole;
   }
   struct sigaction current, ours{};
   sigaction(SIGSEGV, nullptr, &current);
@@ -105,7 +106,10 @@ void install(bool over_others) {
 
 }  // namespace
 
-bool Fault::is_in_driver() const { return driver_code[0].holds(instruction) || driver_code[1].holds(instruction); }
+bool Fault::is_in_driver() const {
+  return std::any_of(std::begin(driver_code), std::end(driver_code),
+                     [&](Span code) { return code.holds(instruction); });
+}
 
 void catch_faults(bool (*handle)(const Fault&), void (*leave)()) {
   handler = handle, on_leaving = leave;

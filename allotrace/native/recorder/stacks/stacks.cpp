@@ -43,8 +43,8 @@ Described describe(uintptr_t address) {
   if (!module) return {"<generated code>", "", 0, true};
   const std::string name = module->file_name();
   // These lie between every call and us, and say nothing about the program.
-  const bool is_wanted =
-      name.rfind("liballotrace_recorder", 0) && name.rfind("libcupti.", 0) && name.rfind("libcuda.", 0);
+  const bool is_wanted = name.rfind("liballotrace_recorder", 0) && name.rfind("libcupti.", 0) &&
+                         name.rfind("libsanitizer-public.", 0) && name.rfind("libcuda.", 0);
   char path[PATH_MAX];
   const bool is_relative = is_wanted && module->path[0] != '/';
   const bool resolved = is_relative && realpath(module->path.empty() ? "/proc/self/exe" : module->path.c_str(), path);
