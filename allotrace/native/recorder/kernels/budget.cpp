@@ -15,7 +15,7 @@ namespace allotrace::kernels {
 namespace {
 
 constexpr Nanoseconds kWhole = 5 * kSecond;
-constexpr int kShare = 4;  // after that, one part in this many of the time
+constexpr int kShare = 6;  // after that, one part in this many of the time
 // Credit does not pile up, so that no one step pays for a long quiet spell.
 constexpr Nanoseconds kFull = 4 * kMillisecond;
 

@@ -86,7 +86,7 @@ void watch_or_not(Thread& thread, const Event& launch, const Executable& work, u
     if (module->context == thread.context) set_patched(*module, has_budget() ? is_wanted : module->is_chosen.load());
   }
   if (is_wanted) open.queue = Queue::current();
-  begin_launch_or_capture(), open.is_under_way = true;
+  begin_launch(), open.is_under_way = true;
   if (!open.queue || std::none_of(modules.begin(), modules.end(), is_patched)) return;
   Watched watched;
   watched.nodes = work.nodes, watched.history = work.history, watched.time = launch.time, watched.epoch = thread.epoch;
@@ -178,7 +178,7 @@ void on_capture(const Event& event, bool has_begun) {
   const Lock lock(Recorder::get().mutex());
   std::set<int32_t>& capturing = state<Graphs>(lock).capturing;
   if (has_begun) return void(capturing.insert(event.stream));
-  if (capturing.erase(event.stream)) end_launch_or_capture();
+  if (capturing.erase(event.stream)) end_capture();
 }
 
 void find_functions(Watched& watched) {
@@ -259,7 +259,7 @@ void before_call(Thread& thread, OpenCall& call) {
   const RelaxedCapture relaxed;
   if (first.op == Op::CaptureBegin) {
     patch_before_capture(CUcontext(thread.context));
-    begin_launch_or_capture(), open.is_under_way = true;
+    begin_capture(), open.is_under_way = true;
   } else if (deep::is_outside_capture(static_cast<CUstream>(first.stream_handle))) {
     first.op == Op::GraphLaunch ? before_graph_launch(thread, first) : before_launch(thread, call);
     open.noted.clear();
@@ -277,7 +277,7 @@ void after_call(Thread& thread, OpenCall& call, int result) {
   if (first.op == Op::CaptureBegin && !result) {
     on_capture(first, true);
   } else if (open.is_under_way) {
-    end_launch_or_capture();
+    first.op == Op::CaptureBegin ? end_capture() : end_launch();
   }
   if (first.op == Op::CaptureEnd && deep::is_outside_capture(static_cast<CUstream>(first.stream_handle)))
     on_capture(first, false);

@@ -1,6 +1,7 @@
 #include "modules.hpp"
 
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <map>
@@ -13,7 +14,7 @@
 namespace allotrace::kernels {
 namespace {
 
-constexpr Nanoseconds kLongestWait = 2 * kSecond;
+constexpr Nanoseconds kLongestWait = 2 * kSecond, kLongestCapture = 10 * kSecond;
 
 constexpr std::pair<Sanitizer_InstructionId, const char*> kPatchNames[] = {
     {SANITIZER_INSTRUCTION_GLOBAL_MEMORY_ACCESS, "allotrace_access"},
@@ -33,6 +34,9 @@ struct Registry {
   std::atomic<int> under_way{0};
   std::atomic<bool> patches_on_load{false};
   Nanoseconds next_try = 0;
+
+  std::recursive_mutex unloading;  // no capture begins while it is held
+  std::atomic<int> captures{0};
 };
 
 Registry& registry() {
@@ -41,6 +45,7 @@ Registry& registry() {
 }
 
 thread_local bool loads_own_module = false;
+thread_local int own_captures = 0, own_unloads = 0;
 
 bool add_patches(CUcontext context) {
   if (const Lock lock(registry().mutex); registry().have_patches.count(context)) return true;
@@ -157,12 +162,37 @@ void patch_before_capture(CUcontext context) {
   }
 }
 
-void begin_launch_or_capture() {
+void begin_launch() {
   const std::lock_guard lock(registry().changes);
   ++registry().under_way;
 }
 
-void end_launch_or_capture() { --registry().under_way; }
+void end_launch() { --registry().under_way; }
+
+void begin_capture() {
+  begin_launch();
+  const std::lock_guard lock(registry().unloading);
+  ++registry().captures, ++own_captures;
+}
+
+void end_capture() {
+  --registry().captures, own_captures -= own_captures > 0;
+  end_launch();
+}
+
+void begin_unload() {
+  Registry& r = registry();
+  const Nanoseconds deadline = now() + kLongestCapture;
+  for (r.unloading.lock(); r.captures && !own_captures && now() < deadline; r.unloading.lock()) {
+    r.unloading.unlock();
+    usleep(100);
+  }
+  ++own_unloads;
+}
+
+void end_unload() {
+  if (own_unloads) --own_unloads, registry().unloading.unlock();
+}
 
 void set_patching_on_load(bool on) { registry().patches_on_load = on; }
 
@@ -179,6 +209,7 @@ void module_loaded(const Sanitizer_ResourceModuleData& data) {
   module->handle = data.module, module->context = data.context;
   if (data.pCubin) module->lines = LineTable({data.pCubin, data.cubinSize});
   if (const std::unique_lock lock(registry().changes, std::try_to_lock); lock && registry().patches_on_load) {
+    const RelaxedCapture relaxed;
     patch(*module);
   }
   const Lock lock(registry().mutex);

@@ -35,8 +35,13 @@ std::shared_ptr<Kernel> kernel_of(Thread& thread, CUfunction handle, bool is_ven
 bool set_patched(Module& module, bool wanted);
 // A graph can be watched only if its kernels were patched when they were captured.
 void patch_before_capture(CUcontext context);
-void begin_launch_or_capture();
-void end_launch_or_capture();
+void begin_launch();
+void end_launch();
+void begin_capture();
+void end_capture();
+// Under the Sanitizer API, unloading a module invalidates any capture, so it waits for other threads' captures to end.
+void begin_unload();
+void end_unload();
 void set_patching_on_load(bool on);
 
 // Loads one of ours, which is never patched.

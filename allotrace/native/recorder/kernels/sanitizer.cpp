@@ -1,6 +1,7 @@
 #include "sanitizer.hpp"
 
 #include <dlfcn.h>
+#include <sanitizer_driver_cbid.h>
 
 #include <map>
 
@@ -79,6 +80,10 @@ void on_api(bool is_runtime, Sanitizer_CallbackId id, const Sanitizer_CallbackDa
   data.functionParams = call.functionParams;
   data.functionReturnValue = const_cast<void*>(call.functionReturnValue);
   data.context = call.context;
+  if (!is_runtime &&
+      (id == SANITIZER_CBID_DRIVER_API_cuModuleUnload || id == SANITIZER_CBID_DRIVER_API_cuLibraryUnload)) {
+    call.callbackSite == SANITIZER_API_ENTER ? begin_unload() : end_unload();
+  }
   hook([&](Thread& thread) { on_call(thread, is_runtime, id, data); });
 }
 
