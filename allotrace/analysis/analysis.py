@@ -20,6 +20,7 @@ from allotrace.analysis.access.happens_before import Order, Standing
 from allotrace.analysis.access.indirect_pointers import IndirectPointers
 from allotrace.analysis.access.kernel_arguments import Arguments, factorize
 from allotrace.analysis.access.observed_writes import ObservedWrites
+from allotrace.analysis.access.spills import Spills, find_spills
 from allotrace.analysis.access.watched_accesses import with_footprints
 from allotrace.analysis.describe import describe_block, describe_event
 from allotrace.analysis.findings.finding import Finding, Operation, Severity, fold_repeats
@@ -149,6 +150,10 @@ class Analysis:
     @cached_property
     def footprints(self) -> Footprints:
         return Footprints(self.trace, self.blocks)
+
+    @cached_property
+    def spills(self) -> Spills:
+        return find_spills(self.footprints, self.blocks)
 
     @cached_property
     def hidden_writes(self) -> FirstWrites:

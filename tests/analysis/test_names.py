@@ -65,6 +65,11 @@ def test_only_generic_kernels_are_renamed():
     assert kernel_name("void mine::apply<mine::FillFunctor<float> >(int)") == "mine::apply"
 
 
+def test_cubs_kernels_are_named_without_its_version():
+    label = "void cub::CUB_300102_SM_750_800_860_890_900_1000_1200::detail::reduce::DeviceReduceKernel<int>(int*)"
+    assert kernel_name(label) == "cub::DeviceReduceKernel"
+
+
 def trace_of(stacks, **meta):
     """A block of 14 MiB stays for each stack, and one of 12 MiB comes and goes before it."""
     builder = TraceBuilder(Meta(**{"ordered": False, "source": "torch-snapshot", **meta}))

@@ -72,6 +72,22 @@ def test_the_calls_and_the_results_are_those_of_an_ordinary_recording(program):
     assert trace.meta.kernels and len(trace.table("footprints")) > 100
 
 
+def test_another_threads_unload_leaves_a_capture_valid(program):
+    source = """
+        import ctypes, cupy
+        stream, cuda, module = cupy.cuda.Stream(non_blocking=True), ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+        code = b".version 8.0\\n.target sm_75\\n.address_size 64\\n.visible .entry k() { ret; }"
+        assert not cuda.cuModuleLoadData(ctypes.byref(module), code)
+        unload = threading.Thread(target=lambda: (cupy.cuda.runtime.setDevice(0), print(cuda.cuModuleUnload(module))))
+        stream.begin_capture()
+        unload.start()
+        unload.join(0.3)
+        stream.end_capture()
+    """
+    done = program.run(source, ALLOTRACE="kernels")
+    assert (done.returncode, done.stdout) == (0, "0\n") and program.trace().meta.kernels, done.stderr
+
+
 def test_a_new_shape_is_watched_late_in_a_long_run(program):
     source = """
     import time

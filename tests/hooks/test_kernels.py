@@ -142,6 +142,33 @@ def test_an_access_that_faults_is_named_with_its_thread_and_line(watched):
     ]
 
 
+def test_a_fault_is_not_blamed_on_a_launch_that_was_seen_to_end(watched):
+    trace = watched.record("""
+        innocent, guilty, out = Kernel("innocent"), Kernel("guilty"), cu.malloc(4096)
+        innocent(0, [out], write(out))
+        guilty(0, [out], write(out - (1 << 31)), faults=True)
+        cu.call("cuCtxSynchronize", result=700)
+    """)
+    (finding,) = (each for each in Analysis(trace).findings if each.kind == "device-fault")
+    assert [trace.label(op.event) for op in finding.ops if op.role == "in flight"] == ["guilty"]
+
+
+def test_an_unload_waits_for_another_threads_capture(watched):
+    done = watched.run("""
+        import threading
+        Kernel("first")(0, [cu.malloc(4096)])
+        unload = threading.Thread(target=cu.call, args=("cuModuleUnload", 1))
+        with capture(cu.stream()):
+            cu.call("cuModuleUnload", 2)  # this thread's own cannot wait
+            unload.start()
+            unload.join(0.3)
+            print(unload.is_alive())
+        unload.join(5)
+        print(unload.is_alive())
+    """)
+    assert done.stdout.split() == ["True", "False"], done.stderr
+
+
 def test_inlined_code_has_its_own_line_unless_it_is_a_headers_and_a_damaged_cubin_does_no_harm(watched):
     trace = watched.record(f"""
         cubin, out = open({str(CUBIN)!r}, "rb").read(), cu.malloc(4096)

@@ -89,6 +89,13 @@ def an_overrun_into_an_argument():
     own(one, [out, values], write(out, 1152, pc=16), read(values + 2048, 512, pc=32))
 
 
+def a_load_that_spills_into_the_unwritten_output():
+    """warning out-of-bounds: reads up to 112 B past the end .* given that block too"""
+    values, out = neighbours(4096, 4096)
+    own(one, [values], write(values, 1024))
+    own(one, [out, values], read(values, 1052, pc=16), write(out, 1024, pc=32))
+
+
 def one_instruction_for_two_arguments():
     first, last = filled(4096, 4096)
     own(one, [first, last], write(first, 2048, pc=16), read(last, 1024, pc=32))

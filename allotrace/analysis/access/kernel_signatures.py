@@ -51,6 +51,10 @@ def parameter_types(label: str) -> tuple[str, ...]:
     return ()
 
 
+def is_pytorchs(label: str) -> bool:
+    return "at::native::" in label[:40]
+
+
 def writes_last_array(label: str) -> bool:
     """CuPy's universal functions take their inputs and then their output."""
     return label == "cupy_fill" or bool(re.fullmatch(r"cupy_\w+?__\w+", label))
@@ -73,8 +77,10 @@ def slot_of(label: str, parameter: int, offset: int, size: int, knows_torch: boo
     """`offset` is the word's, inside a parameter of `size` bytes."""
     if label.startswith("nccl"):
         return _IGNORED  # its kernels are ordered through flags in memory
-    if "at::native::" in label[:40] and (slot := _torch_slot(label, parameter, offset, size, knows_torch)):
-        return slot
+    if is_pytorchs(label) and (slot := _torch_slot(label, parameter, offset, size, knows_torch)):
+        # `where` loads an element only from the operand that its condition chooses.
+        is_optional = slot.direction == Direction.READ and "where_kernel_impl" in label
+        return slot._replace(is_exact=False) if is_optional else slot
     if label.startswith(("cupy_", "cupyx_")) and size > 8:
         # An array is its data pointer, and then a size, a shape and strides that may be left unset.
         return Slot(Trust.SURE, is_exact=writes_last_array(label)) if offset == 0 else _IGNORED

@@ -15,13 +15,15 @@ _OPERATION: Final = re.compile(
 _WRAPPERS: Final = re.compile(
     r"(?:[AB]?Unary|Binary|Ternary|Pointwise)(?:Op\w*)?|gpu\w*|opmath\w*|.*elementwise.*|reduce"
 )
+# These libraries put their version and architectures in the names of their namespaces.
+_VERSIONED: Final = re.compile(r"\b(cub|thrust)::(?:(?:CUB|THRUST)_\w+::)?(?:detail::(?:[a-z_]+::)*)?")
 _STANDARD: Final = {"plus": "add", "minus": "sub", "multiplies": "mul", "divides": "div"}
 
 
 @lru_cache(1 << 12)
 def kernel_name(label: str) -> str:
     """The operation of a generic kernel, such as `add`. Any other is named without its types and parameters."""
-    name = without_signature(label)
+    name = without_signature(_VERSIONED.sub(r"\1::", label))
     if _GENERIC.fullmatch(name):
         for match in _OPERATION.finditer(label.partition("<")[2][:4000]):
             if not _WRAPPERS.fullmatch(word := match[match.lastindex or 0]):

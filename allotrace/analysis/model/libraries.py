@@ -124,7 +124,17 @@ CUDF: Final = Library(
     leak_fix="Drop each of cuDF's readers and writers when its step ends.",
 )
 
-LIBRARIES: Final = {"torch": TORCH, "cupy": CUPY, "numba": NUMBA, "rmm": RMM, "cudf": CUDF, "cuda": CUDA}
+JAX: Final = Library("JAX", chooses_its_copies=True)
+
+LIBRARIES: Final = {
+    "torch": TORCH,
+    "cupy": CUPY,
+    "numba": NUMBA,
+    "rmm": RMM,
+    "cudf": CUDF,
+    "jax_plugins": JAX,
+    "cuda": CUDA,
+}
 """By the name of their Python package, which is also a pool's `library`. Advice prefers the earlier ones' terms."""
 
 _UNKNOWN: Final = Library()

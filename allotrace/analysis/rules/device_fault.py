@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allotrace.analysis.access.kernel_signatures import SMALL_STRUCT
+from allotrace.analysis.access.kernel_signatures import SMALL_STRUCT, is_pytorchs
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import kernel_name, result_name
 from allotrace.analysis.findings.finding import Finding, Severity
@@ -24,6 +24,8 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     rows = events.where(Op.LAUNCH, Op.GRAPH_LAUNCH)
     rows = rows[(rows <= fault) & ((events.result[rows] <= 0) | (rows == fault)) & (analysis.order.done[rows] == NONE)]
     rows = rows[(analysis.order.capture[rows] == NONE) | (events.op[rows] == Op.GRAPH_LAUNCH)]
+    if analysis.has_footprints:
+        rows = rows[~analysis.footprints.is_seen_whole[rows]]  # those were seen to end
     doubts = {row: list(_doubtful_pointers(analysis, row)) for row in rows[-EXAMINED_LAUNCHES:].tolist()}
     shown = sorted(sorted(doubts, key=lambda row: (not doubts[row], -row))[:SHOWN_LAUNCHES])
     details = [doubt for row in shown for doubt in doubts[row]]
@@ -50,6 +52,8 @@ def _doubtful_pointers(analysis: Analysis, row: Row) -> Iterator[str]:
             doubt = f"into {analysis.describe_block(block)} that was freed at event {trace.number(blocks.free[block])}"
         elif block != NONE and blocks.is_slab[block]:
             doubt = "into a part of a pool that no block holds"
+        elif is_pytorchs(trace.label(row)) and pointer["parameter_size"] > 8:
+            continue  # PyTorch checks its operands' device, so this is what the stack left in a struct's padding
         elif pointer["memory"] in (Memory.PAGEABLE, Memory.UNMAPPED):
             doubt = "to ordinary host memory" if pointer["memory"] == Memory.PAGEABLE else "to no memory at all"
         else:

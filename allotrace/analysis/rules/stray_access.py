@@ -7,7 +7,6 @@ from typing import Final
 
 import numpy as np
 
-from allotrace.analysis.access.footprints import pair_keys
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.rules import use_after_free
@@ -238,27 +237,9 @@ def _finding(
 
 
 def _overruns_into_arguments(analysis: Analysis) -> Iterator[Finding]:
-    """One instruction works through a block and a little way into the next, which other instructions use."""
-    seen, blocks = analysis.footprints, analysis.blocks
-    some = np.flatnonzero(seen.has(Footprint.ONE_INSTRUCTION))
-    launch, pc = pair_keys(seen.row[some], seen.kernel_row[some]), seen.table["pc"][some]
-    order = np.lexsort((seen.table["start"][some], pc, launch))
-    some, launch, pc = some[order], launch[order], pc[order]
-    is_same = np.concatenate([[False], (launch[1:] == launch[:-1]) & (pc[1:] == pc[:-1]), [False]])
-    pairs = np.flatnonzero(is_same[1:-1] & ~is_same[:-2] & ~is_same[2:])
-    low, high = some[pairs], some[pairs + 1]
-    sizes = blocks.size[seen.block[low]], blocks.size[seen.block[high]]
-    is_adjacent = blocks.address[seen.block[low]] + sizes[0].view(np.uint64) == blocks.address[seen.block[high]]
-    shares = 1 - seen.offset[low] / sizes[0], seen.end[high] / sizes[1]
-    is_suspect = is_adjacent & (np.minimum(*shares) < 0.5) & (np.maximum(*shares) > 0.5)
-    is_suspect &= (seen.end[low] > sizes[0] / 2) & (seen.offset[high] < sizes[1] / 2)
-    homes, strays = (np.where(shares[0] > shares[1], *both)[is_suspect] for both in ((low, high), (high, low)))
+    seen, (homes, strays) = analysis.footprints, analysis.spills
     by = analysis.events.label[seen.kernel_row[strays]], seen.table["pc"][strays]
+    detail = "The kernel is given that block too, but this instruction does most of its work in the first."
     for place, count in analysis.repeats(seen.kernel_row[strays], by=by):
         index, home = int(strays[place]), BlockId(seen.block[homes[place]])
-        others = seen.of_launch(index)
-        others = others[seen.table["flags"][others] & np.uint16(Footprint.ONE_INSTRUCTION) != 0]
-        of_victim, of_home = (seen.table["pc"][others[seen.block[others] == b]] for b in (seen.block[index], home))
-        if len(np.setdiff1d(of_victim, of_home)):
-            detail = "The kernel is given that block too, but this instruction does most of its work in the first."
-            yield _finding(analysis, index, Severity.WARNING, home, int(seen.block[index]), detail, count)
+        yield _finding(analysis, index, Severity.WARNING, home, int(seen.block[index]), detail, count)

@@ -8,6 +8,7 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.analysis.access.footprints import pair_keys
 from allotrace.analysis.access.interval_set import NO_SPANS, Spans, difference, spans_of, union
 from allotrace.analysis.access.library_buffers import is_librarys_own
 from allotrace.analysis.analysis import Analysis
@@ -61,7 +62,10 @@ def _steps(analysis: Analysis) -> NDArray[np.void]:
         ranges.row[sides] < analysis.first_writes.first_escape[ranges.block[sides]]
     )
     sides = sides[~(ranges.is_source[sides] & is_left_out)]
-    touched = np.flatnonzero(seen.is_range)
+    # A read that spills into a block is out of bounds, and filling that block would not mend it.
+    uses, spills = pair_keys(seen.kernel_row, seen.block), analysis.spills.stray
+    is_spill = np.isin(uses, uses[spills[seen.has(Footprint.READ)[spills]]]) & ~seen.has(Footprint.WRITE)
+    touched = np.flatnonzero(seen.is_range & ~is_spill)
     steps = np.zeros(len(sides) + len(touched), _STEP)
     steps["block"] = block = np.concatenate([ranges.block[sides], seen.block[touched]])
     steps["row"] = np.concatenate([ranges.row[sides], seen.row[touched]])

@@ -103,6 +103,14 @@ def test_a_device_that_reaches_host_memory_may_be_given_it():
     assert story.findings() == []
 
 
+@pytest.mark.parametrize(("kernel", "doubts"), [("mine(Arguments)", 1), ("void at::native::normal<F>(F)", 0)])
+def test_a_fault_does_not_blame_the_padding_of_pytorchs_structs(story, kernel, doubts):
+    story.launch(story.default, HOST, kernel=kernel, parameter_size=24)
+    story.sync(result=700)
+    (finding,) = (each for each in story.findings() if each.kind == "device-fault")
+    assert len(finding.details) == doubts
+
+
 def test_a_fault_lists_the_launches_in_flight_once(story):
     story.launch(story.default, kernel="finished")
     story.sync()

@@ -6,6 +6,7 @@ import pytest
 from story import HOST, Story
 
 from allotrace.analysis import Analysis
+from allotrace.analysis.access.kernel_signatures import slot_of
 from allotrace.trace.schema import NONE, Flag, Memory, Op, PointerFlag
 from allotrace.trace.stacks import Frame
 
@@ -286,6 +287,12 @@ def test_pytorch_s_own_generator_state_is_not_the_user_s_race(story, streams):
     assert graded(story) == []
 
 
+def test_where_is_not_taken_to_read_the_first_byte_of_each_operand():
+    where = ELEMENTWISE.replace("F,", "at::native::where_kernel_impl(at::TensorIterator&)::F,")
+    exact = [slot_of(label, 2, offset, 32, True).is_exact for label in (ELEMENTWISE, where) for offset in (0, 16)]
+    assert exact == [True, True, True, False]
+
+
 def test_a_pool_with_no_adaptor_is_left_alone_and_named(story, streams):
 
     plugin = "/env/lib/python3.12/site-packages/jax_plugins/xla_cuda13/xla_cuda_plugin.so"
@@ -293,7 +300,7 @@ def test_a_pool_with_no_adaptor_is_left_alone_and_named(story, streams):
     for stream in streams:
         story.memset(slab, stream)
     assert graded(story) == []
-    assert "The tensors of jax_plugins were not checked" in Analysis(story.trace()).limits[0]
+    assert "The tensors of JAX were not checked" in Analysis(story.trace()).limits[0]
 
 
 def test_repeats_of_one_bug_fold_into_one_finding(story, streams):
