@@ -83,8 +83,8 @@ class Parts:
         return self.analysis.trace.stack(row), self.analysis.sites.frame(StackId(self.analysis.events.stack[row]))
 
     def stack_of(self, op: Operation) -> tuple[Stack, Frame | None]:
-        """Likewise for a finding's operation, whose event may not be loaded."""
-        if (row := self.row_of(op.event)) != NONE:
+        """Likewise for a finding's operation, whose event may not be loaded, or may lack the kernel's own line."""
+        if (row := self.row_of(op.event)) != NONE and len(self.analysis.trace.stack(row)) >= len(op.stack):
             return self.stack_at(row)
         return op.stack, Sites(Stacks.of([op.stack])).frame(StackId(0))
 

@@ -260,6 +260,7 @@ class AddressPane(Pane):
             y, taken = float(self.sheet(parts).y_of(np.array(extent[1]))) - 11, list[QRectF]()
             for number, row in selection.located.rows.items():
                 if 0 <= (x := self.x_of_row(parts, row)) <= self.area.width():
+                    x += 3 * BAR if len(parts.analysis.footprints.at_event(row)) else 0  # clear of an overrun's bar
                     draw_tag(painter, colour, QPointF(x, y), str(number), self.area, taken)
 
     def _paint_footprints(self, painter: QPainter, parts: Parts, row: Row) -> None:
