@@ -92,7 +92,7 @@ def shrink(
     left = f"{len(shrunk.rows):,} of {plural(len(analysis.trace), 'event')}{whose} still show it"
     left += "" if shrunk.is_minimal else ", and time ran out before all cuts were tried"
     out = console(stderr=program.is_stdout or bool(excerpt and excerpt.is_stdout))
-    out.print(render_finding(shrunk.finding), printable(f"{left}. Wrote {output}."), sep="\n\n")
+    out.print(render_finding(shrunk.finding), printable(f"{left}. Wrote {output}. {shrunk.caveat}".strip()), sep="\n\n")
 
 
 def _choose_in_run(

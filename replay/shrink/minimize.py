@@ -64,6 +64,13 @@ class Shrunk:
     setting: Setting
     is_minimal: bool  # False when time ran out
 
+    @property
+    def caveat(self) -> str:
+        """Why a program with the same calls may not show the finding; empty if it should."""
+        if not self.trace.meta.kernels or not len(self.trace.table("footprints")):
+            return ""
+        return "The finding rests on what a kernel touched. The program's kernels are stand-ins, so it may not show it."
+
 
 def shrink(
     analysis: Analysis,

@@ -84,6 +84,7 @@ class _Program:
             '"""A reproducer, cut from a longer run by `allotrace shrink`. It needs an NVIDIA GPU."""',
             "",
             *(_comment(line) for line in textwrap.wrap(headline, 110, max_lines=8)),
+            *map(_comment, filter(None, [self._shrunk.caveat])),
             "import ctypes",
             "",
             "from cuda.bindings import driver as cu, runtime as rt",

@@ -221,3 +221,9 @@ def test_writing_the_reproducer_is_linear():
         return len(calls)
 
     assert calls_to_write(1600) < 4.5 * calls_to_write(400)
+
+
+@pytest.mark.parametrize("name", ["kernels/unmasked_tail_store", "default/copy_overruns_pool_block"])
+def test_a_program_that_lacks_the_guilty_kernel_says_so(name):
+    _, code = shrunk_and_code(load_trace(TESTS / "data" / "recordings" / f"{name}-bug.arrow"))
+    assert ("kernels are stand-ins" in code) == name.startswith("kernels")
