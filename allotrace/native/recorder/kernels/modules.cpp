@@ -37,6 +37,7 @@ struct Registry {
 
   std::recursive_mutex unloading;  // no capture begins while it is held
   std::atomic<int> captures{0};
+  Nanoseconds awaited_until = 0;  // a capture that never ends must not hold up every unload
 };
 
 Registry& registry() {
@@ -173,6 +174,7 @@ void begin_capture() {
   begin_launch();
   const std::lock_guard lock(registry().unloading);
   ++registry().captures, ++own_captures;
+  registry().awaited_until = now() + kLongestCapture;
 }
 
 void end_capture() {
@@ -182,8 +184,7 @@ void end_capture() {
 
 void begin_unload() {
   Registry& r = registry();
-  const Nanoseconds deadline = now() + kLongestCapture;
-  for (r.unloading.lock(); r.captures && !own_captures && now() < deadline; r.unloading.lock()) {
+  for (r.unloading.lock(); r.captures && !own_captures && now() < r.awaited_until; r.unloading.lock()) {
     r.unloading.unlock();
     usleep(100);
   }
