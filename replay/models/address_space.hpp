@@ -31,8 +31,9 @@ class AddressSpace {
     }
     if (size > kMiB) return take_pages(round_up(size, kPage));
     size = round_up(size, kDriverAlignment);
-    if (!crumbs_.best_fit(size)) crumbs_.insert(add(shared_pages_, {take_pages(kPage), kPage}), &shared_pages_);
-    return crumbs_.cut(*crumbs_.best_fit(size), size);
+    if (const uint64_t address = crumbs_.cut_best(size)) return address;
+    crumbs_.insert(add(shared_pages_, {take_pages(kPage), kPage}), &shared_pages_);
+    return crumbs_.cut_best(size);
   }
 
   void give_back(uint64_t address, uint64_t size) {
@@ -54,8 +55,9 @@ class AddressSpace {
   }
 
   uint64_t take_pages(uint64_t size) {
-    if (!pages_.best_fit(size)) pages_.insert(add(regions_, new_region(round_up(size, kRegion))), &regions_);
-    return pages_.cut(*pages_.best_fit(size), size);
+    if (const uint64_t address = pages_.cut_best(size)) return address;
+    pages_.insert(add(regions_, new_region(round_up(size, kRegion))), &regions_);
+    return pages_.cut_best(size);
   }
 
   void give_back_pages(Range range) {

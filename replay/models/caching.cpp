@@ -35,6 +35,8 @@ struct TorchSettings {
 
 using Shelf = std::pair<int32_t, bool>;  // CuPy's handle or PyTorch's stream, and whether it is for small requests
 
+uint64_t key_of(Shelf shelf) { return 2 * int64_t(shelf.first) + shelf.second; }
+
 struct Loan {
   FreeList* list;
   uint64_t size;  // more than was asked for, when the rest was not worth splitting off
@@ -83,7 +85,7 @@ class Cache : public Layer {
   virtual Shelf shelf_for(Stream stream, bool is_small) const = 0;
 
   FreeList& list_of(Shelf shelf) {
-    FreeList*& list = shelves_[2 * int64_t(shelf.first) + shelf.second];
+    FreeList*& list = shelves_[key_of(shelf)];
     return *(list = list ? list : &lists_[shelf]);
   }
 
@@ -92,6 +94,13 @@ class Cache : public Layer {
   uint64_t lend(FreeList& list, Range range, uint64_t size) {
     loans_[range.address] = {&list, size};
     return list.cut(range, size);
+  }
+
+  // Returns 0 if nothing fits.
+  uint64_t lend_best(FreeList& list, uint64_t size) {
+    const uint64_t address = list.cut_best(size);
+    if (address) loans_[address] = {&list, size};
+    return address;
   }
 
   Range new_slab(FreeList& list, uint64_t size) {
@@ -140,6 +149,7 @@ class CuPy final : public Cache {
     if (!size) return 0;
     size = round_up(size, kUnit);
     FreeList& list = list_of(shelf_for(stream, false));
+    if (const uint64_t address = card_.block_hint ? 0 : lend_best(list, size)) return address;
     auto range = list.best_fit(size);
     if (range && card_.block_hint && list.size_at(card_.block_hint) == range->size) range->address = card_.block_hint;
     if (!range && size > limit_) throw Exhausted{Reason::PoolLimit};
@@ -302,14 +312,13 @@ class ExpandableTorch final : public Resource {
   };
 
   Segment& segment_for(Shelf shelf) {
+    Segment*& segment = shelves_[key_of(shelf)];
+    if (segment) return *segment;
     const uint64_t page = shelf.second ? kSmallSegment : settings_.large_segment;
-    auto [entry, is_new] = segments_.try_emplace(shelf, Segment{shelf.first, page});
-    Segment& segment = entry->second;
-    if (is_new) {
-      segment.start = round_up(kSpan * (segments_.size() + 1), page);
-      segment.unmapped.insert({segment.start, (kSpan / page - 2) * page});
-    }
-    return segment;
+    segment = &segments_.emplace(shelf, Segment{shelf.first, page}).first->second;
+    segment->start = round_up(kSpan * (segments_.size() + 1), page);
+    segment->unmapped.insert({segment->start, (kSpan / page - 2) * page});
+    return *segment;
   }
 
   // Best fit, except that a range with room to grow after it counts as that much larger.
@@ -378,6 +387,7 @@ class ExpandableTorch final : public Resource {
   Card& card_;
   const TorchSettings settings_;
   std::map<Shelf, Segment> segments_;
+  Hashed<Segment*> shelves_;  // a quicker way into `segments_`
   std::map<uint64_t, Segment*> adopted_;
   Hashed<Loan> loans_;
   uint64_t total_ = 0, limit_;

@@ -63,8 +63,11 @@ class Async final : public Resource {
     const uint64_t needed = std::max(round_up(in_use_ + rounded, kRegion), reserved_) - reserved_;
     Call call = card_.call(Op::Alloc, {0, size}, Memory::Device, flag::Async, stream.id);
     if (!card_.has_room(needed)) fail(card_, call);
-    if (!free_.best_fit(rounded)) extend(rounded);
-    call.address = free_.cut(*free_.best_fit(rounded), rounded);
+    call.address = free_.cut_best(rounded);
+    if (!call.address) {
+      extend(rounded);
+      call.address = free_.cut_best(rounded);
+    }
     const uint64_t whole = std::max(extent_, reserved_ + needed) - reserved_;
     const uint64_t more = card_.has_room(whole) ? whole : needed;
     card_.take(more);

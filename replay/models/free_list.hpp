@@ -49,11 +49,7 @@ class FreeList {
   void erase(Range range) { remove(ranges_.lower_bound(range.address)); }
 
   // Takes `size` bytes from the front of a listed range.
-  uint64_t cut(Range range, uint64_t size) {
-    const Place place = ranges_.lower_bound(range.address);
-    size == range.size ? remove(place) : change(place, {range.address + size, range.size - size});
-    return range.address;
-  }
+  uint64_t cut(Range range, uint64_t size) { return cut(ranges_.lower_bound(range.address), size); }
 
   // Takes these very bytes, if they are all free.
   bool carve(Range wanted) {
@@ -81,10 +77,7 @@ class FreeList {
       return range ? cut(*range, size) : 0;
     }
     Range* best = scan(size);
-    if (!best) return 0;
-    if (best->size == size) return cut(*best, size);
-    best->size -= size;
-    return std::exchange(best->address, best->address + size);
+    return best ? cut(ranges_.place_of(*best), size) : 0;
   }
 
   // The range that best fit would take if this one were gone.
@@ -163,6 +156,12 @@ class FreeList {
       least_excess = std::min(range.size - size, least_excess);
     });
     return best;
+  }
+
+  uint64_t cut(Place place, uint64_t size) {
+    const Range range = *place;
+    size == range.size ? remove(place) : change(place, {range.address + size, range.size - size});
+    return range.address;
   }
 
   void add(Place before, Range range) {

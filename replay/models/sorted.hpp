@@ -52,6 +52,11 @@ class Sorted {
             first_not(leaf->data(), leaf->size(), [&](Entry& some) { return some.key() < key; })};
   }
 
+  // Of an entry that `each` gave.
+  Place place_of(Entry& entry) const {
+    return leaves_.size() == 1 ? Place{leaves_.data(), leaves_.data(), &entry} : lower_bound(entry.key());
+  }
+
   Place find(Key key) const {
     const Place place = lower_bound(key);
     return place != end() && place->key() == key ? place : end();

@@ -203,7 +203,7 @@ class Binning final : public Layer {
  public:
   Binning(Card& card, Resource& upstream, uint64_t smallest, uint64_t largest) : Layer(card, upstream) {
     for (uint64_t size = smallest; size <= largest; size *= 2) {
-      bins_[size] = std::make_unique<Fixed>(card, upstream, size, kBlocksPerChunk);
+      bins_.emplace_back(size, std::make_unique<Fixed>(card, upstream, size, kBlocksPerChunk));
     }
   }
 
@@ -217,11 +217,11 @@ class Binning final : public Layer {
   static constexpr uint64_t kBlocksPerChunk = 128;
 
   Resource& bin_for(uint64_t size) {
-    auto bin = bins_.lower_bound(size);
-    return bin == bins_.end() ? upstream_ : *bin->second;
+    if (bins_.empty() || size > bins_.back().first) return upstream_;
+    return *std::partition_point(bins_.begin(), bins_.end(), [&](auto& bin) { return bin.first < size; })->second;
   }
 
-  std::map<uint64_t, Owned> bins_;
+  std::vector<std::pair<uint64_t, Owned>> bins_;  // by block size
 };
 
 const Model kPool("pool", [](Card& card, Resource* upstream, const Options& options) -> Owned {
