@@ -13,7 +13,7 @@ template <class Entry>
 class Sorted {
   using Leaf = std::vector<Entry>;  // only a sole leaf is ever empty
   using Key = decltype(std::declval<Entry>().key());
-  static constexpr size_t kLeafSize = 64;
+  static constexpr size_t kLeafSize = 64, kCounted = 8;
 
  public:
   struct Place {
@@ -88,12 +88,14 @@ class Sorted {
  private:
   static Entry* end_of(Leaf& leaf) { return leaf.data() + leaf.size(); }
 
-  // std::partition_point without its branches, which the processor cannot predict.
+  // std::partition_point without its branches, which the processor cannot predict. The last few items are counted,
+  // since those tests need not wait for each other.
   template <class Item, class Test>
   static Item* first_not(Item* items, size_t count, Test is_before) {
-    if (!count) return items;
-    for (; count > 1; count -= count / 2) items += is_before(items[count / 2 - 1]) ? count / 2 : 0;
-    return items + is_before(*items);
+    for (; count > kCounted; count -= count / 2) items += is_before(items[count / 2 - 1]) ? count / 2 : 0;
+    size_t before = 0;
+    for (size_t index = 0; index < count; ++index) before += is_before(items[index]);
+    return items + before;
   }
 
   void split(Leaf& leaf) {

@@ -125,3 +125,11 @@ def test_every_arena_from_the_least_up_places_blocks_alike():
     roomy = offsets(4096 * MIB)
     assert offsets(roomy[0]) == offsets(roomy[0] + 3 * MIB) == roomy
     assert offsets(roomy[0] - 256)[0] == UNSET
+
+
+@pytest.mark.parametrize(("size", "spacing"), [(1, 256), (256, 256), (257, 512), (1024, 1024), (1025, 1280)])
+def test_binning_gives_a_request_the_smallest_bin_that_holds_it_or_passes_it_on(size, spacing):
+    requests = np.zeros(2, REQUEST)
+    requests["size"], requests["partner"] = size, -1
+    first, second = simulate(requests, parse_spec("binning,min=256,max=1KiB:pool,initial=8MiB"), None, 0).addresses
+    assert second - first == spacing
