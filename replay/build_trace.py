@@ -95,8 +95,8 @@ class _Assembly:
             if reason == Reason.POOL_LIMIT and layout.owners[failed] >= 0:
                 limit = layout.limit_at(batch.first + failed - batch.start, layout.owners[failed])
                 self._limit_at_failure[int(chosen[failed])] = limit or 0
-        own = {name: outcome.calls[name].copy() for name in CALL.names or ()}
-        own["request"], own["allocator"] = np.append(chosen, NONE)[own["request"]], numbers[own["allocator"]]
+        own = _columns(outcome.calls)
+        own["request"], own["allocator"] = np.append(chosen, NONE).take(own["request"]), numbers.take(own["allocator"])
         own["address"] = _shifted(own["address"], shift)
         own["value"][own["op"] == Op.PREFETCH] = served.own.device
         return own | {"device": np.full(len(outcome.calls), served.own.device, np.int16)}
@@ -126,13 +126,15 @@ class _Assembly:
         row_of = np.full(len(plan.trace), NONE, np.int32)
         row_of[rows] = places
 
-        events = plan.trace.events[np.concatenate([rows, asking_row])[order]]
-        self._move(plan.target, rows, places, events.address, events.memory)
-        self._move(plan.source, rows, places, events.source, events.source_memory)
+        # Each call starts as a copy of the row that asked for it.
+        copied = np.concatenate([rows, asking_row]).take(order)
+        events = plan.trace.events[copied]
+        self._move(plan.target, copied, events.address, events.memory)
+        self._move(plan.source, copied, events.source, events.source_memory)
         if len(self._specs) > 1:
             self._name_pools(events, rows, places)
         self._answer(events, row_of)
-        self._judge_hints(events, rows, places)
+        self._judge_hints(events, row_of)
         columns = {name: calls[name] for name in CALL_COLUMNS if name != "op"}
         blank(
             events,
@@ -153,8 +155,8 @@ class _Assembly:
         trace = plan.trace.with_events(events, lambda table: carried(table, row_of))
         trace.meta = replace(meta, pools=[*meta.pools, *(spec.pool for spec in self._specs)])
         trace.names, pointers = list(trace.names), trace.pointers
-        kept = np.flatnonzero(row_of[plan.trace.pointers["row"]] != NONE)
-        self._move(plan.pointee, kept, np.arange(len(kept)), pointers["address"], pointers["memory"])
+        kept = np.flatnonzero(row_of.take(plan.trace.pointers["row"]) != NONE)
+        self._move(plan.pointee, kept, pointers["address"], pointers["memory"])
         covering = row_of[asking_row[is_release]]
         return trace, covering[covering != NONE]
 
@@ -193,15 +195,18 @@ class _Assembly:
                 happened[request["row"]] = index in self._free_at_failure
         return happened
 
-    def _move(
-        self, anchors: Anchors, rows: Rows, places: Rows, addresses: NDArray[np.uint64], memory: NDArray[np.uint8]
-    ) -> None:
+    def _move(self, anchors: Anchors, rows: Rows, addresses: NDArray[np.uint64], memory: NDArray[np.uint8]) -> None:
+        """`rows` gives the anchor of each of the `addresses`."""
         for part in pieces(len(rows)):
-            requests = anchors.request[rows[part]].astype(np.intp)
-            moved = np.flatnonzero(self._is_moved[requests])
-            at = places[part][moved]
-            addresses[at] = self._addresses[requests[moved]] + anchors.offset[rows[part][moved]]
-            memory[at] = self._memory[self._allocator[requests[moved]]]
+            requests = anchors.request.take(rows[part]).astype(np.intp)
+            if (is_moved := self._is_moved.take(requests)).any():
+                moved = self._addresses.take(requests) + anchors.offset.take(rows[part])
+                np.putmask(addresses[part], is_moved, moved)
+                np.putmask(memory[part], is_moved, self._of_requests(self._memory, requests))
+
+    def _of_requests(self, facts: NDArray[Any], requests: Rows | slice) -> Any:
+        """From a fact for each allocator, that for each of these requests; or the one that holds for all."""
+        return facts[0] if (facts == facts[0]).all() else facts.take(self._allocator[requests])
 
     def _answer(self, events: Events, row_of: Rows) -> None:
         requests = self._plan.requests
@@ -210,16 +215,16 @@ class _Assembly:
                 events.result[row], events.address[row], events.value[row] = Result.OUT_OF_MEMORY, 0, free_bytes
                 events.source[row] = self._limit_at_failure.get(request, 0)
         # A cache gives a block back to the stream that allocated it, whichever stream the program names.
-        is_cached = self._are(lambda spec: spec.library.is_cache)[self._allocator[:-1]]
-        rows = row_of[requests["row"][(requests["kind"] == Kind.RELEASE) & is_cached]]
-        events.stream[rows[rows != NONE]] = NONE
+        if (is_cached := self._of_requests(self._are(lambda spec: spec.library.is_cache), slice(-1))).any():
+            rows = row_of.take(requests["row"].compress((requests["kind"] == Kind.RELEASE) & is_cached))
+            events.stream[rows[rows != NONE]] = NONE
 
-    def _judge_hints(self, events: Events, rows: Rows, places: Rows) -> None:
+    def _judge_hints(self, events: Events, row_of: Rows) -> None:
         """The program's own prefetches and advice work on managed memory only."""
         recorded = self._plan.trace.events
-        hints = np.flatnonzero(np.isin(recorded.op[rows], (Op.PREFETCH, Op.ADVISE)))
-        hints = hints[self._is_moved[self._plan.target.request[rows[hints]]]]
-        rows, places = rows[hints], places[hints]
+        rows = recorded.where(Op.PREFETCH, Op.ADVISE)
+        rows = rows[(row_of[rows] != NONE) & self._is_moved[self._plan.target.request[rows]]]
+        places = row_of[rows]
         is_managed = self._memory[self._allocator[self._plan.target.request[rows]]] == Memory.MANAGED
         events.result[places[~is_managed & (recorded.result[rows] == Result.SUCCESS)]] = Result.INVALID_VALUE
         was_refused = (recorded.result[rows] == Result.INVALID_VALUE) & (recorded.memory[rows] == Memory.DEVICE)
@@ -239,6 +244,15 @@ class _Assembly:
             has_flag = calls["flags"] & np.uint32(flag) != 0
             names[allocs & has_flag], names[frees & has_flag] = name(alloc), name(free)
         return names
+
+
+def _columns(table: NDArray[np.void]) -> dict[str, NDArray[Any]]:
+    """In pieces, so that the records are read from memory once, and not once for each field."""
+    columns = {name: np.empty(len(table), table.dtype[name]) for name in table.dtype.names or ()}
+    for part in pieces(len(table)):
+        for name, column in columns.items():
+            column[part] = table[name][part]
+    return columns
 
 
 def _shifted(addresses: NDArray[np.uint64], shift: int) -> NDArray[np.uint64]:

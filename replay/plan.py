@@ -352,7 +352,7 @@ class Plan:
 
 def carried(table: NDArray[np.void], row_of: Rows) -> NDArray[np.void]:
     """A side table with its rows renumbered, less the records whose row became NONE."""
-    rows = row_of[table["row"]]
+    rows = row_of.take(table["row"])
     kept: NDArray[np.void] = table.compress(rows != NONE)  # several times faster than indexing, for records
-    kept["row"] = rows[rows != NONE]
+    kept["row"] = rows if len(kept) == len(rows) else rows[rows != NONE]
     return kept
