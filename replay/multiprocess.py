@@ -22,7 +22,7 @@ from allotrace.multiprocess.tasks import Failed, Task
 from allotrace.replay import Replayer, parse_spec
 from allotrace.replay.fit import Fit, fit, resized
 from allotrace.replay.gather import WINDOW_EVENTS
-from allotrace.replay.opening import Settings, gather_for, jobs_for, replayer_for
+from allotrace.replay.opening import Settings, gather_for, jobs_for, memory_for, replayer_for
 from allotrace.replay.replayer import LATER_NEEDS_UNKNOWN
 from allotrace.replay.result import Result
 from allotrace.trace.arrow.reader import Progress
@@ -53,7 +53,7 @@ class CardUsage(NamedTuple):
 
     card: str  # the UUID; empty when unknown
     total_bytes: int
-    live: Steps
+    live: Steps | None  # None for a run's only process, which shares with no other
 
 
 @dataclass
@@ -100,7 +100,8 @@ def _process_answer(answer: T, findings: list[Finding], replayer: Replayer, is_a
     analysis, card_usage = replayer.analysis, None
     if replayer.plan.devices:
         device = analysis.trace.meta.device(analysis.accounts.fullest)
-        card_usage = CardUsage(device.uuid, device.total_bytes, Steps.of(analysis.trace, analysis.accounts.live()))
+        live = None if is_alone else Steps.of(analysis.trace, analysis.accounts.live())
+        card_usage = CardUsage(device.uuid, device.total_bytes, live)
     return ProcessAnswer(answer, [] if is_alone else occurrences_of(analysis, findings), card_usage)
 
 
@@ -126,6 +127,12 @@ def _fit(subject: Trace | Analysis, mrs: Sequence[str], settings: Settings, is_a
         fits = [fit(replayer, parse_spec(mr)) for mr in mrs]
     notices = fit_notices(replayer)
     return [replace(_process_answer(each, each.findings, replayer, is_alone), notices=notices) for each in fits]
+
+
+def _in_own_process(work: Callable[..., T], subject: Trace | Analysis, **options: Any) -> T:
+    """Not for a cluster's workers, whose memory settings are their owner's."""
+    with memory_for(subject):
+        return work(subject, **options)
 
 
 def needs_run_replayer(run: Run, allocators: int, settings: Settings, jobs: int | None, scheduler: str | None) -> bool:
@@ -158,6 +165,7 @@ class RunReplayer:
             jobs, gather = jobs or jobs_for(run, count, self._settings), gather_for(run, count, self._settings)
             # The allocators of one task share its reading and planning.
             count = min(-(-jobs // len(processes)), count)
+            work = partial(_in_own_process, work)
         groups = [mrs[len(mrs) * index // count : len(mrs) * (index + 1) // count] for index in range(count)]
         works = [partial(work, mrs=group, settings=self._settings, is_alone=run.is_single) for group in groups]
         tasks = [
@@ -227,7 +235,7 @@ class RunReplayer:
         merged.notices.append(f"One card serves {names}, so their peaks are added up.")
         if not room or merged.resolved_mr.endswith("managed") or not merged.ok or merged.agreement:
             return
-        if (live := Steps.sum([card_usage.live for card_usage in card_usages]).peak) > room:
+        if (live := Steps.sum([each.live for each in card_usages if each.live]).peak) > room:
             merged.error = f"{names} have {format_bytes(live)} live at once on one card of {format_bytes(room)}"
         elif (reserved := Steps.sum([part.reserved for _, part in sharers if part.reserved]).peak) > room:
             together = f"{format_bytes(reserved)} of one card of {format_bytes(room)}"
@@ -300,7 +308,7 @@ def _peak_on_fullest_card(parts: ProcessAnswers[T], size_of: Callable[[T], int])
     """
     cards: defaultdict[object, list[tuple[Steps, tuple[Process, ProcessAnswer[T]]]]] = defaultdict(list)
     for process, part in parts:
-        if part.card_usage:
+        if part.card_usage and part.card_usage.live:
             span = Steps(part.card_usage.live.times[[0, -1]], np.array([size_of(part.answer), 0], np.int64))
             cards[part.card_usage.card or process.path].append((span, (process, part)))
     most: tuple[int, ProcessAnswers[T]] = 0, []

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 
 from allotrace.analysis import Analysis
@@ -11,6 +11,7 @@ from allotrace.analysis.windows.long_trace import Gather
 from allotrace.analysis.windows.opening import most_events_held_whole, open_analysis, open_long_trace
 from allotrace.multiprocess.budget import Workload, default_jobs, peak_bytes
 from allotrace.multiprocess.machine import available_memory
+from allotrace.native.heap import reusing_memory
 from allotrace.replay import Replayer
 from allotrace.replay.gather import WINDOW_EVENTS, gather_part, gather_replay
 from allotrace.trace.discovery import Run
@@ -69,6 +70,11 @@ def open_trace(
         return
     with open_analysis(run.processes[0].path, gather, None, run.part, WINDOW_EVENTS) as analysis:
         yield analysis
+
+
+def memory_for(subject: Trace | Analysis) -> AbstractContextManager[None]:
+    """Each replay of a trace that is held whole takes over the last one's memory. Windows gain nothing by that."""
+    return reusing_memory() if isinstance(subject, Trace) else nullcontext()
 
 
 def replayer_for(subject: Trace | Analysis, settings: Settings) -> Replayer:

@@ -34,7 +34,7 @@ def fit(
     from allotrace.replay import fit as fitting
     from allotrace.replay import parse_spec
     from allotrace.replay.multiprocess import RunReplayer, fit_notices, needs_run_replayer
-    from allotrace.replay.opening import Settings, open_trace
+    from allotrace.replay.opening import Settings, memory_for, open_trace
     from allotrace.replay.recommend import recommend
     from allotrace.replay.report import render_fits
     from allotrace.replay.room import parse_card_size
@@ -48,7 +48,7 @@ def fit(
         if needs_run_replayer(run, len(specs), settings, jobs, scheduler):
             fits, notices = sweep.fit([str(spec) for spec in specs])
         else:
-            with open_trace(run, len(specs), settings) as trace:
+            with open_trace(run, len(specs), settings) as trace, memory_for(trace):
                 replayer = settings.replayer(trace)
                 if not replayer.plan.devices:
                     raise UserError(f"{path} has no block that an allocator could serve, so there is nothing to fit.")

@@ -1,10 +1,14 @@
 """`replay` and `fit` on a whole run."""
 
 import json
+import pickle
 
 import pytest
 from workers import EPOCH, at, save, worker
 
+from allotrace.analysis.findings.suppressions import Policy
+from allotrace.replay.multiprocess import _fit
+from allotrace.replay.opening import Settings
 from allotrace.units import MIB
 
 
@@ -73,6 +77,14 @@ def test_a_sweep_of_one_trace_is_the_same_in_several_processes(allotrace, tmp_pa
     save(tmp_path, holding(0, 10, 5))
     serial, spread = (answer(allotrace, command, ".", "--mr", "pool", "--mr", "torch", "-j", jobs) for jobs in "12")
     assert serial == spread
+
+
+def test_the_only_process_sends_back_nothing_that_grows_with_its_trace():
+    def sent(blocks):
+        answers = _fit(holding(0, *[1] * blocks).trace(), ["cuda"], Settings("model", Policy()), is_alone=True)
+        return len(pickle.dumps(answers))
+
+    assert sent(1000) < sent(10) + 100
 
 
 def test_an_unreadable_trace_is_named_and_does_not_pass(allotrace, tmp_path):
