@@ -39,8 +39,9 @@ def check(interpreter, from_git, folder):
         run(*pip, "wheel", "--no-deps", source, cwd=folder)
         run(*pip, "install", *folder.glob("allotrace-*.whl"), cwd=folder)
     headers = set(re.findall(r'"(nvidia-[\w-]+==[^"]+)"', (source / "pyproject.toml").read_text()))
-    for name in ("tests", "tools"):
-        (source / name).rename(folder / name)
+    # The stand-in for the driver compiles the device's code of kernels mode, which a wheel holds only as fatbins.
+    for name in ("tests", "tools", "allotrace/native/recorder/kernels/device"):
+        os.renames(source / name, folder / name)
     shutil.rmtree(source)
 
     names = {name for name in run(python, "-c", LIST_FILES, cwd=folder).split() if not name.endswith(".dist-info")}
