@@ -47,6 +47,14 @@ def make_app(first_word: str = "") -> typer.Typer:
     return app
 
 
+def __getattr__(name: str) -> typer.Typer:
+    """`app` is the released name for the application with every subcommand. It is built when first asked for."""
+    if name != "app":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = app = make_app()
+    return app
+
+
 def main() -> None:
     # A user who exported ALLOTRACE=1 does not mean us to record our own children.
     os.environ["ALLOTRACE"] = "0"
