@@ -15,9 +15,9 @@ import numpy as np
 
 from allotrace.analysis import Analysis
 from allotrace.analysis.access.accesses import Reach
-from allotrace.analysis.access.footprints import pair_keys
 from allotrace.analysis.access.kernel_signatures import Trust
 from allotrace.analysis.describe import kernel_name
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Flag, Footprint, Op

@@ -268,19 +268,19 @@ class AddressPane(Pane):
         seen, theme = parts.analysis.footprints, self.session.theme
         if not self._map or self._map.is_replay:
             return
-        writes, is_exact = seen.has(Footprint.WRITE), seen.has(Footprint.EXACT) & (seen.table["pitch"] == 0)
         for index in seen.at_event(row)[:MOST_FOOTPRINTS].tolist():
             start, end = int(seen.table["start"][index]), int(seen.table["end"][index])
+            writes = bool(seen.table["flags"][index] & Footprint.WRITE)
             position = self._map.space.position_of(np.array([start], np.uint64))[0]
             if abs(self._map.space.address_at(position) - start) > 1:
                 continue  # the map leaves out these addresses
             bottom, top = self.sheet(parts).y_of(np.array([position, position + end - start])).tolist()
-            left = self.x_of_row(parts, int(seen.row[index])) - (0 if writes[index] else BAR)
+            left = self.x_of_row(parts, int(seen.row[index])) - (0 if writes else BAR)
             box = QRectF(left, top, BAR, max(bottom - top, 2)).intersected(self.area)
-            colour = QColor(theme.severity(Severity.ERROR) if writes[index] else theme.text)
+            colour = QColor(theme.severity(Severity.ERROR) if writes else theme.text)
             painter.fillRect(box, QColor(theme.base))
             painter.fillRect(
-                box, QBrush(colour, Qt.BrushStyle.SolidPattern if is_exact[index] else Qt.BrushStyle.Dense5Pattern)
+                box, QBrush(colour, Qt.BrushStyle.SolidPattern if seen.is_solid[index] else Qt.BrushStyle.Dense5Pattern)
             )
 
     def block_at(self, parts: Parts, point: QPointF) -> BlockId:

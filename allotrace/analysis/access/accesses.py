@@ -13,6 +13,7 @@ from allotrace.analysis.access.kernel_arguments import Arguments
 from allotrace.analysis.access.kernel_signatures import Direction, Trust
 from allotrace.analysis.access.observed_writes import ObservedWrites
 from allotrace.analysis.model.blocks import Blocks
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.native.bridge import return_freed_memory
 from allotrace.native.layout import BLOCK_ID, INDEX, ROW, record
 from allotrace.trace.chunks import pieces
@@ -145,8 +146,8 @@ def with_observed(
     more = more[blocks.is_live(more["block"], more["row"]) & ~is_opaque[more["block"]]]
 
     # A launch that changed only scattered words wrote through its pointer, if it has just one into that block.
-    keys = table["row"].astype(np.int64) << 32 | table["block"]
-    changed = np.flatnonzero(np.isin(keys, seen.writer[~dense].astype(np.int64) << 32 | seen.written_block[~dense]))
+    keys = pair_keys(table["row"], table["block"])
+    changed = np.flatnonzero(np.isin(keys, pair_keys(seen.writer[~dense], seen.written_block[~dense])))
     _, first, counts = np.unique(keys[changed], return_index=True, return_counts=True)
     table["writes"][changed[first[counts == 1]]] = True
     table = np.concatenate([table, more])

@@ -5,6 +5,7 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.analysis.access.interval_set import Spans, spans_of
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.native.layout import Field, record
 from allotrace.trace.events import Mask
@@ -53,3 +54,8 @@ class CopyRanges:
             strides[name] = np.clip(np.where(self.is_source[shaped], source, shapes[name]), 0, 1 << 40)
         last = (strides["depth"] - 1.0) * strides["slice"] + (strides["height"] - 1.0) * strides["pitch"]
         self.end[shaped] = self.offset[shaped] + np.clip(last + strides["width"], 0, _LARGEST).astype(np.int64)
+
+    def spans(self, side: int) -> Spans | None:
+        """From the block's start; None if there are too many rows to list."""
+        stride = self.stride[side]
+        return spans_of(self.offset[side], self.end[side], None if stride == NONE else self.strides[stride])

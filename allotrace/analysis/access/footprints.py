@@ -1,7 +1,6 @@
 """The bytes that watched kernels really read and wrote."""
 
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,15 +9,12 @@ from allotrace.analysis.access.copy_ranges import STRIDES
 from allotrace.analysis.access.interval_set import Spans, spans_of
 from allotrace.analysis.access.kernel_arguments import Arguments
 from allotrace.analysis.model.blocks import Blocks
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.analysis.model.records import blocks_named_by
 from allotrace.trace.events import Events, Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Footprint, Op, Watch
 from allotrace.trace.side_tables import Table
 from allotrace.trace.trace import Trace
-
-
-def pair_keys(first: NDArray[Any], second: NDArray[Any]) -> NDArray[np.int64]:
-    return first.astype(np.int64) << 32 | second.astype(np.int64) & 0xFFFF_FFFF
 
 
 def _with_kernels(events: Events, table: Table) -> tuple[Table, NDArray[np.int32]]:
@@ -68,6 +64,8 @@ class Footprints:
         self.is_vendor: Mask = events.has(Flag.VENDOR, self.kernel_row)
         self.is_range: Mask = (self.block != NONE) & ~self.has(Footprint.ONE_INSTRUCTION)
         """In a block, and not a second account of bytes that another entry has."""
+        self.is_solid: Mask = self.has(Footprint.EXACT) & (self.table["pitch"] == 0)
+        """Every byte from its start to its end was touched."""
 
     def __len__(self) -> int:
         return len(self.row)

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.model.blocks import Blocks
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.analysis.model.past import Kept, places_in
 from allotrace.native.bridge import check_status, engine, return_freed_memory, run_pass, view_of
 from allotrace.native.layout import BLOCK_ID, INDEX, ROW, record
@@ -118,8 +119,8 @@ class Order:
     def needs(self) -> Needs:
         """Of the pass itself, of the open pairs, and of those that the rules kept."""
         pairs, shown = self.pairs, np.array(self._past.kept_pairs, np.int64).reshape(-1, 2)
-        keys = pairs["first_row"].astype(np.int64) << 32 | pairs["second_row"]
-        is_kept = np.isin(keys, shown[:, 0] << 32 | shown[:, 1]) | (pairs["standing"] == Standing.OPEN)
+        keys = pair_keys(pairs["first_row"], pairs["second_row"])
+        is_kept = np.isin(keys, pair_keys(shown[:, 0], shown[:, 1])) | (pairs["standing"] == Standing.OPEN)
         is_kept |= self._is_about_a_free & np.isin(pairs["first_row"], shown[:, 0])
         is_kept[self._needs.pairs] = True
         kept = pairs[is_kept]

@@ -7,6 +7,7 @@ from allotrace.analysis.access.copy_ranges import CopyRanges
 from allotrace.analysis.access.kernel_arguments import Arguments
 from allotrace.analysis.access.kernel_signatures import Direction
 from allotrace.analysis.model.blocks import Blocks
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.trace.events import Events, Mask, Rows
 from allotrace.trace.schema import NONE, Op
 from allotrace.trace.trace import Trace
@@ -38,8 +39,8 @@ class IndirectPointers:
             np.concatenate(
                 [
                     [NONE],  # stands for no write: every upload may have failed
-                    _keys(ranges.block[written], ranges.row[written]),
-                    _keys(arguments.block[by_kernel], arguments.row[by_kernel]),
+                    pair_keys(ranges.block[written], ranges.row[written]),
+                    pair_keys(arguments.block[by_kernel], arguments.row[by_kernel]),
                 ]
             )
             if len(held)
@@ -47,8 +48,8 @@ class IndirectPointers:
         )
         given = np.flatnonzero(np.isin(arguments.block, holder) & arguments.is_use)
         given = given[arguments.is_live[given] & ~arguments.is_exact[given]]
-        last_write = writes[np.searchsorted(writes, _keys(arguments.block[given], arguments.row[given])) - 1]
-        order = np.argsort(tables := _keys(holder, upload), kind="stable")
+        last_write = writes[np.searchsorted(writes, pair_keys(arguments.block[given], arguments.row[given])) - 1]
+        order = np.argsort(tables := pair_keys(holder, upload), kind="stable")
         first, end = (np.searchsorted(tables[order], last_write, side) for side in ("left", "right"))
         counts = np.where(
             (last_write >> 32 == arguments.block[given]) & (last_write & 0xFFFF_FFFF < arguments.row[given]),
@@ -75,18 +76,19 @@ class IndirectPointers:
             return
         holders = blocks.target[self._uploads]
         last = (
-            self._writes[np.searchsorted(self._writes, _keys(holders, np.int32(len(self._events)))) - 1] & 0xFFFF_FFFF
+            self._writes[np.searchsorted(self._writes, pair_keys(holders, np.int32(len(self._events)))) - 1]
+            & 0xFFFF_FFFF
         )
         is_kept = (last == self._uploads) & (blocks.free[holders] == NONE)
         is_kept |= np.isin(self._uploads, np.concatenate([last[:0], *past.kept_rows]))
         past.keep(self._uploads[is_kept], last[is_kept])
         past.show("tables", *past.numbers[self._uploads[is_kept]].tolist())
         may_write = np.isin(arguments.block, holders[is_kept]) & (arguments.direction != Direction.READ)
-        writers = np.unique(_keys(arguments.block[may_write], arguments.row[may_write]))
+        writers = np.unique(pair_keys(arguments.block[may_write], arguments.row[may_write]))
         rows = writers & 0xFFFF_FFFF
         # The first kernel that could write the table, and the first of another name.
         changes = np.flatnonzero(np.diff(self._events.label[rows], prepend=NONE))
-        first = np.searchsorted(writers, _keys(holders[is_kept], self._uploads[is_kept]))
+        first = np.searchsorted(writers, pair_keys(holders[is_kept], self._uploads[is_kept]))
         second = np.append(changes, len(rows))[np.searchsorted(changes, first, "right")]
         past.keep(np.append(rows, NONE)[np.concatenate([first, second])])
 
@@ -96,14 +98,10 @@ def _follows_other_kernel(events: Events, arguments: Arguments, given: Rows, sin
     if not len(given):
         return np.zeros(0, bool)
     writers = np.flatnonzero(np.isin(arguments.block, arguments.block[given]) & (arguments.direction != Direction.READ))
-    keys, order = np.unique(_keys(arguments.block[writers], arguments.row[writers]), return_index=True)
+    keys, order = np.unique(pair_keys(arguments.block[writers], arguments.row[writers]), return_index=True)
     labels = np.append(events.label[arguments.row[writers[order]]], NONE)
     changes = np.concatenate([[0], np.cumsum(labels[1:] != labels[:-1])])
     first = np.searchsorted(keys, since, "right")
-    end = np.searchsorted(keys, _keys(arguments.block[given], arguments.row[given]))
+    end = np.searchsorted(keys, pair_keys(arguments.block[given], arguments.row[given]))
     is_mixed = changes[end - 1] != changes[first]
     return np.asarray((end > first) & (is_mixed | (labels[first] != events.label[arguments.row[given]])))
-
-
-def _keys(blocks: NDArray[np.int32], rows: NDArray[np.int32] | np.int32) -> NDArray[np.int64]:
-    return blocks.astype(np.int64) << 32 | rows

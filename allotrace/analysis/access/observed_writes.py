@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.access.kernel_arguments import Arguments
 from allotrace.analysis.model.blocks import Blocks
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.trace.events import Events, Mask, Rows
 from allotrace.trace.schema import Op
 from allotrace.trace.trace import Trace
@@ -35,15 +36,13 @@ class ObservedWrites:
         """The WROTE rows, each with the launch that was its `writer` and its `written_block`."""
         self.writer: Rows = writer[kept]
         self.written_block: NDArray[np.int32] = block[holds][chosen]
-        keys = self.writer.astype(np.int64) << 32 | self.written_block
+        keys = pair_keys(self.writer, self.written_block)
         self._byte_masks = dict(zip(keys.tolist(), events.value[self.wrote].tolist(), strict=True))
 
     def wrote_other_bytes(self, first: Rows, second: Rows, blocks: Rows) -> Mask:
         """Whether two launches changed different bytes of the same words, as with the channels of an image."""
         one, other = (
-            np.array(
-                [self._byte_masks.get(key, -1) for key in (rows.astype(np.int64) << 32 | blocks).tolist()], np.int64
-            )
+            np.array([self._byte_masks.get(key, -1) for key in pair_keys(rows, blocks).tolist()], np.int64)
             for rows in (first, second)
         )
         return np.asarray(one & other == 0)

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from allotrace.analysis.access.footprints import Footprints, pair_keys
+from allotrace.analysis.access.footprints import Footprints
 from allotrace.analysis.model.blocks import Blocks
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import Footprint
 

@@ -4,9 +4,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.access.accesses import ACCESS, Basis, Reach
-from allotrace.analysis.access.footprints import Footprints, pair_keys
+from allotrace.analysis.access.footprints import Footprints
 from allotrace.analysis.access.kernel_signatures import Trust
 from allotrace.analysis.model.blocks import Blocks
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.analysis.model.past import first_of_each
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Footprint, Watch
@@ -35,7 +36,7 @@ def with_footprints(
     more["row"], more["block"], more["trust"] = row, block, Trust.SURE
     more["start"], more["end"] = seen.table["start"][index], seen.table["end"][index]
     more["stride"], more["writes"] = np.where(is_flat, NONE, first_stride + index), seen.has(Footprint.WRITE)[index]
-    is_whole = is_exact & is_flat & (seen.end[index] - seen.offset[index] == blocks.size[block])
+    is_whole = seen.is_solid[index] & (seen.end[index] - seen.offset[index] == blocks.size[block])
     more["reach"] = np.where(is_whole, Reach.WHOLE_RANGE, Reach.RANGE)
     more["basis"] = np.where(is_exact, Basis.SEEN, Basis.SEEN_IN_PART)
 

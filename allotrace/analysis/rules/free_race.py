@@ -12,6 +12,7 @@ from allotrace.analysis.advice.variables import tensor_variable
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.model.call_sites import users_frames
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.analysis.model.libraries import CUDA, library_named, library_of_pool
 from allotrace.analysis.rules._witness import with_witness
 from allotrace.trace.ids import BlockId, Row
@@ -26,7 +27,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     frees = frees[~in_graph_pool[frees["block"]]]
     reuses = reuses[~in_graph_pool[reuses["block"]] & ~reuses["before_allocation"]]
     reuses = reuses[~in_graph_pool[accesses["block"][reuses["first"]]]]
-    free_keys, reuse_keys = (pairs["first"].astype(np.int64) << 32 | pairs["first_row"] for pairs in (frees, reuses))
+    free_keys, reuse_keys = (pair_keys(pairs["first"], pairs["first_row"]) for pairs in (frees, reuses))
     keys, first = np.unique(reuse_keys, return_index=True)
     tenants = np.full(len(frees), NONE)
     is_reused = np.isin(free_keys, keys)

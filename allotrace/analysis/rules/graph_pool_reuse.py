@@ -7,9 +7,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from allotrace.analysis.access.footprints import pair_keys
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.analysis.rules import use_after_free
 from allotrace.analysis.rules._witness import kernel_of, with_kernel_lines, witness
 from allotrace.trace.events import Mask, Rows
@@ -32,7 +32,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
         analysis.ranges,
         analysis.ownership.in_graph_pool,
     )
-    some = np.flatnonzero(seen.is_range & seen.has(Footprint.EXACT) & (seen.table["pitch"] == 0))
+    some = np.flatnonzero(seen.is_range & seen.is_solid)
     some = some[in_pool[seen.block[some]]]
     is_live, is_write = blocks.is_live(seen.block[some], seen.row[some]), seen.has(Footprint.WRITE)[some]
     clobbers, reads = some[~is_live & is_write], some[is_live & ~is_write]

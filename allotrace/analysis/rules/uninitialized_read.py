@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from allotrace.analysis.access.interval_set import NO_SPANS, Spans, difference, padding_of, spans_of, union
+from allotrace.analysis.access.interval_set import NO_SPANS, Spans, difference, padding_of, union
 from allotrace.analysis.access.library_buffers import is_librarys_own
 from allotrace.analysis.access.observed_writes import subjects_of
 from allotrace.analysis.analysis import Analysis
@@ -92,8 +92,7 @@ def _unwritten(analysis: Analysis, sides: Rows) -> Iterator[tuple[int, Spans]]:
     for group in np.split(sides, np.flatnonzero(np.diff(ranges.block[sides])) + 1):
         written = NO_SPANS
         for side in group.tolist():
-            stride, size = ranges.stride[side], int(blocks.size[ranges.block[side]])
-            spans = spans_of(ranges.offset[side], ranges.end[side], None if stride == NONE else ranges.strides[stride])
+            spans, size = ranges.spans(side), int(blocks.size[ranges.block[side]])
             if spans is None:
                 break
             if not ranges.is_source[side]:

@@ -8,12 +8,12 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.analysis.access.footprints import pair_keys
-from allotrace.analysis.access.interval_set import NO_SPANS, Spans, difference, spans_of, union
+from allotrace.analysis.access.interval_set import NO_SPANS, Spans, difference, union
 from allotrace.analysis.access.library_buffers import is_librarys_own
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.model.call_sites import users_frames
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.analysis.rules import uninitialized_read
 from allotrace.analysis.rules._witness import kernel_of, launch_ops, with_kernel_lines, witness
 from allotrace.trace.ids import BlockId, Row
@@ -93,11 +93,7 @@ def _first(analysis: Analysis, steps: NDArray[np.void]) -> tuple[NDArray[np.void
     for place, (block, row, kernel_row, writes, side, index) in enumerate(steps.tolist()):
         if len(gaps) and (writes or (row, kernel_row) != steps[["row", "kernel_row"]][last].item()):
             break
-        if side == NONE:
-            spans = seen.spans(index)
-        else:
-            stride = ranges.stride[side]
-            spans = spans_of(ranges.offset[side], ranges.end[side], None if stride == NONE else ranges.strides[stride])
+        spans = seen.spans(index) if side == NONE else ranges.spans(side)
         if spans is None:
             break
         if writes:

@@ -9,6 +9,7 @@ from allotrace.analysis.access.kernel_signatures import Trust
 from allotrace.analysis.access.new_owners import is_copy_of_new_owner, is_pointer_of_new_owner
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE, Op
@@ -122,7 +123,7 @@ def _graphs(analysis: Analysis) -> Iterator[Finding]:
         return
     uses = analysis.accesses[capture[analysis.accesses["row"]] != NONE]
     uses = uses[(blocks.free[uses["block"]] != NONE) & is_checked(analysis, uses["block"])]
-    uses = uses[np.unique(capture[uses["row"]].astype(np.int64) << 32 | uses["block"], return_index=True)[1]]
+    uses = uses[np.unique(pair_keys(capture[uses["row"]], uses["block"]), return_index=True)[1]]
     for use in uses:
         block, graph = int(use["block"]), capture[use["row"]]
         ours = launches[capture[launches] == graph]
