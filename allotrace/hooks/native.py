@@ -101,11 +101,16 @@ def journal_path() -> str:
     return os.fsdecode(path.value)
 
 
+def toolkit_roots() -> list[str]:
+    """Where a CUDA toolkit may be installed, best first."""
+    return [root for root in (sys.prefix, os.getenv("CUDA_HOME"), os.getenv("CUDA_PATH"), "/usr/local/cuda") if root]
+
+
 def cupti_paths() -> str:
     """Where CUPTI is installed, best first. The wheel comes before a toolkit because PyTorch will want that one."""
     folders = [os.path.join(entry, "nvidia", wheel, "lib") for entry in sys.path for wheel in ("cu13", "cuda_cupti")]
-    for root in (sys.prefix, os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"):
-        folders += [os.path.join(root, part) for part in ("lib", "lib64", "extras/CUPTI/lib64") if root]
+    for root in toolkit_roots():
+        folders += [os.path.join(root, part) for part in ("lib", "lib64", "extras/CUPTI/lib64")]
     paths = [os.path.abspath(os.path.join(folder, f"libcupti.so.{n}")) for folder in folders for n in (13, 12)]
     paths = os.environ.get("ALLOTRACE_CUPTI", "").split(":") + paths
     return ":".join(dict.fromkeys(filter(os.path.exists, paths)))

@@ -45,8 +45,7 @@ def _installed_library() -> str:
     folders = [
         os.path.join(entry, "nvidia", "cu13", part) for entry in sys.path for part in ("lib", "compute-sanitizer")
     ]
-    for root in (sys.prefix, os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"):
-        folders += [os.path.join(root, "compute-sanitizer")] if root else []
+    folders += [os.path.join(root, "compute-sanitizer") for root in native.toolkit_roots()]
     paths = (os.path.abspath(os.path.join(folder, "libsanitizer-public.so")) for folder in folders)
     return next(filter(os.path.exists, paths), "")
 

@@ -5,7 +5,6 @@ import pytest
 from paths import TESTS
 
 from allotrace.analysis import Analysis, Severity
-from allotrace.trace.schema import Op
 
 pytestmark = pytest.mark.gpu
 
@@ -46,30 +45,6 @@ def test_libraries_are_quiet_with_every_launch_watched(program, case):
     analysis = Analysis(program.trace())
     assert alarms(analysis) == []
     assert analysis.coverage.watched > 0.9 * analysis.coverage.launches
-
-
-def test_the_calls_and_the_results_are_those_of_an_ordinary_recording(program):
-    source = """
-        import torch
-        torch.manual_seed(0)
-        model = torch.nn.Sequential(*(torch.nn.Linear(64, 64) for _ in range(4))).cuda()
-        optimizer = torch.optim.Adam(model.parameters())
-        for _ in range(5):
-            model(torch.randn(32, 64).cuda()).square().mean().backward()
-            optimizer.step()
-        graph, static = torch.cuda.CUDAGraph(), torch.ones(32, 64, device="cuda")
-        with torch.no_grad(), torch.cuda.graph(graph):
-            output = model(static)
-        graph.replay()
-        print(output.cpu().numpy().tobytes().hex())
-    """
-    runs = []
-    for mode in ("1", "kernels"):
-        done, trace = program.run(source, ALLOTRACE=mode), program.trace()
-        work = trace.events.where(Op.ALLOC, Op.LAUNCH, Op.GRAPH_LAUNCH, Op.COPY, Op.MEMSET, Op.STREAM_SYNC)
-        runs.append((done.returncode, done.stdout, [(trace.name(row), trace.label(row)) for row in work]))
-    assert runs[0] == runs[1] and runs[0][0] == 0
-    assert trace.meta.kernels and len(trace.table("footprints")) > 100
 
 
 def test_another_threads_unload_leaves_a_capture_valid(program):

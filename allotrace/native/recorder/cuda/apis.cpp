@@ -1,12 +1,13 @@
 #include "apis.hpp"
 
 #include "callbacks.hpp"
+#include "subscription.hpp"
 #include "unknown_calls.hpp"
 
 namespace allotrace {
 namespace {
 
-constexpr CUpti_CallbackId kMaxCallbacks = 2048;
+using subscription::kMaxCallbacks;
 
 // Getters that frameworks call many times a launch, and functions that return no error code.
 constexpr std::string_view kIgnored[] = {"__cudaRegister",

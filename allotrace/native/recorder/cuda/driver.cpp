@@ -84,6 +84,11 @@ void track_current_context(Thread& thread) {
   if (driver().cuCtxGetCurrent(&context) == CUDA_SUCCESS) track_context(thread, context);
 }
 
+bool is_outside_capture(CUstream stream) {
+  CUstreamCaptureStatus status;
+  return !driver().cuStreamIsCapturing(stream, &status) && status == CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 int64_t free_bytes() {
   const RelaxedCapture relaxed;
   size_t free = 0, total = 0;

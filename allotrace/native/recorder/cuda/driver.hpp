@@ -104,6 +104,9 @@ class RelaxedCapture {
   const bool exchanged_;
 };
 
+// False while the stream is being captured, or while using it would break another's capture.
+bool is_outside_capture(CUstream stream);
+
 // The current device's free bytes; 0 if they cannot be had.
 int64_t free_bytes();
 

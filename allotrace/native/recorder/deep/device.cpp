@@ -1,26 +1,11 @@
 #include "device.hpp"
 
-#include <sys/mman.h>
-
-#include <map>
-
 namespace allotrace::deep {
 namespace {
 
 const char kProbes[] =
 #include "probes.ptx.inc"
     ;
-
-// By context id, which is never reused. A dead context's entry stays: its answers are in our own memory.
-struct Devices {
-  std::mutex mutex;
-  std::map<unsigned long long, std::unique_ptr<Device>> by_context;
-};
-
-Devices& devices() {
-  static Devices* const all = new Devices;
-  return *all;
-}
 
 }  // namespace
 
@@ -33,40 +18,28 @@ bool Device::set_up() {
     if (d.cuModuleGetFunction(&kernels_[i], module, names[i])) return false;
   }
   const size_t device_bytes = kSlots * sizeof(Scratch) + kCounters * sizeof(Counter);
-  const size_t host_bytes = kSlots * sizeof(Answer);
-  void* host = mmap(nullptr, host_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  CUdeviceptr memory, mapped;
-  if (host == MAP_FAILED || d.cuMemHostRegister_v2(host, host_bytes, CU_MEMHOSTREGISTER_DEVICEMAP) ||
-      d.cuMemHostGetDevicePointer_v2(&mapped, host, 0) || d.cuMemAlloc_v2(&memory, device_bytes) ||
-      d.cuStreamCreate(&own_stream, CU_STREAM_NON_BLOCKING) ||
+  const MappedMemory answers = map_to_device(kSlots * sizeof(Answer));
+  CUdeviceptr memory;
+  if (!answers || d.cuMemAlloc_v2(&memory, device_bytes) || d.cuStreamCreate(&own_stream, CU_STREAM_NON_BLOCKING) ||
       d.cuMemsetD32Async(memory, 0, device_bytes / 4, own_stream) || d.cuStreamSynchronize(own_stream)) {
     return false;
   }
   scratch_ = reinterpret_cast<Scratch*>(memory);
   counters = reinterpret_cast<Counter*>(scratch_ + kSlots);
-  answers_ = static_cast<Answer*>(host);
-  answers_on_device_ = reinterpret_cast<Answer*>(mapped);
+  answers_ = reinterpret_cast<Answer*>(answers.on_host);
+  answers_on_device_ = reinterpret_cast<Answer*>(answers.on_device);
   for (int i = kSlots; i-- > 0;) free_.push_back(i);
   return true;
 }
 
 Device* Device::current() {
-  unsigned long long context;
-  if (driver().cuCtxGetId(nullptr, &context)) return nullptr;
-  const Lock lock(devices().mutex);
-  const auto [entry, is_new] = devices().by_context.try_emplace(context);
-  if (is_new && !(entry->second = std::make_unique<Device>())->set_up()) {
-    entry->second.reset();
-    Recorder::get().notice("deep recording cannot run its kernels on a device, so contents are not watched there.");
-  }
-  return entry->second.get();
+  return PerContext<Device>::current(
+      "deep recording cannot run its kernels on a device, so contents are not watched there.");
 }
 
 bool Device::collect(Thread& thread, bool out_of_order) {
   bool awaits = false;
-  const Lock lock(devices().mutex);
-  for (const auto& entry : devices().by_context)
-    awaits |= entry.second && entry.second->collect_answers(thread, out_of_order);
+  PerContext<Device>::for_each([&](Device& device) { awaits |= device.collect_answers(thread, out_of_order); });
   return awaits;
 }
 
@@ -119,11 +92,6 @@ std::vector<CUevent> Device::stream_events() {
   std::vector<CUevent> events;
   for (const auto& entry : stream_events_) events.push_back(entry.second);
   return events;
-}
-
-bool is_outside_capture(CUstream stream) {
-  CUstreamCaptureStatus status;
-  return !driver().cuStreamIsCapturing(stream, &status) && status == CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
 void write_observation(Thread& thread, Op op, int64_t time, uint64_t address, uint64_t size, int64_t value,

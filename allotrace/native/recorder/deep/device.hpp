@@ -6,7 +6,7 @@
 #include <functional>
 
 #include "probe_layout.hpp"
-#include "recorder/cuda/driver.hpp"
+#include "recorder/cuda/contexts.hpp"
 #include "stream_gates.hpp"
 
 namespace allotrace::deep {
@@ -54,6 +54,7 @@ class Device {
     Reader reader;
   };
 
+  friend PerContext<Device>;
   bool set_up();
   bool collect_answers(Thread& thread, bool out_of_order);
 
@@ -65,9 +66,6 @@ class Device {
   std::deque<Awaited> awaited_;
   std::unordered_map<int32_t, CUevent> stream_events_;
 };
-
-// False while the stream is being captured, or while using it would break another's capture.
-bool is_outside_capture(CUstream stream);
 
 // Records what a probe saw of the event that began at `time`.
 void write_observation(Thread& thread, Op op, int64_t time, uint64_t address, uint64_t size, int64_t value = 0,

@@ -1,17 +1,14 @@
 #include "stream_gates.hpp"
 
-#include <sys/mman.h>
+#include "recorder/cuda/contexts.hpp"
 
 namespace allotrace::deep {
 
 bool StreamGates::set_up() {
-  const size_t bytes = kSlots * sizeof(GateSlot);
-  void* host = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  // After a fork, copy-on-write could move us off the page that the device watches, and no gate would open again.
-  if (host == MAP_FAILED || madvise(host, bytes, MADV_DONTFORK)) return false;
-  slots_ = static_cast<GateSlot*>(host);
-  return !driver().cuMemHostRegister_v2(host, bytes, CU_MEMHOSTREGISTER_DEVICEMAP | CU_MEMHOSTREGISTER_PORTABLE) &&
-         !driver().cuMemHostGetDevicePointer_v2(&slots_on_device_, host, 0);
+  const MappedMemory memory = map_to_device(kSlots * sizeof(GateSlot), CU_MEMHOSTREGISTER_PORTABLE);
+  slots_ = reinterpret_cast<GateSlot*>(memory.on_host);
+  slots_on_device_ = reinterpret_cast<CUdeviceptr>(memory.on_device);
+  return bool(memory);
 }
 
 // A slot is free once its gate is both opened and reached. Any sooner, its old stream could overwrite the new ticket.

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "facts.hpp"
-#include "imports.hpp"
+#include "recorder/os/modules.hpp"
 #include "recorder/stacks/frames.hpp"
 
 namespace allotrace::facts {
@@ -214,7 +214,8 @@ template <class Function>
 void redirect(void* library, const char* symbol, Function*& original, Function* ours, const char* importer) {
   original = reinterpret_cast<Function*>(dlsym(library, symbol));
   for (const Module& module : original ? loaded_modules() : std::vector<Module>()) {
-    if (module.file_name() == importer) redirect_import(module, symbol, reinterpret_cast<void*>(ours));
+    if (module.file_name() != importer) continue;
+    for (uintptr_t* slot : call_slots(module, symbol)) patch(module, slot, reinterpret_cast<uintptr_t>(ours));
   }
 }
 

@@ -9,7 +9,6 @@
 
 #include "queue.hpp"
 #include "recorder/cuda/cupti.hpp"
-#include "recorder/deep/device.hpp"
 
 namespace allotrace::kernels {
 namespace {
@@ -260,7 +259,7 @@ void before_call(Thread& thread, OpenCall& call) {
   if (first.op == Op::CaptureBegin) {
     patch_before_capture(CUcontext(thread.context));
     begin_capture(), open.is_under_way = true;
-  } else if (deep::is_outside_capture(static_cast<CUstream>(first.stream_handle))) {
+  } else if (is_outside_capture(static_cast<CUstream>(first.stream_handle))) {
     first.op == Op::GraphLaunch ? before_graph_launch(thread, first) : before_launch(thread, call);
     open.noted.clear();
   }
@@ -279,7 +278,7 @@ void after_call(Thread& thread, OpenCall& call, int result) {
   } else if (open.is_under_way) {
     first.op == Op::CaptureBegin ? end_capture() : end_launch();
   }
-  if (first.op == Op::CaptureEnd && deep::is_outside_capture(static_cast<CUstream>(first.stream_handle)))
+  if (first.op == Op::CaptureEnd && is_outside_capture(static_cast<CUstream>(first.stream_handle)))
     on_capture(first, false);
   if (!result && first.op == Op::Alloc) on_pool_event(first);
   if (!result && first.op == Op::GraphDestroy)

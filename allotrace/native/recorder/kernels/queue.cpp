@@ -1,10 +1,8 @@
 #include "queue.hpp"
 
 #include <sched.h>
-#include <sys/mman.h>
 
 #include <algorithm>
-#include <map>
 #include <utility>
 
 namespace allotrace::kernels {
@@ -15,17 +13,6 @@ constexpr size_t kMaxScratches = 16;
 constexpr size_t kMaxBlocks = 1 << 15;
 constexpr uint64_t kMaxCtas = 256, kItemsPerThread = 8;
 constexpr Nanoseconds kLongestWait = 2 * kSecond;
-
-// By context id, which is never reused. A dead context's entry stays: its answers are in our own memory.
-struct Queues {
-  std::mutex mutex;
-  std::map<unsigned long long, std::unique_ptr<Queue>> by_context;
-};
-
-Queues& queues() {
-  static auto* const all = new Queues;
-  return *all;
-}
 
 // With too many blocks to copy for each launch, none is listed, and all that a kernel was not given is one gap.
 std::vector<uint64_t> live_bounds() {
@@ -39,51 +26,37 @@ std::vector<uint64_t> live_bounds() {
 bool Queue::set_up() {
   const Driver& d = driver();
   CUmodule module;
-  CUdeviceptr hints, mapped;
+  CUdeviceptr hints;
   if (d.cuStreamCreate(&stream_, CU_STREAM_NON_BLOCKING) || load_own_module(&module, kHelpers) ||
       d.cuModuleGetFunction(&before_, module, "before_launch") ||
       d.cuModuleGetFunction(&after_, module, "after_launch") || d.cuMemAlloc_v2(&hints, kHints * sizeof *hints_)) {
     return false;
   }
-  void* ring = mmap(nullptr, kRingBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (ring == MAP_FAILED || d.cuMemHostRegister_v2(ring, kRingBytes, CU_MEMHOSTREGISTER_DEVICEMAP) ||
-      d.cuMemHostGetDevicePointer_v2(&mapped, ring, 0)) {
-    return false;
-  }
-  ring_ = static_cast<char*>(ring), ring_on_device_ = reinterpret_cast<char*>(mapped);
+  const MappedMemory ring = map_to_device(kRingBytes);
+  if (!ring) return false;
+  ring_ = ring.on_host, ring_on_device_ = ring.on_device;
   hints_ = reinterpret_cast<uint64_t*>(hints);  // any value is a harmless hint
   return true;
 }
 
 Queue* Queue::current() {
-  unsigned long long context;
-  if (driver().cuCtxGetId(nullptr, &context)) return nullptr;
-  const Lock lock(queues().mutex);
-  const auto [entry, is_new] = queues().by_context.try_emplace(context);
-  if (is_new && !(entry->second = std::make_unique<Queue>())->set_up()) {
-    entry->second.reset();
-    Recorder::get().notice("kernels mode cannot set itself up on a device, so no kernel is watched there.");
-  }
-  return entry->second.get();
+  return PerContext<Queue>::current("kernels mode cannot set itself up on a device, so no kernel is watched there.");
 }
 
 bool Queue::collect_all() {
   bool awaits = false;
-  const Lock lock(queues().mutex);
-  for (const auto& [context, queue] : queues().by_context) awaits |= queue && queue->collect();
+  PerContext<Queue>::for_each([&](Queue& queue) { awaits |= queue.collect(); });
   return awaits;
 }
 
 void Queue::give_up_all() {
-  const Lock lock(queues().mutex);
-  for (const auto& [context, queue] : queues().by_context) {
-    if (!queue) continue;
-    const Lock own(queue->mutex_);
-    for (Entry& entry : queue->entries_) {
+  PerContext<Queue>::for_each([](Queue& queue) {
+    const Lock lock(queue.mutex_);
+    for (Entry& entry : queue.entries_) {
       if (entry.state != Entry::State::Awaited || std::exchange(entry.is_reported, true)) continue;
       if (entry.watched.epoch == Recorder::get().epoch()) write_footprints(entry.watched, false);
     }
-  }
+  });
 }
 
 bool Queue::collect() {

@@ -3,6 +3,7 @@
 
 #include <deque>
 
+#include "recorder/cuda/contexts.hpp"
 #include "watch.hpp"
 
 namespace allotrace::kernels {
@@ -42,6 +43,7 @@ class Queue {
   };
 
  private:
+  friend PerContext<Queue>;
   bool set_up();
   bool collect();
   char* room_on_host(uint64_t bytes) const;

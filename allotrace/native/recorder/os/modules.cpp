@@ -111,7 +111,8 @@ std::string peek_string(uintptr_t address) {
   return text;
 }
 
-__attribute__((no_sanitize("address"))) std::vector<uintptr_t*> import_slots(const Module& module, const char* symbol) {
+__attribute__((no_sanitize("address"))) static std::vector<uintptr_t*> slots_of(const Module& module,
+                                                                                const char* symbol, bool of_calls) {
   uintptr_t tags[DT_NUM] = {};
   for (auto* entry = reinterpret_cast<const ElfW(Dyn)*>(module.dynamic); entry && entry->d_tag != DT_NULL; ++entry) {
     if (entry->d_tag < DT_NUM) tags[entry->d_tag] = entry->d_un.d_val;
@@ -121,15 +122,23 @@ __attribute__((no_sanitize("address"))) std::vector<uintptr_t*> import_slots(con
   const auto* names = reinterpret_cast<const char*>(located(DT_STRTAB));
   std::vector<uintptr_t*> slots;
   for (const auto& [table, size] : {std::pair(DT_JMPREL, DT_PLTRELSZ), std::pair(DT_RELA, DT_RELASZ)}) {
+    if (of_calls && table != DT_JMPREL) continue;
     const auto* relocation = reinterpret_cast<const ElfW(Rela)*>(located(table));
     for (size_t left = tags[table] ? tags[size] / sizeof *relocation : 0; left--; ++relocation) {
       const ElfW(Sym)& entry = symbols[ELF64_R_SYM(relocation->r_info)];
-      if (!entry.st_name || entry.st_shndx != SHN_UNDEF || std::strcmp(names + entry.st_name, symbol)) continue;
+      if (!entry.st_name || (!of_calls && entry.st_shndx != SHN_UNDEF) || std::strcmp(names + entry.st_name, symbol))
+        continue;
       slots.push_back(reinterpret_cast<uintptr_t*>(module.base + relocation->r_offset));
     }
   }
   return slots;
 }
+
+std::vector<uintptr_t*> import_slots(const Module& module, const char* symbol) {
+  return slots_of(module, symbol, false);
+}
+
+std::vector<uintptr_t*> call_slots(const Module& module, const char* symbol) { return slots_of(module, symbol, true); }
 
 bool patch(const Module& module, uintptr_t* slot, uintptr_t value) {
   const uintptr_t page_size = sysconf(_SC_PAGESIZE), page = reinterpret_cast<uintptr_t>(slot) & -page_size;

@@ -39,6 +39,8 @@ std::string peek_string(uintptr_t address);
 
 // Where the module keeps the address of a function that it imports.
 std::vector<uintptr_t*> import_slots(const Module& module, const char* symbol);
+// Those through which it calls a function, which may be one of its own.
+std::vector<uintptr_t*> call_slots(const Module& module, const char* symbol);
 
 // Stores a function pointer where other threads may be reading it, in a read-only table too.
 bool patch(const Module& module, uintptr_t* slot, uintptr_t value);
