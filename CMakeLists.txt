@@ -54,6 +54,9 @@ target_include_directories(allotrace_recorder SYSTEM PRIVATE ${cuda_headers} ${P
 target_include_directories(allotrace_recorder PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 # The journal's slots are viewed through several types.
 target_compile_options(allotrace_recorder PRIVATE -fno-strict-aliasing)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
+  target_compile_options(allotrace_recorder PRIVATE -mprfchw)  # or a prefetch for writing is one for reading
+endif()
 # Other libraries keep pointers to our functions, so we are never unloaded.
 target_link_options(allotrace_recorder PRIVATE -Wl,-z,nodelete -Wl,-z,now -Wl,--no-undefined)
 target_link_libraries(allotrace_recorder PRIVATE Threads::Threads ${CMAKE_DL_LIBS})

@@ -1,6 +1,6 @@
 """What kernels mode costs, within its budget and with every launch watched, beside compute-sanitizer.
 
-Needs a GPU, PyTorch and transformers.
+Needs a GPU, PyTorch and transformers, and for the empty callback the CUDA toolkit.
 
     python benchmarks/kernels.py [--seconds 2] [--tools budget all ...]
 
@@ -9,6 +9,7 @@ gives the mean step and the one that 99% of steps beat, both against the mean st
 """
 
 import argparse
+import ctypes
 import os
 import statistics
 import subprocess
@@ -17,6 +18,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 from host_bound import llama_step
@@ -26,10 +28,24 @@ TOOLS: dict[str, dict[str, str]] = {
     "none": {},
     "budget": {"ALLOTRACE": "kernels"},
     "all": {"ALLOTRACE": "kernels", "ALLOTRACE_KERNELS": "all"},
+    "empty callback": {},
     "compute-sanitizer": {},
 }
 WORKLOADS: dict[str, Callable[[], Callable[[], object]]] = {"training step": training_step, "llama step": llama_step}
+PATCHES = b"empty.fatbin"
 BUDGET_SECONDS = 7  # by when the budget applies
+
+
+def patch_with_nothing() -> None:
+    """Uses the Sanitizer API that kernels mode would. Call it before CUDA starts."""
+    from allotrace.hooks import sanitizer
+
+    ctypes.CDLL(sanitizer.settings()[sanitizer.LIBRARY], ctypes.RTLD_GLOBAL)
+    headers = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "compute-sanitizer", "include")
+    nvcc = ["nvcc", f"-I{headers}", "-arch=native", Path(__file__).with_name("empty_patch.cpp")]
+    subprocess.run([*nvcc, "-DPATCHES", "-x=cu", "--fatbin", "--compile-as-tools-patch", "-o", PATCHES], check=True)
+    subprocess.run([*nvcc, "-shared", "-Xcompiler=-fPIC", "-cudart=none", "-o", "empty.so"], check=True)
+    ctypes.CDLL("./empty.so").subscribe(PATCHES)
 
 
 def time_steps(step: Callable[[], object], seconds: float) -> list[float]:
@@ -45,6 +61,8 @@ def time_steps(step: Callable[[], object], seconds: float) -> list[float]:
 
 def serve(tool: str, seconds: float) -> None:
     """For each workload named on stdin, prints the seconds of each step."""
+    if tool == "empty callback":
+        patch_with_nothing()
     steps = {name: make() for name, make in WORKLOADS.items()}
     for step in steps.values():
         time_steps(step, BUDGET_SECONDS / len(steps) if tool == "budget" else 0)
@@ -69,7 +87,7 @@ def main() -> None:
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
             environment = os.environ | TOOLS[tool] | {"ALLOTRACE_OUT": os.path.join(scratch, f"{tool}.arrow")}
             processes[tool] = subprocess.Popen(
-                [tool] * (tool == "compute-sanitizer") + command, env=environment, **pipes
+                [tool] * (tool == "compute-sanitizer") + command, cwd=scratch, env=environment, **pipes
             )
         ready = {tool: process for tool, process in processes.items() if answer(process)}
         for workload in WORKLOADS:

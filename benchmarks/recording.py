@@ -4,9 +4,9 @@ Needs a GPU and PyTorch, and for their workloads transformers, CuPy and RMM.
 
     python benchmarks/recording.py [--rounds 15] [--tools allotrace deep ...] [--workloads "llama step" ...]
 
-Each tool gets a process of its own. Host-side times differ between processes and drift, so the processes take turns:
-a round gives each a short spell on every workload. A slowdown is taken against the same round's process with no tool,
-and the table shows the median over the rounds, with the quartiles.
+Each tool gets a process of its own. Host-side times differ between cores and drift, so the processes take turns:
+a round gives each a short spell on every workload, on the same cores and in a new order. A slowdown is taken against
+the same round's process with no tool, and the table shows the median over the rounds, with the quartiles.
 """
 
 import argparse
@@ -14,7 +14,9 @@ import contextlib
 import ctypes
 import functools
 import importlib
+import itertools
 import os
+import random
 import shutil
 import statistics
 import subprocess
@@ -29,6 +31,7 @@ from host_bound import gpt2_generation, llama_step
 from rmm_build import build
 
 SPELL_SECONDS = 0.15
+WARM_UP_SECONDS = 3  # by when the journal is being compacted, as it is for most of a long run
 ADDITIONS = 200
 RMM_PAIRS = 5000  # for each thread
 
@@ -114,8 +117,34 @@ def subscribe_and_do_nothing() -> None:
     native.stop(at_exit=True)  # which stays subscribed
 
 
+def seconds_of(run: Callable[[], object], spell: float) -> float:
+    """Of one call."""
+    import torch
+
+    torch.cuda.synchronize()
+    start, calls = time.perf_counter(), 0
+    while time.perf_counter() - start < spell:
+        run()
+        calls += 1
+    torch.cuda.synchronize()
+    return (time.perf_counter() - start) / calls
+
+
+@contextlib.contextmanager
+def on_cores_of(round_number: int) -> Iterator[None]:
+    """Gives a core each to the threads that run the model, forward and backward. A tool's own threads stay free."""
+    cores = sorted(os.sched_getaffinity(0))
+    names = {int(path.parent.name): path.read_text() for path in Path("/proc/self/task").glob("*/comm")}
+    threads = [os.getpid(), *(thread for thread, name in names.items() if name.startswith("pt_autograd"))]
+    for place, thread in enumerate(threads, 2 * round_number):
+        os.sched_setaffinity(thread, [cores[place % len(cores)]])
+    yield
+    for thread in threads:
+        os.sched_setaffinity(thread, cores)
+
+
 def serve(tool: str, wanted: list[str]) -> None:
-    """For each workload named on stdin, prints the seconds that one unit takes."""
+    """For each round and workload named on stdin, prints the seconds that one unit takes."""
     import torch
 
     workloads = {name: make_workload(name, tool) for name in wanted if name in workloads_of(tool)}
@@ -125,19 +154,19 @@ def serve(tool: str, wanted: list[str]) -> None:
         subscribe_and_do_nothing()
     if tool == "memory history":
         torch.cuda.memory._record_memory_history(stacks="python")
+    for run, _ in workloads.values():
+        seconds_of(run, WARM_UP_SECONDS / len(workloads))
     print("@ready", flush=True)
     for line in sys.stdin:
-        run, units = workloads[line.strip()]
-        activities = [torch.profiler.ProfilerActivity.CUDA]
-        with torch.profiler.profile(activities=activities) if tool == "torch.profiler" else contextlib.nullcontext():
-            torch.cuda.synchronize()
-            start, calls = time.perf_counter(), 0
-            while time.perf_counter() - start < SPELL_SECONDS:
-                run()
-                calls += 1
-            torch.cuda.synchronize()
-            seconds = time.perf_counter() - start
-        print(f"@{seconds / calls / units}", flush=True)
+        round_number, name = line.strip().split(maxsplit=1)
+        run, units = workloads[name]
+        with contextlib.ExitStack() as stack:
+            if tool == "torch.profiler":
+                stack.enter_context(torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]))
+            if name not in RMM:  # whose threads would inherit the one core
+                stack.enter_context(on_cores_of(int(round_number)))
+            seconds = seconds_of(run, SPELL_SECONDS)
+        print(f"@{seconds / units}", flush=True)
     os._exit(0)  # nobody wants these traces written
 
 
@@ -183,13 +212,14 @@ def main() -> None:
     ]
     times: dict[tuple[str, str], list[float]] = {}
     with started(tools, options.workloads) as processes:
-        for _ in range(options.rounds):
+        for round_number in range(options.rounds):
             for workload in options.workloads:
-                for tool, process in processes.items():
+                for tool, process in random.Random(round_number).sample(list(processes.items()), len(processes)):
                     if workload in workloads_of(tool) and process.poll() is None:
-                        print(workload, file=process.stdin, flush=True)
+                        print(round_number, workload, file=process.stdin, flush=True)
                         times.setdefault((workload, tool), []).append(float(answer(process) or "nan"))
-        for (workload, tool), seconds in times.items():
+        for workload, tool in filter(times.__contains__, itertools.product(options.workloads, tools)):
+            seconds = times[workload, tool]
             ratios = [mine / base for mine, base in zip(seconds, times[workload, "none"], strict=False)]
             low, middle, high = statistics.quantiles(ratios * 2 if len(ratios) == 1 else ratios, method="inclusive")
             took = statistics.median(seconds) * 1e6

@@ -7,37 +7,21 @@
 #include <cstdio>
 
 namespace allotrace {
-namespace {
 
-// A plain pointer, because libraries call CUDA from their own thread-local destructors, after ours would have run.
-thread_local Thread* current = nullptr;
-
-pthread_key_t cleanup_key() {
-  static const pthread_key_t key = [] {
+Thread& Thread::create() {
+  static const pthread_key_t cleanup = [] {
     pthread_key_t made;
     pthread_key_create(&made, [](void* thread) {
       delete static_cast<Thread*>(thread);
-      current = nullptr;
+      current_ = nullptr;
     });
     return made;
   }();
-  return key;
+  pthread_setspecific(cleanup, current_ = new Thread);
+  return *current_;
 }
 
-}  // namespace
-
-Thread& Thread::get() {
-  Thread& thread = current ? *current : create();
-  if (const Epoch epoch = Recorder::get().epoch(); thread.epoch != epoch && !thread.busy) thread.begin(epoch);
-  return thread;
-}
-
-ALLOTRACE_COLD Thread& Thread::create() {
-  pthread_setspecific(cleanup_key(), current = new Thread);
-  return *current;
-}
-
-ALLOTRACE_COLD void Thread::begin(Epoch new_epoch) {
+void Thread::begin(Epoch new_epoch) {
   epoch = new_epoch;
   id = syscall(SYS_gettid);
   calls = {};

@@ -29,27 +29,34 @@ struct Callers {
   bool has_other = false;      // whether the other is being run too
 };
 
+// Where a thread's Python frames last lay. They may be gone, so nothing is read there.
+struct FramePlaces {
+  static constexpr size_t kMost = 128;
+  size_t count = 0;
+  const void* frames[kMost];
+};
+
 struct Thread {
   int32_t id = 0;
   Epoch epoch = 0;
   bool busy = false;  // inside a hook: CUDA calls made now are our own
 
-  std::array<OpenCall, 4> calls;
-  size_t depth = 0;
-
+  // What most events need comes first, to share cache lines.
   int16_t within = 0;  // the pool whose code is running
-  int32_t origin = kNone;
-
-  const void* context = nullptr;
   int16_t device = 0;
-  std::vector<int32_t> legacy_streams, own_streams;  // by device
-
+  int32_t origin = kNone;
+  const void* context = nullptr;
+  size_t depth = 0;                                        // of `calls`
   std::pair<Op, int32_t> spinning_query{Op::Call, kNone};  // the query that this thread is spinning on
   bool has_uncollected_error = false;                      // a runtime call failed, and the error is not yet collected
-
+  std::vector<int32_t> legacy_streams, own_streams;        // by device
+  Callers callers;                                         // in the stack that was captured last
+  FlatMap<int32_t> recent_stacks;                          // their ids, to spare the lock
   NativePaths paths;
-  FlatMap<int32_t> recent_stacks;  // their ids, to spare the lock
-  Callers callers;                 // in the stack that was captured last
+  Event torch_free;  // kept until PyTorch says whether the block can be reused at once
+  std::array<OpenCall, 4> calls;
+  FramePlaces frame_places;
+
   std::array<std::pair<uint64_t, Memory>, 64> probed_pages{};
 
   struct {
@@ -63,18 +70,24 @@ struct Thread {
   // NVTX's, with their ids, by domain
   std::unordered_map<const char*, std::vector<std::pair<std::string, int64_t>>> pushed_ranges;
 
-  Event torch_free;  // kept until PyTorch says whether the block can be reused at once
-  Event open_free;   // of an adaptor written in Python
+  Event open_free;  // of an adaptor written in Python
 
-  static Thread& get();
+  static Thread& get() {
+    Thread& thread = current_ ? *current_ : create();
+    if (const Epoch epoch = Recorder::get().epoch(); thread.epoch != epoch && !thread.busy) thread.begin(epoch);
+    return thread;
+  }
 
  private:
-  static Thread& create();
-  void begin(Epoch new_epoch);
+  ALLOTRACE_COLD static Thread& create();
+  ALLOTRACE_COLD void begin(Epoch new_epoch);
+
+  // A plain pointer, because libraries call CUDA from their own thread-local destructors, after ours would have run.
+  static inline thread_local Thread* current_ = nullptr;
 };
 
 // Ends the recording after a fault of our own. The journal stays unsealed, so the trace says that it is incomplete.
-void abandon(const char* why) noexcept;
+ALLOTRACE_COLD void abandon(const char* why) noexcept;
 
 // Runs a hook, unless recording is off or this thread is already in one. Nothing that it does shows in errno or
 // unwinds into the program.

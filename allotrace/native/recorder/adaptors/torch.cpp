@@ -59,6 +59,14 @@ int16_t device_pool;
 std::atomic<bool> tracker_is_trusted{false}, has_pool_ids{false};
 std::atomic<int> trials_left{0};
 thread_local std::vector<TraceEntry> untested;  // this thread's entries since its last report
+std::atomic<int> threads_with_untested{0};      // spares most events the lookup of that
+
+ALLOTRACE_COLD std::vector<TraceEntry> take_untested() {
+  threads_with_untested -= !untested.empty();
+  return std::exchange(untested, {});
+}
+
+bool has_untested() { return threads_with_untested.load(std::memory_order_relaxed) && !untested.empty(); }
 
 struct {
   void (*report)(void* address, int64_t size, size_t allocated, size_t reserved, Device);
@@ -163,8 +171,13 @@ void track(Thread& thread, const TraceEntry& entry) {
 
 void on_entry(const TraceEntry& entry) {
   hook([&](Thread& thread) {
-    if (tracker_is_trusted) return untested.clear(), track(thread, entry);
-    if (trials_left > 0) untested.push_back(entry);
+    if (tracker_is_trusted) {
+      if (has_untested()) take_untested();
+      track(thread, entry);
+    } else if (trials_left > 0) {
+      threads_with_untested += untested.empty();
+      untested.push_back(entry);
+    }
   });
 }
 
@@ -184,7 +197,7 @@ bool agrees(const TraceEntry& entry, const TraceEntry& report) {
 
 // If the tracker described this request as its report does, logs it from the tracker's entries.
 bool passes_trial(Thread& thread, const TraceEntry& report) {
-  const std::vector<TraceEntry> entries = std::exchange(untested, {});
+  const std::vector<TraceEntry> entries = take_untested();
   if (entries.empty() || !agrees(entries.back(), report)) {
     if (!tracker_is_trusted && trials_left.load() >= 0 && trials_left-- == 0) {
       Recorder::get().notice(
@@ -225,7 +238,7 @@ __attribute__((noinline)) void reported_request(Thread& thread, TraceEntry entry
 
 // The report comes after the events that the allocator records for the block's other streams.
 __attribute__((noinline)) void reported_free(Thread& thread, TraceEntry entry) {
-  untested.clear();
+  take_untested();
   const bool is_deferred = take_allocators_record();
   {
     const Lock lock(Recorder::get().mutex());
@@ -239,7 +252,7 @@ __attribute__((noinline)) void reported_free(Thread& thread, TraceEntry entry) {
 }
 
 // Once the tracker is trusted, it has logged whatever is reported, unless another thread's trial passed in between.
-bool needs_report() { return !tracker_is_trusted.load(std::memory_order_relaxed) || !untested.empty(); }
+bool needs_report() { return !tracker_is_trusted.load(std::memory_order_relaxed) || has_untested(); }
 
 void on_report(void* address, int64_t size, size_t allocated, size_t reserved, Device device) {
   if (needs_report() && size) {

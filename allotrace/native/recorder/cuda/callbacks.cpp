@@ -75,7 +75,7 @@ bool is_spinning(Thread& thread, const OpenCall& call, int result) {
   return again;
 }
 
-void fail(Thread& thread, OpenCall& call, const CUpti_CallbackData& data, int result) {
+ALLOTRACE_COLD void fail(Thread& thread, OpenCall& call, const CUpti_CallbackData& data, int result) {
   if (!call.count) {
     track_context(thread, data.context);
     Call(thread, call, false, nullptr).add(Op::Call);
@@ -89,7 +89,7 @@ void fail(Thread& thread, OpenCall& call, const CUpti_CallbackData& data, int re
   write_all(thread, call);
 }
 
-void collect_error(Thread& thread, Api& api, int error) {
+ALLOTRACE_COLD void collect_error(Thread& thread, Api& api, int error) {
   if (!error || !thread.has_uncollected_error) return;
   thread.has_uncollected_error = api.text == "cudaPeekAtLastError";  // which leaves it there
   Event event;
@@ -144,7 +144,7 @@ OpenCall& push(Thread& thread, Api& api) {
 void on_enter(Thread& thread, Api& api, const CUpti_CallbackData& data) {
   if (api.collects_error || thread.depth == thread.calls.size()) return;
   OpenCall& call = push(thread, api);
-  deep::try_counters();
+  if (deep::is_enabled()) deep::try_counters();
   if (!api.decoder) return;
   track_context(thread, data.context);
   Call decoding(thread, call, api.per_thread, data.symbolName);

@@ -35,11 +35,10 @@ void introduce(Thread& thread, Op op, int32_t id, const void* handle, uint32_t f
   if (thread.epoch == Recorder::get().epoch()) Recorder::get().write(event, lock);
 }
 
-int32_t default_stream(Thread& thread, bool per_thread) {
+ALLOTRACE_COLD int32_t find_default_stream(Thread& thread, bool per_thread) {
   std::vector<int32_t>& ids = per_thread ? thread.own_streams : thread.legacy_streams;
   if (ids.size() <= static_cast<size_t>(thread.device)) ids.resize(thread.device + 1, kNone);
   int32_t& id = ids[thread.device];
-  if (id != kNone) return id;
   const Lock lock(Recorder::get().mutex());
   Handles& handles = state<Handles>(lock);
   if (!per_thread) {
@@ -52,12 +51,7 @@ int32_t default_stream(Thread& thread, bool per_thread) {
   return id;
 }
 
-}  // namespace
-
-int32_t stream_id(Thread& thread, const void* handle, bool per_thread) {
-  if (!handle || handle == CU_STREAM_LEGACY || handle == CU_STREAM_PER_THREAD) {
-    return default_stream(thread, handle ? handle == CU_STREAM_PER_THREAD : per_thread);
-  }
+__attribute__((noinline)) int32_t created_stream(Thread& thread, const void* handle) {
   Recorder& recorder = Recorder::get();
   bool is_real = recorder.is_late();
   {
@@ -81,6 +75,16 @@ int32_t stream_id(Thread& thread, const void* handle, bool per_thread) {
   const int32_t id = ids.renew(handle);
   introduce(thread, Op::StreamCreate, id, handle, flags & CU_STREAM_NON_BLOCKING ? flag::NonBlocking : 0, device, lock);
   return id;
+}
+
+}  // namespace
+
+int32_t stream_id(Thread& thread, const void* handle, bool per_thread) {
+  if (handle && handle != CU_STREAM_LEGACY && handle != CU_STREAM_PER_THREAD) return created_stream(thread, handle);
+  if (handle) per_thread = handle == CU_STREAM_PER_THREAD;
+  const std::vector<int32_t>& ids = per_thread ? thread.own_streams : thread.legacy_streams;
+  const bool is_known = static_cast<size_t>(thread.device) < ids.size() && ids[thread.device] != kNone;
+  return is_known ? ids[thread.device] : find_default_stream(thread, per_thread);
 }
 
 void set_stream(Event& event, Thread& thread, const void* handle, bool per_thread) {

@@ -106,10 +106,12 @@ class Journal {
 
   template <class Record>
   static void put(Slot* slot, const Record& record) {
-    static_assert(sizeof(Record) <= kSlotBytes);
-    std::memcpy(slot->bytes, reinterpret_cast<const char*>(&record) + 1, sizeof(Record) - 1);
+    constexpr size_t kWord = 8;  // the first has the type, and so is stored last
+    static_assert(kWord <= sizeof(Record) && sizeof(Record) <= kSlotBytes);
+    const char* const from = reinterpret_cast<const char*>(&record);
+    std::memcpy(reinterpret_cast<char*>(slot) + kWord, from + kWord, sizeof(Record) - kWord);
     std::atomic_signal_fence(std::memory_order_release);
-    slot->type = record.type;
+    std::memcpy(slot, from, kWord);
   }
 
  private:
@@ -142,7 +144,7 @@ class Journal {
   FileId id_, folder_;
   mode_t folder_mode_ = 0777;
   bool had_folder_;
-  int64_t next_check_ = 0, last_check_cost_ = 0;
+  int64_t next_check_ = 0, last_check_ = 0, last_check_cost_ = 0, checks_owed_ = 0;
   bool failed_ = false;
 };
 

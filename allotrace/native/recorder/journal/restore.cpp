@@ -18,8 +18,9 @@
 namespace allotrace {
 namespace {
 
-// Checks take one part in 500 of the run, however slow the file system is. Up to a second's share is saved up.
-constexpr int64_t kCheckSpacing = 500, kSavedNanoseconds = 1'000'000'000;
+// Checks take one part in 1,000 of the run, however slow the file system is. A quiet program saves up a few, and only a
+// few, or each burst of work after a pause would pay for the pause.
+constexpr int64_t kCheckSpacing = 1000, kSavedChecks = 32;
 constexpr int64_t kRetryNanoseconds = 60'000'000'000;
 
 int64_t compacted_length(int file) {
@@ -97,7 +98,10 @@ void Journal::check_path(int64_t now) {
   const int64_t cost = std::chrono::nanoseconds(std::chrono::steady_clock::now() - began).count();
   // The lesser of two, because one may have been preempted.
   const int64_t usual_cost = std::min(cost, std::exchange(last_check_cost_, cost));
-  next_check_ = std::max(next_check_, now - kSavedNanoseconds) + usual_cost * kCheckSpacing;
+  const int64_t spacing = std::max<int64_t>(1, usual_cost * kCheckSpacing);
+  const int64_t earned = (now - std::exchange(last_check_, now)) / spacing;
+  checks_owed_ = std::clamp<int64_t>(checks_owed_ - earned + 1, 1, kSavedChecks);
+  next_check_ = checks_owed_ < kSavedChecks ? now : now + spacing;
   if (const int error = can_restore ? restore() : 0; error && error != ENOENT) next_check_ = now + kRetryNanoseconds;
 }
 

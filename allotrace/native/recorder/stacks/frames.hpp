@@ -32,7 +32,7 @@ struct PythonStack {
 };
 
 // Reads far less memory than python_frames.
-PythonStack python_stack();
+PythonStack python_stack(FramePlaces& last);
 // Makes python_stack quicker, from Python 3.12. It needs the GIL.
 void watch_code_objects();
 // The two code objects that `Callers` is about.

@@ -133,6 +133,27 @@ uint64_t identity_of(const PyCodeObject* code, int offset) {
   return mix(mix(0, word(code) + (uint64_t(offset) << 47)), origin + code->co_firstlineno);
 }
 
+uint64_t identity_of(Frame* frame) {
+  const PyCodeObject* code = code_of(frame);
+  return code ? identity_of(code, instruction_of(frame)) : 0;
+}
+
+// The code object, or for one of the interpreter's own frames something that is no function's.
+const void* executed_by(Frame* frame) {
+#if PY_VERSION_HEX >= 0x030E0000
+  return code_of(frame);
+#elif PY_VERSION_HEX >= 0x030D0000
+  return frame->f_executable;
+#else
+  return frame->f_code;
+#endif
+}
+
+// A conditional would be compiled to a branch.
+Frame* choose(bool condition, Frame* one, Frame* other) {
+  return reinterpret_cast<Frame*>(word(other) ^ ((word(one) ^ word(other)) & -uint64_t{condition}));
+}
+
 const void* instruction_address([[maybe_unused]] Frame* frame) {
 #if PY_VERSION_HEX >= 0x030D0000
   return frame->instr_ptr;
@@ -170,22 +191,37 @@ size_t python_frames(PythonFrame* frames) {
   return count;
 }
 
-PythonStack python_stack() {
-  const void *const method = method_code.load(std::memory_order_relaxed), *const other = other_code.load(
-                                                                              std::memory_order_relaxed);
+// Each frame names the next, so their misses of the cache would come one after another. But most lie where they lay
+// last time, and can be fetched together.
+PythonStack python_stack(FramePlaces& last) {
   PythonStack stack;
   PyThreadState* const state = thread_state();
-  if (!state) return stack;
+  Frame* const first = state ? innermost(state) : nullptr;
+  if (!first) return stack;
+  for (size_t i = 0; i < last.count; ++i) {
+    __builtin_prefetch(last.frames[i]);
+    __builtin_prefetch(static_cast<const Frame*>(last.frames[i]) + 1);
+  }
+  const void* const method = method_code.load(std::memory_order_relaxed);
+  const void* const other = other_code.load(std::memory_order_relaxed);
   const bool is_watched = state->interp == watched.load(std::memory_order_relaxed);
-  stack.key = mix(0, code_deaths.load(std::memory_order_relaxed));
-  for (Frame* frame = innermost(state); frame; frame = caller_of(frame)) {
-    const PyCodeObject* code = code_of(frame);
-    if (!code) continue;
-    stack.key =
-        mix(stack.key, is_watched ? word(instruction_address(frame)) : identity_of(code, instruction_of(frame)));
-    if (!stack.has_frames) stack.has_frames = instruction_of(frame) >= 0;
-    if (code == method && !stack.callers.self) stack.callers.self = local_of(frame, 0);
-    stack.callers.has_other |= code == other;
+  uint64_t key = mix(0, code_deaths.load(std::memory_order_relaxed));
+  Frame* running = nullptr;
+  bool has_other = false;
+  size_t count = 0;
+  // With no branch that depends on the frame, since the processor has forgotten them all since the last event.
+  for (Frame* frame = first; frame; frame = caller_of(frame)) {
+    last.frames[count++ % FramePlaces::kMost] = frame;
+    key = mix(key, is_watched ? word(instruction_address(frame)) : identity_of(frame));
+    const void* const executed = executed_by(frame);
+    running = choose((executed == method) & !running, frame, running);
+    has_other |= executed == other;
+  }
+  last.count = std::min(count, FramePlaces::kMost);
+  stack.key = key;
+  stack.callers = {running && method ? local_of(running, 0) : nullptr, has_other && other};
+  for (Frame* frame = first; frame && !stack.has_frames; frame = caller_of(frame)) {
+    stack.has_frames = code_of(frame) && instruction_of(frame) >= 0;
   }
   return stack;
 }

@@ -96,7 +96,7 @@ ALLOTRACE_COLD int32_t intern(const NativePath* native, Epoch epoch, Generation 
 }  // namespace
 
 int32_t capture_stack(Thread& thread, Native wanted, const NativePath* native) {
-  const PythonStack python = python_stack();
+  const PythonStack python = python_stack(thread.frame_places);
   thread.callers = python.callers;
   const bool with_native = wanted == Native::Always || (wanted == Native::IfNoPython && !python.has_frames);
   native = !with_native ? nullptr : native ? native : &native_path(thread);
