@@ -95,6 +95,7 @@ def headers() -> dict[str, str]:
             *map(enum, (schema.Op, schema.Memory)),
             constants("flag", "uint32_t", schema.Flag),
             constants("pointer_flag", "uint8_t", schema.PointerFlag),
+            constant("int", "kListShift", schema.LIST_SHIFT),
             constants("footprint", "uint16_t", schema.Footprint),
             constants("watch", "uint8_t", schema.Watch),
             constants("result", "int16_t", schema.Result),

@@ -103,6 +103,12 @@ class PointerFlag(IntFlag):
     NOISY_SLOT = 1 << 0  # in some launch of this kernel, this slot held a value that is neither null nor a pointer
     UNSEEN = 1 << 1  # CUDA knows this memory, but its allocation is not in the trace
     NOT_AN_END = 1 << 2  # in a replay: the recording showed that this is not the end of another argument's range
+    LISTED = 1 << 3  # an entry of one of PyTorch's lists of tensors, which this launch's grid uses
+    RESUMED = 1 << 4  # of such an entry: the launch before this one worked on the tensor's first part
+
+
+LIST_SHIFT = 5
+"""The bits of a listed pointer's flags from this one up say which of the kernel's lists it is in."""
 
 
 class Footprint(IntFlag):

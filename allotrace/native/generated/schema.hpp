@@ -95,7 +95,11 @@ namespace pointer_flag {
 constexpr uint8_t NoisySlot = 1;
 constexpr uint8_t Unseen = 2;
 constexpr uint8_t NotAnEnd = 4;
+constexpr uint8_t Listed = 8;
+constexpr uint8_t Resumed = 16;
 }  // namespace pointer_flag
+
+constexpr int kListShift = 5;
 
 namespace footprint {
 constexpr uint16_t Read = 1;

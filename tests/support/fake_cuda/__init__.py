@@ -132,7 +132,7 @@ class Kernel(ctypes.Structure):
     def __init__(self, name, *sizes):
         super().__init__(name.encode(), len(sizes), (ctypes.c_size_t * 32)(*sizes))
 
-    def __call__(self, stream, *arguments, name="cuLaunchKernel", packed=False, **options):
+    def __call__(self, stream, *arguments, name="cuLaunchKernel", packed=False, grid=(2, 1), **options):
         """Each argument is a word or a list of words. `packed` passes them in one buffer, as cuBLAS does."""
         arguments = [argument if isinstance(argument, list) else [argument] for argument in arguments]
         apart = [words(*argument) for argument in arguments]
@@ -141,4 +141,4 @@ class Kernel(ctypes.Structure):
         size = words(ctypes.sizeof(buffer))
         extra = words(1, address_of(buffer), 2, address_of(size), 0)
         passed = (0, address_of(extra)) if packed else (address_of(table), 0)
-        call(name, address_of(self), 2, 1, 1, 64, 1, 1, 0, stream, *passed, layout="Q7I3Q", **options)
+        call(name, address_of(self), *grid, 1, 64, 1, 1, 0, stream, *passed, layout="Q7I3Q", **options)

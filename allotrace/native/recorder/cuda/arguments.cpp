@@ -10,6 +10,7 @@
 #include "memory_map.hpp"
 #include "recorder/os/modules.hpp"
 #include "recorder/stacks/frames.hpp"
+#include "unaligned.hpp"
 
 namespace allotrace {
 
@@ -25,6 +26,7 @@ struct Kernel {
   bool has_layout = false, is_vendor_kernel = false;
   std::vector<Parameter> parameters;
   std::vector<uint8_t> history;  // of each 8-byte slot
+  std::optional<TensorLists> lists;
 };
 
 namespace {
@@ -59,6 +61,9 @@ ALLOTRACE_COLD Kernel describe(CUfunction function, const char* symbol) {
   }
   if (!symbol) is_kernel ? driver().cuKernelGetName(&symbol, as_kernel) : driver().cuFuncGetName(&symbol, function);
   kernel.name = symbol ? symbol : "";
+  std::vector<size_t> sizes;
+  for (const Kernel::Parameter& parameter : kernel.parameters) sizes.push_back(parameter.size);
+  kernel.lists = TensorLists::of(kernel.name, sizes);
   return kernel;
 }
 
@@ -84,13 +89,6 @@ bool is_high_address(uint64_t word) { return word >> 44 && !(word >> 48); }
 bool is_in_low_heap(uint64_t word) {
   static const uint64_t program = reinterpret_cast<uint64_t>(getauxval(AT_PHDR));
   return word > program && word < reinterpret_cast<uint64_t>(sbrk(0)) && word % 16 == 0;
-}
-
-template <class Word>
-Word read(const char* bytes) {
-  Word word;
-  std::memcpy(&word, bytes, sizeof word);
-  return word;
 }
 
 struct Buffer {
@@ -173,7 +171,7 @@ void resolve(Thread& thread, PointerWord& pointer) {
 }
 
 // Returns false if the kernel has to be described first.
-bool scan_known(Event& launch, CUfunction function, void** parameters, void** extra, const Lock& lock) {
+bool scan_known(Event& launch, CUfunction function, Grid grid, void** parameters, void** extra, const Lock& lock) {
   Kernel* const* found = state<Kernels>(lock).by_function.find(uintptr_t(function));
   if (!found) return false;
   Kernel& kernel = **found;
@@ -190,23 +188,26 @@ bool scan_known(Event& launch, CUfunction function, void** parameters, void** ex
       scan_parameter(launch, kernel, i, buffer.bytes + offset, std::min(size, buffer.size - offset), lock);
     }
   }
+  if (kernel.lists && parameters && parameters[kernel.lists->parameter()]) {
+    kernel.lists->flag_entries(launch, static_cast<const char*>(parameters[kernel.lists->parameter()]), grid);
+  }
   return true;
 }
 
 }  // namespace
 
-void scan_launch(Thread& thread, Event& launch, CUfunction function, const char* symbol, void** parameters,
+void scan_launch(Thread& thread, Event& launch, CUfunction function, const char* symbol, Grid grid, void** parameters,
                  void** extra) {
   if (!function) return;
   Recorder& recorder = Recorder::get();
-  if (!scan_known(launch, function, parameters, extra, Lock(recorder.mutex()))) {
+  if (!scan_known(launch, function, grid, parameters, extra, Lock(recorder.mutex()))) {
     Kernel kernel = describe(function, symbol);
     kernel.is_vendor_kernel = is_called_by_vendor(thread);
     const Lock lock(recorder.mutex());
     auto& [described, by_function] = state<Kernels>(lock);
     if (!by_function.find(uintptr_t(function)))
       by_function.put(uintptr_t(function), &described.emplace_back(std::move(kernel)));
-    scan_known(launch, function, parameters, extra, lock);
+    scan_known(launch, function, grid, parameters, extra, lock);
   }
   for (PointerWord& pointer : launch.pointers) {
     if (pointer.memory == Memory::Unknown) resolve(thread, pointer);

@@ -2,11 +2,12 @@
 #pragma once
 
 #include "driver.hpp"
+#include "tensor_lists.hpp"
 
 namespace allotrace {
 
 // Fills the launch's label, pointers and value. `symbol` may be null.
-void scan_launch(Thread& thread, Event& launch, CUfunction function, const char* symbol, void** parameters,
+void scan_launch(Thread& thread, Event& launch, CUfunction function, const char* symbol, Grid grid, void** parameters,
                  void** extra);
 
 // Whether a word could be an address of ordinary host memory.

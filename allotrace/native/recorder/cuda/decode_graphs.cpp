@@ -22,7 +22,8 @@ void describe_node(Call& call, CUgraphNode node, int nesting) {
   if (d.cuGraphNodeGetType(node, &type) != CUDA_SUCCESS) return;
   if (CUDA_KERNEL_NODE_PARAMS k{}; type == CU_GRAPH_NODE_TYPE_KERNEL && !d.cuGraphKernelNodeGetParams_v2(node, &k)) {
     const CUfunction function = k.func ? k.func : reinterpret_cast<CUfunction>(k.kern);
-    scan_launch(call.thread, call.add(Op::Launch), function, nullptr, k.kernelParams, k.extra);
+    scan_launch(call.thread, call.add(Op::Launch), function, nullptr, {k.gridDimX, k.gridDimY}, k.kernelParams,
+                k.extra);
     kernels::note_kernel(call.count() - 1, function, node);
   } else if (CUDA_MEMCPY3D c{}; type == CU_GRAPH_NODE_TYPE_MEMCPY && !d.cuGraphMemcpyNodeGetParams(node, &c)) {
     decode_copy_3d(call, c, nullptr);

@@ -12,7 +12,7 @@ template <class Geometry>
 void launch(Call& call, CUfunction function, const Geometry& g, void** parameters, void** extra) {
   Event& event = call.on_stream(Op::Launch, g.hStream);
   event.size = uint64_t{g.gridDimX} * g.gridDimY * g.gridDimZ * g.blockDimX * g.blockDimY * g.blockDimZ;
-  scan_launch(call.thread, event, function, call.symbol, parameters, extra);
+  scan_launch(call.thread, event, function, call.symbol, {g.gridDimX, g.gridDimY}, parameters, extra);
   kernels::note_kernel(call.count() - 1, function);
 }
 
