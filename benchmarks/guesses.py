@@ -43,11 +43,16 @@ def guesses(analysis: Analysis) -> Iterator[tuple[str, Rows, Mask]]:
     table = table[np.isin(pair_keys(table["row"], table["block"]), touched)]
     writes = table[table["writes"]]
     yield "a block is written", writes["row"], np.isin(pair_keys(writes["row"], writes["block"]), written)
-    for reach, text in (
-        (Reach.EXACT, "the byte pointed at is touched"),
-        (Reach.COVERING, "the whole block is touched"),
+    reads = table[~table["writes"] & (table["reach"] <= Reach.INDEXED)]
+    reads = reads[~np.isin(pair_keys(reads["row"], reads["block"]), pair_keys(writes["row"], writes["block"]))]
+    yield "a block is only read", reads["row"], ~np.isin(pair_keys(reads["row"], reads["block"]), written)
+    is_exact = table["reach"] == Reach.EXACT
+    for reach, some, text in (
+        (Reach.EXACT, table[is_exact], "the byte pointed at is touched"),
+        (Reach.COVERING, table[is_exact & (table["end"] > table["start"] + 1)], "the whole tensor is touched"),
+        (Reach.COVERING, table[table["reach"] == Reach.COVERING], "the whole block is touched"),
     ):
-        some, right = table[table["reach"] == reach], []
+        right = []
         order = np.argsort(keys)
         for access, key in zip(some, pair_keys(some["row"], some["block"]), strict=True):
             own = seen.table[order[slice(*np.searchsorted(keys, [key, key + 1], sorter=order))]]

@@ -16,7 +16,7 @@ from zipfile import ZipFile
 
 import cuda_calls
 
-from allotrace.analysis.access.kernel_signatures import knows_torch_layouts
+from allotrace.analysis.access.kernel_signatures import FOREACH_FUNCTORS, knows_torch_layouts
 from allotrace.hooks.adaptors import rmm, torch
 
 Checks = Iterator[tuple[str, bool]]
@@ -76,7 +76,51 @@ def check_torch(wheel: ZipFile, version: str) -> Checks:
     yield "the strided kernel's captures", len(re.findall(uses, loops)) >= 2
     yield "the offset calculator", "MAX_DIMS = 25;" in offsets and bool(re.search(members, offsets))
     yield "the reduction's operands", reduction in code(wheel, "native/cuda/Reduce.cuh")
+    fills = r"\[=\] ?__device__\(int idx, accscalar_t rand\) \{ (?:auto offsets = offset_calc.get\(idx\); )?"
+    captures = re.findall(
+        fills + r"scalar_t\* out = \(scalar_t\*\)&out_data\[", code(wheel, "cuda/DistributionTemplates.h")
+    )
+    yield "the random fills' captures", len(captures) == 2
+    yield from check_tensor_lists(wheel)
     yield "TORCH_LAYOUTS takes this release in", knows_torch_layouts({"torch": version})
+
+
+def check_tensor_lists(wheel: ZipFile) -> Checks:
+    header = code(wheel, "native/cuda/MultiTensorApply.cuh")
+    ours = (cuda_calls.SOURCES / "tensor_lists.cpp").read_text()
+
+    def numbers(source: str, name: str) -> list[list[int]]:
+        values = re.findall(rf"constexpr \w+ {name}(?:\[\d?\])? = (.*?);", source)
+        return [[int(number) for number in re.findall(r"\d+", value)] for value in values]
+
+    scales = 1, numbers(ours, "kLargeScale")[0][0]
+    for their_name, our_name in (
+        ("depth_to_max_tensors", "kTensors"),
+        ("depth_to_max_tensors_scalarlist", "kTensorsWithScalars"),
+        ("depth_to_max_tensors_scalarlist_of_complex_double", "kTensorsWithWideScalars"),
+        ("depth_to_max_blocks", "kBlocks"),
+    ):
+        known, theirs = numbers(ours, our_name)[0] * 5, numbers(header, their_name)
+        matches = [
+            any(each == [scale * number for number in known[: len(each)]] for scale in scales) for each in theirs
+        ]
+        yield their_name, bool(matches) and all(matches)
+
+    table = r"(unsigned char|block_index_t) block_to_tensor; int(32_t)? block_to_chunk;"
+    members = re.sub(r"static constexpr [^;]*; | ?\[(?:[^][]|\[[^][]*\])*\]", "", header)
+    for struct, between, last in (
+        ("TensorListMetadata", "", r" int(32_t)? start_tensor_this_launch;"),
+        ("TensorListScalarListMetadata", "scalar_vals_t scalar_vals; ", ""),
+        ("FusedOptimizerTensorListMetadata", r"const void\* state_steps_addresses; ", r" int(32_t)? \w+;"),
+    ):
+        layout = rf"struct {struct} \{{ const void\* addresses; int64_t numel_for_tensor; {between}{table}{last} \}};"
+        yield f"the members of {struct}", bool(re.search(layout, members))
+
+    functors = re.findall(rf"(\w+)> struct ({FOREACH_FUNCTORS}) ", code(wheel, "native/cuda/ForeachFunctors.cuh"))
+    others = {name for last, name in functors if last != "res_arg_index"}
+    yield "a functor's last argument is its result", bool(functors) and others <= {"PointwiseOpListFunctor"}  # unused
+    adam = code(wheel, "native/cuda/fused_adam_utils.cuh")
+    yield "Adam's lists", "kGradIdx = 1;" in adam and "if (i != kGradIdx || grad_scale_ptr)" in adam
 
 
 def check_rmm(wheel: ZipFile, version: str) -> Checks:

@@ -194,7 +194,8 @@ class Analysis:
         if not self.trace.meta.ordered:
             return np.zeros(0, ACCESS)
         known = self.events, self.blocks, self.ownership.is_opaque
-        accesses = find_accesses(*known, self.ranges, self.arguments, self.uploads, self.first_writes)
+        elements = self.tensors.element_counts()
+        accesses = find_accesses(*known, self.ranges, self.arguments, self.uploads, self.first_writes, elements)
         if len(carried := self.past.before("accesses", accesses[:0])):
             accesses["stride"][accesses["stride"] != NONE] += len(self.strides) - len(self.ranges.strides)
             accesses = np.concatenate([carried.view(np.uint8), accesses.view(np.uint8)]).view(ACCESS)

@@ -26,12 +26,13 @@ class Reach(IntEnum):
 
     RANGE = 0
     WHOLE_RANGE = 1  # a range that holds every byte of the block that anything is known to touch
-    EXACT = 2  # by its framework's convention, the kernel touches the byte pointed at
-    COVERING = 3  # the launch has a thread and a count for every element of the block
-    BASE = 4  # a pointer to the block's start, to which the kernel may add any offset
-    SLICED_BASE = 5  # the same, where the program is seen to work on the block in parts
-    INTERIOR = 6  # a pointer into the block
-    UNKNOWN = 7  # it uses the block, at bytes that we do not know
+    EXACT = 2  # by its framework's convention, the kernel touches the byte pointed at, or all of a whole tensor
+    INDEXED = 3  # it touches some of the bytes from the pointer to the block's end, which its data choose
+    COVERING = 4  # the launch has a thread and a count for every element of the block
+    BASE = 5  # a pointer to the block's start, to which the kernel may add any offset
+    SLICED_BASE = 6  # the same, where the program is seen to work on the block in parts
+    INTERIOR = 7  # a pointer into the block
+    UNKNOWN = 8  # it uses the block, at bytes that we do not know
 
 
 class Basis(IntEnum):
@@ -69,8 +70,9 @@ def find_accesses(
     arguments: Arguments,
     uploads: IndirectPointers,
     first_writes: FirstWrites,
+    elements: NDArray[np.int64],
 ) -> NDArray[np.void]:
-    """An ACCESS table of the new rows, sorted by row."""
+    """An ACCESS table of the new rows, sorted by row. `elements` is by block, and NONE where it is not known."""
     is_seen, past = ~is_opaque, blocks.past
     eager = ranges.is_source & events.has(Flag.EAGER_SOURCE, ranges.row)
     sides = np.flatnonzero(ranges.is_access & ranges.is_live & is_seen[ranges.block] & ~eager)
@@ -122,7 +124,9 @@ def find_accesses(
         is_first = first_writes.is_untouched(block, row) & (blocks.memory[block] == Memory.DEVICE)
         writes = (direction == np.uint8(Direction.WRITE)) | (direction == np.uint8(Direction.UNKNOWN)) & is_first
         reach = _reach_of_arguments(events, blocks, arguments, some, block, row, is_sliced[block])
-        fill(at, block, offset, offset + 1, row=row, stride=NONE, reach=reach, writes=writes, trust=trust)
+        is_whole = arguments.is_dense[some] & (offset == 0) & (events.value[row] == elements[block])
+        end = np.where(is_whole | (reach == np.uint8(Reach.INDEXED)), blocks.size[block], offset + 1)
+        fill(at, block, offset, end, row=row, stride=NONE, reach=reach, writes=writes, trust=trust)
 
     row, block = uploads.row[reached], uploads.block[reached]
     fill(at_reached, block, 0, 1, row=row, stride=NONE, reach=Reach.UNKNOWN, writes=False, trust=Trust.LIKELY)
@@ -166,5 +170,6 @@ def _reach_of_arguments(
     ]
     reach[covers] = Reach.COVERING
     reach[arguments.offset[words] > 0] = Reach.INTERIOR
+    reach[arguments.is_operand[words]] = Reach.INDEXED
     reach[arguments.is_exact[words]] = Reach.EXACT
     return reach

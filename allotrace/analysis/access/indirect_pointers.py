@@ -47,7 +47,7 @@ class IndirectPointers:
             else np.zeros(0, np.int64)
         )
         given = np.flatnonzero(np.isin(arguments.block, holder) & arguments.is_use)
-        given = given[arguments.is_live[given] & ~arguments.is_exact[given]]
+        given = given[arguments.is_live[given] & ~arguments.is_operand[given]]
         last_write = writes[np.searchsorted(writes, pair_keys(arguments.block[given], arguments.row[given])) - 1]
         order = np.argsort(tables := pair_keys(holder, upload), kind="stable")
         first, end = (np.searchsorted(tables[order], last_write, side) for side in ("left", "right"))

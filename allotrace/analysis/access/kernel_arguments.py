@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 from allotrace.analysis.access.kernel_signatures import (
     SMALL_STRUCT,
     Direction,
+    Entry,
+    Slot,
     Trust,
     knows_torch_layouts,
     parameter_types,
@@ -21,11 +23,12 @@ from allotrace.analysis.access.kernel_signatures import (
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.trace.chunks import pieces
 from allotrace.trace.events import Mask
-from allotrace.trace.schema import NONE, Flag, Op, PointerFlag
+from allotrace.trace.schema import LIST_SHIFT, NONE, Flag, Op, PointerFlag
 from allotrace.trace.trace import Trace
 
 LARGEST_ELEMENT = 64
 _FARTHEST_END = 3  # how many pointers may lie from a range's beginning to its end
+_ENTRY_FLAGS = np.uint8(0x100 - PointerFlag.LISTED)  # that flag, and the bits above it
 
 
 def factorize(keys: NDArray[np.int64]) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
@@ -57,17 +60,22 @@ class Arguments:
             flags = events.flags[row] & np.uint32(Flag.VENDOR | Flag.TRUNCATED)
             self.is_vendor_kernel[part], is_plain[part] = flags & np.uint32(Flag.VENDOR) != 0, flags == 0
             is_padding[part] = self.offset[part] >= blocks.size[block]
-            keys[part] = (events.label[row].astype(np.int64) << 16 | some["parameter"]) << 16 | some["offset"]
+            place = (events.label[row].astype(np.int64) << 16 | some["parameter"]) << 16 | some["offset"]
+            keys[part] = place << 8 | some["flags"] & _ENTRY_FLAGS  # an entry in use is not the slot of a stale one
         slot, examples = factorize(keys)
         keys = keys[examples]
         if self.offset.view(np.uint64).max(initial=0) < 1 << 30:
             self.offset = self.offset.astype(np.int32)
 
         labels = [trace.labels[index] for index in events.label[self.row[examples]].tolist()]
-        places = pointers[["parameter", "offset", "parameter_size"]][examples].tolist()
+        places = pointers[["parameter", "offset", "parameter_size", "flags"]][examples].tolist()
         known = knows_torch_layouts(trace.meta.versions)
-        slots = [slot_of(name, at, word, size, known) for name, (at, word, size) in zip(labels, places, strict=True)]
-        trust, direction, is_exact, needs_start = np.array(slots, np.uint8).reshape(-1, 4).T
+        slots = [
+            slot_of(name, parameter, offset, size, known, _entry(flags))
+            for name, (parameter, offset, size, flags) in zip(labels, places, strict=True)
+        ]
+        columns = np.array(slots, np.uint8).reshape(-1, len(Slot._fields)).T
+        trust, direction, is_exact, needs_start, is_indexed, is_dense, is_table = columns
         # In a large struct or a library's kernel, a slot that ever pointed at freed memory is more likely unused.
         may_be_unused = (trust == Trust.LIKELY) & (pointers["parameter_size"][examples] > SMALL_STRUCT)
         may_be_unused |= self.is_vendor_kernel[examples]
@@ -78,13 +86,17 @@ class Arguments:
         self.trust: NDArray[np.uint8] = trust[slot]
         self.direction: NDArray[np.uint8] = direction[slot]
         self.is_exact: Mask = is_exact.astype(bool)[slot]
+        self.is_operand: Mask = (is_exact | is_indexed).astype(bool)[slot]
+        """A known layout has an operand here, which holds elements and no pointers. If not exact, it is indexed."""
+        self.is_dense: Mask = is_dense.astype(bool)[slot]
 
-        doubtful = (pointers["flags"] & np.uint8(PointerFlag.NOISY_SLOT) != 0) & ~self.is_exact
+        doubtful = (pointers["flags"] & np.uint8(PointerFlag.NOISY_SLOT) != 0) & ~self.is_operand
         doubtful |= (needs_start.astype(bool)[slot] | self.is_vendor_kernel) & (self.offset != 0)
         doubtful |= is_padding
         self.trust[self.is_vendor_kernel] = np.minimum(self.trust[self.is_vendor_kernel], Trust.LIKELY)
         self.trust[doubtful] = Trust.DOUBTFUL
         self.trust[self._may_be_ends(trace, blocks, pointers, slot, keys)] = Trust.DOUBTFUL
+        is_plain &= ~is_table.astype(bool)[slot]
         self._find_writes(np.array([writes_last_array(name) for name in labels], bool), slot, is_plain)
 
     @property
@@ -116,7 +128,7 @@ class Arguments:
         no end; nor is a slot an end if, in some other launch, it could not have been one.
         """
         events = trace.events
-        is_candidate = self.is_use & ~self.is_exact
+        is_candidate = self.is_use & ~self.is_operand
         is_candidate &= pointers["flags"] & np.uint8(PointerFlag.NOT_AN_END) == 0
         could_be = np.zeros(len(self), bool)
         for part in pieces(len(self), overlap=_FARTHEST_END):
@@ -161,6 +173,10 @@ class Arguments:
         changes = _changes(self.row[is_sole])
         is_sole[is_sole] = changes[:-1] & changes[1:]
         self.direction[is_sole & is_plain & (self.trust == np.uint8(Trust.SURE))] = Direction.WRITE
+
+
+def _entry(flags: int) -> Entry | None:
+    return Entry(flags >> LIST_SHIFT, bool(flags & PointerFlag.RESUMED)) if flags & PointerFlag.LISTED else None
 
 
 def _changes(rows: NDArray[np.int32]) -> Mask:

@@ -12,6 +12,7 @@ from allotrace.analysis.memory.moments import Moment
 from allotrace.analysis.model.frame_traits import Doing
 from allotrace.analysis.model.roles import Role
 from allotrace.analysis.model.steps import Phase
+from allotrace.analysis.model.tensors import sizes_in
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import Row
 
@@ -95,7 +96,7 @@ def _logits(moment: Moment) -> Iterator[Saving]:
 
 
 def _matrix(shape: str) -> tuple[int, int]:
-    sizes = [int(size) for size in re.findall(r"\b\d{1,18}\b", shape.partition("[")[2])] or [0]
+    sizes = sizes_in(shape) or [0]
     return math.prod(sizes[:-1]), sizes[-1]
 
 

@@ -1,5 +1,7 @@
 """What PyTorch was doing when it made each block."""
 
+import math
+import re
 from enum import IntFlag
 from functools import cached_property
 from typing import Final
@@ -24,6 +26,16 @@ class TensorFlag(IntFlag):
     IN_BACKWARD = 1
     IN_OPTIMIZER = 2
     GRAD_MODE = 4
+
+
+def sizes_in(shape: str) -> list[int]:
+    """Of a shape such as `float32[16, 512]`."""
+    return [int(size) for size in re.findall(r"\b\d{1,18}\b", shape.partition("[")[2])]
+
+
+def _elements_and_bytes(shape: str) -> tuple[int, int]:
+    bits, count = re.match(r"[a-z]+(\d{1,3})", shape), min(math.prod(sizes_in(shape)), 1 << 48)
+    return count, count * (int(bits[1]) if bits else 8) // 8
 
 
 class Tensors:
@@ -118,6 +130,15 @@ class Tensors:
         codes[found] = records["shape"]
         codes[self._described] = self._records["shape"]
         return Names.of(codes, self._trace.texts)
+
+    def element_counts(self) -> NDArray[np.int64]:
+        """Of each block that PyTorch made for a tensor with no gaps. NONE for the others."""
+        counts = np.full(len(self._blocks), NONE, np.int64)
+        shapes, which = np.unique(self._records["shape"], return_inverse=True)
+        parsed = [_elements_and_bytes(self._trace.texts[shape]) for shape in shapes.tolist()]
+        count, size = np.array(parsed, np.int64).reshape(-1, 2)[which].T
+        counts[self._described] = np.where(size == self._blocks.size[self._described], count, NONE)
+        return counts
 
     def request(self, row: Row) -> tuple[str, str]:
         """The shape and the module of the allocation at this row, which may have failed. Either may be empty."""

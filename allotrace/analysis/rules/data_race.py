@@ -101,7 +101,7 @@ def _bytes_seen(analysis: Analysis, indices: list[int], is_unsure: bool) -> Iter
 
 
 def _role(access: np.void) -> str:
-    return "write" if access["writes"] else "read" if access["reach"] <= Reach.EXACT else "use"
+    return "write" if access["writes"] else "read" if access["reach"] <= Reach.INDEXED else "use"
 
 
 def _verb(access: np.void, ending: str = "s") -> str:

@@ -72,9 +72,9 @@ def _launches(analysis: Analysis) -> Iterator[Finding]:
     is_start = arguments.offset[dead] == 0
     is_suspect = is_checked(analysis, block) & ~is_pointer_of_new_owner(blocks, block, pointers)
     is_suspect &= (arguments.trust[dead] == Trust.SURE) | is_start
-    grades = np.where(is_start | arguments.is_exact[dead], arguments.trust[dead], Trust.LIKELY)
+    grades = np.where(is_start | arguments.is_operand[dead], arguments.trust[dead], Trust.LIKELY)
     # A struct's padding can hold a pointer from long ago.
-    grades[(pointers["offset"] > 0) & ~arguments.is_exact[dead]] = Trust.DOUBTFUL
+    grades[(pointers["offset"] > 0) & ~arguments.is_operand[dead]] = Trust.DOUBTFUL
     is_suspect &= (grades > Trust.DOUBTFUL) | is_start
     yield from _report(analysis, "launches", arguments.row[dead][is_suspect], block[is_suspect], grades[is_suspect])
 

@@ -43,14 +43,23 @@ bool ranges_meet(const Access& a, const Access& b, const View<Strides>& strides)
 }
 
 bool pointers_meet(const Access& a, const Access& b) {
+  if (a.reach == Reach::Exact && b.reach == Reach::Exact) return a.start < b.end && b.start < a.end;
   if (a.start != b.start || a.reach == Reach::SlicedBase || b.reach == Reach::SlicedBase) return false;
   return a.reach == Reach::Exact || b.reach == Reach::Exact || (a.reach == Reach::Covering && b.reach == a.reach);
+}
+
+// Any of the bytes may be the ones that an indexed access touches, so the other has to touch them all.
+bool covers(const Access& other, const Access& indexed) {
+  return other.reach <= Reach::Exact && other.stride == kNone && other.start <= indexed.start &&
+         indexed.end <= other.end;
 }
 
 }  // namespace
 
 bool overlap(const Access& a, const Access& b, const View<Strides>& strides) {
   if (a.reach == Reach::Unknown || b.reach == Reach::Unknown) return false;
+  if (a.reach == Reach::Indexed) return covers(b, a);
+  if (b.reach == Reach::Indexed) return covers(a, b);
   if (!is_range(a.reach)) return is_range(b.reach) ? overlap(b, a, strides) : pointers_meet(a, b);
   // A kernel that is given a block's start may work anywhere in it.
   if (b.reach == Reach::Base || b.reach == Reach::SlicedBase) return a.reach == Reach::WholeRange;

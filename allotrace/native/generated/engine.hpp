@@ -22,11 +22,12 @@ enum class Reach : uint8_t {
   Range = 0,
   WholeRange = 1,
   Exact = 2,
-  Covering = 3,
-  Base = 4,
-  SlicedBase = 5,
-  Interior = 6,
-  Unknown = 7,
+  Indexed = 3,
+  Covering = 4,
+  Base = 5,
+  SlicedBase = 6,
+  Interior = 7,
+  Unknown = 8,
 };
 
 enum class Basis : uint8_t {
@@ -162,7 +163,7 @@ static_assert(offsetof(Extent, block) == 16);
 static_assert(offsetof(Extent, depth) == 20);
 
 struct __attribute__((packed)) Access {
-  static constexpr uint64_t kLayout = 710280247;
+  static constexpr uint64_t kLayout = 1933969403;
   Row row = -1;
   BlockId block = -1;
   uint64_t start = {};
