@@ -55,3 +55,19 @@ def test_a_kernel_is_given_a_module_s_variable():
     story.free(freed := story.malloc())
     story.launch(story.default, pointers=[(freed.address + 256, 0, 0, 8, Memory.DEVICE, PointerFlag.UNSEEN)])
     assert verdicts(story) == ([], [])
+
+
+def test_a_module_s_variable_moves_into_what_rmm_gave_back_to_cuda():
+    story, _, freed = with_freed_block()
+    story.memset(freed + 256, story.default)
+    story.launch(story.default, pointers=[(freed.address + 256, 0, 0, 8, Memory.DEVICE, PointerFlag.UNSEEN)])
+    assert verdicts(story) == ([], [])
+
+
+def test_a_pool_s_block_dangles_though_its_slab_goes_back_later():
+    story = Story()
+    slab = story.pool(size=1024)
+    story.free(freed := story.take(slab, stream=story.default))
+    story.memset(freed + 256, story.default)
+    story.free(replace(slab, pool=0), within=slab.pool)
+    assert story.alarms() == alarms(replay(story.trace(), "cuda", "model")) == ["use-after-free"]

@@ -21,7 +21,8 @@ def is_pointer_of_new_owner(blocks: Blocks, freed: Rows, pointers: NDArray[np.vo
     """For launches' pointers into these freed blocks."""
     # CUDA knows the address, and not from us: a module's variable has moved in. Small blocks share a mapping, though,
     # which stays after one of them is freed, so a pointer to the very start still dangles.
-    is_variable = (pointers["flags"] & np.uint8(PointerFlag.UNSEEN) != 0) & (blocks.pool[freed] == 0)
+    is_variable = pointers["flags"] & np.uint8(PointerFlag.UNSEEN) != 0
+    is_variable &= (blocks.pool[freed] == 0) | _was_given_back(blocks, freed)
     is_variable &= pointers["address"] != blocks.address[freed]
     return np.asarray(is_variable | _has_other_memory(blocks, freed, pointers["memory"]))
 
@@ -32,4 +33,6 @@ def _has_other_memory(blocks: Blocks, freed: Rows, memory: NDArray[np.uint8]) ->
 
 
 def _was_given_back(blocks: Blocks, freed: Rows) -> Mask:
-    return np.asarray((blocks.pool[freed] == 0) & (blocks.stream[freed] == NONE))
+    """Whether the call that freed the block unmapped it: cudaFree, or a resource that passes each free on to that."""
+    outer = np.where(blocks.took_slab_along(freed), blocks.parent[freed], freed)
+    return np.asarray((blocks.pool[outer] == 0) & (blocks.stream[outer] == NONE))

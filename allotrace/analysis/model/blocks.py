@@ -42,7 +42,7 @@ class Blocks:
         """For each event, the block at its `address`."""
         self.copied: NDArray[np.int32] = source
         """For the trace's copies in turn, the block at the `source`."""
-        self._events = events
+        self._events, self._is_replay = events, trace.meta.source == "replay"
         self.pointee: NDArray[np.int32] = pointee
         """For each of the trace's pointers, the block it points into."""
         self.handovers: NDArray[np.void] = handovers
@@ -77,6 +77,15 @@ class Blocks:
 
     def __len__(self) -> int:
         return len(self.alloc)
+
+    def took_slab_along(self, freed: Rows) -> Mask:
+        """For freed blocks, whether the slab was freed during the block's own free.
+
+        Never in a replay, where a later call's result is the one that it had under the recorded allocator.
+        """
+        time, parent, free = self._events.time, self.parent[freed], self.free[freed]
+        is_during = time[self.free[parent]] <= time[free] + self._events.duration[free]
+        return np.asarray((parent != NONE) & (self.free[parent] > free) & is_during & (not self._is_replay))
 
     def named_by(self, rows: Rows) -> NDArray[np.int32]:
         """The blocks that these rows and their pointers refer to, with repeats and NONE."""
