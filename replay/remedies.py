@@ -64,7 +64,8 @@ def _tried(finding: Finding, diagnosis: OomDiagnosis, plan: Plan, budget: int) -
     is_asked = np.isin(device.requests["kind"], (Kind.ALLOCATE, Kind.HOLD))
     if not len(found := np.flatnonzero((device.allocators.rows == diagnosis.row) & is_asked)):
         return finding
-    run, (layout, room) = TrialRun(device, int(found[0]), budget), device.as_recorded()
+    request = int(found[0])
+    run, layout, room = TrialRun(device, request, budget), device.as_recorded()[0], device.room.at_failure(request)
     if run.first_failure(layout) != run.last:
         return replace(
             finding, details=(*finding.details, "No remedy was tried, as a replay does not repeat this failure.")

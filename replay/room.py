@@ -215,6 +215,12 @@ class RecordedRoom:
             )
         return Room(limit, f"the recorded limit of {name}{more}", False, True)
 
+    def at_failure(self, request: int) -> Room:
+        """What bounded this request of the window's. A later failure may be another allocator's."""
+        until = RecordedRoom(self._recorded)
+        until.failures, until.limits, until._estimated = np.array([request]), self.limits, self._estimated
+        return until.under(until.main_limits)
+
     @property
     def context(self) -> int | None:
         """In whole MiB."""

@@ -1,6 +1,7 @@
 """Causes, remedies and recommendations. tests/gpu/test_room.py applies the cases' remedies on a GPU."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from in_windows import long_trace
@@ -19,6 +20,7 @@ from allotrace.replay import Replayer, remedies, replay
 from allotrace.replay.recommend import recommend
 from allotrace.replay.remedies import findings_with_remedies
 from allotrace.trace.loading import load_trace
+from allotrace.trace.schema import Op, Result
 from allotrace.units import GIB, MIB
 
 RECORDED = TESTS / "data" / "recordings" / "default"
@@ -83,6 +85,19 @@ def test_growth_that_has_ended_does_not_count(growing_steps, gained):
     analysis = Analysis(story.trace())
     gains = still_growing(analysis, len(analysis.events) - 1, 0, 1000)
     assert [gain.bytes for gain in gains] == [50 * MIB] * gained
+
+
+def test_each_failure_s_remedies_name_the_room_of_its_own_pool():
+    story, pools = Story(), []
+    for size in (64 * MIB, 256 * MIB):
+        pools.append(pool := story.builder.pool("rmm", "pool"))
+        story.take(replace(story.malloc(size, within=pool), pool=pool), size * 3 // 4, story.default)
+    failed = {"stream": story.default, "result": Result.OUT_OF_MEMORY, "value": 8 * GIB}
+    story.add(Op.ALLOC, "allocate", pool=pools[0], size=32 * MIB, **failed)
+    story.add(Op.ALLOC, "allocate", pool=pools[1], size=128 * MIB, **failed)
+    findings = sorted(findings_with_remedies(Analysis(story.trace())), key=lambda finding: finding.ops[0].event)
+    rooms = [line.split(",")[0] for finding in findings for line in finding.details if "in a room of" in line]
+    assert rooms == [f"remedies were replayed in a room of ~{size} MiB" for size in (64, 256)]
 
 
 def test_headroom_is_how_much_smaller_the_room_could_be():
