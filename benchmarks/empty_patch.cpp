@@ -2,9 +2,14 @@
 // does nothing. With PATCHES this is the device's code, and otherwise the library that patches every module with it.
 #include <sanitizer.h>
 
+#include <cstdint>
+
 #ifdef PATCHES
 
-extern "C" __device__ __noinline__ SanitizerPatchResult nothing() { return SANITIZER_PATCH_SUCCESS; }
+#define PATCH extern "C" __device__ __noinline__ SanitizerPatchResult
+
+PATCH on_access(void*, uint64_t, void*, uint32_t, uint32_t, const void*) { return SANITIZER_PATCH_SUCCESS; }
+PATCH on_async_load(void*, uint64_t, void*, uint32_t, uint32_t) { return SANITIZER_PATCH_SUCCESS; }
 
 #else
 
@@ -22,18 +27,19 @@ void on_module(void* patches, Sanitizer_CallbackDomain, Sanitizer_CallbackId, co
   const auto& loaded = *static_cast<const Sanitizer_ResourceModuleData*>(data);
   static thread_local bool is_patching = false;
   if (std::exchange(is_patching, true)) return;
-  static const SanitizerResult added = sanitizerAddPatchesFromFile(static_cast<const char*>(patches), loaded.context);
-  require(added);
-  for (const auto instruction : {SANITIZER_INSTRUCTION_GLOBAL_MEMORY_ACCESS, SANITIZER_INSTRUCTION_MEMCPY_ASYNC}) {
-    require(sanitizerPatchInstructions(instruction, loaded.module, "nothing"));
+  static CUcontext has_patches = nullptr;
+  if (has_patches != loaded.context && !sanitizerAddPatches(patches, loaded.context)) has_patches = loaded.context;
+  if (sanitizerPatchInstructions(SANITIZER_INSTRUCTION_GLOBAL_MEMORY_ACCESS, loaded.module, "on_access") ||
+      sanitizerPatchInstructions(SANITIZER_INSTRUCTION_MEMCPY_ASYNC, loaded.module, "on_async_load") ||
+      sanitizerPatchModule(loaded.module)) {
+    std::fputs("a module could not be patched\n", stderr);
   }
-  require(sanitizerPatchModule(loaded.module));
   is_patching = false;
 }
 
 }  // namespace
 
-extern "C" void subscribe(char* patches) {
+extern "C" void subscribe(void* patches) {
   Sanitizer_SubscriberHandle handle;
   require(sanitizerSubscribe(&handle, on_module, patches));
   require(sanitizerEnableCallback(1, handle, SANITIZER_CB_DOMAIN_RESOURCE, SANITIZER_CBID_RESOURCE_MODULE_LOADED));

@@ -17,6 +17,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from functools import cache
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -32,20 +33,23 @@ TOOLS: dict[str, dict[str, str]] = {
     "compute-sanitizer": {},
 }
 WORKLOADS: dict[str, Callable[[], Callable[[], object]]] = {"training step": training_step, "llama step": llama_step}
-PATCHES = b"empty.fatbin"
 BUDGET_SECONDS = 7  # by when the budget applies
 
 
-def patch_with_nothing() -> None:
-    """Uses the Sanitizer API that kernels mode would. Call it before CUDA starts."""
+@cache
+def patch_with_nothing() -> bytes:
+    """Through the Sanitizer API that kernels mode would use, before CUDA starts. The cache keeps the patches alive."""
     from allotrace.hooks import sanitizer
 
     ctypes.CDLL(sanitizer.settings()[sanitizer.LIBRARY], ctypes.RTLD_GLOBAL)
     headers = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "compute-sanitizer", "include")
     nvcc = ["nvcc", f"-I{headers}", "-arch=native", Path(__file__).with_name("empty_patch.cpp")]
-    subprocess.run([*nvcc, "-DPATCHES", "-x=cu", "--fatbin", "--compile-as-tools-patch", "-o", PATCHES], check=True)
+    subprocess.run(
+        [*nvcc, "-DPATCHES", "-x=cu", "--fatbin", "--compile-as-tools-patch", "-o", "empty.fatbin"], check=True
+    )
     subprocess.run([*nvcc, "-shared", "-Xcompiler=-fPIC", "-cudart=none", "-o", "empty.so"], check=True)
-    ctypes.CDLL("./empty.so").subscribe(PATCHES)
+    ctypes.CDLL("./empty.so").subscribe(patches := Path("empty.fatbin").read_bytes())
+    return patches
 
 
 def time_steps(step: Callable[[], object], seconds: float) -> list[float]:

@@ -2,7 +2,7 @@
 
 Needs a GPU and PyTorch, and for their workloads transformers, CuPy and RMM.
 
-    python benchmarks/recording.py [--rounds 15] [--tools allotrace deep ...] [--workloads "llama step" ...]
+    python benchmarks/recording.py [--rounds 60] [--tools allotrace deep ...] [--workloads "llama step" ...]
 
 Each tool gets a process of its own. Host-side times differ between cores and drift, so the processes take turns:
 a round gives each a short spell on every workload, on the same cores and in a new order. A slowdown is taken against
@@ -30,7 +30,7 @@ from typing import Any
 from host_bound import gpt2_generation, llama_step
 from rmm_build import build
 
-SPELL_SECONDS = 0.15
+SPELL_SECONDS = 0.02  # or one step: a shared host's speed changes within a second
 WARM_UP_SECONDS = 3  # by when the journal is being compacted, as it is for most of a long run
 ADDITIONS = 200
 RMM_PAIRS = 5000  # for each thread
@@ -200,7 +200,7 @@ def started(tools: list[str], workloads: list[str]) -> Iterator[dict[str, subpro
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--serve", help=argparse.SUPPRESS)

@@ -1,7 +1,8 @@
 // A hash table for what is looked up at every event.
 //
 // Between two events the program pushes our data out of the processor's caches. A lookup here reads one cache line,
-// where std::unordered_map follows three pointers.
+// where std::unordered_map follows three pointers. Programs repeat themselves, so it also starts to fetch the entry
+// that was wanted next the last time.
 #pragma once
 
 #include <cstdint>
@@ -16,14 +17,18 @@ class FlatMap {
  public:
   Value* find(uint64_t key) {
     Entry* const entry = size_ ? &place_of(key) : nullptr;
-    return entry && entry->is_used ? &entry->value : nullptr;
+    if (!entry || !entry->is_used) return nullptr;
+    const uint16_t index = entry - entries_.data();  // cut short in a huge table, which only spoils the guess
+    if (index != last_) entries_[std::exchange(last_, index)].next = index;
+    __builtin_prefetch(&entries_[entry->next]);
+    return &entry->value;
   }
 
   Value& put(uint64_t key, const Value& value) {
     if (2 * size_ >= entries_.size()) grow();
     Entry& entry = place_of(key);
     size_ += !entry.is_used;
-    entry = {key, value, true};
+    entry = {key, value, true, 0};
     return entry.value;
   }
 
@@ -35,6 +40,7 @@ class FlatMap {
     uint64_t key;
     Value value;
     bool is_used;
+    uint16_t next;
   };
 
   Entry& place_of(uint64_t key) {
@@ -53,6 +59,7 @@ class FlatMap {
 
   std::vector<Entry> entries_;
   uint32_t size_ = 0, bits_ = 3;
+  uint16_t last_ = 0;
 };
 
 }  // namespace allotrace

@@ -50,6 +50,19 @@ PointersSlot pointers_slot(uint32_t back, const PointerWord* words, size_t left)
   return {SlotType::Pointers, count, back, {at(0), at(1), at(2), at(3), at(4)}};
 }
 
+size_t slots_of(const Event& event) {
+  return 1 + (event.pointers.size() + PointersSlot::kCapacity - 1) / PointersSlot::kCapacity + event.shape.has_value();
+}
+
+// The slots that follow the event's own.
+ALLOTRACE_INLINE void put_details(Slot* slot, const Event& event) {
+  uint32_t back = 1;
+  for (size_t first = 0; first < event.pointers.size(); first += PointersSlot::kCapacity, ++back) {
+    Journal::put(slot + back, pointers_slot(back, &event.pointers[first], event.pointers.size() - first));
+  }
+  if (event.shape) Journal::put(slot + back, ShapeSlot{SlotType::Shape, back, *event.shape});
+}
+
 // The store that came before this went to a chunk that nobody had read yet, or else this says so.
 bool is_settled(const Place& place) {
   std::atomic_signal_fence(std::memory_order_seq_cst);
@@ -62,6 +75,11 @@ AmendmentSlot erasure_of(int64_t time) { return {SlotType::Amendment, true, 0, 0
 
 Recorder::Recorder() {
   pthread_atfork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); }, [] { get().after_fork(); });
+}
+
+Recorder& Recorder::create() {
+  static Recorder* const recorder = instance_ = new Recorder;
+  return *recorder;
 }
 
 void Recorder::after_fork() {
@@ -269,44 +287,57 @@ void Recorder::write(Event& event, Epoch epoch) {
   if (epoch == this->epoch()) write(event, lock);
 }
 
-void Recorder::write(Event& event, const Lock& lock) {
-  if (!journal_) return;
-  // Marks alone make no file.
-  if (!journal_->is_open() && !journal_->has_failed() && event.op != Op::MarkBegin && event.op != Op::MarkEnd) {
-    describe_process(lock);
-    journal_->open();
-  }
-  const size_t pointer_slots = (event.pointers.size() + PointersSlot::kCapacity - 1) / PointersSlot::kCapacity;
-  const size_t count = 1 + pointer_slots + event.shape.has_value();
-  Place old = std::move(event.place);
-  const int64_t old_time = event.time;
-  event.place = {};
-  // An event that nothing has followed is rewritten where it lies, and keeps its time.
-  const bool stays = journal_->is_last(old) && journal_->has_room(count - std::min(count, old.count));
-  if (stays) {
-    event.time = reinterpret_cast<EventSlot*>(old.slot)->time;
-    event.place = journal_->resize(std::move(old), count);
-  } else {
-    event.place = journal_->take(count);
-    if (!event.place.slot) {
-      if (!old.count) journal_->count_lost();
-      event.place.count = count;
-      return;
-    }
+// Marks alone make no file.
+void Recorder::open_journal(Op op, const Lock& lock) {
+  if (journal_->has_failed() || op == Op::MarkBegin || op == Op::MarkEnd) return;
+  describe_process(lock);
+  journal_->open();
+}
+
+// At the end of the journal, and so with a new time.
+Slot* Recorder::take_slots_for(Event& event, size_t count, const Lock& lock) {
+  if (!journal_->is_open()) open_journal(event.op, lock);
+  Slot* const slot = journal_->take_slots(count);
+  if (slot) {
     event.time = now();
     last_time_.store(event.time, std::memory_order_relaxed);
+  } else if (!event.place.count) {
+    journal_->count_lost();
   }
-  Slot* const slot = event.place.slot;
-  for (size_t i = 0; i < pointer_slots; ++i) {
-    const size_t first = i * PointersSlot::kCapacity;
-    Journal::put(slot + 1 + i, pointers_slot(i + 1, &event.pointers[first], event.pointers.size() - first));
+  return slot;
+}
+
+void Recorder::append(Event& event, Epoch epoch) {
+  const Lock lock(mutex_);
+  Slot* const slot = journal_ && epoch == this->epoch() ? take_slots_for(event, slots_of(event), lock) : nullptr;
+  if (!slot) return;
+  put_details(slot, event);
+  Journal::put<EventSlot>(slot, event);
+  journal_->stay_in_place(event.time);
+}
+
+void Recorder::write(Event& event, const Lock& lock) {
+  if (!journal_) return;
+  const size_t count = slots_of(event);
+  Place& place = event.place;
+  // An event that nothing has followed is rewritten where it lies, and keeps its time.
+  if (journal_->is_last(place) && journal_->has_room(count - std::min(count, place.count))) {
+    event.time = reinterpret_cast<EventSlot*>(place.slot)->time;
+    journal_->resize(place, count);
+    put_details(place.slot, event);
+    Journal::put<EventSlot>(place.slot, event);
+    return;
   }
-  if (event.shape) Journal::put(slot + count - 1, ShapeSlot{SlotType::Shape, uint32_t(count - 1), *event.shape});
+  const int64_t old_time = event.time;
+  Slot* const slot = take_slots_for(event, count, lock);
+  Place old = std::exchange(place, journal_->place_of(slot, count));
+  if (!slot) return;
+  put_details(slot, event);
   // A kill before the erase leaves the call twice, so the old copy names the time of the new one for the reader.
-  if (!stays && old.chunk) reinterpret_cast<EventSlot*>(old.slot)->duration = -event.time;
+  if (old.chunk) reinterpret_cast<EventSlot*>(old.slot)->duration = -event.time;
   Journal::put<EventSlot>(slot, event);
   if (is_settled(old)) write_record(erasure_of(old_time), lock);
-  if (!stays) journal_->erase(old);
+  if (old.chunk) journal_->erase(old);
   journal_->stay_in_place(event.time);
 }
 

@@ -44,9 +44,9 @@ using Lock = std::lock_guard<std::mutex>;
 class Recorder {
  public:
   // Never destroyed: other threads may still be in CUDA while the process exits.
-  static Recorder& get() {
-    static Recorder* const recorder = new Recorder;
-    return *recorder;
+  ALLOTRACE_INLINE static Recorder& get() {
+    Recorder* const recorder = instance_.load(std::memory_order_acquire);
+    return recorder ? *recorder : create();
   }
 
   // `target` is the trace that the journal will become. `late`: CUDA may already be in use.
@@ -86,6 +86,8 @@ class Recorder {
 
   // Puts the event at the end of the journal, and takes it from where it was before.
   void write(Event& event, Epoch epoch);
+  // The same for a new event that will never change, which need not keep its place.
+  void append(Event& event, Epoch epoch);
   // Completes an event where it lies.
   void finish(Event& event, int result, Epoch epoch);
   void clear_flag(Event& event, uint32_t flag, Epoch epoch);
@@ -111,17 +113,21 @@ class Recorder {
   void set_cuda_started() { cuda_started_ = true; }
 
  private:
-  ALLOTRACE_COLD Recorder();
+  Recorder();
+  ALLOTRACE_COLD static Recorder& create();
   ALLOTRACE_COLD int32_t define(Name& name);
   void begin(bool is_main, const Lock& lock);
   void begin_generation();
   int32_t write_text(bool is_note, std::string_view text, const Lock& lock);
   void write_note(std::string_view key, std::string_view value, const Lock& lock);
-  ALLOTRACE_COLD void describe_process(const Lock& lock);
+  void describe_process(const Lock& lock);
   void after_fork();
+  ALLOTRACE_COLD void open_journal(Op op, const Lock& lock);
+  Slot* take_slots_for(Event& event, size_t count, const Lock& lock);
   ALLOTRACE_COLD void amend(const AmendmentSlot& amendment, Epoch epoch);
   int64_t now() const;
 
+  static inline std::atomic<Recorder*> instance_{nullptr};
   std::mutex mutex_;
   std::atomic<bool> on_{false}, late_{false}, cuda_started_{false};
   std::atomic<Epoch> epoch_{0};
@@ -149,7 +155,7 @@ struct KeptState {
 
 // State that belongs to one recording, and starts afresh with the next. Guarded by the recorder's lock.
 template <class State>
-State& state(const Lock&) {
+ALLOTRACE_INLINE State& state(const Lock&) {
   using Kept = KeptState<State>;
   if (Kept::epoch != Recorder::get().epoch() || !Kept::state) Kept::renew();
   return *Kept::state;

@@ -6,6 +6,7 @@
 
 #include "recorder.hpp"
 #include "recorder/stacks/native_path.hpp"
+#include "recorder/stacks/python_path.hpp"
 
 namespace allotrace {
 
@@ -29,13 +30,6 @@ struct Callers {
   bool has_other = false;      // whether the other is being run too
 };
 
-// Where a thread's Python frames last lay. They may be gone, so nothing is read there.
-struct FramePlaces {
-  static constexpr size_t kMost = 128;
-  size_t count = 0;
-  const void* frames[kMost];
-};
-
 struct Thread {
   int32_t id = 0;
   Epoch epoch = 0;
@@ -50,12 +44,13 @@ struct Thread {
   std::pair<Op, int32_t> spinning_query{Op::Call, kNone};  // the query that this thread is spinning on
   bool has_uncollected_error = false;                      // a runtime call failed, and the error is not yet collected
   std::vector<int32_t> legacy_streams, own_streams;        // by device
+  std::vector<uint64_t> carried;                           // addresses that the next launch takes
   Callers callers;                                         // in the stack that was captured last
   FlatMap<int32_t> recent_stacks;                          // their ids, to spare the lock
   NativePaths paths;
   Event torch_free;  // kept until PyTorch says whether the block can be reused at once
   std::array<OpenCall, 4> calls;
-  FramePlaces frame_places;
+  PythonPath python_path;
 
   std::array<std::pair<uint64_t, Memory>, 64> probed_pages{};
 
@@ -72,7 +67,7 @@ struct Thread {
 
   Event open_free;  // of an adaptor written in Python
 
-  static Thread& get() {
+  ALLOTRACE_INLINE static Thread& get() {
     Thread& thread = current_ ? *current_ : create();
     if (const Epoch epoch = Recorder::get().epoch(); thread.epoch != epoch && !thread.busy) thread.begin(epoch);
     return thread;

@@ -63,7 +63,7 @@ void log_pool_alloc(Thread& thread, const PoolCall& call, int result) {
   event.memory = memory_of_block(call);
   event.result = result;
   if (result) event.value = free_bytes();
-  Recorder::get().write(event, thread.epoch);
+  Recorder::get().append(event, thread.epoch);
   limits::after_request(event);
   facts::allocated(event);
   if (deep::is_enabled()) deep::pool_allocated(thread, event);

@@ -16,17 +16,18 @@ namespace allotrace {
 
 struct Kernel {
   struct Parameter {
-    size_t offset, size;
+    uint16_t offset, size;
   };
   enum History : uint8_t { HeldPointer = 1, HeldNoise = 2, Reported = 4 };
 
-  std::string name;
   int32_t label = 0;
   Generation generation = 0;  // of the label
   bool has_layout = false, is_vendor_kernel = false;
   std::vector<Parameter> parameters;
   std::vector<uint8_t> history;  // of each 8-byte slot
   std::optional<TensorLists> lists;
+  std::array<const void*, 4> next_reads{};  // the cache lines of the kernel that was launched after it
+  std::string name;
 };
 
 namespace {
@@ -38,11 +39,17 @@ constexpr size_t kUploadBytes = 4096;
 constexpr size_t kMaxCarried = 256;
 constexpr uint16_t kNoParameter = UINT16_MAX;
 
-thread_local std::vector<uint64_t> carried;
-
 struct Kernels {
   std::deque<Kernel> described;
   FlatMap<Kernel*> by_function;
+  Kernel* last = nullptr;
+
+  // A step has more kernels than stay in the processor's cache, but launches them in the same order.
+  void fetch_next(Kernel& kernel) {
+    if (last) last->next_reads = {&kernel, &kernel.next_reads, kernel.parameters.data(), kernel.history.data()};
+    last = &kernel;
+    for (const void* line : kernel.next_reads) __builtin_prefetch(line);
+  }
 };
 
 ALLOTRACE_COLD Kernel describe(CUfunction function, const char* symbol) {
@@ -56,7 +63,7 @@ ALLOTRACE_COLD Kernel describe(CUfunction function, const char* symbol) {
                                       : driver().cuFuncGetParamInfo(function, index, &offset, &size);
     kernel.has_layout = result == CUDA_ERROR_INVALID_VALUE;  // past the last one
     if (result != CUDA_SUCCESS || offset + size > kMaxParameterBytes) break;
-    kernel.parameters.push_back({offset, size});
+    kernel.parameters.push_back({uint16_t(offset), uint16_t(size)});
     kernel.history.resize(std::max(kernel.history.size(), (offset + size) / 8));
   }
   if (!symbol) is_kernel ? driver().cuKernelGetName(&symbol, as_kernel) : driver().cuFuncGetName(&symbol, function);
@@ -121,6 +128,18 @@ ALLOTRACE_COLD void renew_label(Kernel& kernel, const Lock& lock) {
   }
 }
 
+// Of the words from `index` on, the first that is worth a look. Most words of a large struct say nothing new: they are
+// zero, or are no address of CUDA's in a slot whose history has a bit of `settled`.
+__attribute__((noinline)) size_t next_news(const char* bytes, const uint8_t* histories, size_t index, size_t count,
+                                           Span cudas, uint8_t settled) {
+  for (; index < count; ++index) {
+    const auto word = read<uint64_t>(bytes + 8 * index);
+    // One branch tells, since each condition alone is hard to predict.
+    if (cudas.holds(word) | ((word != 0) > (histories[index] & settled))) break;
+  }
+  return index;
+}
+
 // Words that the map does not hold are left Unknown, for `resolve` to ask about once the lock is released.
 void scan_parameter(Event& launch, Kernel& kernel, size_t index, const char* bytes, size_t size, const Lock& lock) {
   MemoryMap& map = state<MemoryMap>(lock);
@@ -133,11 +152,11 @@ void scan_parameter(Event& launch, Kernel& kernel, size_t index, const char* byt
   if (parameter.offset % 8) return;
   const bool is_small = parameter.size <= kSmallParameter;
   uint8_t* const histories = kernel.history.data() + parameter.offset / 8;
-  for (size_t at = 0; at + 8 <= size; at += 8) {
+  const uint8_t settled = is_small ? 0 : Kernel::HeldNoise;
+  for (size_t i = 0; (i = next_news(bytes, histories, i, size / 8, map.bounds(), settled)) < size / 8; ++i) {
+    const size_t at = 8 * i;
     const auto word = read<uint64_t>(bytes + at);
-    uint8_t& history = histories[at / 8];
-    // Most words of a large struct say nothing new. One branch tells, since each condition alone is hard to predict.
-    if ((word == 0) | (!is_small & !map.may_hold(word) & bool(history & Kernel::HeldNoise))) continue;
+    uint8_t& history = histories[i];
     const Region* region = map.find(word);
     const bool is_candidate =
         region || (is_small && (is_high_address(word) || map.has_seen(word) || (size == 8 && is_in_low_heap(word))));
@@ -147,9 +166,11 @@ void scan_parameter(Event& launch, Kernel& kernel, size_t index, const char* byt
       write_noisy_slot(kernel, index, at, lock);
     }
     if (!is_candidate) continue;
-    const uint8_t flags = (region ? region->unseen : map.has_seen(word)) ? pointer_flag::Unseen : 0;
-    launch.pointers.push_back({word, uint16_t(at), uint16_t(index), uint16_t(parameter.size),
-                               region ? region->memory : Memory::Unknown, flags});
+    // Filled where it lies: a copy would have to wait for these narrow stores.
+    PointerWord& pointer = launch.pointers.emplace_back();
+    pointer.address = word, pointer.offset = at, pointer.parameter = index, pointer.parameter_size = parameter.size;
+    pointer.memory = region ? region->memory : Memory::Unknown;
+    pointer.flags = (region ? region->unseen : map.has_seen(word)) ? pointer_flag::Unseen : 0;
   }
 }
 
@@ -172,9 +193,11 @@ void resolve(Thread& thread, PointerWord& pointer) {
 
 // Returns false if the kernel has to be described first.
 bool scan_known(Event& launch, CUfunction function, Grid grid, void** parameters, void** extra, const Lock& lock) {
-  Kernel* const* found = state<Kernels>(lock).by_function.find(uintptr_t(function));
+  Kernels& kernels = state<Kernels>(lock);
+  Kernel* const* found = kernels.by_function.find(uintptr_t(function));
   if (!found) return false;
   Kernel& kernel = **found;
+  kernels.fetch_next(kernel);
   if (kernel.generation != Recorder::get().generation()) renew_label(kernel, lock);
   launch.label = kernel.label;
   if (!kernel.has_layout) launch.flags |= flag::Truncated;
@@ -185,7 +208,7 @@ bool scan_known(Event& launch, CUfunction function, Grid grid, void** parameters
     if (parameters && parameters[i]) {
       scan_parameter(launch, kernel, i, static_cast<const char*>(parameters[i]), size, lock);
     } else if (buffer.bytes && offset < buffer.size) {
-      scan_parameter(launch, kernel, i, buffer.bytes + offset, std::min(size, buffer.size - offset), lock);
+      scan_parameter(launch, kernel, i, buffer.bytes + offset, std::min<size_t>(size, buffer.size - offset), lock);
     }
   }
   if (kernel.lists && parameters && parameters[kernel.lists->parameter()]) {
@@ -204,7 +227,7 @@ void scan_launch(Thread& thread, Event& launch, CUfunction function, const char*
     Kernel kernel = describe(function, symbol);
     kernel.is_vendor_kernel = is_called_by_vendor(thread);
     const Lock lock(recorder.mutex());
-    auto& [described, by_function] = state<Kernels>(lock);
+    auto& [described, by_function, last] = state<Kernels>(lock);
     if (!by_function.find(uintptr_t(function)))
       by_function.put(uintptr_t(function), &described.emplace_back(std::move(kernel)));
     scan_known(launch, function, grid, parameters, extra, lock);
@@ -212,17 +235,17 @@ void scan_launch(Thread& thread, Event& launch, CUfunction function, const char*
   for (PointerWord& pointer : launch.pointers) {
     if (pointer.memory == Memory::Unknown) resolve(thread, pointer);
   }
-  for (uint64_t address : carried) {
+  for (uint64_t address : thread.carried) {
     const auto is_same = [&](const PointerWord& pointer) { return pointer.address == address; };
     if (std::any_of(launch.pointers.begin(), launch.pointers.end(), is_same)) continue;
     launch.pointers.push_back({address, 0, kNoParameter, 8, region_at(address).memory, pointer_flag::NoisySlot});
   }
-  if (carried.size() == kMaxCarried) launch.flags |= flag::Truncated;
-  carried.clear();
+  if (thread.carried.size() == kMaxCarried) launch.flags |= flag::Truncated;
+  thread.carried.clear();
 }
 
-void carry_to_next_launch(uint64_t address) {
-  if (address && carried.size() < kMaxCarried) carried.push_back(address);
+void carry_to_next_launch(Thread& thread, uint64_t address) {
+  if (address && thread.carried.size() < kMaxCarried) thread.carried.push_back(address);
 }
 
 bool may_be_host_address(uint64_t word) { return is_high_address(word) || is_in_low_heap(word); }

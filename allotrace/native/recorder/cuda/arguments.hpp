@@ -21,6 +21,6 @@ bool scan_upload(Event& copy);
 
 // An address has gone into a tensor map, which any later kernel may be given. This thread's next launch lists it, as a
 // word that proves no use.
-void carry_to_next_launch(uint64_t address);
+void carry_to_next_launch(Thread& thread, uint64_t address);
 
 }  // namespace allotrace

@@ -54,7 +54,7 @@ class Call {
 
 struct Decoder {
   std::function<void(Call&, const void*)> before;
-  std::function<void(Call&, const void*)> after;  // only when the call succeeded
+  std::function<void(Call&, const void*)> after;  // only for a driver call that succeeded
 };
 
 // One of CUPTI's callbacks.

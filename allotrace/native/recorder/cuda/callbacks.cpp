@@ -161,7 +161,9 @@ void on_exit(Thread& thread, Api& api, const CUpti_CallbackData& data) {
   if (api.collects_error) return collect_error(thread, api, result);
   // We may have subscribed in the middle of this call.
   if (!thread.depth || thread.calls[thread.depth - 1].api != &api) return;
-  complete(thread, thread.calls[thread.depth - 1], data, result);
+  OpenCall& call = thread.calls[thread.depth - 1];
+  // A runtime call that went well has usually left everything to its driver call.
+  if (result || call.count || !api.is_runtime) complete(thread, call, data, result);
   --thread.depth;
 }
 

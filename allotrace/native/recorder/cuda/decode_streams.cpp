@@ -56,7 +56,7 @@ void add_launches(Decoders& decoders) {
   const auto host_function = [](Call& c, auto& p) { c.on_stream(Op::HostFunction, p.hStream); };
   decoders.on<cuLaunchHostFunc_params>({"cuLaunchHostFunc", "cuLaunchHostFunc_v2"}, host_function);
   ON(cuMemBatchDecompressAsync, decompress);
-  const auto encode = [](Call&, auto& p) { carry_to_next_launch(word(p.globalAddress)); };
+  const auto encode = [](Call& c, auto& p) { carry_to_next_launch(c.thread, word(p.globalAddress)); };
   ON(cuTensorMapEncodeTiled, encode);
   ON(cuTensorMapEncodeIm2col, encode);
   ON(cuTensorMapEncodeIm2colWide, encode);

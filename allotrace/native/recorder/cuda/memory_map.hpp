@@ -5,6 +5,7 @@
 #include <map>
 
 #include "driver.hpp"
+#include "recorder/os/modules.hpp"
 
 namespace allotrace {
 
@@ -22,10 +23,10 @@ class MemoryMap {
   void add(uint64_t start, const Region& region);
   // Size 0 removes the region that begins at `start`.
   void remove(uint64_t start, uint64_t size = 0);
-  // False for most words that are no pointers.
-  bool may_hold(uint64_t address) const { return (address >= lowest_) & (address < highest_); }
+  // Most words that are no pointers lie outside.
+  Span bounds() const { return {std::min(lowest_, highest_), highest_}; }
   Region* find(uint64_t address) {
-    if (!may_hold(address)) return nullptr;
+    if (address < lowest_ || address >= highest_) return nullptr;
     Found& found = found_[(address >> 21) % found_.size()];
     if (found.version != version_ || address - found.start >= found.size) found = search(address);
     return found.region;

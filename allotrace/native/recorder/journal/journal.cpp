@@ -167,11 +167,10 @@ bool Journal::is_last(const Place& place) const {
   return place.chunk && place.chunk == current_ && place.slot + place.count == current_->slots + used_;
 }
 
-Place Journal::resize(Place last, size_t count) {
+void Journal::resize(Place& last, size_t count) {
   for (size_t i = count; i < last.count; ++i) last.slot[i].type = SlotType::Empty;
   used_ = used_ - last.count + count;
   last.count = count;
-  return last;
 }
 
 void Journal::erase(Place& place) {

@@ -83,15 +83,12 @@ class Journal {
 
   // Room for `count` adjacent slots, valid until the next call. Null once the journal has failed.
   Slot* take_slots(size_t count);
-  // The same, for a record that is changed later.
-  Place take(size_t count) {
-    Slot* const slot = take_slots(count);
-    return slot ? Place{current_, slot, count} : Place{};
-  }
+  // Of the slots that were just taken, for a record that is changed later.
+  Place place_of(Slot* slot, size_t count) const { return {slot ? current_ : nullptr, slot, count}; }
   bool is_last(const Place& place) const;
   bool has_room(size_t count) const { return !failed_ && used_ + count <= Chunk::kSlots; }
   // Lengthens or shortens the last record. There must be room.
-  Place resize(Place last, size_t count);
+  void resize(Place& last, size_t count);
   // Empties the slots, and takes them back if nothing follows them.
   void erase(Place& place);
 

@@ -32,14 +32,15 @@ struct PythonStack {
 };
 
 // Reads far less memory than python_frames.
-PythonStack python_stack(FramePlaces& last);
+PythonStack python_stack(PythonPath& last);
 // Makes python_stack quicker, from Python 3.12. It needs the GIL.
 void watch_code_objects();
 // The two code objects that `Callers` is about.
 void look_for_callers(const void* method_code, const void* other_code);
 
-// Valid until the next call on this thread.
-const NativePath& native_path(Thread& thread);
+// Valid until the next call on this thread. It is found soonest if calls with the same `occasion` have the same path.
+// With none, the last path is the occasion.
+const NativePath& native_path(Thread& thread, uint64_t occasion = 0);
 
 // `hash` must be 0 or an earlier result: two plain pointers would cancel out.
 inline uint64_t mix(uint64_t hash, uint64_t value) {

@@ -55,25 +55,30 @@ ALLOTRACE_COLD const NativePath& unwind(NativePaths& paths, uintptr_t first_slot
   for (size_t i = 0; i < path.count; ++i) path.hash = mix(path.hash, path[i]);
   // On other processors, and across a signal frame, the return address is not where a call would push it.
   if (returns.empty() || !unwinding.is_exact || !is_on_stack(path, first_slot)) return path;
-  if (paths.kept.size() == kMaxRemembered) paths.known.clear(), paths.kept.clear(), rank = 0;
+  if (paths.kept.size() == kMaxRemembered) paths.likely.clear(), paths.known.clear(), paths.kept.clear(), rank = 0;
   paths.kept.push_back(std::move(returns));
   return paths.known.put(key_of(first_slot, rank), path);
 }
 
+__attribute__((noinline)) const NativePath& search(NativePaths& paths, uintptr_t first_slot, uint64_t occasion_key) {
+  const NativePath* path;
+  uint64_t rank = 0;
+  while ((path = paths.known.find(key_of(first_slot, rank))) && !is_on_stack(*path, first_slot)) ++rank;
+  if (!path) return unwind(paths, first_slot, rank);
+  if (paths.likely.size() == kMaxRemembered) paths.likely.clear();
+  return paths.likely.put(occasion_key, *path);
+}
+
 }  // namespace
 
-__attribute__((noinline)) const NativePath& native_path(Thread& thread) {
+__attribute__((noinline)) const NativePath& native_path(Thread& thread, uint64_t occasion) {
   const uintptr_t first_slot = reinterpret_cast<uintptr_t>(__builtin_dwarf_cfa()) - sizeof(void*);
-  NativePath* previous = nullptr;
-  for (uint64_t rank = 0;; ++rank) {
-    NativePath* const path = thread.paths.known.find(key_of(first_slot, rank));
-    if (!path) return unwind(thread.paths, first_slot, rank);
-    if (is_on_stack(*path, first_slot)) {
-      if (previous) std::swap(*path, *previous);  // the frequent ones drift to the front
-      return previous ? *previous : *path;
-    }
-    previous = path;
-  }
+  NativePaths& paths = thread.paths;
+  const uint64_t key = mix(occasion ? occasion : paths.last_hash, first_slot);
+  const NativePath* path = paths.likely.find(key);
+  if (!path || !is_on_stack(*path, first_slot)) path = &search(paths, first_slot, key);
+  paths.last_hash = path->hash;
+  return *path;
 }
 
 }  // namespace allotrace

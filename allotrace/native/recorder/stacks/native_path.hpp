@@ -28,6 +28,8 @@ struct NativePath {
 };
 
 struct NativePaths {
+  FlatMap<NativePath> likely;  // by the first slot and the occasion
+  uint64_t last_hash = 0;
   FlatMap<NativePath> known;                          // by the first slot, and a rank among those that share it
   std::vector<std::vector<NativePath::Return>> kept;  // what they point to
   NativePath latest;

@@ -116,6 +116,8 @@ bool has_local(Frame* frame, const PyCodeObject*, int index) {
 
 #endif
 
+constexpr size_t kMostUnstarted = 2;  // a function that has not begun, and the frame by which C called it
+
 std::atomic<const void*> method_code{nullptr}, other_code{nullptr};
 
 // While no code object of this interpreter dies, the address of an instruction says which it is.
@@ -149,11 +151,6 @@ const void* executed_by(Frame* frame) {
 #endif
 }
 
-// A conditional would be compiled to a branch.
-Frame* choose(bool condition, Frame* one, Frame* other) {
-  return reinterpret_cast<Frame*>(word(other) ^ ((word(one) ^ word(other)) & -uint64_t{condition}));
-}
-
 const void* instruction_address([[maybe_unused]] Frame* frame) {
 #if PY_VERSION_HEX >= 0x030D0000
   return frame->instr_ptr;
@@ -162,6 +159,53 @@ const void* instruction_address([[maybe_unused]] Frame* frame) {
 #else
   return nullptr;  // never watched
 #endif
+}
+
+template <bool kIsWatched>
+uint64_t mark_of(Frame* frame) {
+  return kIsWatched ? word(instruction_address(frame)) : identity_of(frame);
+}
+
+// Leaves in `path.depth` the frames that still have the callers they had, and the rest in `path.new_frames`. Returns
+// how many of the former have not moved on.
+template <bool kIsWatched>
+size_t compare(PythonPath& path, Frame* frame) {
+  const PythonPath::Link* const links = path.links.data();
+  path.new_frames.clear();
+  while (frame) {
+    const size_t depth = path.depth_of(frame);
+    size_t at = depth <= path.depth && links[depth].frame == frame ? depth : 0, unmoved = at;
+    if (at) {
+      // No load waits for another here, as each would in a walk from frame to caller.
+      for (; at && caller_of(static_cast<Frame*>(links[at].frame)) == links[at - 1].frame; --at) {
+        if (mark_of<kIsWatched>(static_cast<Frame*>(links[at].frame)) != links[at].instruction) unmoved = at - 1;
+      }
+      if (!at) return path.depth = depth, unmoved;
+      for (size_t i = depth; i > at; --i) path.new_frames.push_back(links[i].frame);
+      frame = static_cast<Frame*>(links[at].frame);
+    }
+    path.new_frames.push_back(frame);
+    frame = caller_of(frame);
+  }
+  return path.depth = 0;
+}
+
+template <bool kIsWatched>
+void update(PythonPath& path, Frame* innermost, const void* method, const void* other) {
+  const size_t unmoved = compare<kIsWatched>(path, innermost), kept = path.depth;
+  const size_t depth = path.depth += path.new_frames.size();
+  if (depth >= path.links.size()) path.links.resize(2 * depth), path.summaries.resize(2 * depth);
+  PythonPath::Summary summary = path.summaries[unmoved];
+  for (size_t at = unmoved + 1; at <= depth; ++at) {
+    auto* const frame = static_cast<Frame*>(at <= kept ? path.links[at].frame : path.new_frames[depth - at]);
+    const uint64_t instruction = mark_of<kIsWatched>(frame);
+    const void* const code = executed_by(frame);
+    summary = {mix(summary.key, instruction), code == method ? frame : summary.method_frame,
+               bool(summary.has_other | (code == other))};
+    path.links[at] = {frame, instruction};
+    path.summaries[at] = summary;
+    path.depth_of(frame) = at;
+  }
 }
 
 // PyUnicode_AsUTF8 may allocate, which needs the GIL.
@@ -191,36 +235,21 @@ size_t python_frames(PythonFrame* frames) {
   return count;
 }
 
-// Each frame names the next, so their misses of the cache would come one after another. But most lie where they lay
-// last time, and can be fetched together.
-PythonStack python_stack(FramePlaces& last) {
-  PythonStack stack;
+// Most frames are as they were at the last event, so only the others are hashed again.
+PythonStack python_stack(PythonPath& path) {
   PyThreadState* const state = thread_state();
   Frame* const first = state ? innermost(state) : nullptr;
-  if (!first) return stack;
-  for (size_t i = 0; i < last.count; ++i) {
-    __builtin_prefetch(last.frames[i]);
-    __builtin_prefetch(static_cast<const Frame*>(last.frames[i]) + 1);
-  }
+  if (!first) return {};
   const void* const method = method_code.load(std::memory_order_relaxed);
   const void* const other = other_code.load(std::memory_order_relaxed);
-  const bool is_watched = state->interp == watched.load(std::memory_order_relaxed);
-  uint64_t key = mix(0, code_deaths.load(std::memory_order_relaxed));
-  Frame* running = nullptr;
-  bool has_other = false;
-  size_t count = 0;
-  // With no branch that depends on the frame, since the processor has forgotten them all since the last event.
-  for (Frame* frame = first; frame; frame = caller_of(frame)) {
-    last.frames[count++ % FramePlaces::kMost] = frame;
-    key = mix(key, is_watched ? word(instruction_address(frame)) : identity_of(frame));
-    const void* const executed = executed_by(frame);
-    running = choose((executed == method) & !running, frame, running);
-    has_other |= executed == other;
-  }
-  last.count = std::min(count, FramePlaces::kMost);
-  stack.key = key;
-  stack.callers = {running && method ? local_of(running, 0) : nullptr, has_other && other};
-  for (Frame* frame = first; frame && !stack.has_frames; frame = caller_of(frame)) {
+  const uint64_t seed = mix(mix(mix(0, code_deaths.load(std::memory_order_relaxed)), word(method)), word(other));
+  if (std::exchange(path.summaries[0].key, seed) != seed) path.depth = 0;
+  state->interp == watched.load(std::memory_order_relaxed) ? update<true>(path, first, method, other)
+                                                           : update<false>(path, first, method, other);
+  const PythonPath::Summary& all = path.summaries[path.depth];
+  PythonStack stack{all.key, path.depth > kMostUnstarted, {nullptr, all.has_other && other}};
+  if (all.method_frame && method) stack.callers.self = local_of(static_cast<Frame*>(all.method_frame), 0);
+  for (Frame* frame = first; !stack.has_frames && frame; frame = caller_of(frame)) {
     stack.has_frames = code_of(frame) && instruction_of(frame) >= 0;
   }
   return stack;

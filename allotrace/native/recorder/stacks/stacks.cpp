@@ -96,10 +96,10 @@ ALLOTRACE_COLD int32_t intern(const NativePath* native, Epoch epoch, Generation 
 }  // namespace
 
 int32_t capture_stack(Thread& thread, Native wanted, const NativePath* native) {
-  const PythonStack python = python_stack(thread.frame_places);
+  const PythonStack python = python_stack(thread.python_path);
   thread.callers = python.callers;
   const bool with_native = wanted == Native::Always || (wanted == Native::IfNoPython && !python.has_frames);
-  native = !with_native ? nullptr : native ? native : &native_path(thread);
+  native = !with_native ? nullptr : native ? native : &native_path(thread, python.key);
 
   const Generation generation = Recorder::get().generation();
   const uint64_t key = mix(mix(mix(0, generation), python.key), native ? native->hash : 0);

@@ -1,0 +1,33 @@
+// The Python stack that a thread had last; see python_stack in python_frames.cpp.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <vector>
+
+namespace allotrace {
+
+// The frames may be gone, so one is read only once a live frame has named it.
+struct PythonPath {
+  struct Link {
+    void* frame = nullptr;
+    uint64_t instruction = 0;
+  };
+  // Of a frame and its callers.
+  struct Summary {
+    uint64_t key = 0;
+    void* method_frame = nullptr;  // the innermost that runs the method; see `Callers`
+    bool has_other = false;
+  };
+
+  // By depth, where 0 stands for the caller of the outermost frame.
+  std::vector<Link> links{1};
+  std::vector<Summary> summaries{1};
+  size_t depth = 0;
+  std::vector<void*> new_frames;      // innermost first
+  std::array<uint8_t, 256> depths{};  // by a hash of its address, where a frame may be in `links`
+
+  uint8_t& depth_of(const void* frame) { return depths[reinterpret_cast<uintptr_t>(frame) * 0x9E3779B97F4A7C15 >> 56]; }
+};
+
+}  // namespace allotrace
