@@ -23,7 +23,8 @@ void require(SanitizerResult result) {
   if (result) std::fprintf(stderr, "the Sanitizer API returned %d\n", result), std::abort();
 }
 
-void on_module(void* patches, Sanitizer_CallbackDomain, Sanitizer_CallbackId, const void* data) {
+void on_event(void* patches, Sanitizer_CallbackDomain domain, Sanitizer_CallbackId id, const void* data) {
+  if (domain != SANITIZER_CB_DOMAIN_RESOURCE || id != SANITIZER_CBID_RESOURCE_MODULE_LOADED) return;
   const auto& loaded = *static_cast<const Sanitizer_ResourceModuleData*>(data);
   static thread_local bool is_patching = false;
   if (std::exchange(is_patching, true)) return;
@@ -41,8 +42,9 @@ void on_module(void* patches, Sanitizer_CallbackDomain, Sanitizer_CallbackId, co
 
 extern "C" void subscribe(void* patches) {
   Sanitizer_SubscriberHandle handle;
-  require(sanitizerSubscribe(&handle, on_module, patches));
+  require(sanitizerSubscribe(&handle, on_event, patches));
   require(sanitizerEnableCallback(1, handle, SANITIZER_CB_DOMAIN_RESOURCE, SANITIZER_CBID_RESOURCE_MODULE_LOADED));
+  require(sanitizerEnableCallback(1, handle, SANITIZER_CB_DOMAIN_LAUNCH, SANITIZER_CBID_LAUNCH_BEGIN));
 }
 
 #endif

@@ -41,13 +41,15 @@ def patch_with_nothing() -> bytes:
     """Through the Sanitizer API that kernels mode would use, before CUDA starts. The cache keeps the patches alive."""
     from allotrace.hooks import sanitizer
 
-    ctypes.CDLL(sanitizer.settings()[sanitizer.LIBRARY], ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(library := sanitizer.settings()[sanitizer.LIBRARY])
     headers = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "compute-sanitizer", "include")
     nvcc = ["nvcc", f"-I{headers}", "-arch=native", Path(__file__).with_name("empty_patch.cpp")]
     subprocess.run(
         [*nvcc, "-DPATCHES", "-x=cu", "--fatbin", "--compile-as-tools-patch", "-o", "empty.fatbin"], check=True
     )
-    subprocess.run([*nvcc, "-shared", "-Xcompiler=-fPIC", "-cudart=none", "-o", "empty.so"], check=True)
+    subprocess.run(
+        [*nvcc, "-shared", "-Xcompiler=-fPIC", "-cudart=none", f"-Xlinker={library}", "-o", "empty.so"], check=True
+    )
     ctypes.CDLL("./empty.so").subscribe(patches := Path("empty.fatbin").read_bytes())
     return patches
 
