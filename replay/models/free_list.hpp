@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "hashed.hpp"
+#include "engine/hashed.hpp"
 #include "sorted.hpp"
 
 namespace allotrace::models {

@@ -3,9 +3,10 @@
 
 #include <cstdio>
 #include <cstdlib>
-#include <unordered_map>
+#include <map>
 #include <utility>
 
+#include "hashed.hpp"
 #include "tables.hpp"
 
 namespace allotrace {
@@ -16,7 +17,7 @@ constexpr BlockId kBlockIds = INT32_MAX - 1;
 struct Numbering {
   BlockId next = 0;
   // For each pool, the last block at each address. It is kept after its free, which a reclaim or a second free names.
-  std::unordered_map<int16_t, std::unordered_map<uint64_t, BlockId>> last;
+  std::map<int16_t, Hashed<BlockId>> last;
 };
 
 ALLOTRACE_EXPORT Numbering* allotrace_numbering_new() { return new Numbering; }
@@ -31,8 +32,7 @@ ALLOTRACE_EXPORT int allotrace_numbering_fill(Numbering* numbering, const Column
         block[row] = std::exchange(numbering->next, (numbering->next + 1) % kBlockIds);
         if (e.address[row]) numbering->last[e.pool[row]][e.address[row]] = block[row];
       } else if (e.op[row] == Op::Free || e.op[row] == Op::Reclaim) {
-        const auto& blocks = numbering->last[e.pool[row]];
-        if (auto found = blocks.find(e.address[row]); found != blocks.end()) block[row] = found->second;
+        if (const BlockId* found = numbering->last[e.pool[row]].find(e.address[row])) block[row] = *found;
       }
     }
   };

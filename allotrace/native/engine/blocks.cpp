@@ -119,13 +119,13 @@ class BlockPass {
 
   BlockId allocate(Row row) {
     const BlockId id = blocks_.size();
-    Block block{row};
+    Block& block = blocks_.emplace_back();
+    block.alloc = row;
     const uint64_t start = e_.address[row];
     uint64_t end = end_of(start, e_.size[row]);
     if (!start || start == end) {
       // An empty block cannot be told from another, so its life ends where it begins.
       block.free = block.reclaim = row;
-      blocks_.push_back(block);
       return id;
     }
     // A pool's padding belongs to the block, so an address there is not taken for an earlier tenant's.
@@ -134,7 +134,6 @@ class BlockPass {
       end = padded;
       place_in_slab(block, start);
     }
-    blocks_.push_back(block);
     if (block.depth == 0) {
       maps_[0].assign(start, end, id, [&](BlockId old) {
         close(old, row);

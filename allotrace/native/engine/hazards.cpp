@@ -17,8 +17,15 @@ bool same_bytes(const Access& a, const Access& b) {
 }
 
 template <class Items, class Test>
-void erase_if(Items& items, Test test) {
-  items.erase(std::remove_if(items.begin(), items.end(), test), items.end());
+void erase_if(Items& items, Test test, size_t first = 0) {
+  // std::remove_if is unrolled for long lists, and most of these have one item.
+  auto kept = items.begin() + first;
+  for (auto item = kept; item != items.end(); ++item) {
+    if (test(*item)) continue;
+    if (kept != item) *kept = std::move(*item);
+    ++kept;
+  }
+  items.erase(kept, items.end());
 }
 
 }  // namespace
@@ -75,16 +82,14 @@ void Hazards::visit(References& references) {
   }
 }
 
-Hazards::State& Hazards::state_of(BlockId block) {
-  int32_t& slot = slots_[block];
-  if (!slot && spare_slots_.empty()) {
-    slot = states_.size();
+int32_t Hazards::new_slot() {
+  if (spare_slots_.empty()) {
     states_.push_back(std::make_unique<State>());
-  } else if (!slot) {
-    slot = spare_slots_.back();
-    spare_slots_.pop_back();
+    return states_.size() - 1;
   }
-  return *states_[slot];
+  const int32_t slot = spare_slots_.back();
+  spare_slots_.pop_back();
+  return slot;
 }
 
 // Its storage is kept for the next block.
@@ -97,6 +102,7 @@ void Hazards::forget(BlockId block) {
   state.tracks.clear();
   state.inherited.clear();
   state.last_write = 0;
+  state.follows_inherited = kNone;
   spare_slots_.push_back(std::exchange(slots_[block], 0));
 }
 
@@ -140,7 +146,7 @@ void Hazards::inherit(BlockId tenant, BlockId previous, Row row, const Point& at
       // The host may write it at once, unseen. A device block with no stream is one whose stream we were not told.
       if (e_.memory[row] != Memory::Device) add(Hazard::Reuse, tenant, use, kNone, row);
     } else {
-      state_of(tenant).inherited.push_back({track.track, use, at.follows(stamp)});
+      state_of(tenant).inherited.emplace_back() = {track.track, use, at.follows(stamp)};
     }
   }
 }
@@ -154,7 +160,10 @@ void Hazards::expose(Row row, const Point& at) {
 
 void Hazards::access(int32_t index, Row row, const Point& at) {
   State& state = state_of(accesses_[index].block);
-  if (clocks_.track(at.own.track).capture == kNone) check_inherited(state, index, row, at);
+  if (state.follows_inherited != at.own.track && clocks_.track(at.own.track).capture == kNone) {
+    check_inherited(state, index, row, at);
+    state.follows_inherited = at.own.track;
+  }
   check_races(state, index, row, at);
   remember(state, index, row, at);
 }
@@ -195,8 +204,8 @@ void Hazards::check_races(State& state, int32_t index, Row row, const Point& at)
 void Hazards::remember(State& state, int32_t index, Row row, const Point& at) {
   const Access& access = accesses_[index];
   if (access.writes) state.last_write = at.own.tick;
-  auto track =
-      std::find_if(state.tracks.rbegin(), state.tracks.rend(), [&](auto& l) { return l.track == at.own.track; });
+  auto track = state.tracks.rbegin();
+  while (track != state.tracks.rend() && track->track != at.own.track) ++track;
   if (track == state.tracks.rend()) {
     // Dropping finished tracks as the list doubles keeps it short for a block that many streams only read.
     if (state.tracks.size() == state.tracks.capacity()) {
@@ -205,7 +214,7 @@ void Hazards::remember(State& state, int32_t index, Row row, const Point& at) {
     if (state.tracks.size() == 2 * kMaxTracksPerBlock) {
       state.tracks.erase(state.tracks.begin(), state.tracks.begin() + kMaxTracksPerBlock);
     }
-    state.tracks.push_back({at.own.track, {}});
+    state.tracks.emplace_back().track = at.own.track;
     track = state.tracks.rbegin();
     if (!spare_uses_.empty()) {
       track->uses = std::move(spare_uses_.back());
@@ -219,14 +228,13 @@ void Hazards::remember(State& state, int32_t index, Row row, const Point& at) {
   std::vector<Use>& uses = track->uses;
   if (!uses.empty() && clocks_.is_finished({track->track, uses.back().tick})) uses.clear();
   // Whatever races with an earlier access of the same bytes races with this one too.
-  const auto recent = uses.end() - std::min(uses.size(), kRecentUses);
   const auto is_outdone = [&](Use use) {
     const Access& earlier = accesses_[use.access];
     return same_bytes(earlier, access) && earlier.writes <= access.writes && earlier.trust <= access.trust;
   };
-  uses.erase(std::remove_if(recent, uses.end(), is_outdone), uses.end());
+  erase_if(uses, is_outdone, uses.size() - std::min(uses.size(), kRecentUses));
   if (uses.size() == 2 * kMaxUsesPerTrack) uses.erase(uses.begin(), uses.begin() + kMaxUsesPerTrack);
-  uses.push_back({at.own.tick, index, row});
+  uses.emplace_back() = {at.own.tick, index, row};
 }
 
 void Hazards::release(BlockId block, Row row, const Point* at) {

@@ -58,6 +58,7 @@ class Hazards {
     std::vector<TrackUses> tracks;
     std::vector<Inherited> inherited;  // what every use must follow: the allocation, and earlier tenants' last uses
     Tick last_write = 0;
+    TrackId follows_inherited = kNone;  // a track that is known to follow all of those
   };
 
   void check_inherited(State& state, int32_t index, Row row, const Point& at);
@@ -65,7 +66,8 @@ class Hazards {
   void remember(State& state, int32_t index, Row row, const Point& at);
   void inherit(BlockId tenant, BlockId previous, Row row, const Point& at);
   void expose(Row row, const Point& at);
-  State& state_of(BlockId block);
+  State& state_of(BlockId block) { return *states_[slots_[block] ? slots_[block] : slots_[block] = new_slot()]; }
+  int32_t new_slot();
   void forget(BlockId block);
   Pair& add(Hazard hazard, BlockId block, Use first, int32_t second, Row second_row);
 

@@ -45,7 +45,7 @@ class OrderPass {
     end_access_ = 0;
     while (end_access_ < in_.accesses.count && in_.accesses[end_access_].row < window.first_new) ++end_access_;
     for (Row row = window.first_new; row < e_.count; ++row) {
-      return_until(e_.time[row]);
+      if (!returns_.empty()) return_until(e_.time[row]);
       // Frameworks follow a copy that blocks weakly with a real sync at once, and then nothing rests on it.
       if (weak_stream_) weak_waits += e_.op[row] != Op::StreamSync || e_.stream[row] != *weak_stream_;
       weak_stream_.reset();
@@ -162,8 +162,9 @@ class OrderPass {
 
   void on_return(Row row, const Point& learned, BlockId released = kNone) {
     if (!e_.succeeded(row)) return;
-    returns_.push_back({e_.time[row] + e_.duration[row], row, released, learned});
-    std::push_heap(returns_.begin(), returns_.end());
+    Return& added = returns_.emplace_back();
+    added.time = e_.time[row] + e_.duration[row], added.row = row, added.released = released, added.learned = learned;
+    if (returns_.size() > 1) std::push_heap(returns_.begin(), returns_.end());
   }
 
   void return_until(int64_t time) {
@@ -254,10 +255,10 @@ class OrderPass {
   void wait_as_free_does(BlockId block, Row row) {
     const Row alloc = block == kNone ? row : in_.blocks[block].alloc;
     if (!has_several_devices_ || e_.memory[alloc] != Memory::Device) {
-      return clocks_.host_learns(clocks_.everything(kNone), row);
+      return clocks_.host_learns_everything(kNone, row);
     }
-    clocks_.host_learns(clocks_.everything(e_.device[alloc]), row);
-    for (int16_t peer : peers_[e_.device[alloc]]) clocks_.host_learns(clocks_.everything(peer), row);
+    clocks_.host_learns_everything(e_.device[alloc], row);
+    for (int16_t peer : peers_[e_.device[alloc]]) clocks_.host_learns_everything(peer, row);
   }
 
   bool is_stream_ordered(BlockId block) const {
@@ -346,6 +347,7 @@ class OrderPass {
 
   // If the row's stream is being captured, adds the row to that capture.
   bool is_captured(Row row) {
+    if (!clocks_.is_capturing()) return false;
     const CaptureId into = clocks_.track(track_of(row)).capture;
     if (into != kNone && capture_[row] == kNone) capture(row, into);
     return into != kNone;

@@ -52,7 +52,7 @@ void StreamClocks::create_stream(int32_t stream, int16_t index, uint32_t flags) 
   if (track.is_legacy) device(track.device).legacy = id;
 }
 
-TrackId StreamClocks::track_of(int32_t stream, int16_t index) {
+TrackId StreamClocks::look_up(int32_t stream, int16_t index) {
   if (!capturing_.empty()) {
     if (const auto found = capturing_.find(stream); found != capturing_.end()) return found->second;
   }
@@ -68,8 +68,7 @@ void StreamClocks::follow(Point& point, const Point* others, size_t count) const
   join(point, others, count, [this](Stamp stamp) { return is_finished(stamp); });
 }
 
-void StreamClocks::follow_implicit(const Track& track, Point& point) const {
-  if (track.capture != kNone) return;
+void StreamClocks::follow_device(const Track& track, Point& point) const {
   const Device& device = devices_[track.device];
   if (track.floor < device.floor_tick) follow(point, &device.floor, 1);
   if (track.is_legacy && !device.awaiting_legacy.empty()) {
@@ -107,16 +106,25 @@ Point StreamClocks::next_on(TrackId id) const {
   return point;
 }
 
-Point StreamClocks::everything(int index) {
-  std::vector<Point> points;
+template <class Visit>
+void StreamClocks::each_latest(int index, Visit visit) {
   for (size_t i = 0; i < devices_.size(); ++i) {
     if (index != kNone && i != static_cast<size_t>(index)) continue;
     std::vector<TrackId>& busy = devices_[i].busy;
     const auto has_gone_idle = [&](TrackId id) { return !(tracks_[id]->is_busy = !is_finished(tracks_[id]->now.own)); };
     busy.erase(std::remove_if(busy.begin(), busy.end(), has_gone_idle), busy.end());
-    for (TrackId id : busy) points.push_back(tracks_[id]->now);
-    points.push_back(devices_[i].floor);
+    for (TrackId id : busy) visit(tracks_[id]->now);
+    visit(devices_[i].floor);
   }
+}
+
+void StreamClocks::host_learns_everything(int index, Row row) {
+  each_latest(index, [&](const Point& point) { host_learns(point, row); });
+}
+
+Point StreamClocks::everything(int index) {
+  std::vector<Point> points;
+  each_latest(index, [&](const Point& point) { points.push_back(point); });
   Point all;
   follow(all, points.data(), points.size());
   return all;

@@ -36,7 +36,11 @@ class StreamClocks {
 
   void create_stream(int32_t stream, int16_t device, uint32_t flags);
   void destroy_stream(int32_t stream);
-  TrackId track_of(int32_t stream, int16_t device);
+  TrackId track_of(int32_t stream, int16_t device) {
+    const auto [known, track] = recent(stream);
+    return known == stream && track != kNone && !is_capturing() ? track : look_up(stream, device);
+  }
+  bool is_capturing() const { return !capturing_.empty(); }
   const Track& track(TrackId id) const { return *tracks_[id]; }
 
   // Puts an action on a track, after all that CUDA orders before it without being asked. Returns where it stands.
@@ -51,6 +55,7 @@ class StreamClocks {
   void barrier(int device, const Point& point, Row row);
 
   void host_learns(const Point& point, Row row);
+  void host_learns_everything(int device, Row row);
   bool is_finished(Stamp stamp) const { return stamp.tick <= host_[stamp.track]; }
   bool precedes(Stamp stamp, const Point& point) const { return is_finished(stamp) || point.follows(stamp); }
 
@@ -74,11 +79,21 @@ class StreamClocks {
 
   // Spares most events a lookup in `streams_`.
   Recent& recent(int32_t stream) { return recent_[static_cast<uint32_t>(stream) % std::size(recent_)]; }
+  TrackId look_up(int32_t stream, int16_t device);
   TrackId add_track(int16_t device);
   TrackId spare_track(int16_t device, bool is_blocking);
   Device& device(int index);
+  // The points that all the work so far precedes.
+  template <class Visit>
+  void each_latest(int device, Visit visit);
   void follow(Point& point, const Point* others, size_t count) const;
-  void follow_implicit(const Track& track, Point& point) const;
+  // Most often it has nothing to do, which this says without a call.
+  void follow_implicit(const Track& track, Point& point) const {
+    const Device& device = devices_[track.device];
+    const bool meets_legacy = track.is_legacy ? !device.awaiting_legacy.empty() : track.is_blocking;
+    if (track.capture == kNone && (meets_legacy || track.floor < device.floor_tick)) follow_device(track, point);
+  }
+  void follow_device(const Track& track, Point& point) const;
 
   const OrderInputs& in_;
   std::vector<std::unique_ptr<Track>> tracks_;  // references to them outlive the adding of more

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <utility>
 
 #include "tables.hpp"
 
@@ -19,7 +20,32 @@ struct Stamp {
 
 // Sorted by track, and shared between a track and the events recorded on it. It leaves out whatever the host already
 // knew to be finished, since that precedes all later work; so it stays short however many streams there have been.
-using Clock = std::shared_ptr<const std::vector<Stamp>>;
+// One is copied for most events, and a pass has one thread, so it does without std::shared_ptr's atomic counts.
+class Clock {
+ public:
+  Clock() = default;
+  explicit Clock(std::vector<Stamp> stamps) : shared_(new Shared{std::move(stamps)}) {}
+  Clock(const Clock& other) : shared_(other.shared_) {
+    if (shared_) ++shared_->owners;
+  }
+  Clock(Clock&& other) noexcept : shared_(std::exchange(other.shared_, nullptr)) {}
+  Clock& operator=(Clock other) noexcept { return std::swap(shared_, other.shared_), *this; }
+  ~Clock() {
+    if (shared_ && !--shared_->owners) destroy(shared_);
+  }
+
+  explicit operator bool() const { return shared_; }
+  const std::vector<Stamp>* operator->() const { return &shared_->stamps; }
+
+ private:
+  struct Shared {
+    std::vector<Stamp> stamps;
+    size_t owners = 1;
+  };
+  [[gnu::noinline]] static void destroy(Shared* shared) { delete shared; }
+
+  Shared* shared_ = nullptr;
+};
 
 // A moment on a track, with all that is known to precede it.
 struct Point {
@@ -60,7 +86,7 @@ void join(Point& point, const Point* others, size_t count, Finished&& is_finishe
   std::inplace_merge(stamps.begin(), stamps.begin() + fresh, stamps.end(), latest_first);
   stamps.erase(std::unique(stamps.begin(), stamps.end(), [](Stamp a, Stamp b) { return a.track == b.track; }),
                stamps.end());
-  point.learned = std::make_shared<const std::vector<Stamp>>(std::move(stamps));
+  point.learned = Clock(std::move(stamps));
 }
 
 }  // namespace allotrace

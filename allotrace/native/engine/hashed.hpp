@@ -1,11 +1,11 @@
-// A hash table for what the models look up at every request. Unlike std::unordered_map, it allocates only to grow.
+// A hash table for what is looked up at every event. Unlike std::unordered_map, it allocates only to grow.
 #pragma once
 
 #include <cstdint>
 #include <utility>
 #include <vector>
 
-namespace allotrace::models {
+namespace allotrace {
 
 // Inserting or erasing moves the values.
 template <class Value>
@@ -71,4 +71,4 @@ class Hashed {
   size_t size_ = 0, mask_ = 15;
 };
 
-}  // namespace allotrace::models
+}  // namespace allotrace
