@@ -30,6 +30,7 @@ from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.call_sites import Sites, is_own
 from allotrace.analysis.model.failed_allocations import Failures
 from allotrace.analysis.model.holders import Holders
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.analysis.model.libraries import CUDA, library_named
 from allotrace.analysis.model.opaque_blocks import OpaqueBlocks, unchecked_pools
 from allotrace.analysis.model.past import Past
@@ -360,7 +361,7 @@ class Analysis:
         columns = [*(self.events.stack[some] for some in rows), *by]
         groups = np.zeros(len(rows[0]), np.int32)
         for column in columns:
-            groups = factorize(groups.astype(np.int64) << 32 | factorize(column.astype(np.int64))[0])[0]
+            groups = factorize(pair_keys(groups, factorize(column.astype(np.int64))[0]))[0]
         past, is_ready, is_due = self.past, np.ones(len(groups), bool), np.ones(len(groups), bool)
         if pairs is not None:
             is_ready, is_due = pairs["standing"] != Standing.OPEN, pairs["standing"] == Standing.DUE

@@ -72,11 +72,15 @@ class Events:
 
     def where(self, *ops: int) -> Rows:
         """The rows of these operations, whatever their result."""
+        return np.flatnonzero(self.is_any(*ops))
+
+    def is_any(self, *ops: int) -> Mask:
+        """Whether each row is one of these operations."""
         if 0 < len(ops) <= 6:  # comparing is several times faster than looking up
-            return np.flatnonzero(reduce(ior, (self.op == np.uint8(op) for op in ops)))
+            return np.asarray(reduce(ior, (self.op == np.uint8(op) for op in ops)))
         wanted = np.zeros(256, bool)
         wanted[list(ops)] = True
-        return np.flatnonzero(wanted[self.op])
+        return wanted[self.op]
 
     def has(self, flag: int, rows: Rows | int | slice = slice(None)) -> Mask:
         """Whether each row carries any bit of `flag`."""

@@ -76,7 +76,7 @@ def find_accesses(
     is_seen, past = ~is_opaque, blocks.past
     eager = ranges.is_source & events.has(Flag.EAGER_SOURCE, ranges.row)
     sides = np.flatnonzero(ranges.is_access & ranges.is_live & is_seen[ranges.block] & ~eager)
-    words = arguments.is_use & arguments.is_live & is_seen[arguments.block]
+    words = arguments.is_use & arguments.is_live & is_seen.take(arguments.block)
     reached = np.flatnonzero(uploads.is_live & ~uploads.may_be_repointed & is_seen[uploads.block])
     sides, reached = sides[ranges.row[sides] >= past.first_new], reached[uploads.row[reached] >= past.first_new]
     words[: np.searchsorted(arguments.row, np.int32(past.first_new))] = False
@@ -92,17 +92,13 @@ def find_accesses(
     is_sliced[ranges.block[sides[ranges.offset[sides] > 0]]] = is_sliced[arguments.block[inner]] = True
     is_sliced = past.highest_ever(SLICED, is_sliced, blocks.alloc)
 
-    rows = np.concatenate([ranges.row[sides], arguments.row[words], uploads.row[reached]])
-    place = np.empty(len(rows), np.int32)
-    place[np.argsort(rows, kind="stable")] = np.arange(len(rows), dtype=np.int32)
-    del rows
-    if len(place) > 1 << 20:
+    at_sides, at_words, at_reached = _merged(ranges.row[sides], arguments.row[words], uploads.row[reached])
+    if len(at_words) > 1 << 20:
         return_freed_memory()
-    table = np.empty(len(place), ACCESS)
-    at_sides, at_words, at_reached = np.split(place, [len(sides), len(place) - len(reached)])
+    table = np.empty(len(at_sides) + len(at_words) + len(at_reached), ACCESS)
 
     def fill(at: NDArray[Any], block: NDArray[Any], offset: Any, end: Any, **columns: Any) -> None:
-        base = blocks.address[block].view(np.int64)
+        base = blocks.address.take(block).view(np.int64)
         records = np.zeros(len(at), ACCESS)
         for name, values in ({"block": block, "start": base + offset, "end": base + end} | columns).items():
             records[name] = values
@@ -114,23 +110,35 @@ def find_accesses(
     row, writes = ranges.row[sides], ~ranges.is_source[sides]
     fill(at_sides, block, offset, end, row=row, stride=stride, reach=reach, writes=writes, trust=Trust.SURE)
 
+    # The first thing to touch fresh device memory must write it.
+    fresh_until = np.where(blocks.memory == Memory.DEVICE, first_writes.untouched_until, NONE)
     # In pieces, because the temporaries for all words at once are three times the size of the table.
     for part in pieces(len(words)):
-        some = np.flatnonzero(words[part]) + part.start
-        at, at_words = at_words[: len(some)], at_words[len(some) :]
-        row, block = arguments.row[some].astype(np.intp), arguments.block[some].astype(np.intp)  # the fastest indices
+        some = part if words[part].all() else np.flatnonzero(words[part]) + part.start
+        row, block = arguments.row[some], arguments.block[some].astype(np.intp)  # the fastest indices
+        at, at_words = at_words[: len(row)], at_words[len(row) :]
         offset, direction, trust = arguments.offset[some], arguments.direction[some], arguments.trust[some]
-        # The first thing to touch fresh device memory must write it.
-        is_first = first_writes.is_untouched(block, row) & (blocks.memory[block] == Memory.DEVICE)
+        is_first = fresh_until.take(block) >= row
         writes = (direction == np.uint8(Direction.WRITE)) | (direction == np.uint8(Direction.UNKNOWN)) & is_first
-        reach = _reach_of_arguments(events, blocks, arguments, some, block, row, is_sliced[block])
-        is_whole = arguments.is_dense[some] & (offset == 0) & (events.value[row] == elements[block])
-        end = np.where(is_whole | (reach == np.uint8(Reach.INDEXED)), blocks.size[block], offset + 1)
+        reach = _reach_of_arguments(events, blocks, arguments, some, block, is_sliced.take(block))
+        is_whole = arguments.is_dense[some] & (offset == 0)
+        is_whole[is_whole] = events.value[row[is_whole]] == elements[block[is_whole]]
+        end = np.where(is_whole | (reach == np.uint8(Reach.INDEXED)), blocks.size.take(block), offset + 1)
         fill(at, block, offset, end, row=row, stride=NONE, reach=reach, writes=writes, trust=trust)
 
     row, block = uploads.row[reached], uploads.block[reached]
     fill(at_reached, block, 0, 1, row=row, stride=NONE, reach=Reach.UNKNOWN, writes=False, trust=Trust.LIKELY)
     return table
+
+
+def _merged(sides: Rows, words: Rows, reached: Rows) -> tuple[Rows, Rows, Rows]:
+    """Where the entries of three rising lists of rows stand in one. Words are too many to search for."""
+    at_sides = np.arange(len(sides)) + np.searchsorted(words, sides) + np.searchsorted(reached, sides)
+    at_reached = np.arange(len(reached)) + np.searchsorted(sides, reached, "right")
+    at_reached += np.searchsorted(words, reached, "right")
+    is_word = np.ones(len(sides) + len(words) + len(reached), bool)
+    is_word[at_sides] = is_word[at_reached] = False
+    return at_sides, np.flatnonzero(is_word).astype(np.int32), at_reached
 
 
 def with_observed(
@@ -159,15 +167,14 @@ def with_observed(
 
 
 def _reach_of_arguments(
-    events: Events, blocks: Blocks, arguments: Arguments, words: Rows, block: Rows, row: Rows, is_sliced: Mask
+    events: Events, blocks: Blocks, arguments: Arguments, words: Rows | slice, block: Rows, is_sliced: Mask
 ) -> NDArray[np.uint8]:
-    reach = np.where(is_sliced, np.uint8(Reach.SLICED_BASE), np.uint8(Reach.BASE))
-    size, count = blocks.size[block], events.value[row]
+    reach, row = np.where(is_sliced, np.uint8(Reach.SLICED_BASE), np.uint8(Reach.BASE)), arguments.row[words]
+    size, count = blocks.size.take(block), events.value.take(row)
     # Eight bytes an element is left out: half a block of floats looks the same.
-    covers = np.flatnonzero(((size == count) | (size == 2 * count) | (size == 4 * count)) & ~is_sliced)
-    covers = covers[
-        (events.size[row[covers]] >= count[covers].astype(np.uint64)) & ~arguments.is_vendor_kernel[words[covers]]
-    ]
+    fits = (size == count) | (size == 2 * count) | (size == 4 * count)
+    covers = np.flatnonzero(fits & ~is_sliced & ~arguments.is_vendor_kernel[words])
+    covers = covers[events.size[row[covers]] >= count[covers].astype(np.uint64)]
     reach[covers] = Reach.COVERING
     reach[arguments.offset[words] > 0] = Reach.INTERIOR
     reach[arguments.is_operand[words]] = Reach.INDEXED

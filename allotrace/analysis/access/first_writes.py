@@ -39,14 +39,15 @@ class FirstWrites:
         np.minimum.at(self.first_escape, blocks.target[shares], shares.astype(np.int32))
         # A whole slab is shared at once. Others' blocks, older blocks and mappings may come already written.
         foreign = Flag.EXTERNAL | Flag.IMPLICIT | Flag.VIRTUAL
-        is_foreign = events.has(foreign | Flag.GRAPH_POOL if seen is None else foreign, blocks.alloc)
+        is_foreign = blocks.has(foreign | Flag.GRAPH_POOL if seen is None else foreign)
         # A suspended slab is saved and restored whole.
         is_written_whole = blocks.is_suspended.copy()
         is_written_whole[blocks.target[shares]] = True
         if len(handles):
-            is_written_whole |= events.has(Flag.VIRTUAL, blocks.alloc) & np.isin(events.value[blocks.alloc], handles)
+            is_written_whole |= blocks.has(Flag.VIRTUAL) & np.isin(events.value[blocks.alloc], handles)
         is_written_whole = past.highest_ever("slabs written whole", is_written_whole & blocks.is_slab, blocks.alloc)
-        is_foreign |= (blocks.parent != NONE) & is_written_whole[blocks.parent]
+        if is_written_whole.any():
+            is_foreign |= (blocks.parent != NONE) & is_written_whole[blocks.parent]
         self.first_escape[is_foreign] = NONE
         self.first_escape = past.earliest_row("first escape", self.first_escape)
 
@@ -65,8 +66,13 @@ class FirstWrites:
         """Whether, between each block's allocation and its row, there was work whose pointers we could not all see."""
         return np.asarray(self.first_unseen[blocks] < rows)
 
+    @property
+    def untouched_until(self) -> NDArray[np.int32]:
+        """For each block, the first row that may have written it."""
+        return np.minimum(self.first_touch, self.first_unseen)
+
     def is_untouched(self, blocks: Rows, rows: Rows) -> Mask:
-        return np.asarray((self.first_touch[blocks] >= rows) & (self.first_unseen[blocks] >= rows))
+        return np.asarray(self.untouched_until[blocks] >= rows)
 
 
 def _is_in_cufile(stacks: Stacks) -> Mask:
@@ -89,7 +95,7 @@ def _rows_with_unseen_writes(trace: Trace, blocks: Blocks, arguments: Arguments,
     if any(is_nccl := [label.startswith("nccl") for label in trace.labels]):
         is_unseen |= np.array(is_nccl)[events.label]
     # The host can put pointers in memory that it shares with the device, and we would not see them.
-    is_shared = (blocks.memory != Memory.DEVICE)[arguments.block]
+    is_shared = (blocks.memory != Memory.DEVICE).take(arguments.block)
     is_unseen[arguments.row[is_shared & arguments.is_live & ~arguments.is_exact]] = True
     if seen is not None:
         is_unseen[seen.watches["row"]] = True

@@ -150,7 +150,7 @@ class OomDiagnosis:
     def kept_for_graphs(self) -> int:
         """The part of the asker's unused bytes that only CUDA graphs may use."""
         blocks = self._analysis.blocks
-        private = self._analysis.events.has(Flag.GRAPH_POOL, blocks.alloc) & (blocks.alloc < self.row)
+        private = blocks.has(Flag.GRAPH_POOL) & (blocks.alloc < self.row)
         slabs = self.slabs(self.requesting_pool)
         slabs = slabs[private[slabs] | np.isin(slabs, blocks.parent[private])]
         return int(Occupancy.of(self._analysis, slabs, self._tenants(self.requesting_pool), 512).gaps.sum())
@@ -195,7 +195,7 @@ class OomDiagnosis:
     def _stream_ordered(self) -> Mask:
         blocks = self._analysis.blocks
         ours = (blocks.pool == 0) & (self._accounts.place == self.device) & (blocks.alloc < self.row)
-        return np.asarray(ours & self._analysis.events.has(Flag.ASYNC, blocks.alloc))
+        return np.asarray(ours & blocks.has(Flag.ASYNC))
 
     @cached_property
     def driver_cache(self) -> int:

@@ -38,7 +38,7 @@ class Paging:
         is_fault, values, sizes = events.op[rows] == Op.PAGE_FAULT, events.value[rows], events.size[rows].astype(float)
         figures = [is_fault * values, (~is_fault & (values >= 0)) * sizes, (~is_fault & (values < 0)) * sizes]
         owners = blocks.target[rows]
-        sites = np.append(analysis.sites.site[events.stack[blocks.alloc]], NONE - 1)[owners]
+        sites = np.append(analysis.sites.site[blocks.stack], NONE - 1)[owners]
 
         def block_name(block: BlockId) -> str:
             if block == NONE:

@@ -23,16 +23,13 @@ LEAST_BLOCKS: Final = 8
 def work_rows(analysis: Analysis) -> Rows:
     """The rows in which the program did something but tidy up. Spans are measured in these, as time misleads."""
     events = analysis.events
-    rows = events.where(Op.ALLOC, *ops_with(Trait.WORK)).astype(np.int32)
-    done = (events.within[rows] == 0) & (events.result[rows] <= 0) & ~events.has(Flag.IMPLICIT, rows)
-    return np.compress(done, rows)
+    is_done = (events.within == 0) & (events.result <= 0) & ~events.has(Flag.IMPLICIT)
+    return np.flatnonzero(events.is_any(Op.ALLOC, *ops_with(Trait.WORK)) & is_done).astype(np.int32)
 
 
 def may_leak(analysis: Analysis) -> Mask:
     blocks = analysis.blocks
-    return np.asarray(
-        analysis.accounts.is_new & ~analysis.events.has(Flag.GRAPH_POOL, blocks.alloc) & (blocks.size > 0)
-    )
+    return np.asarray(analysis.accounts.is_new & ~blocks.has(Flag.GRAPH_POOL) & (blocks.size > 0))
 
 
 def paths(stacks: Stacks) -> NDArray[np.int32]:
@@ -118,7 +115,7 @@ def follow_sites(analysis: Analysis, piles: list[Pile], last_work: int) -> int:
     may_be[NONE] = (sites < 0).any()
     for window, work, before in _with_work(analysis):
         blocks, trace, count = window.blocks, window.trace, before + len(work)
-        members = by_site(window, np.flatnonzero(may_leak(window) & may_be[window.events.stack[blocks.alloc]]))
+        members = by_site(window, np.flatnonzero(may_leak(window) & may_be[blocks.stack]))
         for pile in piles:
             if (own := members.get(pile.site)) is None:
                 continue

@@ -7,6 +7,7 @@ import numpy as np
 
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.memory.transfers import Usage
+from allotrace.analysis.model.frame_traits import workspaces
 from allotrace.analysis.model.roles import Role
 from allotrace.analysis.model.step_curve import Curve
 from allotrace.trace.events import Rows
@@ -50,6 +51,9 @@ def garbage(analysis: Analysis) -> Iterator[Garbage]:
 
 def workspace(analysis: Analysis) -> Iterator[Workspace]:
     """Where a library holds many large workspaces at once, as it does with one for each stream, thread or plan."""
+    # Roles take long, and only a stack can show that a block is a workspace.
+    if not analysis.trace.stacks.derived(workspaces).codes.any():
+        return
     accounts, blocks, roles = analysis.accounts, analysis.blocks, analysis.roles
     some = np.flatnonzero((roles.role == Role.WORKSPACE) & accounts.is_new & (accounts.place == accounts.fullest))
     some = some[blocks.size[some] >= MIB]

@@ -20,9 +20,7 @@ class PoolPart(NamedTuple):
 def pool_parts(analysis: Analysis, device: int, pool: PoolId) -> list[PoolPart]:
     """Empty if the pool has no private part. An allocation's label is its part's id; an older trace has only a flag."""
     accounts, blocks, events = analysis.accounts, analysis.blocks, analysis.events
-    part = np.where(
-        events.label[blocks.alloc], events.label[blocks.alloc], -1 * events.has(Flag.GRAPH_POOL, blocks.alloc)
-    )
+    part = np.where(events.label[blocks.alloc], events.label[blocks.alloc], -1 * blocks.has(Flag.GRAPH_POOL))
     if not pool or not part.any():
         return []
     here = accounts.place == device

@@ -67,7 +67,7 @@ class CardReadings:
     def _curve(self, chosen: Mask) -> Curve:
         blocks = self._analysis.blocks
         chosen = chosen & (self._analysis.accounts.place == self._device) & (blocks.parent == NONE)
-        chosen &= ~self._analysis.events.has(Flag.EXTERNAL, blocks.alloc)
+        chosen &= ~blocks.has(Flag.EXTERNAL)
         return Curve.of(blocks.alloc[chosen], blocks.reclaim[chosen], blocks.size[chosen])
 
     @cached_property
@@ -85,7 +85,7 @@ class CardReadings:
         """The blocks of pools whose slabs are not seen."""
         blocks, meta = self._analysis.blocks, self._analysis.trace.meta
         subdivides = np.array([library_of_pool(pool).subdivides(pool) for pool in meta.pools])
-        return self._curve(subdivides[blocks.pool] | self._analysis.events.has(Flag.ASYNC, blocks.alloc))
+        return self._curve(subdivides[blocks.pool] | blocks.has(Flag.ASYNC))
 
     @cached_property
     def doubtful(self) -> NDArray[np.int64]:

@@ -52,14 +52,14 @@ class Accounts:
 
         self.place: NDArray[np.int16] = np.where(blocks.on_device, np.maximum(blocks.device, 0), np.int16(HOST))
         """For each block, its device or HOST."""
-        self._ours = ~self._events.has(Flag.EXTERNAL, blocks.alloc)
+        self._ours = ~blocks.has(Flag.EXTERNAL)
         self.is_programs: Mask = self._ours & ~blocks.is_slab
         """The blocks that count as live: no slabs, and nothing mapped from another process."""
 
     @cached_property
     def is_new(self) -> Mask:
         """The program's blocks, less those that are older than the trace."""
-        return self.is_programs & ~self._events.has(Flag.IMPLICIT, self._blocks.alloc)
+        return self.is_programs & ~self._blocks.has(Flag.IMPLICIT)
 
     @cached_property
     def marks(self) -> Marks:
@@ -98,6 +98,8 @@ class Accounts:
     @cached_property
     def fullest(self) -> int:
         """The device with the highest peak of live bytes."""
+        if len(self.devices) == 1:
+            return self.devices[0]
         return max(self.devices, key=lambda device: (self.live(device).peak, self.reserved(device).peak), default=0)
 
     @cached_property

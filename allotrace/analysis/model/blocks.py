@@ -60,20 +60,23 @@ class Blocks:
         """The slab that it starts in, or NONE. A block outlives a slab that `is_suspended`."""
 
         rows = self.alloc.astype(np.intp)
-        self.address: NDArray[np.uint64] = events.address[rows]
-        self.size: NDArray[np.int64] = np.minimum(events.size[rows], LARGEST_BLOCK).view(np.int64)
+        self.address: NDArray[np.uint64] = events.address.take(rows)
+        self.size: NDArray[np.int64] = np.minimum(events.size.take(rows), LARGEST_BLOCK).view(np.int64)
         """The bytes asked for."""
-        self.pool: NDArray[np.int16] = events.pool[rows]
-        self.stream: NDArray[np.int32] = events.stream[rows]
-        self.is_slab: Mask = past.highest_ever("slabs", table["has_children"] | (events.within[rows] != 0), rows)
+        self.pool: NDArray[np.int16] = events.pool.take(rows)
+        self.stream: NDArray[np.int32] = events.stream.take(rows)
+        self.stack: NDArray[np.int32] = events.stack.take(rows)
+        self._flags = events.flags.take(rows)
+        self.is_slab: Mask = past.highest_ever("slabs", table["has_children"] | (events.within.take(rows) != 0), rows)
         """Memory that a pool holds for its blocks: reserved, not live."""
 
-        self.memory: NDArray[np.uint8] = events.memory[rows]
-        self.device: NDArray[np.int16] = events.device[rows]
-        for depth in range(1, int(table["depth"].max(initial=0)) + 1):
-            inside = np.flatnonzero((table["depth"] == depth) & (self.parent != NONE))
-            slabs = self.parent[inside].astype(np.intp)
-            self.memory[inside], self.device[inside] = self.memory[slabs], self.device[slabs]
+        self.memory: NDArray[np.uint8] = events.memory.take(rows)
+        self.device: NDArray[np.int16] = events.device.take(rows)
+        depths = table["depth"] * (self.parent != NONE)
+        for depth in range(1, int(depths.max(initial=0)) + 1):
+            inside = np.flatnonzero(depths == depth)
+            slabs = self.parent.take(inside).astype(np.intp)
+            self.memory[inside], self.device[inside] = self.memory.take(slabs), self.device.take(slabs)
 
     def __len__(self) -> int:
         return len(self.alloc)
@@ -86,6 +89,10 @@ class Blocks:
         time, parent, free = self._events.time, self.parent[freed], self.free[freed]
         is_during = time[self.free[parent]] <= time[free] + self._events.duration[free]
         return np.asarray((parent != NONE) & (self.free[parent] > free) & is_during & (not self._is_replay))
+
+    def has(self, flag: int) -> Mask:
+        """Whether each block's allocation carries any bit of `flag`."""
+        return np.asarray(self._flags & np.uint32(flag) != 0)
 
     def named_by(self, rows: Rows) -> NDArray[np.int32]:
         """The blocks that these rows and their pointers refer to, with repeats and NONE."""
@@ -132,9 +139,10 @@ class Blocks:
     def is_suspended(self) -> Mask:
         """The slabs that the program unmapped behind their pool's back. Their blocks live on, and wait for a remap."""
         slabs = np.flatnonzero(self.is_slab & (self.free != NONE))
+        slabs = slabs[self._events.has(Flag.VIRTUAL, self.free[slabs])]
         events, free = self._events, self.free[slabs]
         is_suspended = np.zeros(len(self), bool)
-        is_suspended[slabs] = (events.op[free] == Op.FREE) & events.has(Flag.VIRTUAL, free) & (events.within[free] == 0)
+        is_suspended[slabs] = (events.op[free] == Op.FREE) & (events.within[free] == 0)
         return is_suspended
 
     def unmapped_by(self, blocks: Rows, rows: Rows) -> NDArray[np.int32]:
@@ -142,7 +150,7 @@ class Blocks:
         unmap, parents = np.full(len(blocks), NONE, np.int32), self.parent[blocks]
         late = np.flatnonzero((parents != NONE) & self.is_suspended[parents] & ~self.is_live(parents, rows))
         late = late[np.argsort(parents[late], kind="stable")]
-        mappings = np.flatnonzero((self.pool == 0) & self._events.has(Flag.VIRTUAL, self.alloc))
+        mappings = np.flatnonzero((self.pool == 0) & self.has(Flag.VIRTUAL))
         for uses in np.split(late, np.flatnonzero(np.diff(parents[late])) + 1) if len(late) else ():
             offsets = self.address[parents[uses[0]]] - self.address[mappings]
             here = mappings[offsets < self.size[mappings].view(np.uint64)]

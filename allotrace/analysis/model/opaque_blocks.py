@@ -29,27 +29,30 @@ class OpaqueBlocks:
     """A library divides such a block as it likes, and may order its uses through flags, so checks would guess."""
 
     def __init__(self, trace: Trace, blocks: Blocks, sites: Sites) -> None:
-        stacks, signs, past = trace.events.stack[blocks.alloc], trace.stacks.derived(_signs), blocks.past
+        stacks, signs, past = blocks.stack, trace.stacks.derived(_signs), blocks.past
         is_direct = (blocks.pool == 0) & ~blocks.is_slab
 
+        def shows(pattern: re.Pattern[str]) -> Mask:
+            return signs[pattern].take(stacks) if signs[pattern].any() else np.zeros(len(blocks), bool)
+
         def made_by(pattern: re.Pattern[str]) -> Mask:
-            return np.asarray(is_direct & signs[pattern][stacks])
+            return np.asarray(is_direct & shows(pattern))
 
         # With PyTorch's async backend, each of these calls is one tensor.
-        by_unseen_pool = made_by(_POOLS) & ~(trace.events.has(Flag.ASYNC, blocks.alloc) & made_by(_TORCH))
+        by_unseen_pool = made_by(_POOLS) & ~(blocks.has(Flag.ASYNC) & made_by(_TORCH))
         if "rmm" in _failed_adaptors(trace.meta):
             by_unseen_pool |= made_by(_RMM)
         by_vendor = made_by(VENDORS)
-        self.is_opaque: Mask = blocks.is_slab | by_unseen_pool | by_vendor | signs[_PRIVATE_STATE][stacks]
+        self.is_opaque: Mask = blocks.is_slab | by_unseen_pool | by_vendor | shows(_PRIVATE_STATE)
         callers = np.unique(sites.caller[stacks[by_unseen_pool & ~by_vendor]]).tolist()
         libraries = {*past.before("unseen pools", []), *(library_of(trace.stacks.frames[each]) for each in callers)}
         self.unseen_pools: list[str] = past.leave("unseen pools", sorted(libraries))
         """The libraries whose pools have no adaptor."""
 
-        self.in_graph_pool: Mask = trace.events.has(Flag.GRAPH_POOL, blocks.alloc)
+        self.in_graph_pool: Mask = blocks.has(Flag.GRAPH_POOL)
         """A graph's private pool keeps its memory whatever is freed, and frameworks go on using it."""
-        freed = np.flatnonzero(blocks.free != NONE)
-        self.in_graph_pool[freed] |= trace.events.has(Flag.GRAPH_POOL, blocks.free[freed])  # captured into since
+        if (is_marked := trace.events.has(Flag.GRAPH_POOL)).any():
+            self.in_graph_pool |= is_marked.take(blocks.free) & (blocks.free != NONE)  # captured into since
         # Released recorders set the flag in every private pool. With no graph, none of them is a graph's.
         has_graphs = past.tally("graphs", len(trace.events.where(*_GRAPHS))) > 0
         is_flagged = past.highest_ever("graph pools", self.in_graph_pool, blocks.alloc).any()

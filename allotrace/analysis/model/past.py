@@ -103,7 +103,8 @@ class Past:
         return first if self.is_first else cast(T, self._before.states[name])
 
     def leave(self, name: str, state: T) -> T:
-        self._after.states[name] = state
+        if not self.is_last:
+            self._after.states[name] = state
         return state
 
     def left(self, name: str) -> Any:

@@ -3,6 +3,7 @@
 import numpy as np
 
 from allotrace.analysis.model.blocks import Blocks
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE
 from allotrace.trace.side_tables import Table
@@ -23,8 +24,8 @@ def blocks_named_by(blocks: Blocks, table: Table) -> tuple[Rows, Table]:
     place = np.minimum(np.searchsorted(addresses, blocks.address), len(addresses) - 1)
     some = np.flatnonzero((addresses[place] == blocks.address) & ~blocks.is_slab & (blocks.size > 0))
     some = some[np.argsort(place[some], kind="stable")]
-    keys = place[some].astype(np.int64) << 32 | blocks.alloc[some]
-    found = np.append(some, NONE)[np.searchsorted(keys, which.astype(np.int64) << 32 | table["row"], "right") - 1]
+    keys = pair_keys(place[some], blocks.alloc[some])
+    found = np.append(some, NONE)[np.searchsorted(keys, pair_keys(which, table["row"]), "right") - 1]
     is_there = found != NONE
     found, table = found[is_there], table[is_there]
     is_there = (blocks.address[found] == table["address"]) & blocks.is_live(found, table["row"] + 1)

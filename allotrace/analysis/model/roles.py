@@ -40,7 +40,7 @@ class Roles:
 
     def __init__(self, trace: Trace, blocks: Blocks, sites: Sites, steps: Steps) -> None:
         self._trace, self._blocks, self._sites, self._steps = trace, blocks, sites, steps
-        self._stack, self._sizes = trace.events.stack[blocks.alloc], blocks.size
+        self._stack, self._sizes = blocks.stack, blocks.size
         self._found, self._found_records = blocks_named_by(blocks, trace.table("roles"))
         self._saved, self._saved_records = blocks_named_by(blocks, trace.table("saved"))
         self.are_recorded = bool(len(self._found) or len(self._saved))
@@ -115,7 +115,7 @@ class Roles:
         if steps.count:
             in_training = (self._step > 0) & (self._step <= steps.count)
             found = np.where(in_training, self._step == steps.count, found) | self._is_short_lived
-        return np.asarray(found & ~events.has(Flag.IMPLICIT, blocks.alloc))
+        return np.asarray(found & ~blocks.has(Flag.IMPLICIT))
 
     def _is_activation(self) -> Mask:
         blocks, steps = self._blocks, self._steps

@@ -32,10 +32,9 @@ class Curve:
         change = np.zeros(count, np.int64)
         np.add.at(change, starts, sizes)
         np.subtract.at(change, ends, sizes[ended])
-        moved = change != 0
-        change = change[moved]
-        rows = np.arange(count, dtype=np.int32) if steps is None else steps.astype(np.int32)
-        return cls(rows[moved], np.cumsum(change, out=change))
+        moved = np.flatnonzero(change != 0)
+        change = change.take(moved)
+        return cls((moved if steps is None else steps[moved]).astype(np.int32), np.cumsum(change, out=change))
 
     @property
     def peak(self) -> int:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.model.blocks import Blocks
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.analysis.model.names import Names
 from allotrace.analysis.model.records import blocks_allocated_by, blocks_named_by
 from allotrace.trace.events import Mask, Rows
@@ -89,10 +90,10 @@ class Tensors:
         wanted = ~is_forward & (records["node"] >= 0)
         later, nodes = rows[wanted], records["node"][wanted]
         # Threads number their nodes apart, so the latest one counts.
-        ranks = np.unique(np.concatenate([numbers, nodes]), return_inverse=True)[1].astype(np.int64) << 32
-        keys = np.sort(np.append(ranks[: len(made)] | made, -1))
-        found = keys[np.searchsorted(keys, ranks[len(made) :] | later) - 1]
-        is_found = found >> 32 == ranks[len(made) :] >> 32
+        ranks = np.unique(np.concatenate([numbers, nodes]), return_inverse=True)[1]
+        keys = np.sort(np.append(pair_keys(ranks[: len(made)], made), -1))
+        found = keys[np.searchsorted(keys, pair_keys(ranks[len(made) :], later)) - 1]
+        is_found = found >> 32 == ranks[len(made) :]
         return later[is_found], found[is_found] & 0xFFFF_FFFF
 
     def origin(self, blocks: Rows) -> Rows:

@@ -17,7 +17,7 @@ FIX = "copy the data to the device first, or allocate it as managed or pinned me
 
 def find(analysis: Analysis) -> Iterator[Finding]:
     trace, events = analysis.trace, analysis.events
-    pointers = trace.pointers[trace.pointers["memory"] == Memory.PAGEABLE]
+    pointers = trace.pointers.compress(trace.pointers["memory"] == Memory.PAGEABLE)
     pointers = pointers[pointers["flags"] & np.uint8(PointerFlag.NOISY_SLOT) == 0]
     rows = pointers["row"]
     reaches_host = [device.index for device in trace.meta.devices if device.pageable_memory_access]

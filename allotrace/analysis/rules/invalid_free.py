@@ -9,6 +9,7 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import call_name
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.model.libraries import CUDA, library_of_pool, pools_where
+from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
 
@@ -20,20 +21,11 @@ Verdict = tuple[Severity, str, str]
 
 def find(analysis: Analysis) -> Iterator[Finding]:
     events, blocks = analysis.events, analysis.blocks
-    rows = events.where(Op.FREE)
-    rows = rows[(events.address[rows] != 0) & (rows < analysis.first_fault) & (events.within[rows] == 0)]
-    block = blocks.target[rows].astype(np.intp)
-    is_valid = block != NONE
-    row, mine = rows[is_valid], block[is_valid]
-    pool = events.pool[row]
-    is_its_free = (blocks.free[mine] == row) & (pool == blocks.pool[mine])
-    sized = np.flatnonzero(pools_where(analysis.trace.meta, lambda library: library.frees_by_address)[pool])
-    size, own = events.size[row[sized]], mine[sized]
-    is_its_free[sized] &= (size == blocks.size[own].view(np.uint64)) | (size == 0) & (blocks.pool[own] == 0)
-    is_valid[is_valid] = is_its_free
-    suspects = rows[~is_valid | (events.result[rows] > 0)]
+    is_programs_free = events.is_any(Op.FREE) & (events.within == 0) & (events.address != 0)
+    rows = np.flatnonzero(is_programs_free[: analysis.first_fault])
+    suspects = rows[~_are_valid(analysis, rows) | (events.result.take(rows) > 0)]
     target = blocks.target[suspects]
-    state = np.where(target == NONE, 0, 1 + (np.append(blocks.free, 0)[target] == suspects))
+    state = np.where(target == NONE, 0, 1 + (np.append(blocks.free, np.int32(0))[target] == suspects))
     for index, count in analysis.repeats(
         suspects, by=(state, events.result[suspects], events.pool[suspects]), key="invalid-free"
     ):
@@ -43,6 +35,19 @@ def find(analysis: Analysis) -> Iterator[Finding]:
             ops = [("free", free), ("first free", blocks.free[named] if is_twice else NONE)]
             yield analysis.finding("invalid-free", *verdict, ops, named, count=count)
     yield from _host_frees(analysis)
+
+
+def _are_valid(analysis: Analysis, rows: Rows) -> Mask:
+    """Whether each free ends a block of its own pool, and gives the right size where that matters."""
+    events, blocks = analysis.events, analysis.blocks
+    if not len(blocks):
+        return np.zeros(len(rows), bool)
+    block, pool = blocks.target.take(rows).astype(np.intp), events.pool.take(rows)
+    is_valid = (block != NONE) & (blocks.free.take(block) == rows) & (pool == blocks.pool.take(block))
+    if (is_sized := pools_where(analysis.trace.meta, lambda library: library.frees_by_address).take(pool)).any():
+        size = events.size.take(rows)
+        is_valid &= ~is_sized | (size == blocks.size.take(block).view(np.uint64)) | (size == 0) & (pool == 0)
+    return np.asarray(is_valid)
 
 
 def _host_frees(analysis: Analysis) -> Iterator[Finding]:

@@ -5,6 +5,7 @@ from typing import Final
 import numpy as np
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.analysis.model.past import first_of_each, last_of_each
 from allotrace.analysis.model.records import blocks_named_by
 from allotrace.trace.events import Mask, Rows
@@ -45,7 +46,7 @@ def keep_records(window: Analysis, rows: Mask, chosen: Mask) -> dict[str, Table]
             if name == "roles"
             else np.searchsorted(walks, table["row"][some])
         )
-        tables[name] = table[np.sort(last_of_each(some, named[some].astype(np.int64) << 32 | kinds))]
+        tables[name] = table[np.sort(last_of_each(some, pair_keys(named[some], kinds)))]
     past.keep(*(table["row"] for table in tables.values()))
     return tables
 

@@ -11,6 +11,7 @@ from allotrace.analysis.memory.summary import MemorySummary
 from allotrace.analysis.memory.transfers import Usage
 from allotrace.analysis.model.captures import captures
 from allotrace.analysis.model.frame_traits import workspaces
+from allotrace.analysis.model.keys import pair_keys
 from allotrace.analysis.model.past import last_of_each
 from allotrace.analysis.windows.peaks import keep_failures, keep_peaks
 from allotrace.trace.schema import CAPTURE_RESULTS, NONE, Memory, Op
@@ -60,7 +61,7 @@ def _keep_for_leaks(window: Analysis) -> None:
     window.past.keep(trace.table("collected")["row"])
     if len(trace.table("holders")):
         window.past.keep_blocks(window.holders.in_cycles)
-    libraries = trace.stacks.derived(workspaces).codes[window.events.stack[blocks.alloc]]
+    libraries = trace.stacks.derived(workspaces).codes[blocks.stack]
     large = np.flatnonzero((libraries > 0) & accounts.is_new & (blocks.size >= MIB))
     kinds = libraries[large].astype(np.int64) << 16 | accounts.place[large] + 1
     keep_moment(window, *(accounts.curve_of(large[kinds == kind]).peak_row for kind in np.unique(kinds)))
@@ -96,6 +97,6 @@ def _keep_waits(window: Analysis) -> None:
     kept = kept[(kept != NONE) & (kept < len(events))]
     kept = kept[np.isin(events.op[kept], (Op.STREAM_WAIT, Op.EVENT_SYNC))]
     records = records[np.isin(events.cuda_event[records], events.cuda_event[kept])]
-    keys = np.sort(events.cuda_event[records].astype(np.int64) << 32 | records)
-    place = np.searchsorted(keys, events.cuda_event[kept].astype(np.int64) << 32 | kept)
+    keys = np.sort(pair_keys(events.cuda_event[records], records))
+    place = np.searchsorted(keys, pair_keys(events.cuda_event[kept], kept))
     past.keep(np.append(keys & 0xFFFF_FFFF, NONE)[np.concatenate([place - 1, place])])

@@ -37,7 +37,7 @@ def keep_peaks(window: Analysis) -> None:
 def keep_failures(window: Analysis) -> None:
     """Each request that failed, with what shows its outcome. Those that may be explained keep their moment too."""
     accounts, blocks, events, failures = window.accounts, window.blocks, window.events, window.failures
-    is_async = (blocks.pool == 0) & events.has(Flag.ASYNC, blocks.alloc)
+    is_async = (blocks.pool == 0) & blocks.has(Flag.ASYNC)
     stream_ordered = {
         device: accounts.curve_of(np.flatnonzero(is_async & (accounts.place == device)))
         for device in np.unique(accounts.place[is_async]).tolist()
