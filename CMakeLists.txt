@@ -18,7 +18,7 @@ elseif(NOT DEFINED CMAKE_INTERPROCEDURAL_OPTIMIZATION)
   check_ipo_supported(RESULT CMAKE_INTERPROCEDURAL_OPTIMIZATION)
 endif()
 
-file(GLOB engine_sources CONFIGURE_DEPENDS allotrace/native/engine/*.cpp replay/models/*.cpp replay/gpu/*.cpp)
+file(GLOB engine_sources CONFIGURE_DEPENDS allotrace/native/engine/*.cpp replay/*.cpp replay/models/*.cpp replay/gpu/*.cpp)
 add_library(allotrace_engine SHARED ${engine_sources})
 install(TARGETS allotrace_engine LIBRARY DESTINATION allotrace/native)
 

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Final
+from functools import cached_property
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from allotrace.replay.plan import REGION_BITS, Anchors, blank, carried
+from allotrace.replay.interleave import Interleaving, call_keys
+from allotrace.replay.packing import column_of
+from allotrace.replay.plan import CONTEXT, REGION_BITS, carried
 from allotrace.replay.recording import Recording, Served, Step
 from allotrace.replay.requests import CALL, CALL_COLUMNS, Kind, Reason
 from allotrace.replay.spacing import Spacing
 from allotrace.replay.spec import Spec
 from allotrace.trace.block_ids import BlockNumbering
 from allotrace.trace.chunks import pieces
-from allotrace.trace.events import Events, Mask, Rows
+from allotrace.trace.events import COLUMNS, DEFAULTS, Events, Mask, Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
@@ -32,6 +35,9 @@ _NAMES: Final = {
 }
 ALLOCATOR_OPS: Final = tuple(_NAMES)
 """The allocator's calls that a replay keeps."""
+_ANSWERS: Final = ("address", "memory", "source", "source_memory", "result", "value", "stream", "pool", "within")
+"""The columns of the program's own events that depend on the allocator."""
+_WORKED_ON: Final = ("request", "allocator", "op", "cuda_event", "memory", "flags")
 
 
 class Assembler:
@@ -43,10 +49,19 @@ class Assembler:
         self.ready, self.rest = self._spacing.ready, self._spacing.rest
 
     def add(self, step: Step, last_row: Row) -> None:
-        """Up to the plan's `last_row`."""
+        """Up to the plan's `last_row`. It takes the calls out of the step, so as to let go of them early."""
         piece, covering = _Assembly(step, self._recording).trace(last_row, self._meta)
         self._numbering.fill(piece.events)
         self._spacing.add(piece, covering)
+
+
+class _Calls(NamedTuple):
+    """Those that a replay reaches."""
+
+    keys: NDArray[np.int64]
+    columns: dict[str, Any]
+    builds: Rows  # those that build an allocator
+    frees: Rows  # for each that was made in a free, the plan's row of that
 
 
 class _Assembly:
@@ -69,7 +84,7 @@ class _Assembly:
         self._free_at_failure: dict[int, int] = {}
         # New addresses must not be mistaken for those that stay as recorded.
         vacant = 1 + np.resize(np.argsort(plan.whole.taken_regions[1:], kind="stable"), len(step.served))
-        calls = [{name: np.zeros(0, CALL[name]) for name in CALL.names or ()} | {"device": np.zeros(0, np.int16)}]
+        calls = []
         for turn, served in enumerate(step.served.values()):
             keys = [(number, ":".join(link.name for link in spec)) for number, spec in enumerate(served.layout.specs)]
             numbers = np.array([*map(list(kinds).index, keys), 0], np.int16)
@@ -79,14 +94,13 @@ class _Assembly:
             own["cuda_event"] = np.where(
                 ids == NONE, ids, ids * len(step.served) + turn + plan.whole.last_cuda_event + 1
             )
-        self._calls = (
-            calls[1] if len(calls) == 2 else {name: np.concatenate([own[name] for own in calls]) for name in calls[0]}
-        )
+        self._calls = _joined(calls)
 
     def _take(self, served: Served, numbers: Rows, shift: int) -> dict[str, NDArray[Any]]:
         """Notes one device's answers, and gives its calls as columns. Their requests are the plan's."""
         chosen, (_, batch, layout, outcome, _) = served.own.chosen, served
-        self._addresses[chosen] = _shifted(outcome.addresses, shift)
+        is_alone = len(chosen) == len(self._plan.requests)
+        self._addresses[slice(-1) if is_alone else chosen] = _shifted(outcome.addresses, shift)
         if len(self._specs) > 1:
             self._allocator[chosen] = numbers[np.maximum(layout.owners, NONE)]
         for request, reason, free in outcome.failures.tolist():
@@ -95,70 +109,79 @@ class _Assembly:
             if reason == Reason.POOL_LIMIT and layout.owners[failed] >= 0:
                 limit = layout.limit_at(batch.first + failed - batch.start, layout.owners[failed])
                 self._limit_at_failure[int(chosen[failed])] = limit or 0
-        own = _columns(outcome.calls)
-        own["request"], own["allocator"] = np.append(chosen, NONE).take(own["request"]), numbers.take(own["allocator"])
-        own["address"] = _shifted(own["address"], shift)
-        own["value"][own["op"] == Op.PREFETCH] = served.own.device
-        return own | {"device": np.full(len(outcome.calls), served.own.device, np.int16)}
+        own, outcome.calls = _columns(outcome.calls), np.zeros(0, CALL)
+        if not is_alone:
+            own["request"] = np.append(chosen, NONE).take(own["request"])
+        own["allocator"], own["address"] = numbers.take(own["allocator"]), _shifted(own["address"], shift)
+        if (is_hint := own["op"] == Op.PREFETCH).any():
+            own["value"] = np.where(is_hint, served.own.device, own["value"])
+        return own | {"device": np.full(len(own["op"]), served.own.device, np.int16)}
 
     def _are(self, fact: Callable[[Spec], bool]) -> Mask:
         return np.array([fact(spec) for spec in self._specs], bool)
 
-    def trace(self, last_row: Row, meta: Meta) -> tuple[Trace, Rows]:
-        """The window's new rows; and those of frees, each once for every call that the allocator made in it."""
-        plan, requests, calls = self._plan, self._plan.requests, self._calls
-        rows = np.flatnonzero(self._happened()[: last_row + 1])
-        # The calls that build an allocator come before the program's, and have no request.
-        asking_row = np.append(requests["row"], np.int32(0))[calls["request"]]
+    def _placed_calls(self, last_row: Row) -> _Calls:
+        plan, calls, self._calls = self._plan, self._calls, {}
+        # The calls that build an allocator have no request. They follow the making of the default streams.
+        asking_row = np.append(plan.requests["row"], np.int32(plan.start - 1)).take(calls["request"])
         if not (reached := asking_row <= last_row).all():
             calls, asking_row = {name: column[reached] for name, column in calls.items()}, asking_row[reached]
         builds = calls["request"] == NONE
-        is_release = np.append(requests["kind"] == Kind.RELEASE, False)[calls["request"]]
+        is_release = np.append(plan.is_release, False).take(calls["request"])
         # A pool's allocation is logged after its own calls, and its free before them.
-        is_outermost = self._are(lambda spec: spec.name == "prefetch")[calls["allocator"]]
-        follows = np.where(calls["op"] == Op.PREFETCH, is_outermost, is_release)
-        keys = 3 * asking_row.astype(np.int64) + 2 * follows - 1
-        keys[builds] = 3 * plan.start - 2
-        order = np.argsort(np.concatenate([3 * rows, keys]), kind="stable")
-        places = np.empty(len(order), np.intp)
-        places[order] = np.arange(len(order))
-        places, inner = places[: len(rows)], places[len(rows) :]
-        row_of = np.full(len(plan.trace), NONE, np.int32)
-        row_of[rows] = places
-
-        # Each call starts as a copy of the row that asked for it.
-        copied = np.concatenate([rows, asking_row]).take(order)
-        events = plan.trace.events[copied]
-        self._move(plan.target, copied, events.address, events.memory)
-        self._move(plan.source, copied, events.source, events.source_memory)
-        if len(self._specs) > 1:
-            self._name_pools(events, rows, places)
-        self._answer(events, row_of)
-        self._judge_hints(events, row_of)
-        columns = {name: calls[name] for name in CALL_COLUMNS if name != "op"}
-        blank(
-            events,
-            inner,
-            calls["op"].astype(np.uint8, copy=False),
-            name=self._names(calls),
-            within=plan.pool + calls["allocator"],
-            **columns,
-        )
+        follows, hints = is_release.copy(), np.flatnonzero(calls["op"] == Op.PREFETCH)
+        follows[hints] = self._are(lambda spec: spec.name == "prefetch")[calls["allocator"][hints]]
         # What is taken for an older block is as old as the block, and the waits that followed are not in the trace.
         taken = np.flatnonzero((calls["op"] == Op.ALLOC) & ~builds & (calls["flags"] & np.uint32(Flag.ASYNC) != 0))
-        events.flags[inner[taken[plan.trace.events.has(Flag.IMPLICIT, asking_row[taken])]]] |= np.uint32(Flag.IMPLICIT)
+        if len(taken):
+            calls["flags"][taken] |= column_of(plan.trace.events, "flags")[asking_row[taken]] & np.uint32(Flag.IMPLICIT)
+
+        columns: dict[str, Any] = {name: default for name, default in DEFAULTS.items() if name not in CONTEXT}
+        columns |= {name: calls[name] for name in (*CALL_COLUMNS, "device")}
+        columns |= {"name": self._names(calls), "within": plan.pool + calls["allocator"]}
+        keys = call_keys(asking_row, follows | builds)
+        return _Calls(keys, columns, np.flatnonzero(builds), asking_row.compress(is_release))
+
+    def trace(self, last_row: Row, meta: Meta) -> tuple[Trace, Rows]:
+        """The window's new rows; and those of frees, each once for every call that the allocator made in it."""
+        plan, calls, happened = self._plan, self._placed_calls(last_row), self._happened()
+        happened[last_row + 1 :] = False
+        # In rounds, so that the plan is never unpacked whole beside the replay, and the calls' records go early.
+        order = Interleaving(happened, calls.keys)
+        merged = order.merge(self._answered(), calls.columns)
+        for name in merged:
+            del calls.columns[name]
+        for names in (COLUMNS.keys() - {*merged, "block", "time", "duration"}, ("time", "duration")):
+            merged |= order.merge({name: column_of(plan.trace.events, name) for name in names}, calls.columns)
+        events = Events(**merged, block=np.broadcast_to(np.int32(NONE), len(merged["time"])))  # to be numbered
+        row_of = order.row_of
         if plan.analysis.trace.numbers is not None:
             events.origin[:] = plan.analysis.trace.numbers[events.origin]
-        events.device[inner] = calls["device"]
-        self._begin(events, inner[builds])
+        self._begin(events, order.calls[calls.builds])
 
         trace = plan.trace.with_events(events, lambda table: carried(table, row_of))
         trace.meta = replace(meta, pools=[*meta.pools, *(spec.pool for spec in self._specs)])
-        trace.names, pointers = list(trace.names), trace.pointers
-        kept = np.flatnonzero(row_of.take(plan.trace.pointers["row"]) != NONE)
-        self._move(plan.pointee, kept, pointers["address"], pointers["memory"])
-        covering = row_of[asking_row[is_release]]
+        trace.names, pointers, pointees = list(trace.names), trace.pointers, plan.pointee.request
+        if len(pointers) < len(pointees):
+            pointees = pointees[happened.take(plan.trace.pointers["row"])]
+        self._move(pointees, pointers["address"], pointers["memory"])
+        covering = row_of.take(calls.frees)
         return trace, covering[covering != NONE]
+
+    def _answered(self) -> dict[str, NDArray[Any]]:
+        """The plan's columns that depend on the allocators, and those that lie beside them in the calls' records."""
+        plan, names = self._plan, {*_ANSWERS, *CALL_COLUMNS}
+        columns = {name: column_of(plan.trace.events, name, name in _ANSWERS) for name in names}
+        events = replace(Events.of(0), **columns)
+        self._judge_hints(events)
+        self._move(plan.target.request, events.address, events.memory)
+        sources, memory = events.source[plan.copies], events.source_memory[plan.copies]
+        self._move(plan.copied.request, sources, memory)
+        events.source[plan.copies], events.source_memory[plan.copies] = sources, memory
+        if len(self._specs) > 1:
+            self._name_pools(events)
+        self._answer(events)
+        return columns
 
     def _begin(self, events: Events, builds: Rows) -> None:
         """The default streams and the allocators are made first, for the sake of events that may come much later."""
@@ -168,14 +191,15 @@ class _Assembly:
         events.origin[: whole.start] = [whole.streams.created.get(device, 0) for device in whole.default_streams]
         for index, device in self._recording.devices.items():
             rows, first = builds[events.device[builds] == index], device.requests["row"][device.opener]
-            events.thread[rows], events.stack[rows] = whole.trace.events.thread[first], whole.trace.events.stack[first]
-            events.origin[rows] = device.allocators.own.numbers[device.opener]
+            for name in ("thread", "stack"):
+                getattr(events, name)[rows] = column_of(whole.trace.events, name)[first]
+            events.origin[rows] = whole.analysis.trace.number(device.allocators.rows[device.opener])
 
-    def _name_pools(self, events: Events, rows: Rows, places: Rows) -> None:
+    def _name_pools(self, events: Events) -> None:
         """The plan knows of one new pool. Give each allocator's events its own."""
         plan = self._plan
-        is_new = events.pool[places] == plan.pool
-        events.pool[places[is_new]] += self._allocator[plan.target.request[rows[is_new]]]
+        is_new = events.pool == plan.pool
+        events.pool[is_new] += self._allocator[plan.target.request[is_new]]
         events.within[events.within == plan.pool] += self._are(lambda spec: spec.library.follows_other_streams).argmax()
 
     def _happened(self) -> Mask:
@@ -183,11 +207,12 @@ class _Assembly:
         requests = self._plan.requests
         happened = np.ones(len(self._plan.trace), bool)
         happened[self._plan.start if self._plan.analysis.past.is_first else 0 : self._plan.first_new] = False
-        happened[requests["row"][requests["kind"] == Kind.TRIM]] = False
+        happened[self._plan.trims] = False
         if self._are(lambda spec: spec.library.frees_by_address).any():
             ends = self._plan.row_of[self._plan.rows_of(self._plan.whole.streams.untimely_ends)]
             happened[ends[ends != NONE]] = False
-        for index in np.flatnonzero(requests["may_fail"] & (requests["row"] >= self._plan.first_new)).tolist():
+        retried = self._plan.retried
+        for index in retried[requests["row"][retried] >= self._plan.first_new].tolist():
             request = requests[index]
             if request["kind"] == Kind.RELEASE:
                 happened[request["row"]] = self._addresses[request["partner"]] != 0
@@ -195,46 +220,47 @@ class _Assembly:
                 happened[request["row"]] = index in self._free_at_failure
         return happened
 
-    def _move(self, anchors: Anchors, rows: Rows, addresses: NDArray[np.uint64], memory: NDArray[np.uint8]) -> None:
-        """`rows` gives the anchor of each of the `addresses`."""
-        for part in pieces(len(rows)):
-            requests = anchors.request.take(rows[part]).astype(np.intp)
-            if (is_moved := self._is_moved.take(requests)).any():
-                moved = self._addresses.take(requests) + anchors.offset.take(rows[part])
-                np.putmask(addresses[part], is_moved, moved)
-                np.putmask(memory[part], is_moved, self._of_requests(self._memory, requests))
+    @cached_property
+    def _moves(self) -> NDArray[np.uint64]:
+        """For each request and then NONE, how far its block is from where it was recorded."""
+        return (self._addresses - self._plan.starts) * self._is_moved
+
+    def _move(self, requests: Rows, addresses: NDArray[np.uint64], memory: NDArray[np.uint8]) -> None:
+        """`requests` anchor the `addresses`."""
+        for part in pieces(len(addresses)):
+            some = requests[part].astype(np.intp)
+            addresses[part] += self._moves.take(some)
+            # A sum is quicker than a masked assignment.
+            memory[part] += (self._of_requests(self._memory, some) - memory[part]) * self._is_moved.take(some)
 
     def _of_requests(self, facts: NDArray[Any], requests: Rows | slice) -> Any:
         """From a fact for each allocator, that for each of these requests; or the one that holds for all."""
         return facts[0] if (facts == facts[0]).all() else facts.take(self._allocator[requests])
 
-    def _answer(self, events: Events, row_of: Rows) -> None:
-        requests = self._plan.requests
+    def _answer(self, events: Events) -> None:
+        rows = self._plan.requests["row"]
         for request, free_bytes in self._free_at_failure.items():
-            if (row := row_of[requests["row"][request]]) != NONE:
-                events.result[row], events.address[row], events.value[row] = Result.OUT_OF_MEMORY, 0, free_bytes
-                events.source[row] = self._limit_at_failure.get(request, 0)
+            row = rows[request]
+            events.result[row], events.address[row], events.value[row] = Result.OUT_OF_MEMORY, 0, free_bytes
+            events.source[row] = self._limit_at_failure.get(request, 0)
         # A cache gives a block back to the stream that allocated it, whichever stream the program names.
         if (is_cached := self._of_requests(self._are(lambda spec: spec.library.is_cache), slice(-1))).any():
-            rows = row_of.take(requests["row"].compress((requests["kind"] == Kind.RELEASE) & is_cached))
-            events.stream[rows[rows != NONE]] = NONE
+            events.stream[rows.compress(self._plan.is_release & is_cached)] = NONE
 
-    def _judge_hints(self, events: Events, row_of: Rows) -> None:
-        """The program's own prefetches and advice work on managed memory only."""
-        recorded = self._plan.trace.events
-        rows = recorded.where(Op.PREFETCH, Op.ADVISE)
-        rows = rows[(row_of[rows] != NONE) & self._is_moved[self._plan.target.request[rows]]]
-        places = row_of[rows]
+    def _judge_hints(self, events: Events) -> None:
+        """The program's own prefetches and advice work on managed memory only. `events` are still as recorded."""
+        rows = events.where(Op.PREFETCH, Op.ADVISE)
+        rows = rows[self._is_moved[self._plan.target.request[rows]]]
         is_managed = self._memory[self._allocator[self._plan.target.request[rows]]] == Memory.MANAGED
-        events.result[places[~is_managed & (recorded.result[rows] == Result.SUCCESS)]] = Result.INVALID_VALUE
-        was_refused = (recorded.result[rows] == Result.INVALID_VALUE) & (recorded.memory[rows] == Memory.DEVICE)
-        events.result[places[is_managed & was_refused & (recorded.size[rows] > 0)]] = Result.SUCCESS
+        was_refused = (events.result[rows] == Result.INVALID_VALUE) & (events.memory[rows] == Memory.DEVICE)
+        events.result[rows[~is_managed & (events.result[rows] == Result.SUCCESS)]] = Result.INVALID_VALUE
+        events.result[rows[is_managed & was_refused & (events.size[rows] > 0)]] = Result.SUCCESS
 
     def _names(self, calls: dict[str, NDArray[Any]]) -> Rows:
         name = self._plan.name
         by_op = np.zeros(256, np.int32)
         by_op[list(_NAMES)] = [name(text) for text in _NAMES.values()]
-        names: Rows = by_op[calls["op"]]
+        names: Rows = by_op.take(calls["op"])
         allocs, frees = calls["op"] == Op.ALLOC, calls["op"] == Op.FREE
         names[allocs & (calls["memory"] == Memory.MANAGED)] = name("cudaMallocManaged")
         for flag, alloc, free in (
@@ -247,13 +273,22 @@ class _Assembly:
 
 
 def _columns(table: NDArray[np.void]) -> dict[str, NDArray[Any]]:
-    """In pieces, so that the records are read from memory once, and not once for each field."""
-    columns = {name: np.empty(len(table), table.dtype[name]) for name in table.dtype.names or ()}
+    """Those that are worked on are copied out, in pieces, so that the records are read from memory only once."""
+    copied = {name: np.empty(len(table), CALL[name]) for name in _WORKED_ON}
     for part in pieces(len(table)):
-        for name, column in columns.items():
+        for name, column in copied.items():
             column[part] = table[name][part]
-    return columns
+    return {name: table[name] for name in CALL.names or ()} | copied
+
+
+def _joined(calls: list[dict[str, NDArray[Any]]]) -> dict[str, NDArray[Any]]:
+    if len(calls) == 1:
+        return calls[0]
+    none = _columns(np.zeros(0, CALL)) | {"device": np.zeros(0, np.int16)}
+    return {name: np.concatenate([own[name] for own in (none, *calls)]) for name in none}
 
 
 def _shifted(addresses: NDArray[np.uint64], shift: int) -> NDArray[np.uint64]:
-    return np.where(addresses == 0, addresses, addresses + np.uint64(shift))
+    shifted = addresses + np.uint64(shift)
+    np.putmask(shifted, shifted == shift, 0)
+    return shifted

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.replay.plan import Plan
-from allotrace.replay.requests import Kind
+from allotrace.replay.requests import Kind, peak_demand
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import PoolId
 from allotrace.trace.schema import NONE, Flag, Memory
@@ -39,12 +39,21 @@ class DeviceRequests:
         """The requests before this one are those of carried rows, which an earlier window has made."""
 
     @cached_property
+    def kinds(self) -> NDArray[np.uint8]:
+        """The table's, which are quicker to go through when they lie together."""
+        return np.ascontiguousarray(self.table["kind"])
+
+    @cached_property
+    def peak_demand(self) -> int:
+        return peak_demand(self.table, Kind.ALLOCATE)
+
+    @cached_property
     def blocks(self) -> Rows:
         """For each request, the recorded block that it makes or ends, or NONE."""
         made = np.full(len(self.plan.requests) + 1, NONE, np.int32)
         made[self.plan.request_of[:-1]] = np.arange(len(self.plan.request_of) - 1)
         made[-1] = NONE
-        return np.asarray(np.maximum(made[self.chosen], made[self.plan.requests["partner"][self.chosen]]))
+        return np.asarray(np.maximum(made[:-1], made.take(self.plan.requests["partner"])).take(self.chosen))
 
     @cached_property
     def numbers(self) -> NDArray[np.int64]:
@@ -54,7 +63,7 @@ class DeviceRequests:
     @cached_property
     def allocations(self) -> Allocations:
         events, pools = self.analysis.events, self.analysis.trace.meta.pools
-        asked = np.flatnonzero(self.table["kind"] == Kind.ALLOCATE)
+        asked = np.flatnonzero(self.kinds == Kind.ALLOCATE)
         rows, made = self.rows[asked], self.blocks[asked]
         pool = np.append(self.analysis.accounts.pool, np.int16(0))[made]
         pool[made == NONE] = events.pool[rows[made == NONE]]

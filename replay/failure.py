@@ -62,9 +62,8 @@ def first_lasting_failure(plan: Plan, beside_requests: bool = False) -> Row:
 
     `beside_requests` asks only for those that no replay repeats, such as a launch.
     """
-    asked = set(
-        plan.trace.events.origin[plan.requests["row"][plan.requests["may_fail"]]].tolist() if beside_requests else ()
-    )
+    retried = plan.requests["row"][plan.retried if beside_requests else slice(0)]
+    asked = set(plan.trace.events.origin[retried].tolist() if len(retried) else ())
     failures = plan.analysis.failures
     rows = (each.row for each in failures.unrecovered if each.row not in asked)
     return next((row for row in rows if failures.outcome(row) != FailureOutcome.RECOVERED), NONE)

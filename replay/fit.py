@@ -1,13 +1,17 @@
 """Finds the smallest pool, or card, that holds a run."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any, Final
 
 import numpy as np
 
 from allotrace.analysis import Finding
+from allotrace.multiprocess.threads import as_ready
 from allotrace.replay.allocators import MAX_BYTES
 from allotrace.replay.batch import Allocators, Batch
 from allotrace.replay.failure import end_of_replay
@@ -19,6 +23,7 @@ from allotrace.replay.replayer import Replayer
 from allotrace.replay.requests import Leeway, Outcome
 from allotrace.replay.room import Room
 from allotrace.replay.spec import Spec
+from allotrace.trace.arrow.reader import Progress
 from allotrace.units import MIB, TIB
 
 _SWEEP_REQUESTS: Final = 2_000_000
@@ -26,6 +31,8 @@ _SWEEP_REQUESTS: Final = 2_000_000
 _SWEEP_SIZES: Final = (16, 512)
 _MARGIN: Final = 1.1
 """The sweep goes on this far above a size known to fit, in search of larger ones that do not."""
+_MOST_HELPERS: Final = 3
+"""So many threads find answers sooner than one can check them, and more would only take memory."""
 
 
 @dataclass
@@ -107,9 +114,39 @@ def _bisect(fits: Callable[[int], bool], failing: int, fitting: int) -> int:
     return fitting
 
 
+@dataclass(frozen=True)
+class _Answer:
+    """What a search found, before it is checked."""
+
+    spec: Spec  # with its size
+    found: Search
+    has_knob: bool  # the size is that of a pool or arena, and not of the card
+    card_bytes: int  # without the context
+
+
 def fit(replayer: Replayer, spec: Spec) -> Fit:
     """Size the chain's pool or arena, if its size is left open; otherwise find the card."""
-    recording, has_knob = replayer.recording, resized(spec, MIB) != spec
+    return _checked(replayer, _answer(replayer.recording, spec, threading.Event()))
+
+
+def fit_each(
+    replayer: Replayer, specs: Sequence[Spec], threads: int = 1, progress: Progress | None = None
+) -> list[Fit]:
+    """Searches need little memory, and share the threads. This one checks their answers, one replay at a time."""
+    recording, stop, fits = replayer.recording, threading.Event(), dict[int, Fit]()
+    _ = recording.batches  # before any other thread asks
+    searches = [partial(_answer, recording, spec, stop) for spec in specs]
+    with closing(as_ready(searches, min(threads - 1, _MOST_HELPERS), stop)) as answers:
+        for number, answer in answers:
+            fits[number] = _checked(replayer, answer)
+            if progress:
+                progress(len(fits) / len(specs))
+    return [fits[number] for number in range(len(specs))]
+
+
+def _answer(recording: Recording, spec: Spec, stop: threading.Event) -> _Answer | Fit:
+    """A `Fit` says why there is none."""
+    has_knob = resized(spec, MIB) != spec
     surveys = {index: device.allocators.survey for index, device in recording.devices.items()}
     peak = max((surveys[device].least_demand for device in recording.plan.devices), default=0)
     attempts: list[_Attempt] = []
@@ -120,7 +157,7 @@ def fit(replayer: Replayer, spec: Spec) -> Fit:
         for earlier in attempts:
             if mib * MIB in earlier.alike and (has_knob or earlier.spec == sized):
                 return replace(earlier, spec=sized, size=mib * MIB, is_inferred=earlier.size != mib * MIB)
-        attempts.append(_try(recording, spec, sized, room, mib * MIB))
+        attempts.append(_try(recording, spec, sized, room, mib * MIB, stop))
         return attempts[-1]
 
     budget = int(np.clip(_SWEEP_REQUESTS // max(sum(each.count for each in surveys.values()), 1), *_SWEEP_SIZES))
@@ -134,12 +171,18 @@ def fit(replayer: Replayer, spec: Spec) -> Fit:
 
     best = attempt(found.smallest)
     if best.is_inferred and has_knob:  # a larger arena takes more of the card
-        best = _try(recording, spec, best.spec, Room(), best.size)
-    sized, card = best.spec, best.card_bytes
-    card = max(-(-card // MIB), 0 if has_knob else found.smallest, 1) * MIB
+        best = _try(recording, spec, best.spec, Room(), best.size, stop)
+    card = max(-(-best.card_bytes // MIB), 0 if has_knob else found.smallest, 1) * MIB
+    return _Answer(best.spec, found, has_knob, card)
+
+
+def _checked(replayer: Replayer, answer: _Answer | Fit) -> Fit:
+    if isinstance(answer, Fit):
+        return answer
+    sized, found, has_knob = answer.spec, answer.found, answer.has_knob
     contexts = [device.room.context for device in replayer.devices.values()]
     context = max((size for size in contexts if size is not None), default=None)
-    card += context or 0
+    card = answer.card_bytes + (context or 0)
     checked = replayer.on_card(card).run(sized, timed=False)
     return Fit(
         str(sized),
@@ -150,7 +193,7 @@ def fit(replayer: Replayer, spec: Spec) -> Fit:
         card,
         found.steady * MIB if has_knob else max(found.steady * MIB + (context or 0), card),
         found.step * MIB,
-        spec.base == "async",
+        sized.base == "async",
         checked.findings,
         checked.setup,
         context,
@@ -168,11 +211,13 @@ class _Attempt:
     is_inferred: bool = False  # from an attempt at another size
 
 
-def _try(recording: Recording, spec: Spec, sized: Spec, room: Room, size: int) -> _Attempt:
+def _try(recording: Recording, spec: Spec, sized: Spec, room: Room, size: int, stop: threading.Event) -> _Attempt:
     """Serves the requests up to the first that fails for good."""
     allocators = {index: Allocators(with_calls=False) for index in recording.devices}
     outcomes, error = list[tuple[Batch, Outcome]](), ""
     for batches in recording.batches:
+        if stop.is_set():
+            raise CancelledError
         outcomes = [
             (batch, allocators[index].serve(batch, recording.devices[index].under(sized, room, batch=batch)[0]))
             for index, batch in batches.items()

@@ -33,14 +33,20 @@ class Figures:
         own, outcome = served.own, served.outcome
         self.peak_reserved = outcome.peak_reserved_bytes
         self.seconds, self.allocator_seconds = outcome.seconds, outcome.allocator_seconds
-        self.allocations += int(np.count_nonzero(own.table["kind"][own.start :] == Kind.ALLOCATE))
+        self.allocations += int(np.count_nonzero(own.kinds[own.start :] == Kind.ALLOCATE))
         calls, syncs = _count_calls(outcome)
         self.driver_calls, self.syncs = self.driver_calls + calls, self.syncs + syncs
 
-        was_made = (outcome.addresses != 0) & (own.table["row"] <= last_row)
+        was_made = outcome.addresses != 0
+        if len(was_made) and own.table["row"][-1] > last_row:
+            was_made &= own.table["row"] <= last_row
+        is_all_made = not ((own.kinds == Kind.ALLOCATE) & ~was_made).any()
+        demand = own.peak_demand if is_all_made else peak_demand(own.table, Kind.ALLOCATE, was_made)
+        self.peak_allocated = max(self.peak_allocated, demand)
+        if not len(served.batch.held):
+            return
         # The real allocators leave held memory out of their figure.
         is_outside = (served.layout.owners == NONE) | served.is_real
-        self.peak_allocated = max(self.peak_allocated, peak_demand(own.table, Kind.ALLOCATE, was_made))
         self.peak_held_inside = max(self.peak_held_inside, peak_demand(own.table, Kind.HOLD, was_made & ~is_outside))
         self.peak_held_outside = max(self.peak_held_outside, peak_demand(own.table, Kind.HOLD, was_made & is_outside))
 

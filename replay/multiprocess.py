@@ -20,7 +20,7 @@ from allotrace.multiprocess.merge_findings import ProcessOccurrence, merge, who
 from allotrace.multiprocess.process_summary import Occurrence, Steps, occurrences_of
 from allotrace.multiprocess.tasks import Failed, Task
 from allotrace.replay import Replayer, parse_spec
-from allotrace.replay.fit import Fit, fit, resized
+from allotrace.replay.fit import Fit, fit_each, resized
 from allotrace.replay.gather import WINDOW_EVENTS
 from allotrace.replay.opening import Settings, gather_for, jobs_for, memory_for, replayer_for
 from allotrace.replay.replayer import LATER_NEEDS_UNKNOWN
@@ -78,7 +78,7 @@ def fit_notices(replayer: Replayer) -> list[str]:
         notices = [f"Each card includes {format_bytes(room.context or 0)} for CUDA's context and modules{guess}."]
     if any(device.starts_mid_run for device in replayer.devices.values()):
         notices.append("The trace begins mid-run. Other allocators pack its oldest blocks afresh, which flatters them.")
-    if replayer.plan.requests["may_fail"].any():
+    if len(replayer.plan.retried):
         notices.append("These sizes also hold the requests that failed in the recording and that it never got over.")
     notices += replayer.analysis.losses
     return notices + [LATER_NEEDS_UNKNOWN] * bool(replayer.plan.ends_in_failure)
@@ -124,7 +124,7 @@ def _fit(subject: Trace | Analysis, mrs: Sequence[str], settings: Settings, is_a
     if not replayer.plan.devices:
         return [ProcessAnswer(Fit(mr), [], None) for mr in mrs]
     with _gpu_lock(settings):
-        fits = [fit(replayer, parse_spec(mr)) for mr in mrs]
+        fits = fit_each(replayer, [parse_spec(mr) for mr in mrs])
     notices = fit_notices(replayer)
     return [replace(_process_answer(each, each.findings, replayer, is_alone), notices=notices) for each in fits]
 

@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import Final
 
 from allotrace.analysis import Analysis
 from allotrace.analysis.findings.suppressions import Policy
@@ -11,13 +12,16 @@ from allotrace.analysis.windows.long_trace import Gather
 from allotrace.analysis.windows.opening import most_events_held_whole, open_analysis, open_long_trace
 from allotrace.multiprocess.budget import Workload, default_jobs, peak_bytes
 from allotrace.multiprocess.machine import available_memory
-from allotrace.native.heap import reusing_memory
+from allotrace.native.heap import prepare_memory, reusing_memory
 from allotrace.replay import Replayer
 from allotrace.replay.gather import WINDOW_EVENTS, gather_part, gather_replay
 from allotrace.trace.discovery import Run
 from allotrace.trace.loading import load_trace
 from allotrace.trace.record_count import estimate_records
 from allotrace.trace.trace import Trace
+
+LEAST_BYTES: Final = 150
+"""For each record. Any replay of a trace that is held whole takes this much besides the trace."""
 
 
 @dataclass(frozen=True)
@@ -30,9 +34,12 @@ class Settings:
 
     def replayer(self, trace: Trace | Analysis) -> Replayer:
         size, oversubscribe = self.device_memory, self.oversubscribe
-        return Replayer(
+        replayer = Replayer(
             trace, self.backend, device_memory=size, oversubscribe=oversubscribe, policy=self.policy, by_number=True
         )
+        _ = replayer.libraries, replayer.analysis.limits  # now, or they would unpack some columns again
+        replayer.recording.pack()
+        return replayer
 
     @property
     def may_use_gpu(self) -> bool:
@@ -66,7 +73,10 @@ def open_trace(
 ) -> Iterator[Trace | Analysis]:
     """A run's only trace, in this process."""
     if is_wanted_whole or not (gather := gather_for(run, allocators, settings)):
-        yield load_trace(run.processes[0].path, part=run.part)
+        with reusing_memory():
+            trace = load_trace(run.processes[0].path, part=run.part)
+            prepare_memory((len(trace) + len(trace.pointers)) * LEAST_BYTES)
+            yield trace
         return
     with open_analysis(run.processes[0].path, gather, None, run.part, WINDOW_EVENTS) as analysis:
         yield analysis

@@ -1,6 +1,6 @@
 """The program without its allocator: the events that any replay repeats, and the requests among them."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -41,10 +41,15 @@ class _Place(IntEnum):
 
 @dataclass(frozen=True)
 class Anchors:
-    """Addresses as offsets into blocks, which are named by the request that allocates them; NONE where unknown."""
+    """Addresses as offsets into blocks, which are named by the request that allocates them. With NONE, from 0."""
 
     request: NDArray[np.int32]
-    offset: NDArray[np.uint64]
+    starts: NDArray[np.uint64]  # for each request and then NONE, where its block lay in the recording
+    addresses: Callable[[], NDArray[np.uint64]]
+
+    @cached_property
+    def offset(self) -> NDArray[np.uint64]:
+        return self.addresses() - self.starts.take(self.request)
 
 
 def blank(events: Events, rows: Rows, op: Op | NDArray[np.uint8], **columns: Any) -> None:
@@ -58,7 +63,8 @@ def blank(events: Events, rows: Rows, op: Op | NDArray[np.uint8], **columns: Any
 class Plan:
     """`trace` is the program, with `origin` naming the recorded rows and `pool` the new allocator's id.
 
-    `requests` are in its order. `target`, `source` and `pointee` anchor its addresses, sources and pointers.
+    `requests` are in its order. `target`, `copied` and `pointee` anchor its addresses, the sources of its `copies`, and
+    its pointers.
 
     The plan of a window has its carried rows too. It takes what depends on later events from `whole`, the plan of the
     last window. Without one, it goes by the windows so far.
@@ -73,9 +79,9 @@ class Plan:
         self._failures = analysis.failures
         self._names = {name: index for index, name in reversed(list(enumerate(analysis.trace.names)))}
         self._lay_out()
-        self._hand_over_blocks()
+        block = self._hand_over_blocks()
         self._list_requests()
-        self._anchor_addresses()
+        self._anchor_addresses(block)
 
     @property
     def whole(self) -> "Plan":
@@ -100,7 +106,7 @@ class Plan:
 
     def on(self, device: int) -> tuple[Rows, NDArray[np.void]]:
         """One device's requests: their places in `requests`, and a table of their own."""
-        chosen = np.flatnonzero(self.device == device)
+        chosen = np.flatnonzero(self.device == device).astype(np.int32)
         if len(chosen) == len(self.requests):
             return chosen, self.requests
         table = self.requests.take(chosen)
@@ -126,16 +132,34 @@ class Plan:
         return np.append(self.requests["kind"] == Kind.ALLOCATE, False)
 
     @cached_property
+    def source(self) -> Anchors:
+        """`copied`, for every row."""
+        requests, events = np.full(len(self.trace), NONE, np.int32), self.trace.events
+        requests[self.copies] = self.copied.request
+        return Anchors(requests, self.starts, lambda: events.source)
+
+    @cached_property
+    def retried(self) -> Rows:
+        """The requests that failed in the recording, and those that undo them."""
+        return np.flatnonzero(self.requests["may_fail"])
+
+    @cached_property
+    def is_release(self) -> Mask:
+        return np.asarray(self.requests["kind"] == Kind.RELEASE)
+
+    @cached_property
     def taken_regions(self) -> Mask:
         """For each region of the address space, whether an address that stays as recorded lies in it."""
         taken = np.zeros(1 << 64 - REGION_BITS, bool)
-        for anchors, addresses in (
-            (self.target, self.trace.events.address),
-            (self.source, self.trace.events.source),
-            (self.pointee, self.trace.pointers["address"]),
+        events = self.trace.events
+        for requests, addresses in (
+            (self.target.request, events.address),
+            (self.copied.request, events.source[self.copies]),
+            (np.broadcast_to(NONE, len(events)), events.source * (events.op != Op.COPY)),
+            (self.pointee.request, self.trace.pointers["address"]),
         ):
             high = np.flatnonzero(addresses >= 1 << REGION_BITS)
-            taken[addresses[high[~self.is_moved[anchors.request[high]]]] >> np.uint64(REGION_BITS)] = True
+            taken[addresses[high[~self.is_moved[requests[high]]]] >> np.uint64(REGION_BITS)] = True
         return self.analysis.past.merged("taken regions", taken, np.logical_or)
 
     def was_overcome(self, number: int) -> bool:
@@ -158,7 +182,7 @@ class Plan:
         """Choose the rows, and add those that stand for what the old allocator did unasked."""
         original, blocks, selection = self.analysis.trace, self.analysis.blocks, self.selection
         events = original.events
-        self._moved = moved = np.flatnonzero(selection.moves)
+        moved = np.flatnonzero(selection.moves)
         self._lost = moved[~blocks.freed_by_call[moved] & (blocks.free[moved] > blocks.alloc[moved])]
         direct = blocks.alloc[moved[blocks.pool[moved] == 0]]
 
@@ -180,10 +204,11 @@ class Plan:
         order = np.argsort(origin, kind="stable")
         rows = np.empty(len(order), np.int32)
         rows[order] = np.arange(self.start, self.start + len(order))
-        self._added = dict(zip(parts, np.split(rows, np.cumsum([len(p) for p in parts.values()])[:-1]), strict=True))
+        placed = dict(zip(parts, np.split(rows, np.cumsum([len(p) for p in parts.values()])[:-1]), strict=True))
         self.row_of = np.full(len(events) + 1, NONE, np.int32)
         """For each recorded row, the plan's, or NONE."""
-        self.row_of[parts[_Place.ITSELF]] = self._added[_Place.ITSELF]
+        self.row_of[parts[_Place.ITSELF]] = placed.pop(_Place.ITSELF)
+        self._added = {place: some.copy() for place, some in placed.items()}  # a view would hold on to all the rows
 
         origin = np.concatenate([np.zeros(self.start, np.intp), origin[order]])
         self.trace = original.with_events(events[origin], lambda table: carried(table, self.row_of))
@@ -191,7 +216,7 @@ class Plan:
         for name in _RECORDED_ROOM:
             self.trace.side_tables.pop(name, None)
         new = self.trace.events
-        new.origin[:] = origin
+        new.origin[:], new.block[:] = origin, NONE  # each replay numbers its own blocks
         first = np.arange(self.start)
         blank(new, first, Op.STREAM_CREATE, flags=Flag.LEGACY | Flag.IMPLICIT, stream=[*self.default_streams.values()])
         new.device[first], new.stack[first] = list(self.default_streams), NONE
@@ -217,14 +242,15 @@ class Plan:
     def _default_for(self, rows: Rows) -> Rows:
         return looked_up(self.default_streams, np.maximum(self.trace.events.device[rows], 0), NONE)
 
-    def _hand_over_blocks(self) -> None:
-        """Rewrite the allocations and frees as the new allocator's."""
+    def _hand_over_blocks(self) -> Rows:
+        """Rewrite the allocations and frees as the new allocator's. Gives the recorded block at each row's address."""
         blocks, selection, events = self.analysis.blocks, self.selection, self.trace.events
-        moved, failed = self._moved, self.row_of[selection.failed_requests]
-        self._block = block = np.full(len(events), NONE, np.int32)
-        itself = self._added[_Place.ITSELF]
-        block[itself] = blocks.target[events.origin[itself]]
-        events.within[selection.replaced[events.within] & ~np.isin(events.op, (Op.ALLOC, Op.FREE))] = self.pool
+        moved, failed = np.flatnonzero(selection.moves), self.row_of[selection.failed_requests]
+        block = blocks.target.take(events.origin)
+        block[: self.start] = block[self._added[_Place.SETTLE]] = block[self._added[_Place.SYNC]] = NONE
+        block[self._added[_Place.UNUSED_FREE]] = NONE
+        inner = np.flatnonzero((events.within != 0) & ~events.is_any(Op.ALLOC, Op.FREE))
+        events.within[inner[selection.replaced[events.within[inner]]]] = self.pool
 
         allocs = np.concatenate([self.row_of[blocks.alloc[moved]], failed])
         events.device[allocs[: len(moved)]] = blocks.device[moved]
@@ -259,6 +285,7 @@ class Plan:
         rows = np.concatenate([allocs, frees, unused, strays])
         events.pool[rows], events.within[rows], events.duration[rows] = self.pool, 0, 0
         events.flags[rows] &= np.uint32(Flag.DEFERRED | Flag.IMPLICIT)
+        return block
 
     def _list_requests(self) -> None:
         blocks, selection, events = self.analysis.blocks, self.selection, self.trace.events
@@ -268,7 +295,8 @@ class Plan:
         is_asked = (blocks.size > 0) | selection.frees_by_address[blocks.pool]
         moved, held = np.flatnonzero(selection.moves & is_asked), np.flatnonzero(selection.held)
         failed, elsewhere = self.row_of[selection.failed_requests], self.row_of[selection.failed_elsewhere]
-        trims = self.row_of[selection.trims]
+        self.trims = trims = self.row_of[selection.trims]
+        """The rows that only mark a request."""
         release[blocks.size == 0] = NONE
         groups = [
             (Kind.ALLOCATE, self.row_of[blocks.alloc[moved]], release[moved], False),
@@ -308,28 +336,33 @@ class Plan:
         first = len(moved) + int((release[moved] != NONE).sum())
         self.request_of[moved], self.request_of[held] = place[: len(moved)], place[first : first + len(held)]
 
-    def _anchor_addresses(self) -> None:
+    def _anchor_addresses(self, block: Rows) -> None:
         blocks, events, pointers = self.analysis.blocks, self.trace.events, self.trace.pointers
-        starts = np.append(blocks.address, np.uint64(0))
+        held = np.flatnonzero(self.request_of[:-1] != NONE)
+        self.starts = np.zeros(len(self.requests) + 1, np.uint64)
+        self.starts[self.request_of[held]] = blocks.address[held]
 
-        def anchors(block: Rows, address: NDArray[np.uint64]) -> Anchors:
-            return Anchors(self.request_of[block], address - starts[block])
+        def anchors(block: Rows, addresses: Callable[[], NDArray[np.uint64]]) -> Anchors:
+            return Anchors(self.request_of.take(block), self.starts, addresses)
 
         # An address that a freed block has lost to a new owner stays, or it would become a use of that block.
-        def side_of_copy(block: Rows, memory: NDArray[np.uint8]) -> Rows:
-            rows = events.where(Op.COPY, Op.MEMSET)
-            rows = rows[self._is_freed(block[rows], events.origin[rows])]
-            block[rows[is_copy_of_new_owner(blocks, block[rows], memory[rows], events.result[rows] == 0)]] = NONE
+        def side_of_copy(rows: Rows, block: Rows, memory: NDArray[np.uint8]) -> Rows:
+            freed = np.flatnonzero(self._is_freed(block, events.origin[rows]))
+            succeeded = events.result[rows[freed]] == 0
+            block[freed[is_copy_of_new_owner(blocks, block[freed], memory[rows[freed]], succeeded)]] = NONE
             return block
 
-        self.target = anchors(side_of_copy(self._block.copy(), events.memory), events.address)
-        tried = np.flatnonzero(self.requests["may_fail"] & (self.requests["kind"] <= Kind.RELEASE))
+        written = events.where(Op.COPY, Op.MEMSET)
+        block[written] = side_of_copy(written, block[written], events.memory)
+        self.target = anchors(block, lambda: events.address)
+        tried = self.retried[self.requests["kind"][self.retried] <= Kind.RELEASE]
         partners = self.requests["partner"][tried]
         self.target.request[self.requests["row"][tried]] = np.where(partners == NONE, tried, partners)
-        source = np.where(events.op == Op.COPY, blocks.source[events.origin], NONE)
-        self.source = anchors(side_of_copy(source, events.source_memory), events.source)
+        self.copies = copies = events.where(Op.COPY)
+        sources = side_of_copy(copies, blocks.source_of(events.origin[copies]), events.source_memory)
+        self.copied = anchors(sources, lambda: events.source[copies])
 
-        is_kept = self.row_of[self.analysis.trace.pointers["row"]] != NONE
+        is_kept = self.row_of.take(self.analysis.trace.pointers["row"]) != NONE
         pointee = blocks.pointee[is_kept]
         freed = np.flatnonzero(self._is_freed(pointee, events.origin[pointers["row"]]))
         pointee[freed[is_pointer_of_new_owner(blocks, pointee[freed], pointers[freed])]] = NONE
@@ -338,7 +371,7 @@ class Plan:
         verdicts[arguments.index] = np.where(arguments.is_use, PointerFlag.NOT_AN_END, PointerFlag.NOISY_SLOT)
         pointers["flags"] |= verdicts[is_kept]
         self.pointer_is_use: Mask = arguments.pointer_is_use[is_kept]
-        self.pointee = anchors(pointee, pointers["address"])
+        self.pointee = anchors(pointee, lambda: pointers["address"])
         # The slab is gone, and what this pointed at was never a block.
         orphans: Mask = of_blocks(self.selection.old_slabs, pointee)
         pointers["flags"][orphans] |= np.uint8(PointerFlag.UNSEEN)
@@ -353,6 +386,10 @@ class Plan:
 def carried(table: NDArray[np.void], row_of: Rows) -> NDArray[np.void]:
     """A side table with its rows renumbered, less the records whose row became NONE."""
     rows = row_of.take(table["row"])
-    kept: NDArray[np.void] = table.compress(rows != NONE)  # several times faster than indexing, for records
-    kept["row"] = rows if len(kept) == len(rows) else rows[rows != NONE]
+    # Either way is several times faster than indexing, or copying field by field.
+    if (is_kept := rows != NONE).all():
+        kept: NDArray[np.void] = np.ascontiguousarray(table).view(np.uint8).copy().view(table.dtype)
+    else:
+        kept, rows = table.compress(is_kept), rows[is_kept]
+    kept["row"] = rows
     return kept

@@ -1,11 +1,13 @@
 """A recording as replays go through it: a window at a time, where a trace that is held whole is one window."""
 
+import os
 import pickle
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
+from itertools import pairwise
 from typing import IO, Final, NamedTuple
 
 import numpy as np
@@ -16,6 +18,7 @@ from allotrace.errors import UserError
 from allotrace.replay.batch import Allocators, Batch
 from allotrace.replay.device_requests import DeviceRequests
 from allotrace.replay.layout import Layout
+from allotrace.replay.packing import pack
 from allotrace.replay.plan import Plan
 from allotrace.replay.recorded_device import Batcher, RecordedDevice
 from allotrace.replay.recorded_spec import lacks_slabs
@@ -74,6 +77,20 @@ class Recording:
             for each in device.allocators
         )
 
+    def pack(self) -> None:
+        """Plans a trace that is held whole, and then keeps its events and the plan's in little memory."""
+        if self.is_long:
+            return
+        _ = self.batches, self.plan.taken_regions, self.plan.last_cuda_event
+        # These are large, and are worked out again in the rare case that they are wanted.
+        for device in self.devices.values():
+            _ = (survey := device.allocators.survey).count, survey.least_demand, device.room.context
+            _forget(survey, "counts")
+            _forget(survey.own, "numbers", "allocations")
+        _forget(self.analysis, "arguments")
+        for owner in (self.analysis.events, self.plan.trace.events, self.analysis.trace, self.analysis.blocks):
+            pack(owner)
+
     def _windows(self) -> Iterator[tuple[Plan, dict[int, tuple[DeviceRequests, Batch]]]]:
         if not self.is_long:
             yield self.plan, {index: (each.allocators.own, each.batch) for index, each in self.devices.items()}
@@ -103,17 +120,22 @@ class Recording:
         return _Spool(batches) if self.is_long else list(batches)
 
 
+def _forget(owner: object, *cached_properties: str) -> None:
+    for name in cached_properties:
+        vars(owner).pop(name, None)
+
+
 class _Spool:
     """Keeps the batches in a temporary file that has no name, and so goes when the process does."""
 
     def __init__(self, batches: Iterable[dict[int, Batch]]) -> None:
-        self._starts: list[int] = []
+        self._bounds = [0]
         try:
             self._file: IO[bytes] = tempfile.TemporaryFile()  # noqa: SIM115
             weakref.finalize(self, _close, self._file)
             for each in batches:
-                self._starts.append(self._file.tell())
                 pickle.dump(each, self._file, 5)
+                self._bounds.append(self._file.tell())
             self._file.flush()
         except OSError as error:
             raise UserError(
@@ -121,9 +143,9 @@ class _Spool:
             ) from None
 
     def __iter__(self) -> Iterator[dict[int, Batch]]:
-        for start in self._starts:
-            self._file.seek(start)
-            yield pickle.load(self._file)
+        # Not by seeking, since several searches read at once.
+        for start, stop in pairwise(self._bounds):
+            yield pickle.loads(os.pread(self._file.fileno(), stop - start, start))
 
 
 def _close(file: IO[bytes]) -> None:

@@ -157,6 +157,7 @@ class Replayer:
         replayed = Replayed(self.recording, steps, self._meta([], card), refusal, compares)
         checked = replayed.checked(any(map(_has_own_size, layouts.values())))
         course = replayed.whole_pass
+        held = None  # the checker needs the room
         fullest = max(course.figures, key=lambda device: course.figures[device].peak_reserved, default=None)
         specs = [(spec or Spec("cuda")).sized(None, 0)] if fullest is None else layouts[fullest].specs
         checked.trace.meta = replace(checked.trace.meta, settings=self._meta(specs, card).settings)

@@ -38,7 +38,7 @@ def peak_demand(requests: NDArray[np.void], kind: Kind, among: Mask | bool = Tru
     starts = (requests["kind"] == kind) & among
     if not starts.any():
         return 0
-    ends = np.append(starts, False)[requests["partner"]]
+    ends = np.append(starts, False).take(requests["partner"])
     steps = requests["size"].astype(np.int64) * (starts.view(np.int8) - ends.view(np.int8))
     return int(np.cumsum(steps, out=steps).max())
 
@@ -120,7 +120,7 @@ class Outcome:
     failures: NDArray[np.void] = field(default_factory=lambda: np.zeros(0, FAILURE))
     peak_reserved_bytes: int = 0
     peak_card_bytes: int = 0  # device memory, held blocks included
-    reserved: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))  # after each request
+    reserved: NDArray[np.uint64] = field(default_factory=lambda: np.zeros(0, np.uint64))  # after each, if with calls
     leeway: Leeway | None = None  # of a model
     seconds: float | None = None
     allocator_seconds: float | None = None

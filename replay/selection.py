@@ -37,7 +37,7 @@ class Selection:
         for_host = past.ever("pools for the host", np.arange(len(pools)), for_host)
         failed = failed[~for_host[events.pool[failed]] & (events.memory[failed] <= Memory.MANAGED)]
         on_device = blocks.on_device & ~for_host[blocks.pool] & (blocks.memory != Memory.ARRAY)
-        self._is_ours = on_device & ~events.has(Flag.EXTERNAL, blocks.alloc)
+        self._is_ours = on_device & ~blocks.has(Flag.EXTERNAL)
 
         self.replaced: Mask = ~for_host
         """For each pool, whether the new allocator takes its place."""
@@ -52,7 +52,7 @@ class Selection:
             # The direct calls of a program that has a pool are its libraries' own, or meant to avoid the pool.
             movable, tried_again = blocks.pool != 0, events.pool[failed] != 0
         else:
-            movable = ~is_opaque & ~events.has(Flag.VIRTUAL, blocks.alloc)
+            movable = ~is_opaque & ~blocks.has(Flag.VIRTUAL)
             asking, keeping = self._callers(failed), self._callers(blocks.alloc[candidates & ~movable])
             callers = np.union1d(asking, keeping)
             keeping = callers[past.ever("callers whose blocks stay", callers, np.isin(callers, keeping))]
@@ -90,7 +90,7 @@ class Selection:
         if not unseen:
             return np.zeros(len(blocks), bool)
         is_theirs = [library_of(frame) in unseen for frame in analysis.trace.stacks.frames]
-        callers = analysis.sites.caller[self._events.stack[blocks.alloc]]
+        callers = analysis.sites.caller[blocks.stack]
         return np.asarray(of_blocks(np.array(is_theirs, bool), callers) & (blocks.pool == 0) & ~blocks.is_slab)
 
     def _belongs_to_a_graph(self) -> Mask:
@@ -103,7 +103,7 @@ class Selection:
         edges = edges[edges >= past.first_new]
         steps = np.where(events.op[edges] == Op.CAPTURE_BEGIN, 1, -1)
         open_captures = np.cumsum(np.append(past.tally("open captures", steps.sum()) - steps.sum(), steps))
-        is_node = events.has(Flag.ASYNC, blocks.alloc) & (blocks.alloc >= past.first_new)
+        is_node = blocks.has(Flag.ASYNC) & (blocks.alloc >= past.first_new)
         is_node[is_node] = open_captures[np.searchsorted(edges, blocks.alloc[is_node])] > 0
         is_node = past.highest("graphs' own blocks", is_node)
         return np.asarray(private | is_node | of_blocks(is_node, blocks.parent))

@@ -19,9 +19,7 @@ def libraries_of(analysis: Analysis) -> set[str]:
     """Those through which the program gets its device memory."""
     blocks = analysis.blocks
     made = np.flatnonzero(
-        blocks.on_device
-        & analysis.accounts.is_programs
-        & ((blocks.pool != 0) | analysis.events.has(Flag.ASYNC, blocks.alloc))
+        blocks.on_device & analysis.accounts.is_programs & ((blocks.pool != 0) | blocks.has(Flag.ASYNC))
     )
     return {analysis.library_of(block) for block in made[np.unique(blocks.pool[made], return_index=True)[1]]} - {"cuda"}
 

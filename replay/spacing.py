@@ -39,14 +39,18 @@ class Spacing:
             each.piece.events.duration[each.rows] += during
             each.rows, each.ends = each.rows[during == len(events)], each.ends[during == len(events)]
         # Most calls return before the next begins, and need no search.
-        ends = events.time + events.duration
-        long = np.flatnonzero(ends > np.append(events.time[1:], events.time[-1:]))
-        after = np.searchsorted(events.time, ends[long])
+        gaps = np.zeros(len(events), np.int64)
+        np.subtract(events.time[1:], events.time[:-1], out=gaps[:-1])
+        long = np.flatnonzero(events.duration > gaps)
+        ends = events.time[long] + events.duration[long]
+        after = np.searchsorted(events.time, ends)
+        del gaps
         events.duration[long] += after - long - 1
-        events.duration += 1 + np.bincount(covering, minlength=len(events))
+        events.duration += 1
+        np.add.at(events.duration, covering, 1)
         events.time += np.arange(self._count, self._count + len(events))
         self._count += len(events)
-        self._waiting.append(_Waiting(piece, long[after == len(events)], ends[long[after == len(events)]]))
+        self._waiting.append(_Waiting(piece, long[after == len(events)], ends[after == len(events)]))
 
     def ready(self) -> Iterator[Trace]:
         """The pieces that are done. The latest stays, since it may be the last."""

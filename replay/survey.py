@@ -58,7 +58,7 @@ class DeviceSurvey:
 
     @cached_property
     def peak_demand(self) -> int:
-        return self._past.merged(f"demand on {self._device}", self.own.plan.peak_demand(self._device), max)
+        return self._past.merged(f"demand on {self._device}", self.own.peak_demand, max)
 
     @cached_property
     def least_demand(self) -> int:
@@ -87,7 +87,7 @@ class DeviceSurvey:
             counts.asked_bytes[own.rows[some]], totals[key] = sums, sums[-1]
         return self._past.leave(f"requests on {self._device}", counts)
 
-    @property
+    @cached_property
     def count(self) -> int:
         return int(self.counts.through[-1])
 

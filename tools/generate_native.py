@@ -13,7 +13,7 @@ import numpy as np
 from allotrace.analysis.access import accesses, copy_ranges, happens_before, kernel_signatures
 from allotrace.native import bridge
 from allotrace.native.layout import Field, declaration_of, layout_id
-from allotrace.replay import requests
+from allotrace.replay import interleave, requests
 from allotrace.replay.gpu import kernels, loop, steps
 from allotrace.replay.models import backend
 from allotrace.trace import block_lives, events, schema, side_tables
@@ -129,7 +129,7 @@ def headers() -> dict[str, str]:
             constant("uint64_t", "kUnset", backend.UNSET),
             *map(enum, (requests.Kind, requests.Reason, requests.ChangeKind)),
             *map(struct, (requests.REQUEST, requests.CHANGE, requests.CALL, requests.FAILURE)),
-            *map(struct, (backend.LEVEL, backend.SETTING, backend.TOTALS)),
+            *map(struct, (backend.LEVEL, backend.SETTING, backend.TOTALS, interleave.MERGED_COLUMN)),
         ),
         "gpu_replay.hpp": header(
             "allotrace::replay",

@@ -31,10 +31,11 @@ def fit(
     """Find the smallest pool or card that holds a run, under each allocator."""
     from allotrace.analysis.findings.suppressions import load_policy
     from allotrace.cli._progress import progress_bar
+    from allotrace.multiprocess.machine import usable_cores
     from allotrace.replay import fit as fitting
     from allotrace.replay import parse_spec
     from allotrace.replay.multiprocess import RunReplayer, fit_notices, needs_run_replayer
-    from allotrace.replay.opening import Settings, memory_for, open_trace
+    from allotrace.replay.opening import Settings, open_trace
     from allotrace.replay.recommend import recommend
     from allotrace.replay.report import render_fits
     from allotrace.replay.room import parse_card_size
@@ -45,17 +46,16 @@ def fit(
     run, _ = open_run(path, (), part_of(events, time, mark))
     with progress_bar("Fitting") as progress:
         sweep = RunReplayer(run, settings, jobs, scheduler, progress)
-        if needs_run_replayer(run, len(specs), settings, jobs, scheduler):
+        # One trace is shared among threads, unless more processes are asked for: each of those would hold it again.
+        if needs_run_replayer(run, len(specs), settings, jobs or 1, scheduler):
             fits, notices = sweep.fit([str(spec) for spec in specs])
         else:
-            with open_trace(run, len(specs), settings) as trace, memory_for(trace):
+            with open_trace(run, len(specs), settings) as trace:
                 replayer = settings.replayer(trace)
                 if not replayer.plan.devices:
                     raise UserError(f"{path} has no block that an allocator could serve, so there is nothing to fit.")
-                fits, notices = [], fit_notices(replayer)
-                for spec in specs:
-                    fits.append(fitting.fit(replayer, spec))
-                    progress(len(fits) / len(specs))
+                notices = fit_notices(replayer)
+                fits = fitting.fit_each(replayer, specs, jobs or usable_cores(), progress)
     if not mr:
         fits.sort(key=lambda found: (not found.ok, found.card_bytes))
     for found in fits if card else ():

@@ -57,7 +57,7 @@ def replay(
     from allotrace.cli._progress import progress_bar
     from allotrace.replay import parse_spec
     from allotrace.replay.multiprocess import RunReplayer, needs_run_replayer
-    from allotrace.replay.opening import Settings, memory_for, open_trace, replayer_for
+    from allotrace.replay.opening import Settings, open_trace, replayer_for
     from allotrace.replay.recommend import recommend
     from allotrace.replay.report import render_results
     from allotrace.replay.room import parse_card_size
@@ -77,7 +77,7 @@ def replay(
         if not output and needs_run_replayer(run, len(outputs), settings, jobs, scheduler):
             results = sweep.replay(mr or [])
         else:
-            with open_trace(run, len(outputs), settings, is_wanted_whole=bool(output)) as trace, memory_for(trace):
+            with open_trace(run, len(outputs), settings, is_wanted_whole=bool(output)) as trace:
                 results = _replay_here(replayer_for(trace, settings), mr, outputs, confirm, progress)
     if json:
         best = recommend(results)

@@ -3,6 +3,8 @@
 import ctypes
 import weakref
 
+import numpy as np
+
 from allotrace.native.bridge import check_status, engine
 from allotrace.trace.events import Events, columns_of
 
@@ -17,5 +19,5 @@ class BlockNumbering:
         weakref.finalize(self, library.allotrace_numbering_delete, self._state)
 
     def fill(self, events: Events) -> None:
-        events.block = events.block.copy()
+        events.block = np.empty(len(events), events.block.dtype)
         check_status("numbering", engine().allotrace_numbering_fill(self._state, columns_of(events)))

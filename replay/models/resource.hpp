@@ -23,9 +23,10 @@ struct Stream {
 class Card {
  public:
   Card(uint64_t capacity, Stream default_stream, bool logs)
-      : default_stream(default_stream), capacity_(capacity), logs_(logs) {}
+      : default_stream(default_stream), logs(logs), capacity_(capacity) {}
 
   const Stream default_stream;
+  const bool logs;                         // the calls, and the reserve after each request
   int32_t request = kNone, allocator = 0;  // the one being served, and by which
   AddressSpace addresses;
   // What a real run left to chance, where that is known: where the driver put this request's slab, which
@@ -63,7 +64,7 @@ class Card {
   }
   void log(Op op, int32_t stream = kNone, int32_t event = kNone) { log({request, allocator, op, stream, event}); }
   void log(const Call& call) {
-    if (logs_) calls.push_back(call);
+    if (logs) calls.push_back(call);
   }
 
   int32_t new_event() {
@@ -74,7 +75,6 @@ class Card {
  private:
   uint64_t capacity_, used_ = 0, reserved_ = 0;
   int32_t events_ = 0;
-  bool logs_;
 };
 
 class Resource {

@@ -55,7 +55,7 @@ class Simulation {
       card.slab_hint = index < slab_hints.count ? slab_hints[index] : 0;
       card.block_hint = index < block_hints.count ? block_hints[index] : 0;
       const bool is_served = attempt([&] { serve(request); });
-      reserved[card.request] = card.reserved();
+      if (card.logs) reserved[card.request] = card.reserved();
       if (!is_served && !request.may_fail) return false;
     }
     card.request = first + requests.count - 1;
@@ -203,10 +203,13 @@ ALLOTRACE_EXPORT int allotrace_simulate(void* state, const View<Request>* reques
     Simulation& simulation = *static_cast<Simulation*>(state);
     const int64_t count = earlier->count + requests->count;
     uint64_t* addresses = output<uint64_t>(outputs, count);
-    uint64_t* reserved = output<uint64_t>(outputs, count);
+    const int64_t logged = simulation.card.logs ? count : 0;
+    uint64_t* reserved = output<uint64_t>(outputs, logged);
     std::fill_n(std::copy(earlier->begin(), earlier->end(), addresses), requests->count, 0);
-    std::fill_n(reserved, count, 0);
+    std::fill_n(reserved, logged, 0);
     const Script script{*requests, *changes, *owners, *slab_hints, *block_hints, int32_t(earlier->count)};
+    // Most allocators make a call or none for each request. Pages that are not written cost nothing.
+    simulation.card.calls.reserve(logged ? requests->count + requests->count / 8 : 0);
     simulation.run(script, addresses, reserved);
     output(outputs, simulation.card.calls);
     output(outputs, simulation.failures);

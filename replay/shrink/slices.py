@@ -62,7 +62,7 @@ def _related_events(analysis: Analysis, finding: Finding, concerned: Rows) -> Ro
     related[analysis.trace.pointers["row"][of_blocks(is_concerned, blocks.pointee)]] = True
     if finding.kind == "leak":
         sites = analysis.sites.site
-        related[blocks.alloc[sites[events.stack[blocks.alloc]] == sites[events.stack[row]]]] = True
+        related[blocks.alloc[sites[blocks.stack] == sites[events.stack[row]]]] = True
     elif finding.kind == "out-of-memory":
         related[blocks.alloc[(blocks.alloc < row) & ((blocks.reclaim == NONE) | (blocks.reclaim > row))]] = True
     return np.flatnonzero(related)

@@ -2,7 +2,7 @@ import pytest
 from programs import PlainRmm, random_requests, safe_until_pooled
 
 from allotrace.replay import Replayer, parse_spec, replay
-from allotrace.replay.fit import CANDIDATES, fit, search
+from allotrace.replay.fit import CANDIDATES, fit, fit_each, search
 from allotrace.units import MIB
 
 
@@ -52,3 +52,11 @@ def test_an_allocator_that_never_fits_says_why():
 def test_the_answer_carries_the_races_of_that_allocator():
     found = fit(Replayer(safe_until_pooled()[0].trace(), "model"), parse_spec("pool"))
     assert found.findings[0].kind == "free-race"
+
+
+def test_threads_find_the_same_answers_in_the_same_order():
+    replayer, done = Replayer(random_requests(7, count=60, largest=8 * MIB), "model"), []
+    specs = [parse_spec(mr) for mr in ("pool", "fixed", "torch", "cuda")]
+    fits = fit_each(replayer, specs, threads=3, progress=done.append)
+    assert [each.to_json() for each in fits] == [fit(replayer, spec).to_json() for spec in specs]
+    assert ([each.ok for each in fits], done) == ([True, False, True, True], [0.25, 0.5, 0.75, 1])

@@ -153,4 +153,19 @@ static_assert(offsetof(Totals, least_room) == 16);
 static_assert(offsetof(Totals, most_room) == 24);
 static_assert(offsetof(Totals, least_arena) == 32);
 
+struct MergedColumn {
+  static constexpr uint64_t kLayout = 645940986;
+  const void* of_rows = {};
+  const void* of_calls = {};
+  int64_t stride = {};
+  void* merged = {};
+  int64_t width = {};
+};
+static_assert(sizeof(MergedColumn) == 40);
+static_assert(offsetof(MergedColumn, of_rows) == 0);
+static_assert(offsetof(MergedColumn, of_calls) == 8);
+static_assert(offsetof(MergedColumn, stride) == 16);
+static_assert(offsetof(MergedColumn, merged) == 24);
+static_assert(offsetof(MergedColumn, width) == 32);
+
 }  // namespace allotrace::models
