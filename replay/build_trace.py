@@ -8,6 +8,7 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.arrays import append
 from allotrace.replay.interleave import Interleaving, call_keys
 from allotrace.replay.packing import column_of
 from allotrace.replay.plan import CONTEXT, REGION_BITS, carried
@@ -111,7 +112,7 @@ class _Assembly:
                 self._limit_at_failure[int(chosen[failed])] = limit or 0
         own, outcome.calls = _columns(outcome.calls), np.zeros(0, CALL)
         if not is_alone:
-            own["request"] = np.append(chosen, NONE).take(own["request"])
+            own["request"] = append(chosen, NONE).take(own["request"])
         own["allocator"], own["address"] = numbers.take(own["allocator"]), _shifted(own["address"], shift)
         if (is_hint := own["op"] == Op.PREFETCH).any():
             own["value"] = np.where(is_hint, served.own.device, own["value"])
@@ -123,11 +124,11 @@ class _Assembly:
     def _placed_calls(self, last_row: Row) -> _Calls:
         plan, calls, self._calls = self._plan, self._calls, {}
         # The calls that build an allocator have no request. They follow the making of the default streams.
-        asking_row = np.append(plan.requests["row"], np.int32(plan.start - 1)).take(calls["request"])
+        asking_row = append(plan.requests["row"], np.int32(plan.start - 1)).take(calls["request"])
         if not (reached := asking_row <= last_row).all():
             calls, asking_row = {name: column[reached] for name, column in calls.items()}, asking_row[reached]
         builds = calls["request"] == NONE
-        is_release = np.append(plan.is_release, False).take(calls["request"])
+        is_release = append(plan.is_release, False).take(calls["request"])
         # A pool's allocation is logged after its own calls, and its free before them.
         follows, hints = is_release.copy(), np.flatnonzero(calls["op"] == Op.PREFETCH)
         follows[hints] = self._are(lambda spec: spec.name == "prefetch")[calls["allocator"][hints]]

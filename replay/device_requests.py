@@ -6,6 +6,7 @@ from typing import Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.arrays import append
 from allotrace.replay.plan import Plan
 from allotrace.replay.requests import Kind, peak_demand
 from allotrace.trace.events import Rows
@@ -65,7 +66,7 @@ class DeviceRequests:
         events, pools = self.analysis.events, self.analysis.trace.meta.pools
         asked = np.flatnonzero(self.kinds == Kind.ALLOCATE)
         rows, made = self.rows[asked], self.blocks[asked]
-        pool = np.append(self.analysis.accounts.pool, np.int16(0))[made]
+        pool = append(self.analysis.accounts.pool, np.int16(0))[made]
         pool[made == NONE] = events.pool[rows[made == NONE]]
         # A limiting adaptor's refusal belongs to the resource under it, which served the latest request of RMM's.
         is_limiter, deciding = np.array([each.kind == "limiting" for each in pools])[pool], asked[:0]

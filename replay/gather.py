@@ -10,6 +10,7 @@ from allotrace.analysis.memory.room import LIMIT_FIELDS
 from allotrace.analysis.model.libraries import library_of_pool
 from allotrace.analysis.model.past import first_of_each, last_of_each
 from allotrace.analysis.windows.gather import gather_findings, gather_memory
+from allotrace.arrays import append
 from allotrace.replay.device_requests import DeviceRequests
 from allotrace.replay.initial_state import first_seen_row
 from allotrace.replay.plan import Plan
@@ -88,5 +89,5 @@ def _keep_limits(window: Analysis) -> None:
     table = table[np.argsort(events.device[table["row"]], kind="stable")]
     rows = table["row"]
     columns = np.stack([*(table[name] for name in LIMIT_FIELDS), events.pool[rows], events.device[rows]])
-    differs = np.append(True, np.diff(columns).any(axis=0))[: len(rows)]
+    differs = append(True, np.diff(columns).any(axis=0))[: len(rows)]
     window.past.keep(rows[differs | (events.op[rows] != Op.ALLOC)], last_of_each(rows, events.device[rows]))

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
+from allotrace.arrays import append
 from allotrace.replay.device_requests import DeviceRequests
 from allotrace.replay.layout import Changes, changes, joined
 from allotrace.replay.recorded_allocator import RecordedAllocator, RecordedAllocators
@@ -82,7 +83,7 @@ def _shelves(recorded: RecordedAllocators, allocator: RecordedAllocator, slabs: 
     tenant = looked_up(dict(zip(parents.tolist(), asked[first].tolist(), strict=True)), slabs, NONE)
     if allocator.spec.options.get("expandable"):
         # A page that lies inside one long block goes with the page before it.
-        touches = np.append(False, blocks.address[slabs[1:]] == (blocks.address + blocks.size.view("u8"))[slabs[:-1]])
+        touches = append(False, blocks.address[slabs[1:]] == (blocks.address + blocks.size.view("u8"))[slabs[:-1]])
         tenant = tenant[np.maximum.accumulate(np.where((tenant == NONE) & touches, 0, np.arange(len(slabs))))]
     requests = recorded.requests[tenant[tenant != NONE]]
     stream[tenant != NONE], handle[tenant != NONE] = requests["stream"], requests["handle"]
@@ -98,7 +99,7 @@ def _extents(recorded: RecordedAllocators, allocator: RecordedAllocator, made: R
     sizes = -(-blocks.size[made] // alignment) * alignment
     if spec.name == "torch" and not spec.options.get("expandable"):
         starts, parents = blocks.address[made].view("i8"), blocks.parent[made]
-        ends = np.minimum(blocks.address[parents].view("i8") + blocks.size[parents], np.append(starts[1:], 1 << 62))
+        ends = np.minimum(blocks.address[parents].view("i8") + blocks.size[parents], append(starts[1:], 1 << 62))
         is_unsplit = (ends - starts - sizes <= _SMALL_REQUEST) | (sizes >= spec.options.get("max_split", 1 << 62))
         sizes = np.where((sizes > _SMALL_REQUEST) & is_unsplit, np.maximum(ends - starts, sizes), sizes)
     return sizes[np.argsort(order)]

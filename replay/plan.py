@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from allotrace.analysis import Analysis
 from allotrace.analysis.access.new_owners import is_copy_of_new_owner, is_pointer_of_new_owner
 from allotrace.analysis.model.failed_allocations import FailureOutcome
+from allotrace.arrays import append
 from allotrace.replay.allocators import MAX_BYTES
 from allotrace.replay.requests import REQUEST, Kind, peak_demand
 from allotrace.replay.selection import Selection, of_blocks
@@ -129,7 +130,7 @@ class Plan:
     @cached_property
     def is_moved(self) -> Mask:
         """For each request, and then for NONE, whether it gets its address from the new allocator."""
-        return np.append(self.requests["kind"] == Kind.ALLOCATE, False)
+        return append(self.requests["kind"] == Kind.ALLOCATE, False)
 
     @cached_property
     def source(self) -> Anchors:
@@ -379,7 +380,7 @@ class Plan:
 
     def _is_freed(self, block: Rows, origins: Rows) -> Mask:
         """Whether each block had been freed by its row of the recording. False for NONE."""
-        free = np.append(self.analysis.blocks.free, NONE)[block]
+        free = append(self.analysis.blocks.free, NONE)[block]
         return np.asarray((free != NONE) & (free < origins))
 
 

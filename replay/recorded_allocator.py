@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.model.libraries import library_of_pool
 from allotrace.analysis.model.step_curve import Curve
+from allotrace.arrays import append
 from allotrace.replay.device_requests import DeviceRequests, keys_of, pool_of
 from allotrace.replay.plan import Plan
 from allotrace.replay.recorded_spec import lacks_slabs, spec_of
@@ -64,7 +65,7 @@ class RecordedAllocators(list[RecordedAllocator]):
         asked, keys, _ = self.own.allocations
         slabs = np.flatnonzero(self.plan.selection.old_slabs & (self.analysis.accounts.place == self.device))
         owners = keys_of(self.plan.selection.owner[slabs])
-        for key in np.flatnonzero(np.bincount(np.append(keys, owners))).tolist():
+        for key in np.flatnonzero(np.bincount(append(keys, owners))).tolist():
             self.append(RecordedAllocator(key, asked[keys == key], slabs[owners == key]))
 
     def _hand_out_unused_slabs(self) -> None:
@@ -93,7 +94,7 @@ class RecordedAllocators(list[RecordedAllocator]):
                 ]
                 if heirs:
                     heir = self[min(heirs)[1]]
-                    heir.slabs = np.sort(np.append(slab, heir.slabs))
+                    heir.slabs = np.sort(append(slab, heir.slabs))
                 else:
                     self.append(replace(idle, slabs=np.array([slab])))
 

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from allotrace.arrays import append
 from allotrace.replay import initial_state
 from allotrace.replay.batch import Batch
 from allotrace.replay.device_requests import DeviceRequests
@@ -97,11 +98,11 @@ class RecordedDevice:
         blocks, survey, parts = recorded.analysis.blocks, recorded.survey, []
         if len(allocator.slabs) and allocator.spec.upstream and not allocator.spec.library.is_cache:
             if not len(self._old_slabs[number]):
-                made = np.append(survey.placed(allocator.requests[:1]), survey.at(blocks.alloc[allocator.slabs[0]]))
+                made = append(survey.placed(allocator.requests[:1]), survey.at(blocks.alloc[allocator.slabs[0]]))
                 address = initial_state.first_slab_address(recorded, allocator)
                 parts.append(changes(ChangeKind.BUILD, made.min(), number, address=address))
             if NONE not in (ends := blocks.free[allocator.slabs]):
-                ended = np.append(survey.placed(allocator.requests[-1:]) + 1, survey.counts.through[ends.max()])
+                ended = append(survey.placed(allocator.requests[-1:]) + 1, survey.counts.through[ends.max()])
                 parts.append(changes(ChangeKind.DESTROY, ended.max(), number))
         return joined(*parts)
 
@@ -182,8 +183,8 @@ class Batcher:
         events = own.analysis.events
         rows = events.where(*ops_with(Trait.HOST_WAIT))
         rows = rows[(events.result[rows] == 0) & (rows >= own.analysis.past.first_new)]
-        before = np.append(np.zeros(len(self._waited_for), np.intp), np.searchsorted(own.rows[own.start :], rows))
-        streams = np.append(self._waited_for, events.stream[rows])
+        before = append(np.zeros(len(self._waited_for), np.intp), np.searchsorted(own.rows[own.start :], rows))
+        streams = append(self._waited_for, events.stream[rows])
         self._waited_for = np.unique(streams[first + before == self._first])
         return first + before, streams
 

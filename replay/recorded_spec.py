@@ -3,6 +3,7 @@
 import numpy as np
 
 from allotrace.analysis import Analysis
+from allotrace.arrays import append
 from allotrace.replay.allocators import ALIGNMENT, MAX_BYTES
 from allotrace.replay.libraries import BINDINGS
 from allotrace.replay.libraries.base import PASSING_KINDS, RecordedPool
@@ -58,4 +59,4 @@ def reach(analysis: Analysis, made: Rows) -> int:
     order = made[np.argsort(blocks.address[made])]
     starts = (blocks.address[order] & np.uint64((1 << 62) - 1)).astype(np.int64)
     ends = np.maximum.accumulate(starts + -(-blocks.size[order] // ALIGNMENT) * ALIGNMENT)
-    return max(int((ends - np.maximum(starts, np.append(0, ends[:-1]))).sum()), 0)
+    return max(int((ends - np.maximum(starts, append(0, ends[:-1]))).sum()), 0)

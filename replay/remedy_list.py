@@ -8,6 +8,7 @@ import numpy as np
 
 from allotrace.analysis.memory.oom_diagnosis import Cause, OomDiagnosis
 from allotrace.analysis.model.call_sites import is_users
+from allotrace.arrays import append
 from allotrace.replay.layout import LIMITS, SEEDS, Layout, changes, joined
 from allotrace.replay.libraries.base import number
 from allotrace.replay.recorded_device import RecordedDevice
@@ -72,7 +73,7 @@ class _Lister:
             return None
         asked = np.flatnonzero(np.isin(self._device.requests["kind"][: len(self._sites)], (Kind.ALLOCATE, Kind.HOLD)))
         is_its = self._sites[asked] == site
-        starts = asked[is_its & ~np.append(False, is_its[:-1])]
+        starts = asked[is_its & ~append(False, is_its[:-1])]
         # A helper's line may run twice in a row, for two callers.
         again, rows, same_line = (
             np.flatnonzero(is_its[1:] & is_its[:-1]),

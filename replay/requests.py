@@ -7,6 +7,7 @@ from typing import Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.arrays import append
 from allotrace.native.layout import INDEX, ROW, STREAM_ID, record
 from allotrace.trace.events import Mask
 from allotrace.trace.ids import Row
@@ -38,7 +39,7 @@ def peak_demand(requests: NDArray[np.void], kind: Kind, among: Mask | bool = Tru
     starts = (requests["kind"] == kind) & among
     if not starts.any():
         return 0
-    ends = np.append(starts, False).take(requests["partner"])
+    ends = append(starts, False).take(requests["partner"])
     steps = requests["size"].astype(np.int64) * (starts.view(np.int8) - ends.view(np.int8))
     return int(np.cumsum(steps, out=steps).max())
 

@@ -9,6 +9,7 @@ import numpy as np
 from allotrace.analysis.memory.oom_diagnosis import OUTSIZED, OomDiagnosis
 from allotrace.analysis.memory.room import LIMIT_FIELDS, CardRoom, slab_for
 from allotrace.analysis.model.libraries import pool_name
+from allotrace.arrays import append
 from allotrace.errors import UserError
 from allotrace.replay.layout import LIMITS, Changes, changes, joined
 from allotrace.replay.models.backend import UNSET
@@ -81,11 +82,11 @@ class RecordedRoom:
         order = np.lexsort((readings.room, ~is_refusal, at))
         order = order[np.unique(at[order], return_index=True)[1]]
         at, room, is_refusal = at[order], readings.room[order], is_refusal[order]
-        starts = np.append(0, at + 1)
+        starts = append(0, at + 1)
         starts = starts[starts < count]
         last, held, most_held = survey.stretches
         most_held = np.maximum.reduceat(most_held, np.searchsorted(last, starts))
-        loose = np.maximum(np.append(room, room[-1])[: len(starts)], most_held)
+        loose = np.maximum(append(room, room[-1])[: len(starts)], most_held)
         exact = np.maximum(room, held[np.searchsorted(last, at)])[is_refusal]
         starts[0] = NONE
         return joined(
@@ -104,14 +105,14 @@ class RecordedRoom:
     def _recorded_limits(self, number: int, allocator: RecordedAllocator) -> Changes | None:
         table, rows = self._analysis.trace.table("pool_limits"), self._recorded.rows
         at = self._recorded.request_at(table["row"])
-        is_own = (np.append(self._recorded.owners, NONE)[at] == number) & (np.append(rows, NONE)[at] == table["row"])
+        is_own = (append(self._recorded.owners, NONE)[at] == number) & (append(rows, NONE)[at] == table["row"])
         if len(self._recorded) == len(self._recorded.plan.devices) == 1:
             is_own |= self._analysis.events.op[table["row"]] != Op.ALLOC  # before a part of a trace, rows are blank
         if not is_own.any():
             return None
         table, at, parts = table[is_own], self._recorded.survey.at(table["row"][is_own]), []
         for name, kind in zip(LIMIT_FIELDS, LIMITS, strict=True):
-            sizes, places = table[name], np.append(NONE, at[1:])
+            sizes, places = table[name], append(NONE, at[1:])
             if kind == ChangeKind.UPSTREAM_LIMIT:
                 # It is seen only by a request that reaches it.
                 sizes, places = sizes[sizes > NO_LIMIT], places[sizes > NO_LIMIT]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from allotrace.analysis import Analysis
 from allotrace.analysis.model.call_sites import library_of
 from allotrace.analysis.model.libraries import pools_where
+from allotrace.arrays import append
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
@@ -16,7 +17,7 @@ from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
 
 def of_blocks(mask: Mask, blocks: Rows) -> Mask:
     """`mask` for each of `blocks`, and False for NONE."""
-    return np.append(mask, False)[blocks]
+    return append(mask, False)[blocks]
 
 
 class Selection:
@@ -102,7 +103,7 @@ class Selection:
         edges = edges[(events.result[edges] == 0) | (events.op[edges] == Op.CAPTURE_END)]
         edges = edges[edges >= past.first_new]
         steps = np.where(events.op[edges] == Op.CAPTURE_BEGIN, 1, -1)
-        open_captures = np.cumsum(np.append(past.tally("open captures", steps.sum()) - steps.sum(), steps))
+        open_captures = np.cumsum(append(past.tally("open captures", steps.sum()) - steps.sum(), steps))
         is_node = blocks.has(Flag.ASYNC) & (blocks.alloc >= past.first_new)
         is_node[is_node] = open_captures[np.searchsorted(edges, blocks.alloc[is_node])] > 0
         is_node = past.highest("graphs' own blocks", is_node)
@@ -155,13 +156,13 @@ class Selection:
         concerned = is_slabs | is_cache[events.pool[rows]]
         rows, is_slabs = rows[concerned], is_slabs[concerned]
         gives_back = is_slabs & (events.op[rows] == Op.FREE)
-        after_failure = np.append(False, (is_slabs & (events.result[rows] != 0))[:-1])[: len(rows)]
-        starts = np.flatnonzero(gives_back & ~np.append(False, gives_back[:-1])[: len(rows)] & ~after_failure)
+        after_failure = append(False, (is_slabs & (events.result[rows] != 0))[:-1])[: len(rows)]
+        starts = np.flatnonzero(gives_back & ~append(False, gives_back[:-1])[: len(rows)] & ~after_failure)
         # The last window may have ended before the request that follows, or in the middle of a trim.
         undecided = trace.rows_from(past.before("undecided trims", np.zeros(0, np.int64)))
-        starts = np.append(undecided, rows[starts[rows[starts] >= past.first_new]])
+        starts = append(undecided, rows[starts[rows[starts] >= past.first_new]])
         requests = rows[~is_slabs & (events.op[rows] == Op.ALLOC)]
-        following = np.append(requests, NONE)[np.searchsorted(requests, starts)]
+        following = append(requests, NONE)[np.searchsorted(requests, starts)]
         past.keep(starts[following == NONE], rows[-1:])
         past.leave("undecided trims", trace.numbers_of(starts[following == NONE]))
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.memory.moments import keep_moment
 from allotrace.analysis.memory.room import CardReadings
+from allotrace.arrays import append
 from allotrace.replay.device_requests import DeviceRequests
 from allotrace.replay.plan import Plan
 from allotrace.replay.requests import Kind
@@ -93,7 +94,7 @@ class DeviceSurvey:
 
     def at(self, rows: Rows | int) -> Rows:
         """The first request at or after each of the window's rows."""
-        return np.append(self.counts.before, self.count)[rows]
+        return append(self.counts.before, self.count)[rows]
 
     def placed(self, requests: Rows) -> Rows:
         """Where these of the window's requests stand among all."""
@@ -128,7 +129,7 @@ class DeviceSurvey:
         last = np.unique(np.concatenate([read[(first <= read) & (read < self.count)] - first, [0, len(held) - 1]]))
         found = Stretches(held, held, held)
         if len(held):
-            found = Stretches(first + last, held[last], np.maximum.reduceat(held, np.append(0, last[:-1] + 1)))
+            found = Stretches(first + last, held[last], np.maximum.reduceat(held, append(0, last[:-1] + 1)))
         return self._past.merged(f"stretches on {self._device}", found, lambda *both: Stretches(*_joined(*both)))
 
 

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO, Final
 import numpy as np
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.arrays import append
 from allotrace.export.prepare import stream_handles
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE, Flag, Op, Result
@@ -47,7 +48,7 @@ class _Snapshot:
         self._is_block = is_real & analysis.accounts.is_programs
         self._is_segment = is_real & (blocks.parent == NONE) & ~self._events.has(Flag.EXTERNAL, blocks.alloc)
         self._is_mapped = blocks.is_slab & self._events.has(Flag.VIRTUAL, blocks.alloc)
-        self._history_start = int(np.append(self._events.has(Flag.IMPLICIT), False).argmin())
+        self._history_start = int(append(self._events.has(Flag.IMPLICIT), False).argmin())
         """What is older has no entry of its own, as in a snapshot whose history began late."""
 
         self._pool_ids = {

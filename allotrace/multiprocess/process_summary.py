@@ -17,6 +17,7 @@ from allotrace.analysis.model.past import first_of_each
 from allotrace.analysis.model.roles import Role
 from allotrace.analysis.model.step_curve import Curve
 from allotrace.analysis.windows.gather import gather_findings, gather_summary
+from allotrace.arrays import append
 from allotrace.compat import Self
 from allotrace.trace.ids import Row
 from allotrace.trace.metadata import Device, Meta
@@ -42,7 +43,7 @@ class Steps:
         started = min(max(meta.started, 0), _LATEST - 1)
         # What a process still holds goes back when it ends.
         ended = min(max(meta.ended - started, int(time[-1]) + 1 if len(time) else 0), _LATEST)
-        return cls(np.append(time[curve.rows], ended) + started, np.append(curve.bytes, 0))
+        return cls(append(time[curve.rows], ended) + started, append(curve.bytes, 0))
 
     @classmethod
     def sum(cls, parts: list[Self]) -> Self:
@@ -53,7 +54,7 @@ class Steps:
         return cls(times[order], np.cumsum(np.concatenate([np.diff(part.bytes, prepend=0) for part in parts])[order]))
 
     def followed_by(self, later: "Steps") -> "Steps":
-        return Steps(np.append(self.times[:-1], later.times), np.append(self.bytes[:-1], later.bytes))
+        return Steps(append(self.times[:-1], later.times), append(self.bytes[:-1], later.bytes))
 
     @property
     def peak(self) -> int:

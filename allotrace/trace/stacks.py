@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.arrays import append
 from allotrace.compat import Self
 
 T = TypeVar("T")
@@ -62,7 +63,7 @@ class Stacks:
 
         One more entry, -1, follows, so that the result can be indexed by a `stack` column that holds NONE.
         """
-        hits = np.append(np.flatnonzero(wanted[self.members]), len(self.members))
+        hits = append(np.flatnonzero(wanted[self.members]), len(self.members))
         first = hits[np.searchsorted(hits, self.offsets[:-1])]
-        found = np.where(first < self.offsets[1:], np.append(self.members, -1)[first], -1)
-        return np.append(found, -1).astype(np.int32)
+        found = np.where(first < self.offsets[1:], append(self.members, -1)[first], -1)
+        return append(found, -1).astype(np.int32)

@@ -11,6 +11,7 @@ from typing import Final
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.arrays import append
 from allotrace.native.layout import INDEX, ROW, STREAM_ID, record
 from allotrace.replay.gpu.kernels import TOUCHED
 from allotrace.replay.plan import Anchors, Plan
@@ -87,7 +88,7 @@ class Script:
         self._ends = np.full(len(self._chosen) + 1, len(plan.trace), np.int32)
         undoing = self.requests[self.requests["partner"] != NONE]
         self._ends[undoing["partner"]] = undoing["row"]
-        self._sizes = np.append(self.requests["size"], np.uint64(0))
+        self._sizes = append(self.requests["size"], np.uint64(0))
 
         work = np.concatenate([self._request_steps(), self._call_steps()])
         allocates = work["action"] == Action.ALLOCATE

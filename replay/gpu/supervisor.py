@@ -17,6 +17,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.arrays import append
 from allotrace.errors import TraceError, UserError
 from allotrace.replay.build_trace import ALLOCATOR_OPS
 from allotrace.replay.gpu.detect import Card
@@ -150,7 +151,7 @@ def allocator_calls(recording: Trace, steps: NDArray[np.void], default_stream: i
     """The CUDA calls made while a request was served, with the program's ids for its streams."""
     events = recording.events
     # The child stamps the building of the allocator as one step more, and what is no step as NONE.
-    actions = np.append(steps["action"], [Action.ALLOCATE, Action.LAUNCH])[events.origin]
+    actions = append(steps["action"], [Action.ALLOCATE, Action.LAUNCH])[events.origin]
     made = np.flatnonzero((events.op == Op.STREAM_CREATE) & (actions == Action.CREATE_STREAM))
     streams = dict(zip(events.stream[made].tolist(), steps["stream"][events.origin[made]].tolist(), strict=True))
     rows = events.where(*ALLOCATOR_OPS)
@@ -158,7 +159,7 @@ def allocator_calls(recording: Trace, steps: NDArray[np.void], default_stream: i
     rows = rows[(events.op[rows] != Op.FREE) | (events.address[rows] != 0)]
 
     calls = np.zeros(len(rows), CALL)
-    calls["request"] = np.append(steps["other"], NONE)[events.origin[rows]]
+    calls["request"] = append(steps["other"], NONE)[events.origin[rows]]
     for name in CALL_COLUMNS:
         calls[name] = getattr(events, name)[rows]
     named = calls["stream"] != NONE

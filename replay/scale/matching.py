@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
+from allotrace.arrays import append
 from allotrace.compat import Self
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import StackId
@@ -99,7 +100,7 @@ def _same_start(small: Allocations, large: Allocations, ratio: float) -> int:
         & (small.freed_at == large.freed_at)
         & is_regular(small.sizes, large.sizes, ratio)
     )
-    return max(int(np.append(agrees, False).argmin()) - _ANCHOR, 0)
+    return max(int(append(agrees, False).argmin()) - _ANCHOR, 0)
 
 
 def _align(small: Allocations, large: Allocations, ratio: float) -> Rows:

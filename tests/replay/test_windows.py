@@ -15,6 +15,7 @@ from random_programs import RandomProgram
 from story import Story
 
 from allotrace.analysis.findings.suppressions import Policy
+from allotrace.arrays import append
 from allotrace.cli._runs import open_run
 from allotrace.errors import UserError
 from allotrace.native.heap import is_reusing_memory
@@ -213,7 +214,7 @@ def long_file(tmp_path_factory):
     """Of more than one window, with a race at its end that only a pool uncovers."""
     trace, path = safe_until_pooled()[0].trace(), tmp_path_factory.mktemp("long") / "long.arrow"
     sync = trace.events.where(Op.STREAM_SYNC)[0]
-    rows = np.sort(np.append(np.arange(len(trace)), np.full(WINDOW_EVENTS, sync)))
+    rows = np.sort(append(np.arange(len(trace)), np.full(WINDOW_EVENTS, sync)))
     places = np.searchsorted(rows, np.arange(len(trace)))
     writer.write_trace(trace.with_events(trace.events[rows], lambda table: carried(table, places)), path)
     return path

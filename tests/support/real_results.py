@@ -22,6 +22,7 @@ import numpy as np
 from programs import RMM_LOG, TESTS, random_requests
 
 from allotrace.analysis import Analysis
+from allotrace.arrays import append
 from allotrace.replay import gpu, parse_spec
 from allotrace.replay.gpu.driver import Device
 from allotrace.replay.gpu.executor import Executor
@@ -82,7 +83,7 @@ class Run:
             return self._answers(self._simulate())
         start = parse_spec(self.mr).options.get("initial", np.inf)
         first = np.argmax((self.real.slabs != 0) & (self.requests["size"] <= start))
-        hints = {"slab_addresses": np.append(self.real.slabs, self.real.slabs[first])}
+        hints = {"slab_addresses": append(self.real.slabs, self.real.slabs[first])}
         hints["block_addresses"] = self.real.addresses
         streams = sorted(
             {self.default_stream, *self.requests["stream"][self.requests["kind"] <= Kind.RELEASE].tolist()}

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.model.blocks import Blocks
+from allotrace.arrays import append
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import BlockId
 from allotrace.trace.schema import NONE
@@ -43,10 +44,10 @@ class AddressSpace:
         outer = outer[np.argsort(table.address[outer])]
         starts = table.address[outer].astype(np.float64)
         reach = np.maximum.accumulate(starts + table.size[outer])
-        first = np.flatnonzero(starts > np.append(-np.inf, reach[:-1] + _KEPT_GAP)[: len(starts)])
+        first = np.flatnonzero(starts > append(-np.inf, reach[:-1] + _KEPT_GAP)[: len(starts)])
         self._starts = starts[first]
-        lengths = np.append(reach[first[1:] - 1], reach[-1:]) - self._starts
-        self._offsets = np.append(0, np.cumsum(lengths))
+        lengths = append(reach[first[1:] - 1], reach[-1:]) - self._starts
+        self._offsets = append(0, np.cumsum(lengths))
         self.length = float(self._offsets[-1])
         self.position = self.position_of(table.address[self.blocks])
 

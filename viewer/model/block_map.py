@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis import Analysis
+from allotrace.arrays import append
 from allotrace.compat import Self
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import BlockId
@@ -24,7 +25,7 @@ class ReplayLayout:
     @classmethod
     def of(cls, replayed: Analysis, recording: Analysis, origin: Rows) -> Self:
         """`origin` is the recording's row for each of the replay's."""
-        blocks, origin = replayed.blocks, np.append(origin, np.int32(NONE))  # the last entry serves NONE
+        blocks, origin = replayed.blocks, append(origin, np.int32(NONE))  # the last entry serves NONE
         rows = origin[blocks.alloc], origin[blocks.free], origin[blocks.reclaim]
         table = BlockColumns(*rows, blocks.address, blocks.size, blocks.parent.copy(), blocks.is_slab)
         place = replayed.accounts.place
@@ -40,7 +41,7 @@ class BlockMap:
         self.space, self.colour, self._recorded = holdings.space, holdings.colour, None
         if replay and (space := replay.spaces.get(holdings.scope.device)):
             self.space, self._recorded = space, replay.recorded
-            colours = np.append(holdings.colour, np.uint8(OTHERS))[replay.recorded]
+            colours = append(holdings.colour, np.uint8(OTHERS))[replay.recorded]
             self.colour = np.where(space.table.is_slab, np.uint8(SLAB), colours)
 
     @property

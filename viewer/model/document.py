@@ -13,6 +13,7 @@ from allotrace.analysis.memory.bands import groupings_of
 from allotrace.analysis.memory.summary import MemorySummary, Totals
 from allotrace.analysis.model.accounting import Accounts
 from allotrace.analysis.model.call_sites import Sites
+from allotrace.arrays import append
 from allotrace.multiprocess.merge_findings import findings_and_limits
 from allotrace.native import bridge
 from allotrace.replay.remedies import findings_with_remedies
@@ -68,7 +69,7 @@ class Parts:
             return ids
         own = self.analysis.events.block[self.analysis.blocks.alloc]
         blocks = own.searchsorted(ids)
-        return np.asarray(blocks[np.append(own, NONE)[blocks] == ids])
+        return np.asarray(blocks[append(own, NONE)[blocks] == ids])
 
     def site_of(self, block: BlockId) -> Frame | None:
         """The call site that the block is charged to."""

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.arrays import append
 from allotrace.trace.events import Events, Mask, Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.ops import OPS, Family, Trait, ops_with
@@ -103,7 +104,7 @@ def _split(events: Events, owners: NDArray[np.int32]) -> dict[int, dict[Family, 
         keys = np.take(keys, order)
         cuts = np.flatnonzero(keys[1:] != keys[:-1]) + 1
         rows = order.astype(np.int32) + np.int32(start)
-        for key, piece in zip(keys[np.append(0, cuts)].tolist(), np.split(rows, cuts), strict=True):
+        for key, piece in zip(keys[append(0, cuts)].tolist(), np.split(rows, cuts), strict=True):
             pieces.setdefault(key + lowest * len(Family), []).append(piece)
     found: dict[int, dict[Family, Rows]] = {}
     for key in sorted(pieces):

@@ -9,6 +9,7 @@ import numpy as np
 
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.model.names import Names
+from allotrace.arrays import append
 from allotrace.errors import UserError
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Op, Result
@@ -74,7 +75,7 @@ def _match(analysis: Analysis, word: str) -> Mask:
 
 def _naming(analysis: Analysis, wanted: Mask) -> Mask:
     """The events that name any of these blocks."""
-    blocks, wanted = analysis.blocks, np.append(wanted, False)  # the last entry serves NONE
+    blocks, wanted = analysis.blocks, append(wanted, False)  # the last entry serves NONE
     found: Mask = wanted[blocks.target] | wanted[blocks.source]
     found[analysis.trace.pointers["row"][wanted[blocks.pointee]]] = True
     return found

@@ -10,6 +10,7 @@ from PySide6.QtWidgets import QScrollBar
 
 from allotrace.analysis import Finding
 from allotrace.analysis.describe import call_name, kernel_name
+from allotrace.arrays import append
 from allotrace.terminal import plural, printable
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import Row
@@ -181,7 +182,7 @@ class LanesPane(Pane):
 
     def _paint_stripes(self, painter: QPainter, parts: Parts, numbers: list[int]) -> None:
         assert parts.lanes
-        edges = np.append(self.edges[:-1:2], self.edges[-1])
+        edges = append(self.edges[:-1:2], self.edges[-1])
         places = self.place_at(np.arange(len(edges) - 1) * 2)
         share = (self._pitch - 4) / len(parts.lanes.kinds)
         for stripe, kind in enumerate(parts.lanes.kinds):
@@ -218,14 +219,14 @@ class LanesPane(Pane):
         kinds, top = kinds_of(trace.events, rows), self._top_of(lane)
         # A pool's own CUDA calls lie inside the call that caused them, and are drawn over it at half height.
         apart = lane * 2 * width
-        nested = left + apart < np.append(-np.inf, np.maximum.accumulate(right + apart - 3)[:-1])
+        nested = left + apart < append(-np.inf, np.maximum.accumulate(right + apart - 3)[:-1])
         for layer in sorted(set((layers := nested * len(Family) + kinds).tolist())):
             some, (inner, kind) = layers == layer, divmod(layer, len(Family))
             bottom = top[some] + self._box_height
             fill_boxes(
                 painter, theme.kind(kind), left[some], top[some] + inner * self._box_height // 2, right[some], bottom
             )
-        limit = np.append(np.where(lane[1:] == lane[:-1], left[1:], width), width)
+        limit = append(np.where(lane[1:] == lane[:-1], left[1:], width), width)
         inside, beside = np.minimum(right, limit) - left, limit - right
         for k in np.flatnonzero(np.maximum(inside, beside) > 36).tolist():
             name = _short_name(trace, Row(rows[k]))

@@ -11,6 +11,7 @@ from pyqtgraph.Qt.internals import PrimitiveArray
 from PySide6.QtCore import QPointF, QRectF, QSizeF, Qt
 from PySide6.QtGui import QColor, QFontMetrics, QPainter, QPen, QPolygonF
 
+from allotrace.arrays import append
 from allotrace.terminal import printable
 from allotrace.viewer.theme import Theme, faded, ink_on
 
@@ -35,8 +36,8 @@ def fill_boxes(painter: QPainter, colour: Colour, left: Pixels, top: Any, right:
 
 def fill_columns(painter: QPainter, colour: Colour, top: Pixels, bottom: Pixels) -> None:
     """Fill each column of pixels from its top to its bottom. Equal neighbours become one rectangle."""
-    starts = np.flatnonzero(np.append(True, (top[1:] != top[:-1]) | (bottom[1:] != bottom[:-1])))
-    ends = np.append(starts[1:], len(top))
+    starts = np.flatnonzero(append(True, (top[1:] != top[:-1]) | (bottom[1:] != bottom[:-1])))
+    ends = append(starts[1:], len(top))
     shown = top[starts] < bottom[starts]
     starts = starts[shown]
     fill_boxes(painter, colour, starts, top[starts], ends[shown], bottom[starts])
@@ -54,7 +55,7 @@ def fill_curve(painter: QPainter, colour: Colour, box: QRectF, values: Pixels, h
 
 def draw_steps(painter: QPainter, colour: Colour, heights: Pixels, thickness: int = 1) -> None:
     """A stepped line through one height for each column."""
-    before = np.append(heights[:1], heights[:-1])
+    before = append(heights[:1], heights[:-1])
     fill_columns(painter, colour, np.minimum(heights, before) - thickness, np.maximum(heights, before))
 
 

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from allotrace.analysis.access.footprints import Footprints
 from allotrace.analysis.model.kernel_names import kernel_name
+from allotrace.arrays import append
 from allotrace.trace.schema import NONE, Op
 from allotrace.trace.trace import Trace
 
@@ -33,7 +34,7 @@ class Coverage:
         events = trace.events
         rows, graphs = (events.where(op) for op in (Op.LAUNCH, Op.GRAPH_LAUNCH))
         rows, ran = rows[events.result[rows] <= 0], capture[graphs]
-        runs = np.append(np.bincount(ran[ran != NONE], minlength=capture.max(initial=0) + 1), 1)
+        runs = append(np.bincount(ran[ran != NONE], minlength=capture.max(initial=0) + 1), 1)
         launches = np.bincount(events.label[rows], runs[capture[rows]], len(trace.labels)).astype(int)
         watched = np.bincount(events.label[seen.watched_kernel], minlength=len(trace.labels))
         totals: dict[str, NDArray[Any]] = {}

@@ -8,6 +8,7 @@ from allotrace.analysis.access.footprints import Footprints
 from allotrace.analysis.access.indirect_pointers import IndirectPointers
 from allotrace.analysis.access.kernel_arguments import Arguments
 from allotrace.analysis.model.blocks import Blocks
+from allotrace.arrays import append
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 from allotrace.trace.stacks import Stacks
@@ -56,7 +57,7 @@ class FirstWrites:
         np.minimum.at(self.first_touch, ranges.block[written], ranges.row[written])
         self.first_touch = past.earliest_row("first touch", self.first_touch)
 
-        unseen = np.append(_rows_with_unseen_writes(trace, blocks, arguments, seen), len(events)).astype(np.int32)
+        unseen = append(_rows_with_unseen_writes(trace, blocks, arguments, seen), len(events)).astype(np.int32)
         self.first_unseen = past.earliest_row("first unseen", unseen[np.searchsorted(unseen, blocks.alloc)])
         if (cufile := _first_row_of_cufile(trace)) < len(events):
             past.keep(cufile)

@@ -11,6 +11,7 @@ from allotrace.analysis.access.kernel_arguments import Arguments
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.keys import pair_keys
 from allotrace.analysis.model.records import blocks_named_by
+from allotrace.arrays import append
 from allotrace.trace.events import Events, Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Footprint, Op, Watch
 from allotrace.trace.side_tables import Table
@@ -43,7 +44,7 @@ class Footprints:
         named, places = blocks_named_by(blocks, places)
         block[places["index"]] = named
         address, size = (
-            np.append(column.view(np.uint64), np.uint64(0))[block] for column in (blocks.address, blocks.size)
+            append(column.view(np.uint64), np.uint64(0))[block] for column in (blocks.address, blocks.size)
         )
         is_inside = (table["start"] >= address) & (table["end"] - address <= size)
         is_kept = (table["start"] < table["end"]) & np.where(block == NONE, table["block"] == 0, is_inside)

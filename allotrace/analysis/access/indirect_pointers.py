@@ -8,6 +8,7 @@ from allotrace.analysis.access.kernel_arguments import Arguments
 from allotrace.analysis.access.kernel_signatures import Direction
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.keys import pair_keys
+from allotrace.arrays import append
 from allotrace.trace.events import Events, Mask, Rows
 from allotrace.trace.schema import NONE, Op
 from allotrace.trace.trace import Trace
@@ -89,8 +90,8 @@ class IndirectPointers:
         # The first kernel that could write the table, and the first of another name.
         changes = np.flatnonzero(np.diff(self._events.label[rows], prepend=NONE))
         first = np.searchsorted(writers, pair_keys(holders[is_kept], self._uploads[is_kept]))
-        second = np.append(changes, len(rows))[np.searchsorted(changes, first, "right")]
-        past.keep(np.append(rows, NONE)[np.concatenate([first, second])])
+        second = append(changes, len(rows))[np.searchsorted(changes, first, "right")]
+        past.keep(append(rows, NONE)[np.concatenate([first, second])])
 
 
 def _follows_other_kernel(events: Events, arguments: Arguments, given: Rows, since: NDArray[np.int64]) -> Mask:
@@ -99,7 +100,7 @@ def _follows_other_kernel(events: Events, arguments: Arguments, given: Rows, sin
         return np.zeros(0, bool)
     writers = np.flatnonzero(np.isin(arguments.block, arguments.block[given]) & (arguments.direction != Direction.READ))
     keys, order = np.unique(pair_keys(arguments.block[writers], arguments.row[writers]), return_index=True)
-    labels = np.append(events.label[arguments.row[writers[order]]], NONE)
+    labels = append(events.label[arguments.row[writers[order]]], NONE)
     changes = np.concatenate([[0], np.cumsum(labels[1:] != labels[:-1])])
     first = np.searchsorted(keys, since, "right")
     end = np.searchsorted(keys, pair_keys(arguments.block[given], arguments.row[given]))

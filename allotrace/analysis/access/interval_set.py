@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.arrays import append
+
 Spans = NDArray[np.int64]
 
 NO_SPANS: Spans = np.zeros((0, 2), np.int64)
@@ -29,7 +31,7 @@ def union(*sets: Spans) -> Spans:
         return spans
     reach = np.maximum.accumulate(spans[:, 1])
     is_first = np.concatenate([[True], spans[1:, 0] > reach[:-1]])
-    return np.column_stack([spans[is_first, 0], reach[np.append(is_first[1:], True)]])
+    return np.column_stack([spans[is_first, 0], reach[append(is_first[1:], True)]])
 
 
 def difference(spans: Spans, without: Spans) -> Spans:

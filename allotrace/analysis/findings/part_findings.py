@@ -7,6 +7,7 @@ import numpy as np
 
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.model.blocks import Blocks
+from allotrace.arrays import append
 from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE
@@ -37,7 +38,7 @@ def in_part(part: Trace, whole: Trace, whole_blocks: Blocks, finding: Finding) -
         return Row(part.rows_from(whole.numbers_of(np.array([of_whole])))[0])
 
     made = whole.numbers_of(whole_blocks.alloc[np.array(finding.blocks, np.intp)])
-    wait, ids = finding.missing_wait, np.append(part.events.block, NONE)[part.rows_from(made)]
+    wait, ids = finding.missing_wait, append(part.events.block, NONE)[part.rows_from(made)]
     return replace(
         finding,
         ops=tuple(replace(op, event=row(op.event)) for op in finding.ops),

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.arrays import append
 from allotrace.compat import Self
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import Flag
@@ -53,4 +54,4 @@ def _spans(analysis: Analysis, slabs: Rows) -> tuple[NDArray[np.int64], NDArray[
     ends = starts + blocks.size[slabs]
     mapped = analysis.events.has(Flag.VIRTUAL, blocks.alloc[slabs])
     apart = ~(mapped[1:] & mapped[:-1] & (starts[1:] == ends[:-1]))
-    return starts[np.append(True, apart)], ends[np.append(apart, True)]
+    return starts[append(True, apart)], ends[append(apart, True)]

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.arrays import append
 from allotrace.compat import Self
 from allotrace.trace.ids import BlockId, SiteId
 from allotrace.trace.ops import Trait, ops_with
@@ -38,7 +39,7 @@ class Paging:
         is_fault, values, sizes = events.op[rows] == Op.PAGE_FAULT, events.value[rows], events.size[rows].astype(float)
         figures = [is_fault * values, (~is_fault & (values >= 0)) * sizes, (~is_fault & (values < 0)) * sizes]
         owners = blocks.target[rows]
-        sites = np.append(analysis.sites.site[blocks.stack], NONE - 1)[owners]
+        sites = append(analysis.sites.site[blocks.stack], NONE - 1)[owners]
 
         def block_name(block: BlockId) -> str:
             if block == NONE:

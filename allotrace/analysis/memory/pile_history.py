@@ -11,6 +11,7 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.memory.transfers import Usage
 from allotrace.analysis.model.call_sites import Sites, is_users
 from allotrace.analysis.model.frame_traits import workspaces
+from allotrace.arrays import append
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.ops import Trait, ops_with
@@ -36,8 +37,8 @@ def paths(stacks: Stacks) -> NDArray[np.int32]:
     """For each stack and then NONE, a number shared by those with the same frames of the user's."""
     weights = np.random.default_rng(0).integers(1, 1 << 62, len(stacks.frames) + 1, np.uint64)
     mine = np.array([is_users(frame) for frame in stacks.frames], bool)
-    sums = np.append(np.uint64(0), np.cumsum((weights[:-1] * mine)[stacks.members]))
-    hashes = np.append(np.diff(sums[stacks.offsets]), np.uint64(0))
+    sums = append(np.uint64(0), np.cumsum((weights[:-1] * mine)[stacks.members]))
+    hashes = append(np.diff(sums[stacks.offsets]), np.uint64(0))
     hashes = np.where(hashes != 0, hashes, weights[stacks.derived(Sites).site])
     # A line's first call takes a library's workspace, which says nothing of the blocks that the line makes later.
     hashes += stacks.derived(workspaces).codes > 0
@@ -121,7 +122,7 @@ def follow_sites(analysis: Analysis, piles: list[Pile], last_work: int) -> int:
                 continue
             freed = own[blocks.free[own] >= window.past.first_new]
             made, ended = (trace.numbers_of(rows[freed]) for rows in (blocks.alloc, blocks.free))
-            pile.lives = np.partition(np.append((ended - made)[ended <= last_work], pile.lives), -3)[-3:].tolist()
+            pile.lives = np.partition(append((ended - made)[ended <= last_work], pile.lives), -3)[-3:].tolist()
             if len(rows := _new_rows(window, pile.numbers[pile.marks])):
                 pile.levels += window.accounts.curve_of(own).sample(rows).tolist()
             pile.span += (before + np.searchsorted(work, _new_rows(window, pile.corners))).tolist()

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.model.marks import Marks
 from allotrace.analysis.model.step_curve import Curve
+from allotrace.arrays import append
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import Row
 
@@ -35,8 +36,8 @@ def highest(live: Curve, begins: Rows, ends: Rows) -> NDArray[np.int64]:
 def peak_row(live: Curve, begin: int, end: int) -> Row:
     """The first row, from `begin` to `end`, that has the most."""
     inside = slice(*np.searchsorted(live.rows, [begin, end], "right"))
-    sizes = np.append(live.at(begin), live.bytes[inside])
-    return Row(np.append(begin, live.rows[inside])[sizes.argmax()])
+    sizes = append(live.at(begin), live.bytes[inside])
+    return Row(append(begin, live.rows[inside])[sizes.argmax()])
 
 
 def range_peaks(live: Curve, ranges: Marks, chosen: Mask | slice = slice(None)) -> list[RangePeak]:

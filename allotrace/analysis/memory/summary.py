@@ -18,6 +18,7 @@ from allotrace.analysis.memory.transfers import Traffic, Usage
 from allotrace.analysis.memory.trend import Trend as Trend
 from allotrace.analysis.memory.trend import find_trend, gather_lows
 from allotrace.analysis.model.accounting import HOST, Group
+from allotrace.arrays import append
 from allotrace.trace.ids import PoolId, Row, SiteId
 from allotrace.trace.schema import NONE, Flag
 from allotrace.trace.trace import Trace
@@ -176,7 +177,7 @@ class MemorySummary:
             first = past.first_new + int(is_implicit[past.first_new :].argmin()) + shift
         if first != NONE:
             starts = first - shift + np.arange(columns + 1) * (past.event_count - first) // columns
-            wide = np.append(np.unique(starts[:-1]), starts[-1])
+            wide = append(np.unique(starts[:-1]), starts[-1])
             spread, edges = np.searchsorted(wide, starts[:-1]), wide.clip(past.first_new, len(events))
             for device in [accounts.fullest] if past.is_whole else accounts.devices:
                 curves = accounts.live(device), accounts.reserved(device)

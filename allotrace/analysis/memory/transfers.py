@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.arrays import append
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Memory, Op
 
@@ -101,7 +102,7 @@ class Usage:
     def unprefetched(self) -> Rows:
         """Managed blocks that a kernel first used in a new row, before they or their slab went to a device."""
         blocks, past = self._analysis.blocks, self._analysis.past
-        managed = np.append((blocks.memory == Memory.MANAGED) & ~blocks.is_slab, False)
+        managed = append((blocks.memory == Memory.MANAGED) & ~blocks.is_slab, False)
         first_use, first_prefetch = np.full((2, len(blocks)), len(self._events), np.int32)
         if past.is_ever("managed blocks", managed.any()):  # launches without one bear on trust too
             arguments = self._analysis.arguments

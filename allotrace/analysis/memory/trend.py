@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.analysis import Analysis
+from allotrace.arrays import append
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import Row
 
@@ -62,7 +63,7 @@ def _held_before(analysis: Analysis, row: Row, device: int) -> Counter[str]:
 
 
 def _is_record(values: NDArray[np.int64]) -> NDArray[np.bool_]:
-    return np.append(True, values[1:] < np.minimum.accumulate(values)[:-1])
+    return append(True, values[1:] < np.minimum.accumulate(values)[:-1])
 
 
 def find_trend(analysis: Analysis) -> Trend | None:

@@ -18,6 +18,7 @@ from allotrace.analysis.model.marks import Marks
 from allotrace.analysis.model.names import Names
 from allotrace.analysis.model.step_curve import Curve
 from allotrace.analysis.model.tensors import Tensors
+from allotrace.arrays import append
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import BlockId, PoolId, Row, SiteId
 from allotrace.trace.schema import NONE, Flag
@@ -203,7 +204,7 @@ class Accounts:
 
     def by_mark(self, blocks: Rows) -> list[Group]:
         """By the name of the innermost range that was open when each block was allocated."""
-        labels = np.append(self.marks.label, NONE)[self.marks.around(self._blocks.alloc[blocks])]
+        labels = append(self.marks.label, NONE)[self.marks.around(self._blocks.alloc[blocks])]
         texts = self._trace.labels
         return [self._named(NO_MARK if key == NONE else texts[key], some) for key, some in self._group(blocks, labels)]
 
@@ -235,7 +236,7 @@ class Accounts:
             return []
         order = np.argsort(keys, kind="stable")
         blocks, keys = blocks[order], keys[order]
-        starts = np.flatnonzero(np.append(True, keys[1:] != keys[:-1]))
+        starts = np.flatnonzero(append(True, keys[1:] != keys[:-1]))
         parts = np.split(blocks, starts[1:])
         ranking = np.argsort(-np.add.reduceat(self._blocks.size[blocks], starts), kind="stable")
         return [(int(keys[starts[k]]), parts[k]) for k in ranking]

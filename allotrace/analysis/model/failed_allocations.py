@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from allotrace.analysis.model.accounting import HOST, Accounts
 from allotrace.analysis.model.call_sites import Sites, users_frames
 from allotrace.analysis.model.past import first_of_each
+from allotrace.arrays import append
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import Row, StackId
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
@@ -120,7 +121,7 @@ class Failures:
             yield self._following(row, 4 * NEARBY)
         for thread in np.unique(events.thread[failed]).tolist():
             launches = self._launches[events.thread[self._launches] == thread]
-            yield np.append(launches, NONE)[np.searchsorted(launches, failed[events.thread[failed] == thread])]
+            yield append(launches, NONE)[np.searchsorted(launches, failed[events.thread[failed] == thread])]
         for row in {(events.stack[each.row], events.thread[each.row]): each.row for each in self.unrecovered}.values():
             later = self._following(row, len(events))
             later = later[(events.result[later] == 0) & (events.within[later] == 0)]

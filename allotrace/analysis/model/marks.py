@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from allotrace.analysis.model.names import Names
+from allotrace.arrays import append
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Op
@@ -95,7 +96,7 @@ class Marks:
 
     def names_at(self, rows: Rows) -> Names:
         """Of the range `around` each row; empty for none."""
-        return Names(np.append(self.names.codes, np.int32(0))[self.around(rows)], self.names.texts)
+        return Names(append(self.names.codes, np.int32(0))[self.around(rows)], self.names.texts)
 
     def around(self, rows: Rows) -> NDArray[np.int32]:
         """The innermost range open at each row, or NONE.

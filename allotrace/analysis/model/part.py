@@ -17,6 +17,7 @@ from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.call_sites import Sites
 from allotrace.analysis.model.marks import Marks
 from allotrace.analysis.model.step_curve import Curve
+from allotrace.arrays import append
 from allotrace.compat import Self
 from allotrace.errors import TraceError, UserError
 from allotrace.trace.block_ids import BlockNumbering
@@ -138,7 +139,7 @@ def cut_part(trace: Trace, start: int, stop: int, blocks: Blocks | None = None) 
 
     part = trace.with_events(events, until_stop)
     part.pointers = part.pointers[span_of(part.pointers, start, stop)]
-    part.shapes = part.shapes[np.append(~blank, True)[np.minimum(part.shapes["row"], start)]]
+    part.shapes = part.shapes[append(~blank, True)[np.minimum(part.shapes["row"], start)]]
     if len(samples := part.table("device_memory")):
         part.side_tables["device_memory"] = _without_ended_blocks(samples, events, blocks, start)
     meta = trace.meta

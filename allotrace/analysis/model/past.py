@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from allotrace.analysis.model.hindsight import Hindsight
+from allotrace.arrays import append
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE
 from allotrace.trace.trace import Trace
@@ -40,7 +41,7 @@ class Kept(NamedTuple):
 
 def places_in(kept: Rows, indices: Rows) -> NDArray[np.int32]:
     place = np.searchsorted(kept, indices)
-    return np.where(np.append(kept, NONE - 1)[place] == indices, place, NONE).astype(np.int32)
+    return np.where(append(kept, NONE - 1)[place] == indices, place, NONE).astype(np.int32)
 
 
 def last_of_each(rows: Rows, keys: NDArray[Any]) -> Rows:

@@ -4,6 +4,7 @@ import numpy as np
 
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.keys import pair_keys
+from allotrace.arrays import append
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE
 from allotrace.trace.side_tables import Table
@@ -12,7 +13,7 @@ from allotrace.trace.side_tables import Table
 def blocks_allocated_by(blocks: Blocks, table: Table) -> tuple[Rows, Table]:
     """For records on allocations. Those of other rows, such as a failed request, are left out."""
     found = np.searchsorted(blocks.alloc, table["row"])
-    is_there = np.append(blocks.alloc, NONE)[found] == table["row"]
+    is_there = append(blocks.alloc, NONE)[found] == table["row"]
     return found[is_there], table[is_there]
 
 
@@ -25,7 +26,7 @@ def blocks_named_by(blocks: Blocks, table: Table) -> tuple[Rows, Table]:
     some = np.flatnonzero((addresses[place] == blocks.address) & ~blocks.is_slab & (blocks.size > 0))
     some = some[np.argsort(place[some], kind="stable")]
     keys = pair_keys(place[some], blocks.alloc[some])
-    found = np.append(some, NONE)[np.searchsorted(keys, pair_keys(which, table["row"]), "right") - 1]
+    found = append(some, NONE)[np.searchsorted(keys, pair_keys(which, table["row"]), "right") - 1]
     is_there = found != NONE
     found, table = found[is_there], table[is_there]
     is_there = (blocks.address[found] == table["address"]) & blocks.is_live(found, table["row"] + 1)

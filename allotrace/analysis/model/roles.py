@@ -14,6 +14,7 @@ from allotrace.analysis.model.frame_traits import Doing, workspaces
 from allotrace.analysis.model.names import Names
 from allotrace.analysis.model.records import blocks_named_by
 from allotrace.analysis.model.steps import Phase, Steps
+from allotrace.arrays import append
 from allotrace.compat import Self
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.schema import NONE, Flag, Result
@@ -133,7 +134,7 @@ class Roles:
         """Made in a span of this phase, and alive after it. A span that a failure cut short shows nothing."""
         steps, blocks = self._steps, self._blocks
         span = steps.span_at(blocks.alloc)
-        is_whole = np.append(steps.phase == phase, False)
+        is_whole = append(steps.phase == phase, False)
         if self.are_recorded:
             failures = np.flatnonzero(self._trace.events.result == Result.OUT_OF_MEMORY)
             is_whole[steps.span_at(failures[self._trace.events.within[failures] == 0])] = False

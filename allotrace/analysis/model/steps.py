@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from allotrace.analysis.model.frame_traits import Doing, doings
 from allotrace.analysis.model.past import NEVER, Past
 from allotrace.analysis.model.tensors import TensorFlag, Tensors
+from allotrace.arrays import append
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Flag, Op
@@ -81,13 +82,13 @@ class Steps:
         self.phase: NDArray[np.int8] = phase
 
         closing = Phase.OPTIMIZER if (self.phase == Phase.OPTIMIZER).any() else Phase.BACKWARD
-        self.step: Rows = np.cumsum(np.append(True, self.phase[:-1] == closing))[: len(self.phase)]
+        self.step: Rows = np.cumsum(append(True, self.phase[:-1] == closing))[: len(self.phase)]
         """For each span, counted from 1. Passes that train nothing, at the end of a run, have 0."""
         self.step[first > max(last[self.phase != Phase.FORWARD].max(initial=NONE), last_save)] = 0
         self._ends_in_order = bool((self.phase[self.step > 0][-1:] == closing).all())
         self.count = int(self.step.max(initial=0))
         ends = last[np.flatnonzero(np.diff(self.step, append=0))]
-        self.bounds: NDArray[np.int64] = np.column_stack([np.append(first[:1], ends[:-1] + 1)[: self.count], ends])
+        self.bounds: NDArray[np.int64] = np.column_stack([append(first[:1], ends[:-1] + 1)[: self.count], ends])
         """For each step, the numbers of its first and last events. What comes between two steps prepares the second."""
         self.starts: Rows = trace.rows_from(self.bounds[:, 0])
         self._end = int(trace.rows_from(first[self.step == 0].min(initial=NEVER, keepdims=True))[0])
@@ -99,7 +100,7 @@ class Steps:
     def phase_at(self, rows: Rows) -> NDArray[np.int8]:
         """Whatever comes between a model's call and backward, such as the loss, is forward."""
         spans = self.span_at(rows)
-        phase, last = np.append(self.phase, Phase.NONE), np.append(self.last, NONE)
+        phase, last = append(self.phase, Phase.NONE), append(self.last, NONE)
         leads_to_backward = (phase == Phase.FORWARD) & (np.roll(phase, -1) == Phase.BACKWARD)
         return np.where((rows <= last[spans]) | leads_to_backward[spans], phase[spans], Phase.NONE).astype(np.int8)
 

@@ -13,6 +13,7 @@ from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.keys import pair_keys
 from allotrace.analysis.model.names import Names
 from allotrace.analysis.model.records import blocks_allocated_by, blocks_named_by
+from allotrace.arrays import append
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE
@@ -50,7 +51,7 @@ class Tensors:
     def _charged(self) -> tuple[Rows, Rows]:
         """The blocks that backward made, and for each the block that its node's forward operation made."""
         later, earlier = self._charged_rows
-        rows = np.append(self._blocks.alloc, NONE)
+        rows = append(self._blocks.alloc, NONE)
         blocks = [np.searchsorted(self._blocks.alloc, some) for some in (later, earlier)]
         succeeded = (rows[blocks[0]] == later) & (rows[blocks[1]] == earlier)
         return blocks[0][succeeded], blocks[1][succeeded]
@@ -69,7 +70,7 @@ class Tensors:
         later, earlier = self._charged_rows
         made = records["row"][is_forward]
         firsts = made[is_first]
-        own = np.append(firsts, NONE)[np.searchsorted(firsts, made[np.isin(made, rows)], "right") - 1]
+        own = append(firsts, NONE)[np.searchsorted(firsts, made[np.isin(made, rows)], "right") - 1]
         return np.concatenate([earlier[np.isin(later, rows)], own, firsts[-latest:]])
 
     @cached_property
@@ -91,7 +92,7 @@ class Tensors:
         later, nodes = rows[wanted], records["node"][wanted]
         # Threads number their nodes apart, so the latest one counts.
         ranks = np.unique(np.concatenate([numbers, nodes]), return_inverse=True)[1]
-        keys = np.sort(np.append(pair_keys(ranks[: len(made)], made), -1))
+        keys = np.sort(append(pair_keys(ranks[: len(made)], made), -1))
         found = keys[np.searchsorted(keys, pair_keys(ranks[len(made) :], later)) - 1]
         is_found = found >> 32 == ranks[len(made) :]
         return later[is_found], found[is_found] & 0xFFFF_FFFF

@@ -12,6 +12,7 @@ from allotrace.analysis.advice import race_advice
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.rules._witness import kernel_of, with_kernel_lines, witness
+from allotrace.arrays import append
 from allotrace.trace.events import Mask
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Flag, Footprint, Memory, Op
@@ -88,7 +89,7 @@ def _findings(analysis: Analysis, pairs: NDArray[np.void], is_ordered_in_practic
 
 def _flag_of(analysis: Analysis, pairs: NDArray[np.void], flag: Footprint) -> Mask:
     """For the first and the second access of each pair, whether it has a footprint with this flag."""
-    has_flag = np.append(analysis.footprints.has(flag), False)
+    has_flag = append(analysis.footprints.has(flag), False)
     return np.array([has_flag[analysis.access_footprints[pairs[name]]] for name in ("first", "second")])
 
 

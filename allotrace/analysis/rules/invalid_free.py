@@ -9,6 +9,7 @@ from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import call_name
 from allotrace.analysis.findings.finding import Finding, Severity
 from allotrace.analysis.model.libraries import CUDA, library_of_pool, pools_where
+from allotrace.arrays import append
 from allotrace.trace.events import Mask, Rows
 from allotrace.trace.ids import BlockId, Row
 from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
@@ -25,7 +26,7 @@ def find(analysis: Analysis) -> Iterator[Finding]:
     rows = np.flatnonzero(is_programs_free[: analysis.first_fault])
     suspects = rows[~_are_valid(analysis, rows) | (events.result.take(rows) > 0)]
     target = blocks.target[suspects]
-    state = np.where(target == NONE, 0, 1 + (np.append(blocks.free, np.int32(0))[target] == suspects))
+    state = np.where(target == NONE, 0, 1 + (append(blocks.free, np.int32(0))[target] == suspects))
     for index, count in analysis.repeats(
         suspects, by=(state, events.result[suspects], events.pool[suspects]), key="invalid-free"
     ):

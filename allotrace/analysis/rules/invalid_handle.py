@@ -7,6 +7,7 @@ import numpy as np
 from allotrace.analysis.analysis import Analysis
 from allotrace.analysis.describe import call_name
 from allotrace.analysis.findings.finding import Finding, Severity
+from allotrace.arrays import append
 from allotrace.trace.events import Rows
 from allotrace.trace.ids import Row
 from allotrace.trace.schema import NONE, Op, Result
@@ -20,7 +21,7 @@ def _rows_of(analysis: Analysis, op: Op, column: Rows, ids: Rows) -> Rows:
     rows = rows[analysis.events.result[rows] == 0]
     known, first = np.unique(column[rows], return_index=True)
     place = np.searchsorted(known, ids)
-    return np.where(np.append(known, NONE - 1)[place] == ids, np.append(rows[first], NONE)[place], NONE)
+    return np.where(append(known, NONE - 1)[place] == ids, append(rows[first], NONE)[place], NONE)
 
 
 def find(analysis: Analysis) -> Iterator[Finding]:

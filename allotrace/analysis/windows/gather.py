@@ -14,6 +14,7 @@ from allotrace.analysis.model.frame_traits import workspaces
 from allotrace.analysis.model.keys import pair_keys
 from allotrace.analysis.model.past import last_of_each
 from allotrace.analysis.windows.peaks import keep_failures, keep_peaks
+from allotrace.arrays import append
 from allotrace.trace.schema import CAPTURE_RESULTS, NONE, Memory, Op
 from allotrace.units import MIB
 
@@ -99,4 +100,4 @@ def _keep_waits(window: Analysis) -> None:
     records = records[np.isin(events.cuda_event[records], events.cuda_event[kept])]
     keys = np.sort(pair_keys(events.cuda_event[records], records))
     place = np.searchsorted(keys, pair_keys(events.cuda_event[kept], kept))
-    past.keep(np.append(keys & 0xFFFF_FFFF, NONE)[np.concatenate([place - 1, place])])
+    past.keep(append(keys & 0xFFFF_FFFF, NONE)[np.concatenate([place - 1, place])])

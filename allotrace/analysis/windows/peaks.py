@@ -14,6 +14,7 @@ from allotrace.analysis.memory.private_pools import pool_parts
 from allotrace.analysis.model.accounting import HOST
 from allotrace.analysis.model.past import first_of_each, last_of_each
 from allotrace.analysis.rules.out_of_memory import failure_groups
+from allotrace.arrays import append
 from allotrace.trace.ids import PoolId, Row
 from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.schema import NONE, Flag
@@ -65,7 +66,7 @@ def _keep_unsynced_frees(window: Analysis, row: int) -> None:
     if not len(frees := np.sort(frees[events.has(Flag.ASYNC, frees)])):
         return
     syncs = events[:row].where(*ops_with(Trait.HOST_WAIT))
-    syncs = syncs[(events.result[syncs] == 0) & np.isin(events.stream[syncs], np.append(events.stream[frees], NONE))]
+    syncs = syncs[(events.result[syncs] == 0) & np.isin(events.stream[syncs], append(events.stream[frees], NONE))]
     latest = last_of_each(syncs, events.stream[syncs])
     by_stream = dict(zip(events.stream[latest].tolist(), latest.tolist(), strict=True))
     frees = frees[frees > by_stream.get(NONE, NONE)][-ASYNC_FREES:]

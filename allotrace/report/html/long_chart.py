@@ -11,6 +11,7 @@ from allotrace.analysis.memory.bands import GROUPINGS, MOST_BANDS, ROLES_UPWARDS
 from allotrace.analysis.memory.groupings import group_blocks
 from allotrace.analysis.memory.max_pyramid import MaxPyramid
 from allotrace.analysis.model.roles import ROLES
+from allotrace.arrays import append
 from allotrace.trace.events import Rows
 from allotrace.trace.schema import NONE
 
@@ -75,7 +76,7 @@ def long_chart(last_window: Analysis, groupings: list[str], points: int) -> Long
 
 
 def _edges(count: int, points: int) -> NDArray[np.int64]:
-    return np.append(np.arange(0, count, -(-count // points)), count)
+    return append(np.arange(0, count, -(-count // points)), count)
 
 
 def _points_of(window: Analysis, device: int, first: int, edges: Rows) -> Points:

@@ -12,6 +12,7 @@ from allotrace.analysis.memory.call_tree import CallNode, call_tree
 from allotrace.analysis.memory.groupings import group_blocks
 from allotrace.analysis.memory.max_pyramid import MaxPyramid
 from allotrace.analysis.model.call_sites import is_users
+from allotrace.arrays import append
 from allotrace.multiprocess.process_summary import (
     Finder,
     Holder,
@@ -77,7 +78,7 @@ def _memory(analysis: Analysis, groupings: list[str], first: int, points: int) -
     shift = analysis.trace.number(count - 1) + 1 - count  # in a part of a long trace, from rows to events' numbers
     first = max(first - shift - 1, 0)  # what is older than the trace may be its peak
     changes = np.sort(np.concatenate([live.rows, reserved.rows]))
-    changes = changes[(changes > first) & np.append(True, changes[1:] != changes[:-1])]
+    changes = changes[(changes > first) & append(True, changes[1:] != changes[:-1])]
     stride = len(changes) // points + 1
     edges = np.concatenate([[first], changes[::stride], [count]])
     # `highest` counts the value that an interval inherits, so each is asked about from just after its first row.

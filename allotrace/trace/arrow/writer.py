@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from allotrace.arrays import append
 from allotrace.errors import UserError
 from allotrace.trace.arrow.schema import (
     COUNT_COLUMN,
@@ -175,7 +176,7 @@ class _StackEncoder:
 
     def _take(self, stacks: Stacks) -> None:
         self._stacks = stacks
-        self._ids = np.append(self._ids, np.full(len(stacks) + 1 - len(self._ids), NONE, np.int32))
+        self._ids = append(self._ids, np.full(len(stacks) + 1 - len(self._ids), NONE, np.int32))
         file, line, function, module = zip(*stacks.frames, strict=True) if stacks.frames else [()] * 4
         file, function, module = (_strings(texts).dictionary_encode() for texts in (file, function, module))
         self._frames = pa.StructArray.from_arrays([file, pa.array(line, pa.int32()), function, module], fields=FRAME)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from allotrace.arrays import append
 from allotrace.trace.journal import stored
 from allotrace.trace.journal.cursor import Cursor, Limit
 from allotrace.trace.journal.piece import CHUNK_BYTES, EVENT, Piece
@@ -23,7 +24,7 @@ def _last_event(cursor: Cursor, must_have_returned: bool) -> tuple[int, int]:
         if must_have_returned:
             is_found &= events["result"] != PENDING
         if len(rows := np.flatnonzero(is_found)):
-            following = np.append(piece.types[rows[-1] + 1 :], SlotType.EMPTY)
+            following = append(piece.types[rows[-1] + 1 :], SlotType.EMPTY)
             following = following[: np.isin(following, (SlotType.EMPTY, SlotType.EVENT)).argmax()]
             # The last text may have more pieces to come.
             count = int(np.flatnonzero(following != SlotType.TEXT).max(initial=-1)) + 1

@@ -5,6 +5,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.arrays import append
 from allotrace.trace.events import Mask
 from allotrace.trace.ops import Trait, ops_with
 from allotrace.trace.outline.section import Numbers
@@ -36,7 +37,7 @@ class _Keyed:
         self.numbers, self.keys = np.zeros(0, np.int64), np.zeros(0, np.int64)
 
     def add(self, numbers: NDArray[Any], keys: NDArray[Any]) -> None:
-        self.numbers, self.keys = np.append(self.numbers, numbers), np.append(self.keys, keys.astype(np.int64))
+        self.numbers, self.keys = append(self.numbers, numbers), append(self.keys, keys.astype(np.int64))
 
     def keep(self, which: NDArray[Any]) -> None:
         self.numbers, self.keys = self.numbers[which], self.keys[which]
@@ -54,14 +55,14 @@ class OpenHandles:
         for begin, end, column in _PAIRS:
             rows, held = events.where(begin, end), self._open[begin]
             if len(rows := rows[events.result[rows] == 0]):
-                opens = np.append(np.ones(len(held.keys), bool), events.op[rows] == begin)
+                opens = append(np.ones(len(held.keys), bool), events.op[rows] == begin)
                 held.add(rows + first, getattr(events, column)[rows])
                 held.keep(_is_open(held.keys, opens))
 
         if room := FIRST_STREAMS - len(self._first_streams.keys):
             rows = events.where(Op.STREAM_CREATE, Op.STREAM_DESTROY)[:room]
             self._first_streams.add(rows + first, events.stream[rows])
-        streams = np.append(self._open[Op.STREAM_CREATE].keys, self._first_streams.keys)
+        streams = append(self._open[Op.STREAM_CREATE].keys, self._first_streams.keys)
         if len(unused := np.setdiff1d(streams, self._first_uses.keys)):
             work = events.where(*ops_with(Trait.WORK))
             work = work[np.isin(events.stream[work], unused)]
@@ -89,7 +90,7 @@ class OpenHandles:
 def _is_open(keys: NDArray[np.int64], opens: Mask) -> Mask:
     """Which beginnings have no end. An end closes the latest open one with its key."""
     order = np.argsort(keys, kind="stable")
-    is_new_key = np.append(False, keys[order][1:] != keys[order][:-1])
+    is_new_key = append(False, keys[order][1:] != keys[order][:-1])
     # Each key starts far above the one before, so that its ends cannot close that one's beginnings.
     depth = np.cumsum(np.where(opens[order], 1, -1) + is_new_key * (2 * len(keys)))
     found = np.zeros(len(keys), bool)

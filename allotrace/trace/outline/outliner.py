@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from allotrace.arrays import append
 from allotrace.trace.events import Events
 from allotrace.trace.outline.open_blocks import BLOCK_COLUMNS, BLOCK_OPS, SectionBlocks
 from allotrace.trace.outline.open_handles import OpenHandles
@@ -52,17 +53,17 @@ class Outliner:
         devices = blocks.figures(numbers.searchsorted(firsts, "right"), numbers.searchsorted(firsts + STRETCH))
 
         slabs, owners = numbers[blocks.alloc[blocks.is_unmarked_slab]], blocks.owner[blocks.is_unmarked_slab]
-        is_late = (slabs < self._start) & ~np.isin(slabs, np.append(self._slabs, known[:, 0])) & (owners != 0)
+        is_late = (slabs < self._start) & ~np.isin(slabs, append(self._slabs, known[:, 0])) & (owners != 0)
         rows = blocks.open_rows()
         state, cited = (
-            np.sort(np.append(numbers[rows], self._handles.state())),
+            np.sort(append(numbers[rows], self._handles.state())),
             self._handles.cited(blocks.live_starts()),
         )
         section = Section(
             self._start,
             self._stop,
             STRETCH,
-            np.append(np.concatenate(self._times), self._last_time),
+            append(np.concatenate(self._times), self._last_time),
             devices,
             Change.between(self._state, state),
             Change.between(self._cited, cited),
