@@ -48,6 +48,8 @@ def test_a_long_run_stays_small_and_the_program_notices_nothing(program, obedien
     journal = compacting(process, program.folder)
     process.do("os.close(ends[1]); assert not os.read(ends[0], 1); signal.signal(signal.SIGCHLD, signal.SIG_DFL)")
     process.do("import psutil; assert not psutil.Process().children()")
+    # Python warns of a fork beside any thread, and a real driver has threads too.
+    process.do("import warnings; warnings.filterwarnings('ignore', '.*multi-threaded')")
     process.do("os.waitpid(os.fork() or os._exit(0), 0)")
     process.do(f"cu.steps({LONG}, {3 * LONG})")
     wait_until(lambda: journal.stat().st_blocks * 512 < 12 * 9 * LONG + (26 << 20))

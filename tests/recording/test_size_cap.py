@@ -117,7 +117,7 @@ def test_the_cap_holds_whatever_grows(program, kind):
             cu.malloc(222)
         print(most)
     """
-    assert int(program.run(source, **CAP).stdout) <= 2 << 20
+    assert int(program.run(source, **CAP).stdout) < 2 << 20
     trace = program.trace()
     events, rows = trace.events, np.flatnonzero(~trace.events.has(Flag.IMPLICIT))
     assert [(trace.name(row), trace.stack(row)[-1].line) for row in events.where(Op.ALLOC)] == [

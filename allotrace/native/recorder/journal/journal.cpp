@@ -104,10 +104,13 @@ bool Journal::grow(int file) {
     while ((error = posix_fallocate(file, length_, Chunk::kBytes)) == EINTR) continue;
   }
   if (!error && ++chunk_count_ == kChunksWithoutThread) prefaulter_ = Prefaulter::create(file, *current_);
+  // Under a cap, most of the first chunk is to be a hole. A large unit of the cache round the header would fill it
+  // again.
+  const bool is_sparse = cap_bytes_ && !length_;
   // A write brings the pages into the cache in large units, at half the cost of faulting them in. It need not succeed.
   static char zeros[Chunk::kBytes];
   // pwrite() would act on a pthread_cancel.
-  if (!error && !prefaulter_) syscall(SYS_pwrite64, file, zeros, sizeof zeros, length_);
+  if (!error && !prefaulter_ && !is_sparse) syscall(SYS_pwrite64, file, zeros, sizeof zeros, length_);
   void* mapping = error ? MAP_FAILED : mmap(nullptr, Chunk::kBytes, PROT_READ | PROT_WRITE, MAP_SHARED, file, length_);
   if (mapping == MAP_FAILED) {
     fail(error ? error : errno);
@@ -117,6 +120,8 @@ bool Journal::grow(int file) {
   std::shared_ptr<Chunk> full = std::exchange(current_, std::make_shared<Chunk>(static_cast<Slot*>(mapping), length_));
   if (prefaulter_) {
     prefaulter_->hand_over(current_, std::move(full));
+  } else if (is_sparse) {
+    madvise(mapping, Chunk::kBytes, MADV_RANDOM);
   } else {
     populate(mapping, Chunk::kBytes);
     full.reset();
