@@ -52,6 +52,8 @@ endforeach()
 add_library(allotrace_recorder SHARED ${recorder_sources})
 target_include_directories(allotrace_recorder SYSTEM PRIVATE ${cuda_headers} ${Python_INCLUDE_DIRS})
 target_include_directories(allotrace_recorder PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+# The assertions in Python's headers would need its library.
+target_compile_definitions(allotrace_recorder PRIVATE NDEBUG)
 # The journal's slots are viewed through several types.
 target_compile_options(allotrace_recorder PRIVATE -fno-strict-aliasing)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
