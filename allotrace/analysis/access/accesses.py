@@ -15,6 +15,7 @@ from allotrace.analysis.access.observed_writes import ObservedWrites
 from allotrace.analysis.model.blocks import Blocks
 from allotrace.analysis.model.keys import pair_keys
 from allotrace.native.bridge import return_freed_memory
+from allotrace.native.heap import untouched_zeros
 from allotrace.native.layout import BLOCK_ID, INDEX, ROW, record
 from allotrace.trace.chunks import pieces
 from allotrace.trace.events import Events, Mask, Rows
@@ -93,9 +94,10 @@ def find_accesses(
     is_sliced = past.highest_ever(SLICED, is_sliced, blocks.alloc)
 
     at_sides, at_words, at_reached = _merged(ranges.row[sides], arguments.row[words], uploads.row[reached])
-    if len(at_words) > 1 << 20:
+    if (count := len(at_sides) + len(at_words) + len(at_reached)) > 1 << 20:
         return_freed_memory()
-    table = np.empty(len(at_sides) + len(at_words) + len(at_reached), ACCESS)
+    # A heap that is being reused seldom has a gap for so large a table, and would grow by one each time.
+    table = untouched_zeros(count, ACCESS) if count > 1 << 20 else np.empty(count, ACCESS)
 
     def fill(at: NDArray[Any], block: NDArray[Any], offset: Any, end: Any, **columns: Any) -> None:
         base = blocks.address.take(block).view(np.int64)
