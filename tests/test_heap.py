@@ -1,6 +1,7 @@
 """Freed arrays stay with the process only while it is reusing memory."""
 
 import platform
+import re
 
 import pytest
 
@@ -37,3 +38,24 @@ def test_it_lasts_until_the_outermost_use_ends_even_in_an_error():
         assert is_reusing_memory()
         raise KeyError
     assert not is_reusing_memory()
+
+
+PREPARED_MIB = """
+import threading, numpy as np, psutil
+from allotrace.native.heap import prepare_memory, reusing_memory
+
+at_start = psutil.Process().memory_info().rss
+with reusing_memory():
+    prepare_memory(64 << 20)
+    meanwhile = np.arange(1 << 20)
+    for thread in set(threading.enumerate()) - {threading.current_thread()}:
+        thread.join()
+    print((psutil.Process().memory_info().rss - at_start) >> 20, meanwhile.sum())
+"""
+KERNEL = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc" or KERNEL < (5, 14), reason="it needs MADV_POPULATE_WRITE")
+def test_prepared_memory_is_resident_and_keeps_what_is_put_there_meanwhile(python):
+    resident, total = map(int, python(PREPARED_MIB).stdout.split())
+    assert 32 < resident < 96 and total == (1 << 19) * ((1 << 20) - 1)

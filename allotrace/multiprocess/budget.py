@@ -23,7 +23,7 @@ LONG_TRACE_BYTES: Final = 2 * GIB
 class Workload(Enum):
     """A kind of work, and its peak resident bytes for each event and each kernel-argument pointer.
 
-    These are for the costliest kind of trace, one of allocations and frees alone. A training run takes 140 and 360.
+    These are for the costliest kind of trace, one of allocations and frees alone. A training run takes 140 and 270.
     """
 
     ANALYSIS = 200  # summary, check, diff and report

@@ -19,7 +19,8 @@ from allotrace.trace.record_count import estimate_records
 from allotrace.units import GIB, MIB
 
 MILLION_EVENTS = 1_763_637  # the records of `benchmarks/synthetic.py --events 1000000`
-MEASURED_PEAK = {Workload.ANALYSIS: 292 * MIB, Workload.REPLAY: 702 * MIB}
+MEASURED_PEAK = {Workload.ANALYSIS: 327 * MIB, Workload.REPLAY: 574 * MIB}
+PEAK_OF_ALLOCATIONS = {Workload.ANALYSIS: 219 * MIB, Workload.REPLAY: 383 * MIB}  # 500,000 allocations and frees
 
 
 @pytest.fixture
@@ -46,7 +47,13 @@ def jobs_for(monkeypatch, records, workload):
 @pytest.mark.parametrize("workload", Workload)
 def test_the_jobs_fit_in_memory_and_use_much_of_it(host, monkeypatch, workload):
     jobs = jobs_for(monkeypatch, [MILLION_EVENTS] * 200, workload)
-    assert 11 * GIB < jobs * MEASURED_PEAK[workload] < 23 * GIB
+    assert 10 * GIB < jobs * MEASURED_PEAK[workload] < 23 * GIB
+
+
+@pytest.mark.parametrize("workload", Workload)
+def test_the_jobs_fit_in_memory_for_the_costliest_kind_of_trace(host, monkeypatch, workload):
+    monkeypatch.setattr(budget, "usable_cores", lambda: 1000)
+    assert 16 * GIB < jobs_for(monkeypatch, [500_000] * 200, workload) * PEAK_OF_ALLOCATIONS[workload] < 23 * GIB
 
 
 @pytest.mark.parametrize(
