@@ -62,6 +62,7 @@ class Meta:
     first_event: int = 0  # in a part of a trace: the rows before this one hold only the state at its start
     ends_early: bool = False  # this is a part of a trace, which went on after it
     kernels: bool = False  # it was recorded in kernels mode, so some launches have their footprints
+    packages: dict[str, str] = field(default_factory=dict)  # by file, for code installed outside any site-packages
 
     def device(self, index: int) -> Device:
         """The device with that index; one with default attributes if the trace does not describe it."""

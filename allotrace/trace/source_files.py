@@ -48,7 +48,8 @@ def saved_at(file: str) -> int:
 def line_checksums(stacks: Stacks, started: int) -> dict[str, int]:
     """By `file:line`, for the program's own files, as they are on this machine now."""
     found = {}
-    for file, line in sorted({(frame.file, frame.line) for frame in stacks.frames if frame.line > 0}):
+    lines_run = {(frame.file, frame.line) for frame in stacks.frames if frame.line > 0 and not frame.package}
+    for file, line in sorted(lines_run):
         if not any(folder in file for folder in _INSTALLED) and line <= len(lines := read_lines(file)):
             found[f"{file}:{line}"] = CHANGED if saved_at(file) > started else checksum(lines[line - 1])
     return found

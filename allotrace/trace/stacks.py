@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from allotrace.arrays import append
 from allotrace.compat import Self
+from allotrace.packages import package_in_path
 
 T = TypeVar("T")
 
@@ -18,6 +19,36 @@ class Frame(NamedTuple):
     line: int  # 0 when unknown
     function: str
     module: str = ""  # the binary that holds a native frame; empty for Python
+
+    @property
+    def home(self) -> str:
+        """The file that was loaded: the binary, or the Python source."""
+        return self.module or self.file
+
+    @property
+    def package(self) -> str:
+        """The installed package that holds the frame's code; empty if there is none."""
+        return package_in_path(self.home)
+
+
+class _InstalledFrame(Frame):
+    """One whose path does not show its package. That is no fifth field, since programs unpack a frame's four."""
+
+    package = ""
+
+
+def in_package(frame: Frame, package: str) -> Frame:
+    """The frame, knowing that its code was installed as part of `package`, if that is not empty."""
+    if not package or frame.package:
+        return frame
+    installed = _InstalledFrame(*frame)
+    installed.package = package
+    return installed
+
+
+def packages_of(frames: Iterable[Frame]) -> dict[str, str]:
+    """What a file must hold besides the frames' fields, by their `home`."""
+    return {frame.home: frame.package for frame in frames if isinstance(frame, _InstalledFrame)}
 
 
 Stack = tuple[Frame, ...]

@@ -30,8 +30,4 @@ def is_librarys_own(allocation: Stack, copy: Stack) -> bool:
 def _library_frames(stack: Stack) -> list[Frame]:
     """Those of installed libraries, between the call and the user's code."""
     inner = takewhile(lambda frame: not is_users(frame), stack)
-    return [
-        frame
-        for frame in inner
-        if not is_cuda_itself(frame) and ("-packages/" in (frame.module or frame.file) or VENDORS.search(frame.module))
-    ]
+    return [frame for frame in inner if not is_cuda_itself(frame) and (frame.package or VENDORS.search(frame.module))]

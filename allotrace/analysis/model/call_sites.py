@@ -16,7 +16,6 @@ OLDER_SITE: Final = -2
 NO_STACK: Final = "(no stack)"
 OLDER: Final = "(older than the trace)"
 
-_PACKAGE = re.compile(r"/(?:site|dist)-packages/([^/.]+)")
 _NOT_THE_USERS = re.compile(
     r"/(?:site|dist)-packages/|/lib(?:64)?/python\d|^<frozen |^/usr/include/|^(?:/usr)?/lib(?:64)?/"
     r"|^\.\.?/(?:sysdeps|csu|nptl)/"
@@ -42,19 +41,20 @@ def posix(path: str) -> str:
     return path.replace("\\", "/")
 
 
-@lru_cache(1 << 16)
+@lru_cache(1 << 16, typed=True)  # a frame that knows its package equals one that does not
 def is_users(frame: Frame) -> bool:
     """Source that the user wrote. Native code counts only when its line is known."""
+    if frame.package:
+        return False
     if frame.module and (frame.line <= 0 or _NOT_THE_USERS.search(frame.module) or _GENERATED.search(frame.function)):
         return False
     return not _NOT_THE_USERS.search(posix(frame.file))
 
 
-@lru_cache(1 << 16)
+@lru_cache(1 << 16, typed=True)
 def is_own(frame: Frame) -> bool:
     """The user's source, or Python of an installed package that may be the program."""
-    package = None if frame.module else _PACKAGE.search(posix(frame.file))
-    return is_users(frame) or bool(package and not _FRAMEWORK.fullmatch(package[1]))
+    return is_users(frame) or bool(not frame.module and frame.package and not _FRAMEWORK.fullmatch(frame.package))
 
 
 def is_cuda_itself(frame: Frame) -> bool:
@@ -73,9 +73,9 @@ def library_of(frame: Frame) -> str:
     if "/libstdc++" in frame.file:
         return "stdc++"
     binary = PurePosixPath(frame.module).name.partition(".so")[0].removeprefix("lib")
-    if package := _PACKAGE.search(posix(frame.module or frame.file)):
+    if package := frame.package:
         # NVIDIA's libraries all install under one name.
-        return binary if package[1] == "nvidia" and binary else package[1].removesuffix("_backends").removeprefix("lib")
+        return binary if package == "nvidia" and binary else package.removesuffix("_backends").removeprefix("lib")
     return binary or "python"
 
 

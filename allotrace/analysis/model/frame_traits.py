@@ -59,7 +59,7 @@ _WORKSPACE: Final = re.compile("|".join(f"({pattern})" for pattern in _WORKSPACE
 
 
 def _spelled(frame: Frame) -> str:
-    return f"{frame.function}@{frame.module or frame.file}".replace("\\", "/")
+    return f"{frame.function}@{frame.home}".replace("\\", "/")
 
 
 def doings(stacks: Stacks) -> NDArray[np.uint16]:

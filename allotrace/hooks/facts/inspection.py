@@ -8,11 +8,12 @@ from types import AsyncGeneratorType, CellType, CoroutineType, FrameType, Genera
 from typing import Any
 
 from allotrace.hooks.facts.recorder import recorder
+from allotrace.packages import installed_package
 
 _FRAME_ATTRIBUTES = {id(GeneratorType): "gi_frame", id(CoroutineType): "cr_frame", id(AsyncGeneratorType): "ag_frame"}
 _UNBOUND = object()
 _OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-_LIBRARY_FOLDERS = ("/site-packages/", "/dist-packages/", os.path.dirname(os.__file__) + os.sep, "<frozen ")
+_LIBRARY_FOLDERS = (_OWN_FOLDER, os.path.dirname(os.__file__) + os.sep, "<frozen ")
 
 _get_dict = ctypes.pythonapi["PyObject_GenericGetDict"]
 _get_dict.restype, _get_dict.argtypes = ctypes.py_object, [ctypes.c_void_p, ctypes.c_void_p]
@@ -73,7 +74,7 @@ def variables(frame: FrameType) -> list[tuple[str, Any]]:
 
 @cache
 def is_library(file: str) -> bool:
-    return any(folder in file for folder in _LIBRARY_FOLDERS) or file.startswith(_OWN_FOLDER)
+    return file.startswith(_LIBRARY_FOLDERS) or bool(installed_package(file))
 
 
 def thread_stacks() -> list[list[FrameType]]:

@@ -172,7 +172,8 @@ def _decode(
         events.stack[:] = NONE
     found = {name: table.finish() for name, table in tables.items()}
     pointers, shapes = found.pop("pointers", np.zeros(0, POINTER)), found.pop("shape", np.zeros(0, SHAPE))
-    trace = Trace(meta, events, pointers, shapes, names, labels, stacks_of(frames), path, found, list(texts))
+    stacks = stacks_of(frames, meta.packages)
+    trace = Trace(meta, events, pointers, shapes, names, labels, stacks, path, found, list(texts))
     return trace, np.concatenate(stack_rows), event_count
 
 

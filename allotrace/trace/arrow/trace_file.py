@@ -55,7 +55,7 @@ class TraceFile:
                     if frames.null_count < len(frames):
                         frames.validate(full=True)
                         spelled.append(frames.drop_null())
-                self._head.stacks, self._has_head = stacks_of(spelled), True
+                self._head.stacks, self._has_head = stacks_of(spelled, self._head.meta.packages), True
         return self._head
 
     def batch_of(self, number: int) -> int:

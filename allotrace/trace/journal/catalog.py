@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from allotrace.native.bridge import demangle
+from allotrace.packages import installed_package
 from allotrace.trace.arrow.late_facts import NoisySlot, flag_noisy, slot_key
 from allotrace.trace.events import Events
 from allotrace.trace.journal import symbolize
@@ -23,7 +24,7 @@ from allotrace.trace.journal.records import SlotType
 from allotrace.trace.metadata import Meta
 from allotrace.trace.schema import NONE
 from allotrace.trace.source_files import line_checksums
-from allotrace.trace.stacks import Frame, Stack, Stacks
+from allotrace.trace.stacks import Frame, Stack, Stacks, in_package, packages_of
 from allotrace.trace.trace import Trace
 
 T = TypeVar("T", bound=Hashable)
@@ -125,6 +126,7 @@ class Catalog:
             add_header(meta := self.noted(), header)
             meta.notices += dict.fromkeys(self._notices)
             meta.source_checksums = line_checksums(stacks, meta.started)
+            meta.packages = packages_of(stacks.frames)
             self._meta = version, meta
         tables: dict[str, Any] = {"names": self.names.values, "labels": self._demangled, "texts": self.texts.values}
         return Trace(self._meta[1], Events.of(0), stacks=stacks, **tables)
@@ -178,5 +180,6 @@ class Catalog:
                 own = []
             else:
                 own = [Frame(self.word(file), line & 0x7FFF_FFFF, self.word(function))]
+            own = [in_package(frame, installed_package(frame.home)) for frame in own]
             self._chains[key] = (*own, *self._chains.get(parent, ()))[:MAX_FRAMES]
         return [symbolize.without_launch_stubs(self._chains.get(key, ())) for key in wanted]
