@@ -135,10 +135,12 @@ def fit_each(
     """Searches need little memory, and share the threads. This one checks their answers, one replay at a time."""
     recording, stop, fits = replayer.recording, threading.Event(), dict[int, Fit]()
     _ = recording.batches  # before any other thread asks
-    searches = [partial(_answer, recording, spec, stop) for spec in specs]
+    # The checks take longest, and should never wait. A search for a pool's size is slow, so those come last.
+    order = sorted(range(len(specs)), key=lambda number: _has_knob(specs[number]))
+    searches = [partial(_answer, recording, specs[number], stop) for number in order]
     with closing(as_ready(searches, min(threads - 1, _MOST_HELPERS), stop)) as answers:
-        for number, answer in answers:
-            fits[number] = _checked(replayer, answer)
+        for place, answer in answers:
+            fits[order[place]] = _checked(replayer, answer)
             if progress:
                 progress(len(fits) / len(specs))
     return [fits[number] for number in range(len(specs))]
@@ -146,7 +148,7 @@ def fit_each(
 
 def _answer(recording: Recording, spec: Spec, stop: threading.Event) -> _Answer | Fit:
     """A `Fit` says why there is none."""
-    has_knob = resized(spec, MIB) != spec
+    has_knob = _has_knob(spec)
     surveys = {index: device.allocators.survey for index, device in recording.devices.items()}
     peak = max((surveys[device].least_demand for device in recording.plan.devices), default=0)
     attempts: list[_Attempt] = []
@@ -240,6 +242,10 @@ def _sizes_alike(spec: Spec, leeways: list[Leeway]) -> range:
     # A pool's best fit looks at its last gap all along, and an upstream pool may refuse a larger arena.
     is_arena_over_cuda = [link.name for link in links[0]] == ["arena", "cuda"]
     return range(max(each.least_arena for each in leeways), UNSET) if is_arena_over_cuda else range(0)
+
+
+def _has_knob(spec: Spec) -> bool:
+    return resized(spec, MIB) != spec
 
 
 def resized(spec: Spec, size: int) -> Spec:

@@ -17,7 +17,7 @@ from allotrace.trace.schema import NONE, Flag, Memory, Op, Result
 
 def of_blocks(mask: Mask, blocks: Rows) -> Mask:
     """`mask` for each of `blocks`, and False for NONE."""
-    return append(mask, False)[blocks]
+    return append(mask, False).take(blocks)
 
 
 class Selection:

@@ -19,7 +19,7 @@ MAX_REACHED = 1 << 22
 class IndirectPointers:
     def __init__(self, trace: Trace, blocks: Blocks, ranges: CopyRanges, arguments: Arguments, is_opaque: Mask) -> None:
         events, pointers = trace.events, trace.pointers
-        carried = np.flatnonzero((events.op == Op.COPY)[pointers["row"]] & (blocks.pointee != NONE))
+        carried = np.flatnonzero((events.op == Op.COPY).take(pointers["row"]) & (blocks.pointee != NONE))
         self.carried_row: NDArray[np.int32] = pointers["row"][carried]
         self.carried_block: NDArray[np.int32] = blocks.pointee[carried]
         """Every block whose address went to the device in an upload."""

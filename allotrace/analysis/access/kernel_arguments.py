@@ -55,12 +55,12 @@ class Arguments:
         is_plain, is_padding, keys = np.empty(len(self), bool), np.empty(len(self), bool), np.empty(len(self), np.int64)
         for part in pieces(len(self)):
             some, row, block = pointers[part], self.row[part].astype(np.intp), self.block[part].astype(np.intp)
-            self.offset[part] = (some["address"] - blocks.address[block]).view(np.int64)
+            self.offset[part] = (some["address"] - blocks.address.take(block)).view(np.int64)
             self.is_live[part] = blocks.is_live(block, row)
-            flags = events.flags[row] & np.uint32(Flag.VENDOR | Flag.TRUNCATED)
+            flags = events.flags.take(row) & np.uint32(Flag.VENDOR | Flag.TRUNCATED)
             self.is_vendor_kernel[part], is_plain[part] = flags & np.uint32(Flag.VENDOR) != 0, flags == 0
-            is_padding[part] = self.offset[part] >= blocks.size[block]
-            place = (events.label[row].astype(np.int64) << 16 | some["parameter"]) << 16 | some["offset"]
+            is_padding[part] = self.offset[part] >= blocks.size.take(block)
+            place = (events.label.take(row).astype(np.int64) << 16 | some["parameter"]) << 16 | some["offset"]
             keys[part] = place << 8 | some["flags"] & _ENTRY_FLAGS  # an entry in use is not the slot of a stale one
         slot, examples = factorize(keys)
         keys = keys[examples]
@@ -83,20 +83,20 @@ class Arguments:
         was_stale = np.bincount(slot[~self.is_live], minlength=len(examples)) > 0
         is_unused = blocks.past.ever("unused slots", keys, may_be_unused & was_stale)
         trust = np.where(is_unused | is_solver, np.uint8(Trust.DOUBTFUL), trust)
-        self.trust: NDArray[np.uint8] = trust[slot]
-        self.direction: NDArray[np.uint8] = direction[slot]
-        self.is_exact: Mask = is_exact.astype(bool)[slot]
-        self.is_operand: Mask = (is_exact | is_indexed).astype(bool)[slot]
+        self.trust: NDArray[np.uint8] = trust.take(slot)
+        self.direction: NDArray[np.uint8] = direction.take(slot)
+        self.is_exact: Mask = is_exact.astype(bool).take(slot)
+        self.is_operand: Mask = (is_exact | is_indexed).astype(bool).take(slot)
         """A known layout has an operand here, which holds elements and no pointers. If not exact, it is indexed."""
-        self.is_dense: Mask = is_dense.astype(bool)[slot]
+        self.is_dense: Mask = is_dense.astype(bool).take(slot)
 
         doubtful = (pointers["flags"] & np.uint8(PointerFlag.NOISY_SLOT) != 0) & ~self.is_operand
-        doubtful |= (needs_start.astype(bool)[slot] | self.is_vendor_kernel) & (self.offset != 0)
+        doubtful |= (needs_start.astype(bool).take(slot) | self.is_vendor_kernel) & (self.offset != 0)
         doubtful |= is_padding
         self.trust[self.is_vendor_kernel] = np.minimum(self.trust[self.is_vendor_kernel], Trust.LIKELY)
         self.trust[doubtful] = Trust.DOUBTFUL
         self.trust[self._may_be_ends(trace, blocks, pointers, slot, keys)] = Trust.DOUBTFUL
-        is_plain &= ~is_table.astype(bool)[slot]
+        is_plain &= ~is_table.astype(bool).take(slot)
         self._find_writes(np.array([writes_last_array(name) for name in labels], bool), slot, is_plain)
 
     @property
@@ -164,7 +164,7 @@ class Arguments:
         if last_is_output.any():
             is_last = self.is_exact.copy()
             is_last[self.is_exact] = _changes(self.row[self.is_exact])[1:]
-            is_array = last_is_output[slot] & self.is_exact
+            is_array = last_is_output.take(slot) & self.is_exact
             self.direction[is_array] = Direction.READ
             self.direction[is_array & is_last] = Direction.WRITE
 
