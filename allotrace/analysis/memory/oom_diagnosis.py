@@ -102,9 +102,15 @@ class OomDiagnosis:
 
     @cached_property
     def counted_live(self) -> int:
-        """The live bytes that the request competed with: under a pool's limit, that pool's."""
-        own = self._bytes(self.holders[self._accounts.pool[self.holders] == self.limiting_pool])
-        return own if self.limiting_pool and self.slab_bytes(self.limiting_pool) and not self.idle else self.live
+        """The live bytes that the request competed with: under a pool's limit, those that came from that pool."""
+        if not self.limiting_pool:
+            return self.live
+        accounts, pools = self._accounts, list(self.requesting_pools)
+        if not self.slab_bytes(self.limiting_pool):  # it may be an adaptor, over any of its library's pools
+            library, known = self.pool(self.limiting_pool).library, self._analysis.trace.meta.pools
+            pools += [PoolId(index) for index, pool in enumerate(known) if pool.library == library]
+        lent = self._held & self._analysis.blocks.is_slab & np.isin(accounts.pool, pools)
+        return self._bytes(self.holders[np.isin(accounts.pool[self.holders], [*pools, *accounts.owner[lent]])])
 
     @property
     def is_outsized(self) -> bool:
@@ -252,7 +258,7 @@ class OomDiagnosis:
             return self.free if known else max(self.total - self.reserved - self.driver_cache, 0)
         slabs = self.slabs(self.limiting_pool)
         if self.limit:
-            return max(self.limit - (self._bytes(slabs) or self.live + self.unseen_cache), 0)
+            return max(self.limit - (self._bytes(slabs) or self.counted_live + self.unseen_cache), 0)
         if not library_of_pool(self.pool(self.limiting_pool)).grows_by_halves and len(slabs):
             # It was somewhere between nothing and the request, and the pool was allowed the most that it ever held.
             most = self._accounts.reserved(self.device, self.limiting_pool).peak - self._bytes(slabs)

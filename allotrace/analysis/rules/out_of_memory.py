@@ -198,6 +198,6 @@ def _caveats(analysis: Analysis, diagnosis: OomDiagnosis) -> Iterator[str]:
     elif diagnosis.cause == Cause.OTHER_PROCESS and not (meta.from_start and meta.ordered):
         yield "Memory that this process took unrecorded looks the same as another process's."
     elif diagnosis.cause == Cause.FRAGMENTATION and diagnosis.limiting_pool and not diagnosis.limit:
-        needed = format_bytes(diagnosis.live + diagnosis.request)
+        needed = format_bytes(diagnosis.counted_live + diagnosis.request)
         if diagnosis.waste[Cause.FRAGMENTATION] < diagnosis.request:
             yield f"The limit is not in the trace. If it is under {needed}, raise it too."

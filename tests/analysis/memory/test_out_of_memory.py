@@ -119,6 +119,21 @@ def test_an_idle_pool_is_not_to_blame_for_another_pools_own_limit():
     assert (diagnosis(story).cause, "set_limit" in diagnosis(story).fix) == ("capacity", True)
 
 
+def test_another_pools_blocks_do_not_count_against_the_limit_of_an_empty_pool():
+    story = Story()
+    story.take(story.pool("torch", "device", 8 * GIB), 8 * GIB)
+    fail(story, 2 * GIB, 7 * GIB, story.builder.pool("cupy", "device"), asks_cuda=False, source=GIB)
+    assert "only 0 B is live, and the request itself is too large for the limit of CuPy's" in diagnosis(story).message
+
+
+def test_a_limiting_adaptor_counts_the_blocks_of_its_librarys_pools():
+    story = Story()
+    story.take(story.pool("torch", "device", 8 * GIB), 8 * GIB)
+    story.take(story.pool(size=GIB), GIB)
+    fail(story, GIB, 6 * GIB, story.builder.pool("rmm", "limiting"), asks_cuda=False, source=GIB)
+    assert "with the 1 GiB already live, that exceeds the limit of RMM's limiting" in diagnosis(story).message
+
+
 def test_memory_kept_for_a_graph_is_idle():
     story = Story()
     torch = story.pool("torch", "device", 14 * GIB)
