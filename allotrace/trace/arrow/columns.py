@@ -66,7 +66,7 @@ def values_of(name: str, array: pa.Array, known: list[str] | None = None) -> NDA
     return np.take([known.index(word) if word in known else 0 for word in words], codes)
 
 
-def stacks_of(parts: list[pa.ListArray], packages: dict[str, str] | None = None) -> Stacks:
+def stacks_of(parts: list[pa.ListArray], packages: dict[str, str]) -> Stacks:
     if not parts:
         return Stacks.of()
     lists = pa.concat_arrays(parts)
@@ -79,8 +79,7 @@ def stacks_of(parts: list[pa.ListArray], packages: dict[str, str] | None = None)
     example[members] = np.arange(len(members))
     files, functions, modules = (texts_of(flat.field(name)) for name in ("file", "function", "module"))
     frames = [Frame(files[file[i]], int(line[i]), functions[function[i]], modules[module[i]]) for i in example]
-    if packages:
-        frames = [in_package(frame, packages.get(frame.home, "")) for frame in frames]
+    frames = [in_package(frame, packages.get(frame.home, "")) for frame in frames]
     return Stacks(frames, members, np.concatenate([[0], np.cumsum(lists.value_lengths().to_numpy(), dtype=np.int64)]))
 
 
