@@ -56,6 +56,9 @@ target_include_directories(allotrace_recorder PRIVATE ${CMAKE_CURRENT_BINARY_DIR
 target_compile_definitions(allotrace_recorder PRIVATE NDEBUG)
 # The journal's slots are viewed through several types.
 target_compile_options(allotrace_recorder PRIVATE -fno-strict-aliasing)
+# Every event finds the processor's caches cold. So calls skip the PLT, and small variables share lines and pages.
+target_compile_options(allotrace_recorder PRIVATE -fno-plt -fdata-sections)
+target_link_options(allotrace_recorder PRIVATE -fdata-sections -Wl,--sort-section=alignment)
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   target_compile_options(allotrace_recorder PRIVATE -mprfchw)  # or a prefetch for writing is one for reading
 endif()

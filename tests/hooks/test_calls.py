@@ -1,5 +1,9 @@
 """What the native recorder makes of each kind of call."""
 
+import json
+import random
+
+import numpy as np
 import pytest
 from program import calls, only, ops
 
@@ -28,6 +32,37 @@ def test_an_event_has_its_time_thread_device_and_python_line(program):
     assert (trace.meta.complete, trace.meta.ordered, trace.meta.from_start) == (True, True, True)
     assert [(d.index, d.name, d.total_bytes) for d in trace.meta.devices] == [(1, "Fake card", 8 << 30)]
     assert trace.meta.versions["cuda"] == "13.0"
+
+
+def test_times_keep_to_the_monotonic_clock(program):
+    done = program.run("""
+        import time
+        readings = []
+        for turn in range(1500):
+            before = time.monotonic_ns()
+            cu.call("cuCtxSynchronize")
+            readings.append([before, time.monotonic_ns()])
+            time.sleep(0.0001 * (turn % 3))
+        print(readings)
+    """)
+    (before, after), events = np.array(json.loads(done.stdout)).T, program.trace().events
+    rows = events.where(Op.DEVICE_SYNC)
+    begun, ended = events.time[rows], events.time[rows] + events.duration[rows]
+    # One origin puts every call between the readings round it.
+    assert (before - begun).max() <= (after - ended).min() + 2000
+    assert (ended[:-1] < begun[1:]).all()
+
+
+def test_more_threads_than_the_recorders_own_memory_holds(program):
+    trace = program.record("""
+        kernel = cu.Kernel("fill", 8)
+        for size in range(1, 1201):
+            thread = threading.Thread(target=lambda: kernel(0, cu.malloc(size)))
+            thread.start(), thread.join()
+    """)
+    rows = trace.events.where(Op.ALLOC)
+    assert trace.events.size[rows].tolist() == list(range(1, 1201))
+    assert trace.pointers["address"].tolist() == trace.events.address[rows].tolist()
 
 
 def test_only_allocator_and_rank_settings_are_kept(program):
@@ -141,6 +176,46 @@ def test_a_slot_that_ever_held_noise_is_flagged_in_every_launch(program):
         kernel(0, [a, 12345] + [0] * 14)
     """)
     assert trace.pointers[["offset", "flags"]].tolist() == [(0, 0), (8, PointerFlag.NOISY_SLOT), (0, 0)]
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_large_struct_gives_each_pointer_and_each_noisy_slot(program, seed):
+    choose, block = random.Random(seed), 0x6000_FFFF_F000  # it straddles a multiple of 4 GiB
+    inside, outside = [block, block + 0x1FFF], [1, 1 << 32, block - 1, block + 0x2000, block | 1 << 63]
+    launches, expected = [], []
+    for count in (9, 12, 30, 131):
+        structs = [
+            [choose.choice(choose.choices([[0], inside, outside], [20, 1, 3])[0]) for _ in range(count)]
+            for _ in range(12)
+        ]
+        launches.append(structs)
+        noisy = {at for words in structs for at, word in enumerate(words) if word in outside}
+        expected += [
+            (word, 8 * at, PointerFlag.NOISY_SLOT * (at in noisy))
+            for words in structs
+            for at, word in enumerate(words)
+            if word in inside
+        ]
+    trace = program.record(f"""
+        cu.malloc(0x2000, at={block})
+        kernels = [(cu.Kernel(f"k{{len(structs[0])}}", 8 * len(structs[0])), structs) for structs in {launches}]
+        for kernel, structs in kernels:
+            for words in structs:
+                kernel(0, words)
+    """)
+    assert trace.pointers[["address", "offset", "flags"]].tolist() == expected
+    assert len({flags for *_, flags in expected}) == 2
+
+
+def test_a_word_in_the_heap_is_the_hosts_and_one_past_its_end_is_nobodys(program):
+    trace = program.record("""
+        libc = ctypes.CDLL(None)
+        libc.sbrk.restype = ctypes.c_uint64
+        cu.malloc(64)
+        start = libc.sbrk(ctypes.c_ssize_t(1 << 16))
+        cu.Kernel("k", 8, 8)(0, start + 4096 & -16, start + (1 << 32) | 1 << 44)
+    """)
+    assert trace.pointers["memory"].tolist() == [Memory.PAGEABLE, Memory.UNMAPPED]
 
 
 def test_an_upload_keeps_its_pointers_and_nothing_else(program):

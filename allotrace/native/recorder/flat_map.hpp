@@ -7,7 +7,8 @@
 
 #include <cstdint>
 #include <utility>
-#include <vector>
+
+#include "recorder/os/arena.hpp"
 
 namespace allotrace {
 
@@ -49,15 +50,15 @@ class FlatMap {
     return entries_[at];
   }
 
-  __attribute__((noinline)) void grow() {
-    const std::vector<Entry> old = std::exchange(entries_, std::vector<Entry>(size_t{2} << bits_));
+  ALLOTRACE_APART void grow() {
+    const arena::Vector<Entry> old = std::exchange(entries_, arena::Vector<Entry>(size_t{2} << bits_));
     ++bits_;
     for (const Entry& entry : old) {
       if (entry.is_used) place_of(entry.key) = entry;
     }
   }
 
-  std::vector<Entry> entries_;
+  arena::Vector<Entry> entries_;
   uint32_t size_ = 0, bits_ = 3;
   uint16_t last_ = 0;
 };

@@ -1,7 +1,6 @@
 #include "recorder.hpp"
 
 #include <pthread.h>
-#include <time.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -36,31 +35,29 @@ constexpr const char* kSettings[] = {"CUDA_VISIBLE_DEVICES",
                                      "PMIX_RANK",
                                      "SLURM_PROCID"};
 
-int64_t clock_ns(clockid_t clock) {
-  timespec now;
-  clock_gettime(clock, &now);
-  return now.tv_sec * int64_t{1000000000} + now.tv_nsec;
-}
-
-// Word by word: a copy of unknown length compiles to an instruction that takes longer to start than these to finish.
-PointersSlot pointers_slot(uint32_t back, const PointerWord* words, size_t left) {
-  static_assert(PointersSlot::kCapacity == 5);
-  const auto at = [&](size_t index) { return index < left ? words[index] : PointerWord{}; };
-  const uint8_t count = std::min(PointersSlot::kCapacity, left);
-  return {SlotType::Pointers, count, back, {at(0), at(1), at(2), at(3), at(4)}};
-}
-
 size_t slots_of(const Event& event) {
-  return 1 + (event.pointers.size() + PointersSlot::kCapacity - 1) / PointersSlot::kCapacity + event.shape.has_value();
+  const uint32_t pointers = event.pointers.size();
+  return 1 + uint32_t(pointers + PointersSlot::kCapacity - 1) / PointersSlot::kCapacity + event.shape.has_value();
 }
 
 // The slots that follow the event's own.
-ALLOTRACE_INLINE void put_details(Slot* slot, const Event& event) {
+ALLOTRACE_HOT void put_details(Slot* slot, const Event& event) {
   uint32_t back = 1;
-  for (size_t first = 0; first < event.pointers.size(); first += PointersSlot::kCapacity, ++back) {
-    Journal::put(slot + back, pointers_slot(back, &event.pointers[first], event.pointers.size() - first));
+  const PointerWord* words = event.pointers.data();
+  for (size_t left = event.pointers.size(), count; left; left -= count, words += count, ++back) {
+    count = std::min(PointersSlot::kCapacity, left);
+    // Word by word: a copy of unknown length compiles to an instruction that takes longer to start than these to end.
+    const auto at = [&](size_t index) { return words[index < count ? index : 0]; };
+    static_assert(PointersSlot::kCapacity == 5);
+    Journal::put(slot + back,
+                 PointersSlot{SlotType::Pointers, uint8_t(count), back, {at(0), at(1), at(2), at(3), at(4)}});
   }
   if (event.shape) Journal::put(slot + back, ShapeSlot{SlotType::Shape, back, *event.shape});
+}
+
+void put(Slot* slot, const Event& event) {
+  if (!event.pointers.empty() || event.shape) put_details(slot, event);
+  Journal::put<EventSlot>(slot, event);
 }
 
 // The store that came before this went to a chunk that nobody had read yet, or else this says so.
@@ -77,10 +74,8 @@ Recorder::Recorder() {
   pthread_atfork([] { get().mutex_.lock(); }, [] { get().mutex_.unlock(); }, [] { get().after_fork(); });
 }
 
-Recorder& Recorder::create() {
-  static Recorder* const recorder = instance_ = new Recorder;
-  return *recorder;
-}
+// Made before all else in this library.
+RecorderInstance recorder_instance __attribute__((init_priority(101)));
 
 void Recorder::after_fork() {
   mutex_.unlock();
@@ -277,8 +272,8 @@ void Recorder::add_record(std::string_view table, std::string_view record, const
 }
 
 // Later than every event so far: readers work out from the times which events fell inside a call.
-int64_t Recorder::now() const {
-  return std::max(clock_ns(CLOCK_MONOTONIC) - origin_time_.load(std::memory_order_relaxed),
+int64_t Recorder::now() {
+  return std::max(clock_.now() - origin_time_.load(std::memory_order_relaxed),
                   last_time_.load(std::memory_order_relaxed) + 1);
 }
 
@@ -307,12 +302,10 @@ Slot* Recorder::take_slots_for(Event& event, size_t count, const Lock& lock) {
   return slot;
 }
 
-void Recorder::append(Event& event, Epoch epoch) {
-  const Lock lock(mutex_);
-  Slot* const slot = journal_ && epoch == this->epoch() ? take_slots_for(event, slots_of(event), lock) : nullptr;
+void Recorder::append(Event& event, const Lock& lock) {
+  Slot* const slot = journal_ ? take_slots_for(event, slots_of(event), lock) : nullptr;
   if (!slot) return;
-  put_details(slot, event);
-  Journal::put<EventSlot>(slot, event);
+  put(slot, event);
   journal_->stay_in_place(event.time);
 }
 
@@ -320,24 +313,33 @@ void Recorder::write(Event& event, const Lock& lock) {
   if (!journal_) return;
   const size_t count = slots_of(event);
   Place& place = event.place;
-  // An event that nothing has followed is rewritten where it lies, and keeps its time.
-  if (journal_->is_last(place) && journal_->has_room(count - std::min(count, place.count))) {
+  const bool is_new = !place.chunk;
+  if (is_new) {
+    Slot* const slot = take_slots_for(event, count, lock);
+    journal_->note_place(place, slot, count);
+    if (!slot) return;
+  } else if (journal_->is_last(place) && journal_->has_room(count - std::min(count, place.count))) {
+    // An event that nothing has followed is rewritten where it lies, and keeps its time.
     event.time = reinterpret_cast<EventSlot*>(place.slot)->time;
     journal_->resize(place, count);
-    put_details(place.slot, event);
-    Journal::put<EventSlot>(place.slot, event);
-    return;
+  } else {
+    return move_to_end(event, count, lock);
   }
+  put(place.slot, event);
+  if (is_new) journal_->stay_in_place(event.time);
+}
+
+void Recorder::move_to_end(Event& event, size_t count, const Lock& lock) {
   const int64_t old_time = event.time;
   Slot* const slot = take_slots_for(event, count, lock);
-  Place old = std::exchange(place, journal_->place_of(slot, count));
+  Place old = std::move(event.place);
+  journal_->note_place(event.place, slot, count);
   if (!slot) return;
-  put_details(slot, event);
   // A kill before the erase leaves the call twice, so the old copy names the time of the new one for the reader.
-  if (old.chunk) reinterpret_cast<EventSlot*>(old.slot)->duration = -event.time;
-  Journal::put<EventSlot>(slot, event);
+  reinterpret_cast<EventSlot*>(old.slot)->duration = -event.time;
+  put(slot, event);
   if (is_settled(old)) write_record(erasure_of(old_time), lock);
-  if (old.chunk) journal_->erase(old);
+  journal_->erase(old);
   journal_->stay_in_place(event.time);
 }
 
@@ -349,13 +351,13 @@ void Recorder::finish(Event& event, int result, Epoch epoch) {
   std::atomic_signal_fence(std::memory_order_release);
   written->result = result;
   if (is_settled(event.place)) amend({SlotType::Amendment, false, int16_t(result), 0, event.time, duration}, epoch);
-  event.place = {};
+  event.place.clear();
 }
 
 void Recorder::clear_flag(Event& event, uint32_t flag, Epoch epoch) {
   if (event.place.chunk) reinterpret_cast<EventSlot*>(event.place.slot)->flags &= ~flag;
   if (is_settled(event.place)) amend({SlotType::Amendment, false, event.result, flag, event.time, 0}, epoch);
-  event.place = {};
+  event.place.clear();
 }
 
 void Recorder::amend(const AmendmentSlot& amendment, Epoch epoch) {
@@ -369,7 +371,7 @@ void Recorder::erase(Event& event, Epoch epoch) {
     if (is_settled(event.place)) write_record(erasure_of(event.time), lock);
     journal_->erase(event.place);
   }
-  event.place = {};
+  event.place.clear();
 }
 
 }  // namespace allotrace

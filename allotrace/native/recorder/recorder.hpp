@@ -12,6 +12,8 @@
 #include <vector>
 
 #include "recorder/journal/journal.hpp"
+#include "recorder/os/arena.hpp"
+#include "recorder/os/clock.hpp"
 
 #define ALLOTRACE_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -25,7 +27,7 @@ using Epoch = uint32_t;
 using Generation = uint32_t;
 
 struct Event : EventSlot {
-  std::vector<PointerWord> pointers;
+  arena::Vector<PointerWord> pointers;
   std::optional<Shape> shape;
   void* stream_handle = nullptr;  // with the default stream spelled out
   Place place;
@@ -44,10 +46,7 @@ using Lock = std::lock_guard<std::mutex>;
 class Recorder {
  public:
   // Never destroyed: other threads may still be in CUDA while the process exits.
-  ALLOTRACE_INLINE static Recorder& get() {
-    Recorder* const recorder = instance_.load(std::memory_order_acquire);
-    return recorder ? *recorder : create();
-  }
+  static Recorder& get();
 
   // `target` is the trace that the journal will become. `late`: CUDA may already be in use.
   // `python` runs the compactor; with none, the journal is not compacted.
@@ -71,7 +70,7 @@ class Recorder {
   // A fact about the run, for the trace's metadata. A lasting one is repeated in later recordings.
   void note(std::string_view key, std::string_view value, bool lasting = false);
   // Says something once on stderr, and keeps it in the trace.
-  void notice(const std::string& message);
+  ALLOTRACE_COLD void notice(const std::string& message);
   // The id of a pool. `instance` tells those of one kind apart.
   int16_t pool(const std::string& library, const std::string& kind, uint64_t instance = 0);
 
@@ -86,25 +85,25 @@ class Recorder {
 
   // Puts the event at the end of the journal, and takes it from where it was before.
   void write(Event& event, Epoch epoch);
-  // The same for a new event that will never change, which need not keep its place.
-  void append(Event& event, Epoch epoch);
   // Completes an event where it lies.
   void finish(Event& event, int result, Epoch epoch);
   void clear_flag(Event& event, uint32_t flag, Epoch epoch);
-  void erase(Event& event, Epoch epoch);
+  ALLOTRACE_COLD void erase(Event& event, Epoch epoch);
 
   // Adds a record to a table of trace/side_tables.py. The ids of `texts` go into the fields that follow its row. It is
   // about the event with that `time`; with none, about the latest event.
-  void add_record(std::string_view table, std::string_view record, const std::vector<std::string_view>& texts,
-                  std::optional<int64_t> time = {});
+  ALLOTRACE_COLD void add_record(std::string_view table, std::string_view record,
+                                 const std::vector<std::string_view>& texts, std::optional<int64_t> time = {});
 
   // These are for callers that hold the lock.
-  int32_t id_of(std::string_view text, const Lock&);
+  ALLOTRACE_COLD int32_t id_of(std::string_view text, const Lock&);
   // For a definition that takes this many slots. It may end the generation.
   int32_t new_id(size_t slots, const Lock&);
   // Marks alone make no file, so only so many of them wait in memory for the first CUDA call.
   bool takes_marks(const Lock&) const;
-  void write(Event& event, const Lock&);
+  ALLOTRACE_HOT void write(Event& event, const Lock&);
+  // The same for a new event that will never change, which need not keep its place.
+  void append(Event& event, const Lock&);
   template <class Record>
   void write_record(const Record& record, const Lock&) {
     if (Slot* slot = journal_ ? journal_->take_slots(1) : nullptr) Journal::put(slot, record);
@@ -113,8 +112,8 @@ class Recorder {
   void set_cuda_started() { cuda_started_ = true; }
 
  private:
+  friend union RecorderInstance;
   Recorder();
-  ALLOTRACE_COLD static Recorder& create();
   ALLOTRACE_COLD int32_t define(Name& name);
   void begin(bool is_main, const Lock& lock);
   void begin_generation();
@@ -125,30 +124,43 @@ class Recorder {
   ALLOTRACE_COLD void open_journal(Op op, const Lock& lock);
   Slot* take_slots_for(Event& event, size_t count, const Lock& lock);
   ALLOTRACE_COLD void amend(const AmendmentSlot& amendment, Epoch epoch);
-  int64_t now() const;
+  ALLOTRACE_COLD void move_to_end(Event& event, size_t count, const Lock& lock);
+  int64_t now();
 
-  static inline std::atomic<Recorder*> instance_{nullptr};
   std::mutex mutex_;
   std::atomic<bool> on_{false}, late_{false}, cuda_started_{false};
   std::atomic<Epoch> epoch_{0};
   std::atomic<int64_t> last_time_{0}, origin_time_{0};
-  std::string target_, python_;
-  std::unique_ptr<Journal> journal_;
-  std::unordered_map<std::string, int32_t> texts_;
   std::atomic<Generation> generation_{0};
+  std::unique_ptr<Journal> journal_;
+  Clock clock_;
+  std::string target_, python_;
+  std::unordered_map<std::string, int32_t> texts_;
   int64_t next_id_ = 1, generation_end_ = 0, generation_slots_ = SizeCap::generation_slots(0);
   std::unordered_map<std::string, std::string> noted_;  // in this recording, to write no note twice
   std::vector<std::pair<std::string, std::string>> lasting_;
   std::unordered_map<std::string, int16_t> pools_;
 };
 
+// A union does not destroy its member.
+extern __attribute__((visibility("hidden"))) union RecorderInstance {
+  RecorderInstance() : recorder() {}
+  ~RecorderInstance() {}
+  Recorder recorder;
+} recorder_instance;
+
+ALLOTRACE_INLINE Recorder& Recorder::get() { return recorder_instance.recorder; }
+
 template <class State>
 struct KeptState {
   static inline State* state = nullptr;  // never destroyed at exit, like the recorder
-  static inline Epoch epoch = 0;
+  static inline Epoch epoch = -1;
 
   ALLOTRACE_COLD static void renew() {
-    delete std::exchange(state, new State());
+    // In place, so that a program with many recordings does not use the arena up.
+    static void* const room = arena::allocate(sizeof(State));
+    if (state) std::exchange(state, nullptr)->~State();
+    state = new (room) State();
     epoch = Recorder::get().epoch();
   }
 };
@@ -157,7 +169,7 @@ struct KeptState {
 template <class State>
 ALLOTRACE_INLINE State& state(const Lock&) {
   using Kept = KeptState<State>;
-  if (Kept::epoch != Recorder::get().epoch() || !Kept::state) Kept::renew();
+  if (Kept::epoch != Recorder::get().epoch()) Kept::renew();
   return *Kept::state;
 }
 

@@ -21,6 +21,14 @@ Thread& Thread::create() {
   return *current_;
 }
 
+Thread& Thread::prepare() {
+  const int saved_errno = errno;
+  Thread& thread = current_ ? *current_ : create();
+  if (const Epoch epoch = Recorder::get().epoch(); thread.epoch != epoch && !thread.busy) thread.begin(epoch);
+  errno = saved_errno;
+  return thread;
+}
+
 void Thread::begin(Epoch new_epoch) {
   epoch = new_epoch;
   id = syscall(SYS_gettid);
@@ -44,7 +52,7 @@ void init_event(Event& event, Thread& thread, Op op) {
   static_cast<EventSlot&>(event) = {};
   event.pointers.clear();
   event.shape.reset();
-  event.place = {};
+  event.place.clear();
   event.op = op;
   event.thread = thread.id;
   event.device = thread.device;

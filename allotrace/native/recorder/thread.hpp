@@ -15,7 +15,7 @@ struct Api;
 // A CUDA call that has begun and not yet returned.
 struct OpenCall {
   Api* api = nullptr;
-  std::vector<Event> events;  // kept between calls, so that their storage is reused
+  arena::Vector<Event> events;  // kept between calls, so that their storage is reused
   size_t count = 0;
   int32_t stack = kNone;
   Generation stack_generation = 0;
@@ -30,10 +30,11 @@ struct Callers {
   bool has_other = false;      // whether the other is being run too
 };
 
-struct Thread {
+struct Thread : arena::Resident {
   int32_t id = 0;
   Epoch epoch = 0;
   bool busy = false;  // inside a hook: CUDA calls made now are our own
+  int& error_number = errno;
 
   // What most events need comes first, to share cache lines.
   int16_t within = 0;  // the pool whose code is running
@@ -43,7 +44,9 @@ struct Thread {
   size_t depth = 0;                                        // of `calls`
   std::pair<Op, int32_t> spinning_query{Op::Call, kNone};  // the query that this thread is spinning on
   bool has_uncollected_error = false;                      // a runtime call failed, and the error is not yet collected
-  std::vector<int32_t> legacy_streams, own_streams;        // by device
+  bool took_slab = false;                                  // since a pool last answered a request
+  int8_t collecting = -1;                                  // the generation whose garbage Python is collecting
+  arena::Vector<int32_t> legacy_streams, own_streams;      // by device
   std::vector<uint64_t> carried;                           // addresses that the next launch takes
   Callers callers;                                         // in the stack that was captured last
   FlatMap<int32_t> recent_stacks;                          // their ids, to spare the lock
@@ -68,14 +71,17 @@ struct Thread {
   Event open_free;  // of an adaptor written in Python
 
   ALLOTRACE_INLINE static Thread& get() {
-    Thread& thread = current_ ? *current_ : create();
-    if (const Epoch epoch = Recorder::get().epoch(); thread.epoch != epoch && !thread.busy) thread.begin(epoch);
-    return thread;
+    Thread* const thread = current_;
+    return thread && thread->epoch == Recorder::get().epoch() ? *thread : prepare();
   }
 
+  // Null until this thread has had an event.
+  static Thread* existing() { return current_; }
+
  private:
-  ALLOTRACE_COLD static Thread& create();
-  ALLOTRACE_COLD void begin(Epoch new_epoch);
+  ALLOTRACE_COLD static Thread& prepare();
+  static Thread& create();
+  void begin(Epoch new_epoch);
 
   // A plain pointer, because libraries call CUDA from their own thread-local destructors, after ours would have run.
   static inline thread_local Thread* current_ = nullptr;
@@ -88,20 +94,19 @@ ALLOTRACE_COLD void abandon(const char* why) noexcept;
 // unwinds into the program.
 template <class Work>
 void hook(Work&& work) noexcept {
-  Recorder& recorder = Recorder::get();
-  if (!recorder.is_on()) return;
-  const int saved_errno = errno;
+  if (!Recorder::get().is_on()) return;
   Thread* thread = nullptr;
+  int saved_errno = 0;
   try {
     thread = &Thread::get();
     if (thread->busy) return;
     thread->busy = true;
+    saved_errno = thread->error_number;
     work(*thread);
   } catch (const std::exception& error) {
     abandon(error.what());
   }
-  if (thread) thread->busy = false;
-  errno = saved_errno;
+  if (thread) thread->busy = false, thread->error_number = saved_errno;
 }
 
 // Starts the recording that the environment asks for, unless Python has seen to that.

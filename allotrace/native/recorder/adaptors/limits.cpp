@@ -16,7 +16,6 @@ constexpr int64_t kNoLimit = PoolLimitsRecord().max_bytes;
 constexpr uint64_t kRmmAlignment = 256;
 
 struct Pending {
-  bool took_slab = false;
   int rmm_depth = 0;
   PoolLimitsRecord rmm;  // of the resources that this request has passed through
   const void* rmm_pool = nullptr;
@@ -145,17 +144,17 @@ int64_t lower(int64_t limit, uint64_t other) {
 
 }  // namespace
 
-void after_call(const Event& event) {
+void after_call(Thread& thread, const Event& event) {
   const bool takes_memory =
       event.op == Op::Alloc && (event.memory == Memory::Device || event.memory == Memory::Managed);
-  if (takes_memory && event.within) pending.took_slab = true;
+  if (takes_memory && event.within) thread.took_slab = true;
   // These calls are slow as it is. While a range is being mapped, some of its pages are in no block yet.
   const bool is_wait = event.op == Op::DeviceSync || event.op == Op::StreamSync;
   if (is_wait || (takes_memory && !(event.flags & flag::Virtual))) sample(event);
 }
 
-void after_request(const Event& event) {
-  const bool took_slab = std::exchange(pending.took_slab, false);
+void after_request(Thread& thread, const Event& event) {
+  const bool took_slab = std::exchange(thread.took_slab, false);
   if (took_slab || event.result) note_room(event);
 }
 

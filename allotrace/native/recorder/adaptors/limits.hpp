@@ -9,10 +9,10 @@
 namespace allotrace::limits {
 
 // After a call of CUDA's has succeeded.
-void after_call(const Event& event);
+void after_call(Thread& thread, const Event& event);
 
 // After a pool's allocation has been written, whether it failed or not.
-void after_request(const Event& event);
+void after_request(Thread& thread, const Event& event);
 
 // One of RMM's types, by its mangled name, which holds the namespace of the release.
 void learn_rmm_type(const std::string& name);

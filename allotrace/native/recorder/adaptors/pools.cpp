@@ -18,19 +18,27 @@ std::atomic<int16_t> allocator_code_pool{0};
 thread_local bool allocator_has_recorded = false;
 
 // In a recording that began late, the slab is not on the map, and kernels' pointers into it would be passed over.
-Memory memory_of_block(const PoolCall& call) {
-  Recorder& recorder = Recorder::get();
-  if (!call.address || !is_subscribed()) return call.memory;
-  {
-    const Lock lock(recorder.mutex());
-    if (const Region* region = state<MemoryMap>(lock).find(call.address)) return region->memory;
-  }
+ALLOTRACE_COLD Memory find_slab(const PoolCall& call) {
   uint64_t start = 0;
   const Region region = ask_driver(call.address, &start);
   if (region.memory == Memory::Unknown) return call.memory;
-  const Lock lock(recorder.mutex());
+  const Lock lock(Recorder::get().mutex());
   state<MemoryMap>(lock).add(start, region);
   return region.memory;
+}
+
+// False if the block's kind of memory has to be asked for first.
+bool append_allocation(Thread& thread, Event& event, bool is_memory_known, facts::TensorFacts& tensor,
+                       const Lock& lock) {
+  if (thread.epoch != Recorder::get().epoch()) return true;
+  if (!is_memory_known) {
+    const MemoryMap::Found* const found = state<MemoryMap>(lock).look_up(event.address);
+    if (!found) return false;
+    event.memory = found->memory;
+  }
+  Recorder::get().append(event, lock);
+  tensor.write(thread, event, lock);
+  return true;
 }
 
 void describe(Thread& thread, Event& event, Op op, const PoolCall& call) {
@@ -57,32 +65,36 @@ void describe(Thread& thread, Event& event, Op op, const PoolCall& call) {
 
 }  // namespace
 
-void log_pool_alloc(Thread& thread, const PoolCall& call, int result) {
+ALLOTRACE_HOT void log_pool_alloc(Thread& thread, const PoolCall& call, int result) {
   Event event;
   describe(thread, event, Op::Alloc, call);
-  event.memory = memory_of_block(call);
+  event.memory = call.memory;
   event.result = result;
   if (result) event.value = free_bytes();
-  Recorder::get().append(event, thread.epoch);
-  limits::after_request(event);
-  facts::allocated(event);
+  facts::TensorFacts tensor(thread, event);
+  bool is_memory_known = !call.address || !is_subscribed();
+  while (!append_allocation(thread, event, is_memory_known, tensor, Lock(Recorder::get().mutex()))) {
+    event.memory = find_slab(call), is_memory_known = true;
+  }
+  limits::after_request(thread, event);
+  facts::allocated(event, tensor);
   if (deep::is_enabled()) deep::pool_allocated(thread, event);
 }
 
 void begin_pool_event(Thread& thread, Event& event, Op op, const PoolCall& call) {
   describe(thread, event, op, call);
   Recorder::get().write(event, thread.epoch);
-  if (op == Op::Free) facts::freed(event);
+  if (op == Op::Free) facts::freed(thread, event);
 }
 
-void log_pool_event(Thread& thread, Event& event, Op op, const PoolCall& call) {
+ALLOTRACE_HOT void log_pool_event(Thread& thread, Event& event, Op op, const PoolCall& call) {
   describe(thread, event, op, call);
   event.result = 0;
   Recorder::get().write(event, thread.epoch);
-  if (op == Op::Free) facts::freed(event);
+  if (op == Op::Free) facts::freed(thread, event);
 }
 
-void log_pool_event(Thread& thread, Op op, const PoolCall& call) {
+ALLOTRACE_APART void log_pool_event(Thread& thread, Op op, const PoolCall& call) {
   Event event;
   log_pool_event(thread, event, op, call);
 }

@@ -45,13 +45,13 @@ int16_t active_allocator(const Thread& thread);
 // For an allocator that cannot be wrapped: CUDA calls that come from this code are its own.
 void set_allocator_code(Span code, int16_t pool);
 bool has_allocator_code();
-int16_t allocator_in(const NativePath& path);
+ALLOTRACE_APART int16_t allocator_in(const NativePath& path);
 
 // Whether an allocator has recorded an event on this thread since this was last asked.
 bool take_allocators_record();
-void note_allocators_record();
+ALLOTRACE_APART void note_allocators_record();
 
 // Hooks the RMM resources of any binary loaded since last time. Returns whether a pool's type has been hooked.
-bool look_for_new_resources();
+ALLOTRACE_APART bool look_for_new_resources();
 
 }  // namespace allotrace

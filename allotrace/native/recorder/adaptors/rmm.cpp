@@ -194,15 +194,15 @@ template <class... Stream>
 struct Replacements {
   static const void* handle(const void* stream = nullptr) { return stream; }
 
-  __attribute__((noinline)) static void* allocate_with(const Hook& hook, const void* caller, void* resource,
-                                                       Stream... stream, size_t size, size_t alignment) {
+  ALLOTRACE_APART static void* allocate_with(const Hook& hook, const void* caller, void* resource, Stream... stream,
+                                             size_t size, size_t alignment) {
     const auto original = reinterpret_cast<void* (*)(void*, Stream..., size_t, size_t)>(hook.allocate);
     return allocate({*hook.kind, resource, caller, handle(stream...), size},
                     [&] { return original(resource, stream..., size, alignment); });
   }
 
-  __attribute__((noinline)) static void deallocate_with(const Hook& hook, const void* caller, void* resource,
-                                                        Stream... stream, void* block, size_t size, size_t alignment) {
+  ALLOTRACE_APART static void deallocate_with(const Hook& hook, const void* caller, void* resource, Stream... stream,
+                                              void* block, size_t size, size_t alignment) {
     const auto original = reinterpret_cast<void (*)(void*, Stream..., void*, size_t, size_t)>(hook.deallocate);
     deallocate({*hook.kind, resource, caller, handle(stream...), size}, block,
                [&] { original(resource, stream..., block, size, alignment); });

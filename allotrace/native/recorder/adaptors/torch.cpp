@@ -66,6 +66,13 @@ ALLOTRACE_COLD std::vector<TraceEntry> take_untested() {
   return std::exchange(untested, {});
 }
 
+ALLOTRACE_COLD void drop_untested() { take_untested(); }
+
+ALLOTRACE_COLD void keep_for_trial(const TraceEntry& entry) {
+  threads_with_untested += untested.empty();
+  untested.push_back(entry);
+}
+
 bool has_untested() { return threads_with_untested.load(std::memory_order_relaxed) && !untested.empty(); }
 
 struct {
@@ -93,7 +100,7 @@ bool is_capturing(const void* stream) {
 bool is_private(const TraceEntry& entry) { return has_pool_ids && (entry.mempool[0] || entry.mempool[1]); }
 
 // For an entry that names a private pool, or can name none.
-__attribute__((noinline)) bool is_in_graph_pool(const TraceEntry& entry) {
+ALLOTRACE_APART bool is_in_graph_pool(const TraceEntry& entry) {
   const bool is_captured = entry.action == TraceEntry::Alloc && is_capturing(entry.stream);
   if (has_pool_ids) {
     const Lock lock(Recorder::get().mutex());
@@ -123,17 +130,17 @@ PoolCall call_of(const TraceEntry& entry, Name& name, uint32_t flags = 0) {
   return {device_pool, name, entry.address, entry.size, entry.stream, Memory::Device, flags, entry.device};
 }
 
-__attribute__((noinline)) std::string pool_id_of(const TraceEntry& entry) {
-  return "(" + std::to_string(entry.mempool[0]) + ", " + std::to_string(entry.mempool[1]) + ")";
+ALLOTRACE_APART void log_private_request(Thread& thread, const TraceEntry& entry, PoolCall call, int result) {
+  const std::string id = "(" + std::to_string(entry.mempool[0]) + ", " + std::to_string(entry.mempool[1]) + ")";
+  call.label = id;
+  log_pool_alloc(thread, call, result);
 }
 
 void log_request(Thread& thread, const TraceEntry& entry) {
   PoolCall call = call_of(entry, allocate_name);
-  const bool failed = entry.action == TraceEntry::Oom;
-  if (failed) call.address = 0;
-  const std::string id = is_private(entry) ? pool_id_of(entry) : std::string();
-  call.label = id;
-  log_pool_alloc(thread, call, failed ? CUDA_ERROR_OUT_OF_MEMORY : 0);
+  const int result = entry.action == TraceEntry::Oom ? CUDA_ERROR_OUT_OF_MEMORY : 0;
+  if (result) call.address = 0;
+  is_private(entry) ? log_private_request(thread, entry, call, result) : log_pool_alloc(thread, call, result);
 }
 
 // The tracker ---------------------------------------------------------------------------------------------------------
@@ -157,7 +164,7 @@ void track(Thread& thread, const TraceEntry& entry) {
   if (entry.action == TraceEntry::FreeCompleted && last_free.place.chunk && last_free.address == entry.address) {
     return Recorder::get().clear_flag(last_free, flag::Deferred, thread.epoch);
   }
-  last_free.place = {};
+  last_free.place.clear();
   if (entry.action == TraceEntry::Alloc || entry.action == TraceEntry::Oom) {
     log_request(thread, entry);
   } else if (entry.action == TraceEntry::FreeRequested) {
@@ -169,14 +176,13 @@ void track(Thread& thread, const TraceEntry& entry) {
   }
 }
 
-void on_entry(const TraceEntry& entry) {
+ALLOTRACE_HOT void on_entry(const TraceEntry& entry) {
   hook([&](Thread& thread) {
     if (tracker_is_trusted) {
-      if (has_untested()) take_untested();
+      if (has_untested()) drop_untested();
       track(thread, entry);
     } else if (trials_left > 0) {
-      threads_with_untested += untested.empty();
-      untested.push_back(entry);
+      keep_for_trial(entry);
     }
   });
 }
@@ -227,7 +233,7 @@ void reclaim_under(Thread& thread, const TraceEntry& tenant) {
   for (const TraceEntry& block : reclaimed) log_pool_event(thread, Op::Reclaim, call_of(block, reclaim_name));
 }
 
-__attribute__((noinline)) void reported_request(Thread& thread, TraceEntry entry) {
+ALLOTRACE_APART void reported_request(Thread& thread, TraceEntry entry) {
   take_allocators_record();
   const Stream stream = c10.current_stream(entry.device);
   entry.stream = c10.handle_of(&stream);
@@ -237,8 +243,8 @@ __attribute__((noinline)) void reported_request(Thread& thread, TraceEntry entry
 }
 
 // The report comes after the events that the allocator records for the block's other streams.
-__attribute__((noinline)) void reported_free(Thread& thread, TraceEntry entry) {
-  take_untested();
+ALLOTRACE_APART void reported_free(Thread& thread, TraceEntry entry) {
+  drop_untested();
   const bool is_deferred = take_allocators_record();
   {
     const Lock lock(Recorder::get().mutex());
@@ -254,7 +260,7 @@ __attribute__((noinline)) void reported_free(Thread& thread, TraceEntry entry) {
 // Once the tracker is trusted, it has logged whatever is reported, unless another thread's trial passed in between.
 bool needs_report() { return !tracker_is_trusted.load(std::memory_order_relaxed) || has_untested(); }
 
-void on_report(void* address, int64_t size, size_t allocated, size_t reserved, Device device) {
+ALLOTRACE_HOT void on_report(void* address, int64_t size, size_t allocated, size_t reserved, Device device) {
   if (needs_report() && size) {
     const int action = size > 0 ? TraceEntry::Alloc : TraceEntry::FreeRequested;
     const TraceEntry entry{action, device.index, uint64_t(address), {}, nullptr, uint64_t(std::abs(size)), {}};

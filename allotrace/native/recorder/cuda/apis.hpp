@@ -18,6 +18,6 @@ bool is_subscribed();
 void on_call(Thread& thread, bool is_runtime, CUpti_CallbackId id, const CUpti_CallbackData& data);
 
 // Frameworks collect the last error after every launch, so we listen to that only once some call has failed.
-void watch_last_error();
+ALLOTRACE_APART void watch_last_error();
 
 }  // namespace allotrace

@@ -22,11 +22,11 @@ struct Kernel {
 
   int32_t label = 0;
   Generation generation = 0;  // of the label
-  bool has_layout = false, is_vendor_kernel = false;
-  std::vector<Parameter> parameters;
-  std::vector<uint8_t> history;  // of each 8-byte slot
-  std::optional<TensorLists> lists;
+  uint32_t flags = 0;         // of each launch
+  arena::Vector<Parameter> parameters;
+  arena::Vector<uint8_t> history;           // of each 8-byte slot
   std::array<const void*, 4> next_reads{};  // the cache lines of the kernel that was launched after it
+  std::optional<TensorLists> lists;
   std::string name;
 };
 
@@ -40,7 +40,7 @@ constexpr size_t kMaxCarried = 256;
 constexpr uint16_t kNoParameter = UINT16_MAX;
 
 struct Kernels {
-  std::deque<Kernel> described;
+  std::deque<Kernel, arena::Allocator<Kernel>> described;
   FlatMap<Kernel*> by_function;
   Kernel* last = nullptr;
 
@@ -56,16 +56,19 @@ ALLOTRACE_COLD Kernel describe(CUfunction function, const char* symbol) {
   // A launch takes a CUfunction or a CUkernel, and only the driver can tell which.
   const auto as_kernel = reinterpret_cast<CUkernel>(function);
   Kernel kernel;
-  size_t offset, size;
+  std::vector<Kernel::Parameter> parameters;
+  size_t offset, size, slots = 0;
   const bool is_kernel = driver().cuFuncGetParamInfo(function, 0, &offset, &size) == CUDA_ERROR_INVALID_HANDLE;
   for (size_t index = 0; index < kMaxParameterBytes; ++index) {
     const CUresult result = is_kernel ? driver().cuKernelGetParamInfo(as_kernel, index, &offset, &size)
                                       : driver().cuFuncGetParamInfo(function, index, &offset, &size);
-    kernel.has_layout = result == CUDA_ERROR_INVALID_VALUE;  // past the last one
+    kernel.flags = result == CUDA_ERROR_INVALID_VALUE ? 0 : flag::Truncated;  // that error is past the last one
     if (result != CUDA_SUCCESS || offset + size > kMaxParameterBytes) break;
-    kernel.parameters.push_back({uint16_t(offset), uint16_t(size)});
-    kernel.history.resize(std::max(kernel.history.size(), (offset + size) / 8));
+    parameters.push_back({uint16_t(offset), uint16_t(size)});
+    slots = std::max(slots, (offset + size) / 8);
   }
+  kernel.parameters.assign(parameters.begin(), parameters.end());
+  kernel.history.resize(slots);
   if (!symbol) is_kernel ? driver().cuKernelGetName(&symbol, as_kernel) : driver().cuFuncGetName(&symbol, function);
   kernel.name = symbol ? symbol : "";
   std::vector<size_t> sizes;
@@ -92,10 +95,11 @@ ALLOTRACE_COLD bool is_called_by_vendor(Thread& thread) {
 // Where Linux puts the stack and mappings. Two 32-bit integers side by side nearly always fall below.
 bool is_high_address(uint64_t word) { return word >> 44 && !(word >> 48); }
 
+const uint64_t program = getauxval(AT_PHDR);
+
 // The heap of a program that is not position-independent lies low, among ordinary integers.
 bool is_in_low_heap(uint64_t word) {
-  static const uint64_t program = reinterpret_cast<uint64_t>(getauxval(AT_PHDR));
-  return word > program && word < reinterpret_cast<uint64_t>(sbrk(0)) && word % 16 == 0;
+  return word > program && word % 16 == 0 && word < reinterpret_cast<uint64_t>(sbrk(0));
 }
 
 struct Buffer {
@@ -128,53 +132,70 @@ ALLOTRACE_COLD void renew_label(Kernel& kernel, const Lock& lock) {
   }
 }
 
-// Of the words from `index` on, the first that is worth a look. Most words of a large struct say nothing new: they are
-// zero, or are no address of CUDA's in a slot whose history has a bit of `settled`.
-__attribute__((noinline)) size_t next_news(const char* bytes, const uint8_t* histories, size_t index, size_t count,
-                                           Span cudas, uint8_t settled) {
-  for (; index < count; ++index) {
-    const auto word = read<uint64_t>(bytes + 8 * index);
-    // One branch tells, since each condition alone is hard to predict.
-    if (cudas.holds(word) | ((word != 0) > (histories[index] & settled))) break;
+// Most words of a large struct say nothing new: they are zero, or are far from CUDA's addresses in a slot that has held
+// noise before. From `index` on, this passes over such words, four at a time and by their halves.
+size_t skip_old_news(const char* bytes, const uint8_t* histories, size_t index, size_t count, Span cudas) {
+  using Four = uint32_t __attribute__((vector_size(16)));
+  using Two = uint64_t __attribute__((vector_size(16)));
+  const uint32_t lowest = cudas.start >> 32, range = (cudas.end >> 32) - lowest;
+  const Four noise = Four{1, 1 << 8, 1 << 16, 1 << 24} * uint32_t{Kernel::HeldNoise};
+  for (; index + 4 <= count; index += 4) {
+    const auto a = read<Four>(bytes + 8 * index), b = read<Four>(bytes + 8 * index + 16);
+    const Four low = {a[0], a[2], b[0], b[2]}, high = {a[1], a[3], b[1], b[3]};
+    const Four is_quiet = Four((noise & read<uint32_t>(histories + index)) == noise) | Four((low | high) == 0);
+    const Two is_old = Two(is_quiet & Four(high - lowest > range));
+    if (~(is_old[0] & is_old[1])) break;
   }
   return index;
 }
 
 // Words that the map does not hold are left Unknown, for `resolve` to ask about once the lock is released.
-void scan_parameter(Event& launch, Kernel& kernel, size_t index, const char* bytes, size_t size, const Lock& lock) {
-  MemoryMap& map = state<MemoryMap>(lock);
-  const Kernel::Parameter parameter = kernel.parameters[index];
-  if (size == 4 || size == 8) {
-    // Floats and seeds look like huge integers; a length does not.
-    const uint64_t number = size == 4 ? read<uint32_t>(bytes) : read<uint64_t>(bytes);
-    if (number < (size == 4 ? 1u << 29 : UINT32_MAX)) launch.value = std::max<int64_t>(launch.value, number);
-  }
-  if (parameter.offset % 8) return;
-  const bool is_small = parameter.size <= kSmallParameter;
-  uint8_t* const histories = kernel.history.data() + parameter.offset / 8;
-  const uint8_t settled = is_small ? 0 : Kernel::HeldNoise;
-  for (size_t i = 0; (i = next_news(bytes, histories, i, size / 8, map.bounds(), settled)) < size / 8; ++i) {
-    const size_t at = 8 * i;
-    const auto word = read<uint64_t>(bytes + at);
-    uint8_t& history = histories[i];
-    const Region* region = map.find(word);
-    const bool is_candidate =
-        region || (is_small && (is_high_address(word) || map.has_seen(word) || (size == 8 && is_in_low_heap(word))));
-    history |= is_candidate ? Kernel::HeldPointer : Kernel::HeldNoise;
-    if (history == (Kernel::HeldPointer | Kernel::HeldNoise)) {
-      history |= Kernel::Reported;
-      write_noisy_slot(kernel, index, at, lock);
-    }
-    if (!is_candidate) continue;
-    // Filled where it lies: a copy would have to wait for these narrow stores.
-    PointerWord& pointer = launch.pointers.emplace_back();
-    pointer.address = word, pointer.offset = at, pointer.parameter = index, pointer.parameter_size = parameter.size;
-    pointer.memory = region ? region->memory : Memory::Unknown;
-    pointer.flags = (region ? region->unseen : map.has_seen(word)) ? pointer_flag::Unseen : 0;
-  }
-}
+class Scan {
+ public:
+  Scan(Event& launch, Kernel& kernel, const Lock& lock)
+      : launch_(launch), kernel_(kernel), lock_(lock), map_(state<MemoryMap>(lock)) {}
 
-void resolve(Thread& thread, PointerWord& pointer) {
+  void parameter(size_t index, const char* bytes, size_t size) {
+    const Kernel::Parameter parameter = kernel_.parameters[index];
+    if (size == 4 || size == 8) {
+      // Floats and seeds look like huge integers; a length does not.
+      const uint64_t number = size == 4 ? read<uint32_t>(bytes) : read<uint64_t>(bytes);
+      if (number < (size == 4 ? 1u << 29 : UINT32_MAX)) launch_.value = std::max<int64_t>(launch_.value, number);
+    }
+    if (parameter.offset % 8) return;
+    uint8_t* const histories = kernel_.history.data() + parameter.offset / 8;
+    const bool is_small = parameter.size <= kSmallParameter;
+    const size_t count = size / 8;
+    for (size_t i = 0; i < count; ++i) {
+      if (!is_small && i % 4 == 0 && (i = skip_old_news(bytes, histories, i, count, map_.bounds())) == count) break;
+      const auto word = read<uint64_t>(bytes + 8 * i);
+      if (!word) continue;
+      const MemoryMap::Found* found = map_.look_up(word);
+      const bool is_candidate =
+          found || (is_small && (is_high_address(word) || map_.has_seen(word) || (size == 8 && is_in_low_heap(word))));
+      histories[i] |= is_candidate ? Kernel::HeldPointer : Kernel::HeldNoise;
+      if (histories[i] == (Kernel::HeldPointer | Kernel::HeldNoise)) {
+        histories[i] |= Kernel::Reported;
+        write_noisy_slot(kernel_, index, 8 * i, lock_);
+      }
+      if (!is_candidate) continue;
+      // Filled where it lies: a copy would have to wait for these narrow stores.
+      PointerWord& pointer = launch_.pointers.emplace_back();
+      pointer.address = word, pointer.offset = 8 * i, pointer.parameter = index,
+      pointer.parameter_size = parameter.size;
+      pointer.memory = found ? found->memory : Memory::Unknown;
+      pointer.flags = (found ? found->unseen : map_.has_seen(word)) ? pointer_flag::Unseen : 0;
+    }
+  }
+
+ private:
+  Event& launch_;
+  Kernel& kernel_;
+  const Lock& lock_;
+  MemoryMap& map_;
+};
+
+ALLOTRACE_APART void resolve(Thread& thread, PointerWord& pointer) {
   // Padding can hold the same stray address in every launch, and asking costs a system call. An old answer is good
   // enough for a word inside a struct; a whole parameter is asked about again unless it was the host's.
   const uint64_t page = pointer.address >> 12;
@@ -191,6 +212,16 @@ void resolve(Thread& thread, PointerWord& pointer) {
   }
 }
 
+ALLOTRACE_COLD void learn(Thread& thread, CUfunction function, const char* symbol) {
+  Kernel kernel = describe(function, symbol);
+  if (is_called_by_vendor(thread)) kernel.flags |= flag::Vendor;
+  const Lock lock(Recorder::get().mutex());
+  auto& [described, by_function, last] = state<Kernels>(lock);
+  if (!by_function.find(uintptr_t(function))) {
+    by_function.put(uintptr_t(function), &described.emplace_back(std::move(kernel)));
+  }
+}
+
 // Returns false if the kernel has to be described first.
 bool scan_known(Event& launch, CUfunction function, Grid grid, void** parameters, void** extra, const Lock& lock) {
   Kernels& kernels = state<Kernels>(lock);
@@ -200,16 +231,15 @@ bool scan_known(Event& launch, CUfunction function, Grid grid, void** parameters
   kernels.fetch_next(kernel);
   if (kernel.generation != Recorder::get().generation()) renew_label(kernel, lock);
   launch.label = kernel.label;
-  if (!kernel.has_layout) launch.flags |= flag::Truncated;
-  if (kernel.is_vendor_kernel) launch.flags |= flag::Vendor;
+  launch.flags |= kernel.flags;
   const Buffer buffer = parameters ? Buffer{} : buffer_in(extra);
-  for (size_t i = 0; i < kernel.parameters.size(); ++i) {
+  Scan scan(launch, kernel, lock);
+  for (size_t i = 0, count = kernel.parameters.size(); i < count; ++i) {
     const auto [offset, size] = kernel.parameters[i];
-    if (parameters && parameters[i]) {
-      scan_parameter(launch, kernel, i, static_cast<const char*>(parameters[i]), size, lock);
-    } else if (buffer.bytes && offset < buffer.size) {
-      scan_parameter(launch, kernel, i, buffer.bytes + offset, std::min<size_t>(size, buffer.size - offset), lock);
-    }
+    const char* const bytes = parameters                             ? static_cast<const char*>(parameters[i])
+                              : offset < buffer.size && buffer.bytes ? buffer.bytes + offset
+                                                                     : nullptr;
+    if (bytes) scan.parameter(i, bytes, parameters ? size : std::min<size_t>(size, buffer.size - offset));
   }
   if (kernel.lists && parameters && parameters[kernel.lists->parameter()]) {
     kernel.lists->flag_entries(launch, static_cast<const char*>(parameters[kernel.lists->parameter()]), grid);
@@ -217,24 +247,7 @@ bool scan_known(Event& launch, CUfunction function, Grid grid, void** parameters
   return true;
 }
 
-}  // namespace
-
-void scan_launch(Thread& thread, Event& launch, CUfunction function, const char* symbol, Grid grid, void** parameters,
-                 void** extra) {
-  if (!function) return;
-  Recorder& recorder = Recorder::get();
-  if (!scan_known(launch, function, grid, parameters, extra, Lock(recorder.mutex()))) {
-    Kernel kernel = describe(function, symbol);
-    kernel.is_vendor_kernel = is_called_by_vendor(thread);
-    const Lock lock(recorder.mutex());
-    auto& [described, by_function, last] = state<Kernels>(lock);
-    if (!by_function.find(uintptr_t(function)))
-      by_function.put(uintptr_t(function), &described.emplace_back(std::move(kernel)));
-    scan_known(launch, function, grid, parameters, extra, lock);
-  }
-  for (PointerWord& pointer : launch.pointers) {
-    if (pointer.memory == Memory::Unknown) resolve(thread, pointer);
-  }
+ALLOTRACE_APART void add_carried(Thread& thread, Event& launch) {
   for (uint64_t address : thread.carried) {
     const auto is_same = [&](const PointerWord& pointer) { return pointer.address == address; };
     if (std::any_of(launch.pointers.begin(), launch.pointers.end(), is_same)) continue;
@@ -242,6 +255,20 @@ void scan_launch(Thread& thread, Event& launch, CUfunction function, const char*
   }
   if (thread.carried.size() == kMaxCarried) launch.flags |= flag::Truncated;
   thread.carried.clear();
+}
+
+}  // namespace
+
+ALLOTRACE_HOT void scan_launch(Thread& thread, Event& launch, CUfunction function, const char* symbol, Grid grid,
+                               void** parameters, void** extra) {
+  if (!function) return;
+  while (!scan_known(launch, function, grid, parameters, extra, Lock(Recorder::get().mutex()))) {
+    learn(thread, function, symbol);
+  }
+  for (PointerWord& pointer : launch.pointers) {
+    if (pointer.memory == Memory::Unknown) resolve(thread, pointer);
+  }
+  if (!thread.carried.empty()) add_carried(thread, launch);
 }
 
 void carry_to_next_launch(Thread& thread, uint64_t address) {

@@ -4,8 +4,10 @@
 
 namespace allotrace {
 
-Event& Call::add(Op op, uint32_t flags) {
-  if (open_.events.size() == open_.count) open_.events.emplace_back();
+ALLOTRACE_COLD static void lengthen(arena::Vector<Event>& events) { events.emplace_back(); }
+
+ALLOTRACE_HOT Event& Call::add(Op op, uint32_t flags) {
+  if (open_.events.begin() + open_.count == open_.events.end()) lengthen(open_.events);
   Event& event = open_.events[open_.count++];
   init_event(event, thread, op);
   event.flags = flags | (open_.count > 1 ? flag::Batch : 0);

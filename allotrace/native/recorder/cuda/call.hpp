@@ -58,11 +58,11 @@ struct Decoder {
 };
 
 // One of CUPTI's callbacks.
-struct Api {
-  std::string text;
+struct Api : arena::Resident {
   Name name;
-  const Decoder* decoder = nullptr;
+  Decoder decoder;  // empty for a call that is recorded only if it fails
   bool is_runtime = false, per_thread = false, collects_error = false;
+  std::string text;
   std::atomic<Epoch> announced_in{0};  // the last recording that was told that this call is unknown
 };
 

@@ -54,7 +54,7 @@ void write_all(Thread& thread, OpenCall& call) {
 
 void begin(Thread& thread, OpenCall& call) {
   // A completion that follows other calls has waited for them, and gets an event of its own.
-  thread.torch_free.place = {};
+  thread.torch_free.place.clear();
   attribute(thread, call, false);
   if (call.events[0].op == Op::EventRecord && call.events[0].within) note_allocators_record();
   // The driver's events stand for the runtime call from here on.
@@ -101,6 +101,14 @@ ALLOTRACE_COLD void collect_error(Thread& thread, Api& api, int error) {
   Recorder::get().write(event, thread.epoch);
 }
 
+ALLOTRACE_COLD void decode_result(Thread& thread, OpenCall& call, const CUpti_CallbackData& data) {
+  Call decoding(thread, call, call.api->per_thread, nullptr);
+  call.api->decoder.after(decoding, data.functionParams);
+  if (!decoding.changed) return;
+  attribute(thread, call, false);
+  write_all(thread, call);
+}
+
 void complete(Thread& thread, OpenCall& call, const CUpti_CallbackData& data, int result) {
   Api& api = *call.api;
   OpenCall* const around = runtime_call_around(thread, call);
@@ -109,17 +117,12 @@ void complete(Thread& thread, OpenCall& call, const CUpti_CallbackData& data, in
   if (failed && (call.count || (!around && !call.failure_recorded))) {
     fail(thread, call, data, result);
     if (around) around->failure_recorded = true;
-  } else if (!result && api.decoder && api.decoder->after) {
-    Call decoding(thread, call, api.per_thread, nullptr);
-    api.decoder->after(decoding, data.functionParams);
-    if (decoding.changed) {
-      attribute(thread, call, false);
-      write_all(thread, call);
-    }
+  } else if (!result && api.decoder.after) {
+    decode_result(thread, call, data);
   }
   if (call.count && !api.is_runtime && deep::is_enabled()) deep::after_call(thread, call, result);
   if (call.count && !api.is_runtime && kernels::is_enabled()) kernels::after_call(thread, call, result);
-  if (call.count && !result) limits::after_call(call.events[0]);
+  if (call.count && !result) limits::after_call(thread, call.events[0]);
   if (failed && api.is_runtime) {
     thread.has_uncollected_error = true;
     watch_last_error();
@@ -145,10 +148,10 @@ void on_enter(Thread& thread, Api& api, const CUpti_CallbackData& data) {
   if (api.collects_error || thread.depth == thread.calls.size()) return;
   OpenCall& call = push(thread, api);
   if (deep::is_enabled()) deep::try_counters();
-  if (!api.decoder) return;
+  if (!api.decoder.before) return;
   track_context(thread, data.context);
   Call decoding(thread, call, api.per_thread, data.symbolName);
-  api.decoder->before(decoding, data.functionParams);
+  api.decoder.before(decoding, data.functionParams);
   if (!call.count) return;
   if (call.events[0].op == Op::Alloc) look_for_new_resources();
   begin(thread, call);

@@ -70,7 +70,7 @@ void* open_library() {
   return nullptr;
 }
 
-void CUPTIAPI callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) {
+ALLOTRACE_HOT void CUPTIAPI callback(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) {
   hook([&](Thread& thread) {
     if (domain == CUPTI_CB_DOMAIN_RESOURCE) {
       return announce_stream(static_cast<const CUpti_ResourceData*>(data)->resourceHandle.stream);

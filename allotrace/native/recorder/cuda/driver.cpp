@@ -15,7 +15,7 @@ std::atomic<const Driver*> current{&absent};
 
 struct DescribedDevices : std::set<int> {};
 
-void describe_device(CUdevice device) {
+ALLOTRACE_COLD void describe_device(CUdevice device) {
   Recorder& recorder = Recorder::get();
   {
     const Lock lock(recorder.mutex());
@@ -70,13 +70,17 @@ bool find_driver() {
   return true;
 }
 
-void track_context(Thread& thread, CUcontext context) {
+ALLOTRACE_COLD static void enter_context(Thread& thread, CUcontext context) {
   CUdevice device;
-  if (!context || context == thread.context || driver().cuCtxGetDevice(&device) != CUDA_SUCCESS) return;
+  if (driver().cuCtxGetDevice(&device) != CUDA_SUCCESS) return;
   thread.context = context;
   thread.device = device;
   Recorder::get().set_cuda_started();
   describe_device(device);
+}
+
+void track_context(Thread& thread, CUcontext context) {
+  if (context && context != thread.context) enter_context(thread, context);
 }
 
 void track_current_context(Thread& thread) {

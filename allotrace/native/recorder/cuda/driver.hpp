@@ -83,12 +83,12 @@ struct Driver {
 };
 
 // Finds the driver if the program has loaded it. Until then every function fails.
-bool find_driver();
+ALLOTRACE_APART bool find_driver();
 const Driver& driver();
 
 // Sets `thread.device`, and describes a device in the trace when it is first met.
 void track_context(Thread& thread, CUcontext context);
-void track_current_context(Thread& thread);
+ALLOTRACE_COLD void track_current_context(Thread& thread);
 
 // In the strict modes, a call that CUDA thinks unsafe would invalidate a capture that is under way, on any thread.
 class RelaxedCapture {
@@ -108,6 +108,6 @@ class RelaxedCapture {
 bool is_outside_capture(CUstream stream);
 
 // The current device's free bytes; 0 if they cannot be had.
-int64_t free_bytes();
+ALLOTRACE_COLD int64_t free_bytes();
 
 }  // namespace allotrace

@@ -36,7 +36,7 @@ void introduce(Thread& thread, Op op, int32_t id, const void* handle, uint32_t f
 }
 
 ALLOTRACE_COLD int32_t find_default_stream(Thread& thread, bool per_thread) {
-  std::vector<int32_t>& ids = per_thread ? thread.own_streams : thread.legacy_streams;
+  arena::Vector<int32_t>& ids = per_thread ? thread.own_streams : thread.legacy_streams;
   if (ids.size() <= static_cast<size_t>(thread.device)) ids.resize(thread.device + 1, kNone);
   int32_t& id = ids[thread.device];
   const Lock lock(Recorder::get().mutex());
@@ -51,7 +51,7 @@ ALLOTRACE_COLD int32_t find_default_stream(Thread& thread, bool per_thread) {
   return id;
 }
 
-__attribute__((noinline)) int32_t created_stream(Thread& thread, const void* handle) {
+ALLOTRACE_APART int32_t created_stream(Thread& thread, const void* handle) {
   Recorder& recorder = Recorder::get();
   bool is_real = recorder.is_late();
   {
@@ -82,7 +82,7 @@ __attribute__((noinline)) int32_t created_stream(Thread& thread, const void* han
 int32_t stream_id(Thread& thread, const void* handle, bool per_thread) {
   if (handle && handle != CU_STREAM_LEGACY && handle != CU_STREAM_PER_THREAD) return created_stream(thread, handle);
   if (handle) per_thread = handle == CU_STREAM_PER_THREAD;
-  const std::vector<int32_t>& ids = per_thread ? thread.own_streams : thread.legacy_streams;
+  const arena::Vector<int32_t>& ids = per_thread ? thread.own_streams : thread.legacy_streams;
   const bool is_known = static_cast<size_t>(thread.device) < ids.size() && ids[thread.device] != kNone;
   return is_known ? ids[thread.device] : find_default_stream(thread, per_thread);
 }

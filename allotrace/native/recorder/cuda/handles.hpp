@@ -17,6 +17,6 @@ int32_t new_event_id(const void* handle);
 int32_t new_graph_id(const void* handle);
 
 // The driver made a stream, perhaps by a way that has no callback of its own.
-void announce_stream(const void* handle);
+ALLOTRACE_APART void announce_stream(const void* handle);
 
 }  // namespace allotrace

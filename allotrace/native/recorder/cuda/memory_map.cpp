@@ -1,5 +1,7 @@
 #include "memory_map.hpp"
 
+#include <unistd.h>
+
 #include <algorithm>
 
 #include "recorder/os/modules.hpp"
@@ -10,8 +12,7 @@ void MemoryMap::add(uint64_t start, const Region& region) {
   if (!start || region.end <= start) return;
   remove(start, region.end - start);
   live_[start] = region;
-  lowest_ = std::min(lowest_, start);
-  highest_ = std::max(highest_, region.end);
+  bounds_ = {bounds_.end ? std::min(bounds_.start, start) : start, std::max(bounds_.end, region.end)};
   uint64_t end = region.end;
   auto it = seen_.upper_bound(start);
   if (it != seen_.begin() && std::prev(it)->second >= start) start = (--it)->first;
@@ -20,25 +21,25 @@ void MemoryMap::add(uint64_t start, const Region& region) {
 }
 
 void MemoryMap::remove(uint64_t start, uint64_t size) {
-  ++version_;
+  if (!++version_) found_ = {};
   auto first = live_.lower_bound(start);
   if (size && first != live_.begin() && std::prev(first)->second.end > start) --first;
   live_.erase(first, live_.lower_bound(end_of(start, std::max<uint64_t>(size, 1))));
 }
 
-MemoryMap::Found MemoryMap::search(uint64_t address) {
+void MemoryMap::search(uint64_t address, Found& found) {
   const auto after = live_.upper_bound(address);
   uint64_t gap = 0;
   if (after != live_.begin()) {
     auto& [start, region] = *std::prev(after);
-    if (address < region.end) return {version_, start, region.end - start, &region};
+    if (address < region.end)
+      return void(found = {start, region.end - start, &region, version_, region.memory, region.unseen});
     gap = region.end;
   }
-  return {version_, gap, (after == live_.end() ? UINT64_MAX : after->first) - gap, nullptr};
+  found = {gap, (after == live_.end() ? UINT64_MAX : after->first) - gap, nullptr, version_, Memory::Unknown, false};
 }
 
-bool MemoryMap::has_seen(uint64_t address) const {
-  if (address < lowest_ || address > highest_) return false;
+bool MemoryMap::was_in(uint64_t address) const {
   const auto after = seen_.upper_bound(address);
   return after != seen_.begin() && address <= std::prev(after)->second;
 }
@@ -56,7 +57,11 @@ Region ask_driver(uint64_t address, uint64_t* start) {
   return {end_of(first, size), memory, true};
 }
 
+// Stray words often point into the heap, and all of that is mapped.
+static const uintptr_t heap_at_start = reinterpret_cast<uintptr_t>(sbrk(0));
+
 Memory probe_host(uint64_t address) {
+  if (address >= heap_at_start && address < reinterpret_cast<uintptr_t>(sbrk(0))) return Memory::Pageable;
   char byte;
   return peek(address, &byte, 1) ? Memory::Pageable : Memory::Unmapped;
 }

@@ -24,32 +24,44 @@ class MemoryMap {
   // Size 0 removes the region that begins at `start`.
   void remove(uint64_t start, uint64_t size = 0);
   // Most words that are no pointers lie outside.
-  Span bounds() const { return {std::min(lowest_, highest_), highest_}; }
-  Region* find(uint64_t address) {
-    if (address < lowest_ || address >= highest_) return nullptr;
+  Span bounds() const { return bounds_; }
+  // A region, or the gap between two, with what most callers want of it. Each node of the tree is a cache miss.
+  struct Found {
+    uint64_t start, size;
+    Region* region;
+    uint32_t version;
+    Memory memory;
+    bool unseen;
+  };
+  // Null if no region holds the address.
+  const Found* look_up(uint64_t address) {
+    if (!bounds_.holds(address)) return nullptr;
     Found& found = found_[(address >> 21) % found_.size()];
-    if (found.version != version_ || address - found.start >= found.size) found = search(address);
-    return found.region;
+    if (found.version != version_ || address - found.start >= found.size) search(address, found);
+    return found.region ? &found : nullptr;
+  }
+  Region* find(uint64_t address) {
+    const Found* const found = look_up(address);
+    return found ? found->region : nullptr;
   }
   // Whether the address is or ever was CUDA's, or just past the end of what was.
-  bool has_seen(uint64_t address) const;
+  bool has_seen(uint64_t address) const {
+    return address >= bounds_.start && address <= bounds_.end && was_in(address);
+  }
 
  private:
-  // A region, or the gap between two. A search of the tree misses the processor's cache at each level.
-  struct Found {
-    uint64_t version, start, size;
-    Region* region;
-  };
-  __attribute__((noinline)) Found search(uint64_t address);
+  ALLOTRACE_APART void search(uint64_t address, Found& found);
+  ALLOTRACE_APART bool was_in(uint64_t address) const;
 
+  Span bounds_;
+  uint32_t version_ = 1;
   std::map<uint64_t, Region> live_;
   std::map<uint64_t, uint64_t> seen_;  // start to end, merged
-  uint64_t lowest_ = UINT64_MAX, highest_ = 0, version_ = 1;
-  std::array<Found, 509> found_{};
+  alignas(sizeof(Found)) std::array<Found, 2048> found_{};
 };
 
 // What the driver knows of an address that the map does not hold. The memory is Unknown if it knows nothing.
-Region ask_driver(uint64_t address, uint64_t* start = nullptr);
+ALLOTRACE_COLD Region ask_driver(uint64_t address, uint64_t* start = nullptr);
 
 // The memory behind one side of a copy, memset or prefetch.
 Region region_at(uint64_t address);

@@ -5,6 +5,8 @@
 #include <atomic>
 #include <mutex>
 
+#include "recorder/cold.hpp"
+
 namespace allotrace::subscription {
 namespace {
 
@@ -31,8 +33,9 @@ std::atomic<uint8_t> wanted_by[kMaxDomains][kMaxCallbacks];
 
 bool is_in_table(unsigned domain, CUpti_CallbackId id) { return domain < kMaxDomains && id < kMaxCallbacks; }
 
-void CUPTIAPI dispatch(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) {
+ALLOTRACE_HOT void CUPTIAPI dispatch(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) {
   const uint8_t clients = is_in_table(domain, id) ? wanted_by[domain][id].load() : 0;
+  if (clients == kRecorder) return recorder(domain, id, data);  // which leaves no frame of this function's
   if (clients & kRecorder) recorder(domain, id, data);
   if (clients & kGuest) guest(domain, id, data);
 }

@@ -24,7 +24,7 @@ class TensorLists {
   size_t parameter() const { return parameter_; }
 
   // Flags those of the launch's pointers that are entries in use. `bytes` are the whole parameter's.
-  void flag_entries(Event& launch, const char* bytes, Grid grid) const;
+  ALLOTRACE_APART void flag_entries(Event& launch, const char* bytes, Grid grid) const;
 
  private:
   enum class Selection : uint8_t {

@@ -6,7 +6,7 @@ namespace allotrace {
 
 // The program's arguments may lie at any address.
 template <class Word>
-Word read(const char* bytes) {
+Word read(const void* bytes) {
   Word word;
   std::memcpy(&word, bytes, sizeof word);
   return word;

@@ -30,12 +30,15 @@ void* listen(void* argument) {
   return nullptr;
 }
 
+ALLOTRACE_COLD void start(Epoch epoch) {
+  if (listened_epoch.exchange(epoch) == epoch || !SizeCap::in_environment()) return;
+  if (start_background_thread(listen, reinterpret_cast<void*>(uintptr_t{epoch}))) Recorder::get().answer(1);
+}
+
 }  // namespace
 
 void listen_if_capped(Epoch epoch) {
-  if (listened_epoch.load(std::memory_order_relaxed) == epoch || listened_epoch.exchange(epoch) == epoch) return;
-  if (!SizeCap::in_environment()) return;
-  if (start_background_thread(listen, reinterpret_cast<void*>(uintptr_t{epoch}))) Recorder::get().answer(1);
+  if (listened_epoch.load(std::memory_order_relaxed) != epoch) start(epoch);
 }
 
 ALLOTRACE_EXPORT void allotrace_answer_request() { Recorder::get().answer(being_answered); }

@@ -4,7 +4,6 @@
 // as the interpreter has control again, while the frames that asked for the memory, or their traceback, still exist.
 #include <Python.h>
 #include <dlfcn.h>
-#include <time.h>
 
 #include "facts.hpp"
 #include "recorder/stacks/frames.hpp"
@@ -54,14 +53,9 @@ PyObject* set_frame_evaluator = nullptr;  // TorchDynamo's, which would otherwis
 std::atomic<int> requested{0}, running{0};
 std::atomic<int64_t> not_before[5];
 std::atomic<uint64_t> collected_bytes{0};  // since the garbage was last walked
-thread_local int collecting = -1;          // the generation
 
 // Roles are sought again and again, so their pause is measured in the program's own work.
-int64_t now(int task) {
-  timespec time;
-  clock_gettime(task == kFindRoles ? CLOCK_PROCESS_CPUTIME_ID : CLOCK_MONOTONIC_COARSE, &time);
-  return time.tv_sec * int64_t{1000000000} + time.tv_nsec;
-}
+int64_t now(int task) { return clock_ns(task == kFindRoles ? CLOCK_PROCESS_CPUTIME_ID : CLOCK_MONOTONIC_COARSE); }
 
 bool is_due(Task task) { return now(task) >= not_before[__builtin_ctz(task)].load(std::memory_order_relaxed); }
 
@@ -92,6 +86,13 @@ int run_requested(void*) {
   return 0;
 }
 
+ALLOTRACE_COLD void note_collected(const Event& event, int generation) {
+  CollectedRecord record;
+  record.generation = generation;
+  add("collected", record, {}, event.time);
+  collected_bytes += event.size;
+}
+
 }  // namespace
 
 void request(Task task) {
@@ -112,18 +113,14 @@ void run_requested_here() {
   PyGILState_Release(state);
 }
 
-void allocated(const Event& event) {
+void allocated(const Event& event, const TensorFacts& tensor) {
   if (runner.load(std::memory_order_relaxed)) listen_if_capped(Recorder::get().epoch());
-  describe_tensor(event);
+  if (!tensor.is_module_named()) request(kNameModules);
   if (event.result) request(kWalkAfterFailure);
 }
 
-void freed(const Event& event) {
-  if (collecting < 0) return;
-  CollectedRecord record;
-  record.generation = collecting;
-  add("collected", record, {}, event.time);
-  collected_bytes += event.size;
+void freed(const Thread& thread, const Event& event) {
+  if (thread.collecting >= 0) note_collected(event, thread.collecting);
 }
 
 ALLOTRACE_EXPORT void allotrace_set_task_runner(PyObject* function) {
@@ -146,14 +143,14 @@ ALLOTRACE_EXPORT void allotrace_on_collection(PyObject* phase, PyObject* info) {
   PYTHON(PyDict_GetItemString);
   PYTHON(PyLong_AsLong);
   PYTHON(PyUnicode_CompareWithASCIIString);
-  collecting = -1;
+  if (Thread* thread = Thread::existing()) thread->collecting = -1;
   if (!Recorder::get().is_on() || PyUnicode_CompareWithASCIIString(phase, "start")) return;
   PyObject* const number = PyDict_GetItemString(info, "generation");
   const int generation = number ? PyLong_AsLong(number) : 0;
   if (runner && collected_bytes >= kGarbageWorthAWalk && is_due(kWalkGarbage) && !run(kWalkGarbage, generation)) {
     PyErr_SetInterrupt();
   }
-  collecting = generation;
+  hook([&](Thread& thread) { thread.collecting = generation; });
 }
 
 ALLOTRACE_EXPORT void allotrace_garbage_was_found() { collected_bytes = 0; }

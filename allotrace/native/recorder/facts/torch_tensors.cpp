@@ -90,7 +90,11 @@ struct Modules {
   }
 
   Known running(const void* object) {
-    if (const int32_t* number = named.find(uintptr_t(object))) return {*number, true};
+    const int32_t* const number = named.find(uintptr_t(object));
+    return number ? Known{*number, true} : first_running(object);
+  }
+
+  ALLOTRACE_COLD Known first_running(const void* object) {
     const Known known = of(object);
     if (known.is_named) named.put(uintptr_t(object), known.number);
     return known;
@@ -121,12 +125,12 @@ class Making {
   const NewTensor tensor_, *const outer_;
 };
 
-Returned empty(Sizes sizes, void* allocator, uint64_t keys, int8_t dtype, uint16_t memory_format) {
+ALLOTRACE_HOT Returned empty(Sizes sizes, void* allocator, uint64_t keys, int8_t dtype, uint16_t memory_format) {
   const Making making(sizes, dtype);
   return torch.empty(sizes, allocator, keys, dtype, memory_format);
 }
 
-Returned empty_strided(Sizes sizes, Sizes strides, void* allocator, uint64_t keys, int8_t dtype) {
+ALLOTRACE_HOT Returned empty_strided(Sizes sizes, Sizes strides, void* allocator, uint64_t keys, int8_t dtype) {
   const Making making(sizes, dtype);
   return torch.empty_strided(sizes, strides, allocator, keys, dtype);
 }
@@ -157,7 +161,7 @@ void write(int32_t table, const Record& record, uint8_t texts, int64_t time, boo
 
 std::atomic<uint64_t>& saved_entry(uint64_t address) { return recently_saved[mix(0, address) % recently_saved.size()]; }
 
-void save(void* self, void* const* tensor, bool is_output, bool is_inplace_on_view) {
+ALLOTRACE_HOT void save(void* self, void* const* tensor, bool is_output, bool is_inplace_on_view) {
   const uint64_t address = Recorder::get().is_on() ? address_of(*tensor, torch.device_type) : 0;
   if (address && saved_entry(address).exchange(address, std::memory_order_relaxed) != address) {
     hook([&](Thread&) {
@@ -187,8 +191,9 @@ std::optional<int64_t> running_node() {
 }
 
 // `float32[16, 512]`
-std::string_view spell(const NewTensor& tensor, char (&text)[32 + 22 * kMaxDimensions]) {
-  if (tensor.sizes.count > kMaxDimensions) return {};
+ALLOTRACE_COLD TextId spell(const NewTensor& tensor, const Lock& lock) {
+  if (tensor.sizes.count > kMaxDimensions) return 0;
+  char text[32 + 22 * kMaxDimensions];
   const size_t dtype = tensor.dtype;
   char* end = text + (dtype < std::size(kDtypes) ? kDtypes[dtype].copy(text, 31) : 0);
   *end++ = '[';
@@ -197,7 +202,7 @@ std::string_view spell(const NewTensor& tensor, char (&text)[32 + 22 * kMaxDimen
     end = std::to_chars(end, end + 20, tensor.sizes.data[i]).ptr;
   }
   *end++ = ']';
-  return {text, size_t(end - text)};
+  return Recorder::get().id_of({text, size_t(end - text)}, lock);
 }
 
 TextId shape_of(const NewTensor& tensor, const Lock& lock) {
@@ -205,8 +210,7 @@ TextId shape_of(const NewTensor& tensor, const Lock& lock) {
   for (size_t i = 0; i < tensor.sizes.count; ++i) hash = mix(hash, tensor.sizes.data[i]);
   auto& shapes = state<Tensors>(lock).shapes;
   Tensors::KnownShape& known = shapes[hash % shapes.size()];
-  char text[32 + 22 * kMaxDimensions];
-  if (known.hash != hash) known = {hash, Recorder::get().id_of(spell(tensor, text), lock)};
+  if (known.hash != hash) known = {hash, spell(tensor, lock)};
   return known.text;
 }
 
@@ -219,39 +223,38 @@ void redirect(void* library, const char* symbol, Function*& original, Function* 
   }
 }
 
+ALLOTRACE_COLD void begin_phase(uint8_t phase) {
+  last_phase = phase;
+  for (auto& entry : recently_saved) entry.store(0, std::memory_order_relaxed);
+  request(kFindRoles);
+}
+
 }  // namespace
 
-void describe_tensor(const Event& event) {
-  if (!is_watching.load(std::memory_order_acquire) || !event.size) return;
-  const Callers callers = Thread::get().callers;
+TensorFacts::TensorFacts(const Thread& thread, const Event& allocation) {
+  if (!is_watching.load(std::memory_order_acquire) || !allocation.size) return;
   const std::optional<int64_t> node = running_node();
-  const uint8_t phase = (node ? kInBackward : 0) | (callers.has_other ? kInOptimizer : 0);
-  if (last_phase.load(std::memory_order_relaxed) != phase) {
-    last_phase = phase;
-    for (auto& entry : recently_saved) entry.store(0, std::memory_order_relaxed);
-    request(kFindRoles);
-  }
-  saved_entry(event.address).store(0, std::memory_order_relaxed);
+  const uint8_t phase = (node ? kInBackward : 0) | (thread.callers.has_other ? kInOptimizer : 0);
+  if (last_phase.load(std::memory_order_relaxed) != phase) begin_phase(phase);
+  saved_entry(allocation.address).store(0, std::memory_order_relaxed);
+  record_.sequence = torch.next_sequence() - 1;
+  record_.node = node.value_or(-1);
+  record_.flags = phase | (torch.is_grad_enabled() ? kGradMode : 0);
+  table_ = Recorder::get().id_of(tensors_table);
+}
 
-  TensorsRecord record;
-  record.sequence = torch.next_sequence() - 1;
-  record.node = node.value_or(-1);
-  record.flags = phase | (torch.is_grad_enabled() ? kGradMode : 0);
-  const int32_t table = Recorder::get().id_of(tensors_table);
-  bool is_named = true;
-  {
-    const Lock lock(Recorder::get().mutex());
-    int64_t& last_allocation = state<Tensors>(lock).last_allocation;
-    last_allocation = std::max(last_allocation, event.time);
-    if (callers.self) {
-      const Modules::Known known = state<Modules>(lock).running(callers.self);
-      record.module = known.number;
-      is_named = known.is_named;
-    }
-    if (new_tensor && event.size >= kLargeBytes) record.shape = shape_of(*new_tensor, lock);
-    if (record.shape || record.module || phase || record.sequence >= 0) write(table, record, 1, event.time, true, lock);
+void TensorFacts::write(const Thread& thread, const Event& allocation, const Lock& lock) {
+  if (!table_) return;
+  state<Tensors>(lock).last_allocation = allocation.time;
+  if (thread.callers.self) {
+    const Modules::Known known = state<Modules>(lock).running(thread.callers.self);
+    record_.module = known.number;
+    is_module_named_ = known.is_named;
   }
-  if (!is_named) request(kNameModules);
+  if (allocation.size >= kLargeBytes && new_tensor) record_.shape = shape_of(*new_tensor, lock);
+  if (record_.shape || record_.module || (record_.flags & ~kGradMode) || record_.sequence >= 0) {
+    facts::write(table_, record_, 1, allocation.time, true, lock);
+  }
 }
 
 // The code objects are those of Module._wrapped_call_impl, and of the wrapper round Optimizer.step.

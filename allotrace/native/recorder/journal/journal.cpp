@@ -74,7 +74,7 @@ void Journal::open() {
   if (grow(file)) {
     HeaderSlot header;
     header.started = started_;
-    put(&current_->slots[used_++], header);
+    put(take_slots(1), header);
     first_ = current_;
     cap_ = SizeCap::create(cap_bytes_, file, *reinterpret_cast<HeaderSlot*>(first_->slots));
     if (cap_) length_ = SizeCap::kFirstChunk * Chunk::kBytes, grow(file);
@@ -130,7 +130,7 @@ bool Journal::grow(int file) {
                 mapped_.end());
   mapped_.push_back(current_);
   length_ += Chunk::kBytes;
-  used_ = 0;
+  next_ = current_->slots, room_ = Chunk::kSlots;
   if (!compactor_command_.empty()) settle(file);
   if (const int cause = cap_ ? cap_->make_room(file, current_) : 0) fail(cause);
   return !failed_;
@@ -147,42 +147,43 @@ bool Journal::grow() {
 
 void Journal::fail(int error) {
   if (std::exchange(failed_, true)) return;
+  room_ = 0;
   if (header_) header_->error = error;
   say("cannot write " + path_ + ": " + std::strerror(error) + ". The program goes on, " +
       (header_ ? "and its trace ends here." : "unrecorded."));
 }
 
-Slot* Journal::take_waiting(size_t count) {
+Slot* Journal::take_elsewhere(size_t count) {
+  if (failed_ || count > Chunk::kSlots) return nullptr;
+  if (is_open()) return grow() ? take_slots(count) : nullptr;
   waiting_.resize(waiting_.size() + count);
   return &waiting_[waiting_.size() - count];
 }
 
 Slot* Journal::take_slots(size_t count) {
-  if (failed_ || count > Chunk::kSlots) return nullptr;
-  if (!is_open()) return take_waiting(count);
-  if (used_ + count > Chunk::kSlots && !grow()) return nullptr;
-  used_ += count;
+  if (count > room_) return take_elsewhere(count);
+  Slot* const taken = next_;
+  next_ += count, room_ -= count;
   // The next lock would wait for stores that missed the cache. A prefetch past the mapping is ignored.
-  const auto ahead = reinterpret_cast<uintptr_t>(current_->slots + used_) + 2 * kSlotBytes;
+  const auto ahead = reinterpret_cast<uintptr_t>(next_) + 2 * kSlotBytes;
   for (size_t line = 0; line < 4; ++line) __builtin_prefetch(reinterpret_cast<void*>(ahead + 64 * line), 1);
-  return &current_->slots[used_ - count];
+  return taken;
 }
 
 bool Journal::is_last(const Place& place) const {
-  return place.chunk && place.chunk == current_ && place.slot + place.count == current_->slots + used_;
+  return place.chunk && place.chunk == current_ && place.slot + place.count == next_;
 }
 
 void Journal::resize(Place& last, size_t count) {
   for (size_t i = count; i < last.count; ++i) last.slot[i].type = SlotType::Empty;
-  used_ = used_ - last.count + count;
-  last.count = count;
+  move_end(count - std::exchange(last.count, count));
 }
 
 void Journal::erase(Place& place) {
   if (!place.chunk) return;
   std::for_each(place.slot, place.slot + place.count, [](Slot& slot) { slot.type = SlotType::Empty; });
-  if (is_last(place)) used_ -= place.count;
-  place = {};
+  if (is_last(place)) move_end(-place.count);
+  place.clear();
 }
 
 void Journal::count_lost() {

@@ -11,7 +11,7 @@
 #include <vector>
 
 #include "prefaulter.hpp"
-#include "recorder/cold.hpp"
+#include "recorder/os/arena.hpp"
 #include "recorder/os/files.hpp"
 #include "recorder/os/messages.hpp"
 #include "records.hpp"
@@ -49,9 +49,14 @@ struct Place {
   std::shared_ptr<Chunk> chunk;
   Slot* slot = nullptr;
   size_t count = 0;
+
+  void clear() {
+    if (chunk) chunk.reset();
+    count = 0;
+  }
 };
 
-class Journal {
+class Journal : public arena::Resident {
  public:
   // Nothing is created until `open`; slots taken before then wait in memory.
   // `had_folder`: the path's folder is known to have existed, so if it is missing, the program removed it.
@@ -84,9 +89,12 @@ class Journal {
   // Room for `count` adjacent slots, valid until the next call. Null once the journal has failed.
   Slot* take_slots(size_t count);
   // Of the slots that were just taken, for a record that is changed later.
-  Place place_of(Slot* slot, size_t count) const { return {slot ? current_ : nullptr, slot, count}; }
+  void note_place(Place& place, Slot* slot, size_t count) const {
+    if (slot) place.chunk = current_;
+    place.slot = slot, place.count = count;
+  }
   bool is_last(const Place& place) const;
-  bool has_room(size_t count) const { return !failed_ && used_ + count <= Chunk::kSlots; }
+  bool has_room(size_t count) const { return !failed_ && count <= room_; }
   // Lengthens or shortens the last record. There must be room.
   void resize(Place& last, size_t count);
   // Empties the slots, and takes them back if nothing follows them.
@@ -95,7 +103,7 @@ class Journal {
   // Null until the journal is open.
   HeaderSlot* header() const { return header_; }
 
-  void fail(int error);
+  ALLOTRACE_COLD void fail(int error);
   void count_lost();
   void seal();
   // Lets a reader convert the journal. A forked child must not call this: the lock is its parent's too.
@@ -113,8 +121,9 @@ class Journal {
 
  private:
   bool grow(int file);
-  ALLOTRACE_COLD bool grow();
-  ALLOTRACE_COLD Slot* take_waiting(size_t count);
+  bool grow();
+  ALLOTRACE_COLD Slot* take_elsewhere(size_t count);
+  void move_end(ptrdiff_t slots) { next_ += slots, room_ -= failed_ ? 0 : slots; }
   bool is_ours(int file) const { return FileId::of(file) == id_; }
   bool is_in_place() const { return FileId::of(path_) == id_; }
   ALLOTRACE_COLD void check_path(int64_t now);
@@ -124,24 +133,27 @@ class Journal {
   void settle(int file);
   void detach_all();
 
+  // What every event needs comes first, to share cache lines.
+  Slot* next_ = nullptr;  // in `current_`
+  size_t room_ = 0;       // the slots from there on; none until the journal is open, or once it has failed
+  HeaderSlot* header_ = nullptr;
+  int64_t next_check_ = 0;
+  std::shared_ptr<Chunk> current_, first_;
+  std::vector<Slot> waiting_;
   const std::string path_;
   const int64_t started_;
-  std::vector<Slot> waiting_;
-  std::shared_ptr<Chunk> first_, current_;
   std::vector<std::weak_ptr<Chunk>> mapped_;
-  HeaderSlot* header_ = nullptr;
   const uint64_t cap_bytes_ = SizeCap::in_environment();
   std::unique_ptr<SizeCap> cap_;
   std::unique_ptr<Prefaulter> prefaulter_;
   size_t chunk_count_ = 0;
   std::vector<std::string> compactor_command_, compactor_environment_;  // no command if there is to be no compactor
-  size_t used_ = 0;
   off_t length_ = 0;
   int file_ = -1;
   FileId id_, folder_;
   mode_t folder_mode_ = 0777;
   bool had_folder_;
-  int64_t next_check_ = 0, last_check_ = 0, last_check_cost_ = 0, checks_owed_ = 0;
+  int64_t last_check_ = 0, last_check_cost_ = 0, checks_owed_ = 0;
   bool failed_ = false;
 };
 

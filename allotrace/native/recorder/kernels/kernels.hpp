@@ -15,16 +15,16 @@ bool subscribe();
 bool is_enabled();
 
 // The decoders tell which kernel an event of the open call launches, and which graph is instantiated or destroyed.
-void note_kernel(size_t event, CUfunction function, CUgraphNode node = nullptr);
+ALLOTRACE_APART void note_kernel(size_t event, CUfunction function, CUgraphNode node = nullptr);
 void note_instantiated(CUgraphExec executable, CUgraph graph);
 void note_destroyed(CUgraph graph);
 
 // Around each call of the driver's that has events.
-void before_call(Thread& thread, OpenCall& call);
-void after_call(Thread& thread, OpenCall& call, int result);
+ALLOTRACE_APART void before_call(Thread& thread, OpenCall& call);
+ALLOTRACE_APART void after_call(Thread& thread, OpenCall& call, int result);
 
 // A pool's allocation or free.
-void on_pool_event(const Event& event);
+ALLOTRACE_APART void on_pool_event(const Event& event);
 
 // Collects the outstanding results.
 void finish();

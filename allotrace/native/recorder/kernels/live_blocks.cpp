@@ -29,7 +29,7 @@ void LiveBlocks::on_event(const Event& event) {
   numbers_.insert(numbers_.begin() + at, ++count_);
 }
 
-std::vector<Block> LiveBlocks::given(const std::vector<PointerWord>& words) const {
+std::vector<Block> LiveBlocks::given(const arena::Vector<PointerWord>& words) const {
   std::vector<Block> blocks;
   for (const PointerWord& word : words) {
     size_t at = first_ending_after(word.address);

@@ -18,7 +18,7 @@ class LiveBlocks {
   // Of CUDA's or of a pool's.
   void on_event(const Event& event);
   // The blocks that these words point into, or just past. By address.
-  std::vector<Block> given(const std::vector<PointerWord>& words) const;
+  std::vector<Block> given(const arena::Vector<PointerWord>& words) const;
   // Each block's start and end.
   const std::vector<uint64_t>& bounds() const { return bounds_; }
 

@@ -39,7 +39,7 @@ void watch_code_objects();
 void look_for_callers(const void* method_code, const void* other_code);
 
 // Valid until the next call on this thread. It is found soonest if calls with the same `occasion` have the same path.
-// With none, the last path is the occasion.
+// With none, the last two paths are the occasion.
 const NativePath& native_path(Thread& thread, uint64_t occasion = 0);
 
 // `hash` must be 0 or an earlier result: two plain pointers would cancel out.

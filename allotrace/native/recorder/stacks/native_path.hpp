@@ -12,7 +12,7 @@ namespace allotrace {
 struct NativePath {
   struct Return {
     uint64_t address : 48;
-    uint64_t words : 16;  // up the stack from the return address before it
+    uint64_t words : 16;  // up the stack from the first slot
   };
   struct Returns {
     const Return *first, *last;
@@ -28,10 +28,16 @@ struct NativePath {
 };
 
 struct NativePaths {
-  FlatMap<NativePath> likely;  // by the first slot and the occasion
-  uint64_t last_hash = 0;
-  FlatMap<NativePath> known;                          // by the first slot, and a rank among those that share it
-  std::vector<std::vector<NativePath::Return>> kept;  // what they point to
+  struct Likely {
+    NativePath path;
+    const NativePath::Return* next = nullptr;  // those of the path that followed it last time
+  };
+
+  FlatMap<Likely> likely;  // by the first slot and the occasion
+  Likely* last = nullptr;
+  uint64_t last_hash = 0, last_two_hashes = 0;
+  FlatMap<NativePath> known;                            // by the first slot, and a rank among those that share it
+  std::vector<arena::Vector<NativePath::Return>> kept;  // what they point to
   NativePath latest;
   std::vector<NativePath::Return> latest_returns;
 };

@@ -122,7 +122,7 @@ std::atomic<const void*> method_code{nullptr}, other_code{nullptr};
 
 // While no code object of this interpreter dies, the address of an instruction says which it is.
 std::atomic<const PyInterpreterState*> watched{nullptr};
-std::atomic<uint64_t> code_deaths{0};
+std::atomic<uint64_t> changes{0};  // each such death, and each choice of the two code objects above
 
 PyThreadState* thread_state() {
   return interpreter.is_ours && interpreter.is_running() ? interpreter.thread_state() : nullptr;
@@ -166,35 +166,44 @@ uint64_t mark_of(Frame* frame) {
   return kIsWatched ? word(instruction_address(frame)) : identity_of(frame);
 }
 
+// From a live frame's link outwards, the first whose frame has moved on or has another caller. No load waits for
+// another here, as each would in a walk from frame to caller.
+template <bool kIsWatched>
+const PythonPath::Link* first_changed(const PythonPath::Link* link, const PythonPath::Link* end) {
+  for (; link != end; --link) {
+    auto* const frame = static_cast<Frame*>(link->frame);
+    if (caller_of(frame) != link[-1].frame || mark_of<kIsWatched>(frame) != link->instruction) break;
+  }
+  return link;
+}
+
 // Leaves in `path.depth` the frames that still have the callers they had, and the rest in `path.new_frames`. Returns
 // how many of the former have not moved on.
 template <bool kIsWatched>
 size_t compare(PythonPath& path, Frame* frame) {
   const PythonPath::Link* const links = path.links.data();
   path.new_frames.clear();
-  while (frame) {
+  for (; frame; frame = caller_of(frame)) {
     const size_t depth = path.depth_of(frame);
-    size_t at = depth <= path.depth && links[depth].frame == frame ? depth : 0, unmoved = at;
-    if (at) {
-      // No load waits for another here, as each would in a walk from frame to caller.
-      for (; at && caller_of(static_cast<Frame*>(links[at].frame)) == links[at - 1].frame; --at) {
-        if (mark_of<kIsWatched>(static_cast<Frame*>(links[at].frame)) != links[at].instruction) unmoved = at - 1;
+    if (depth && depth <= path.depth && links[depth].frame == frame) {
+      const PythonPath::Link *link = links + depth, *unmoved = link;
+      for (; (link = first_changed<kIsWatched>(link, links)) != links; unmoved = --link) {
+        if (caller_of(static_cast<Frame*>(link->frame)) != link[-1].frame) break;
       }
-      if (!at) return path.depth = depth, unmoved;
-      for (size_t i = depth; i > at; --i) path.new_frames.push_back(links[i].frame);
-      frame = static_cast<Frame*>(links[at].frame);
+      if (link == links) return path.depth = depth, unmoved - links;
+      for (const auto* inner = links + depth; inner != link; --inner) path.new_frames.push_back(inner->frame);
+      frame = static_cast<Frame*>(link->frame);
     }
     path.new_frames.push_back(frame);
-    frame = caller_of(frame);
   }
   return path.depth = 0;
 }
 
 template <bool kIsWatched>
-void update(PythonPath& path, Frame* innermost, const void* method, const void* other) {
+ALLOTRACE_HOT void update(PythonPath& path, Frame* innermost, const void* method, const void* other) {
   const size_t unmoved = compare<kIsWatched>(path, innermost), kept = path.depth;
   const size_t depth = path.depth += path.new_frames.size();
-  if (depth >= path.links.size()) path.links.resize(2 * depth), path.summaries.resize(2 * depth);
+  if (depth >= path.links.size()) path.make_room();
   PythonPath::Summary summary = path.summaries[unmoved];
   for (size_t at = unmoved + 1; at <= depth; ++at) {
     auto* const frame = static_cast<Frame*>(at <= kept ? path.links[at].frame : path.new_frames[depth - at]);
@@ -206,6 +215,11 @@ void update(PythonPath& path, Frame* innermost, const void* method, const void* 
     path.summaries[at] = summary;
     path.depth_of(frame) = at;
   }
+}
+
+ALLOTRACE_APART bool has_started_frame(Frame* frame) {
+  while (frame && !(code_of(frame) && instruction_of(frame) >= 0)) frame = caller_of(frame);
+  return frame;
 }
 
 // PyUnicode_AsUTF8 may allocate, which needs the GIL.
@@ -240,18 +254,16 @@ PythonStack python_stack(PythonPath& path) {
   PyThreadState* const state = thread_state();
   Frame* const first = state ? innermost(state) : nullptr;
   if (!first) return {};
+  const uint64_t seed = mix(0, changes.load(std::memory_order_acquire));
   const void* const method = method_code.load(std::memory_order_relaxed);
   const void* const other = other_code.load(std::memory_order_relaxed);
-  const uint64_t seed = mix(mix(mix(0, code_deaths.load(std::memory_order_relaxed)), word(method)), word(other));
   if (std::exchange(path.summaries[0].key, seed) != seed) path.depth = 0;
   state->interp == watched.load(std::memory_order_relaxed) ? update<true>(path, first, method, other)
                                                            : update<false>(path, first, method, other);
   const PythonPath::Summary& all = path.summaries[path.depth];
   PythonStack stack{all.key, path.depth > kMostUnstarted, {nullptr, all.has_other && other}};
   if (all.method_frame && method) stack.callers.self = local_of(static_cast<Frame*>(all.method_frame), 0);
-  for (Frame* frame = first; !stack.has_frames && frame; frame = caller_of(frame)) {
-    stack.has_frames = code_of(frame) && instruction_of(frame) >= 0;
-  }
+  stack.has_frames = stack.has_frames || has_started_frame(first);
   return stack;
 }
 
@@ -259,7 +271,7 @@ PythonStack python_stack(PythonPath& path) {
 void watch_code_objects() {
 #if PY_VERSION_HEX >= 0x030C0000
   if (watched || !thread_state()) return;
-  const auto count = [](PyCodeEvent event, PyCodeObject*) { return code_deaths += event == PY_CODE_EVENT_DESTROY, 0; };
+  const auto count = [](PyCodeEvent event, PyCodeObject*) { return changes += event == PY_CODE_EVENT_DESTROY, 0; };
   if (find<decltype(PyCode_AddWatcher)>("PyCode_AddWatcher")(count) >= 0) {
     watched = thread_state()->interp;
   } else {
@@ -268,7 +280,7 @@ void watch_code_objects() {
 #endif
 }
 
-void look_for_callers(const void* method, const void* other) { method_code = method, other_code = other; }
+void look_for_callers(const void* method, const void* other) { method_code = method, other_code = other, ++changes; }
 
 // With the GIL. Before Python 3.13, f_locals leaves a copy of the variables in the frame, which keeps them alive.
 // Returns a new reference to the variable, or to `unbound`.

@@ -3,7 +3,8 @@
 
 #include <array>
 #include <cstdint>
-#include <vector>
+
+#include "recorder/os/arena.hpp"
 
 namespace allotrace {
 
@@ -21,12 +22,13 @@ struct PythonPath {
   };
 
   // By depth, where 0 stands for the caller of the outermost frame.
-  std::vector<Link> links{1};
-  std::vector<Summary> summaries{1};
+  arena::Vector<Link> links{1};
+  arena::Vector<Summary> summaries{1};
   size_t depth = 0;
-  std::vector<void*> new_frames;      // innermost first
+  arena::Vector<void*> new_frames;    // innermost first
   std::array<uint8_t, 256> depths{};  // by a hash of its address, where a frame may be in `links`
 
+  ALLOTRACE_COLD void make_room() { links.resize(2 * depth), summaries.resize(2 * depth); }
   uint8_t& depth_of(const void* frame) { return depths[reinterpret_cast<uintptr_t>(frame) * 0x9E3779B97F4A7C15 >> 56]; }
 };
 

@@ -93,9 +93,14 @@ ALLOTRACE_COLD int32_t intern(const NativePath* native, Epoch epoch, Generation 
   return stack;
 }
 
+ALLOTRACE_COLD int32_t remember(Thread& thread, uint64_t key, const NativePath* native, Generation generation) {
+  if (thread.recent_stacks.size() == kMaxRecent) thread.recent_stacks.clear();
+  return thread.recent_stacks.put(key, intern(native, thread.epoch, generation));
+}
+
 }  // namespace
 
-int32_t capture_stack(Thread& thread, Native wanted, const NativePath* native) {
+ALLOTRACE_HOT int32_t capture_stack(Thread& thread, Native wanted, const NativePath* native) {
   const PythonStack python = python_stack(thread.python_path);
   thread.callers = python.callers;
   const bool with_native = wanted == Native::Always || (wanted == Native::IfNoPython && !python.has_frames);
@@ -103,9 +108,8 @@ int32_t capture_stack(Thread& thread, Native wanted, const NativePath* native) {
 
   const Generation generation = Recorder::get().generation();
   const uint64_t key = mix(mix(mix(0, generation), python.key), native ? native->hash : 0);
-  if (const int32_t* id = thread.recent_stacks.find(key)) return *id;
-  if (thread.recent_stacks.size() == kMaxRecent) thread.recent_stacks.clear();
-  return thread.recent_stacks.put(key, intern(native, thread.epoch, generation));
+  const int32_t* const id = thread.recent_stacks.find(key);
+  return id ? *id : remember(thread, key, native, generation);
 }
 
 }  // namespace allotrace
