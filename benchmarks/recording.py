@@ -2,11 +2,12 @@
 
 Needs a GPU and PyTorch, and for their workloads transformers, CuPy and RMM.
 
-    python benchmarks/recording.py [--rounds 60] [--tools allotrace deep ...] [--workloads "llama step" ...]
+    python benchmarks/recording.py [--rounds 60] [--copies 3] [--tools allotrace ...] [--workloads "llama step" ...]
 
 Each tool gets a process of its own. Host-side times differ between cores and drift, so the processes take turns:
 a round gives each a short spell on every workload, on the same cores and in a new order. A slowdown is taken against
-the same round's process with no tool, and the table shows the median over the rounds, with the quartiles.
+the same round's process with no tool, and the table shows the median over the rounds, with its 95% confidence
+interval. Two processes differ by a few percent however long they run, which `--copies` averages out.
 """
 
 import argparse
@@ -39,6 +40,7 @@ TOOLS: dict[str, dict[str, str]] = {
     "none": {},
     "none again": {},
     "empty subscriber": {},
+    "empty hooks": {"ALLOTRACE": "1"},
     "allotrace": {"ALLOTRACE": "1"},
     "capped": {"ALLOTRACE": "1", "ALLOTRACE_MAX_SIZE": "16MiB"},
     "deep": {"ALLOTRACE": "deep"},
@@ -114,7 +116,14 @@ def subscribe_and_do_nothing() -> None:
     from allotrace.hooks import native
 
     native.start(os.path.abspath("unused.arrow"), is_main=True, late=True, with_cupti=True)
-    native.stop(at_exit=True)  # which stays subscribed
+    empty_the_hooks()
+
+
+def empty_the_hooks() -> None:
+    """CUPTI and the pools still call the recorder, which returns at once."""
+    from allotrace.hooks import native
+
+    native.stop(at_exit=True)
 
 
 def seconds_of(run: Callable[[], object], spell: float) -> float:
@@ -152,6 +161,8 @@ def serve(tool: str, wanted: list[str]) -> None:
         run()
     if tool == "empty subscriber":
         subscribe_and_do_nothing()
+    if tool == "empty hooks":
+        empty_the_hooks()
     if tool == "memory history":
         torch.cuda.memory._record_memory_history(stacks="python")
     for run, _ in workloads.values():
@@ -176,12 +187,12 @@ def answer(process: subprocess.Popen[str]) -> str:
 
 
 @contextlib.contextmanager
-def started(tools: list[str], workloads: list[str]) -> Iterator[dict[str, subprocess.Popen[str]]]:
+def started(tools: list[str], workloads: list[str], copies: int) -> Iterator[dict[str, list[subprocess.Popen[str]]]]:
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         if RMM.keys() & workloads:
             build("rmm_loop.cpp", Path(scratch, "rmm_loop.so"), "-shared", "-fPIC")
-        processes = {}
-        for index, tool in enumerate(tools):
+        processes: dict[str, list[subprocess.Popen[str]]] = {tool: [] for tool in tools}
+        for index, tool in enumerate(tools * copies):
             (folder := Path(scratch, str(index))).mkdir()
             command = [tool] * (tool == "compute-sanitizer") + [
                 sys.executable,
@@ -192,15 +203,21 @@ def started(tools: list[str], workloads: list[str]) -> Iterator[dict[str, subpro
                 *workloads,
             ]
             pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-            processes[tool] = stack.enter_context(
-                subprocess.Popen(command, cwd=folder, env=os.environ | TOOLS[tool], **pipes)
-            )
-        yield {tool: process for tool, process in processes.items() if answer(process)}
+            process = subprocess.Popen(command, cwd=folder, env=os.environ | TOOLS[tool], **pipes)
+            processes[tool].append(stack.enter_context(process))
+        yield {tool: each for tool, each in processes.items() if all(map(answer, each))}
+
+
+def median_bounds(values: list[float]) -> tuple[float, float]:
+    """The two of them between which the true median lies, 95 times in 100."""
+    ordered, outside = sorted(values), max(round(len(values) / 2 - 0.98 * len(values) ** 0.5) - 1, 0)
+    return ordered[outside], ordered[-1 - outside]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--copies", type=int, default=1, help="processes for each tool, which share its rounds")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--serve", help=argparse.SUPPRESS)
@@ -211,17 +228,18 @@ def main() -> None:
         tool for tool in dict.fromkeys(["none", *options.tools]) if tool != "compute-sanitizer" or shutil.which(tool)
     ]
     times: dict[tuple[str, str], list[float]] = {}
-    with started(tools, options.workloads) as processes:
+    with started(tools, options.workloads, options.copies) as processes:
         for round_number in range(options.rounds):
             for workload in options.workloads:
-                for tool, process in random.Random(round_number).sample(list(processes.items()), len(processes)):
+                for tool, copies in random.Random(round_number).sample(list(processes.items()), len(processes)):
+                    process = copies[round_number % len(copies)]
                     if workload in workloads_of(tool) and process.poll() is None:
                         print(round_number, workload, file=process.stdin, flush=True)
                         times.setdefault((workload, tool), []).append(float(answer(process) or "nan"))
         for workload, tool in filter(times.__contains__, itertools.product(options.workloads, tools)):
             seconds = times[workload, tool]
             ratios = [mine / base for mine, base in zip(seconds, times[workload, "none"], strict=False)]
-            low, middle, high = statistics.quantiles(ratios * 2 if len(ratios) == 1 else ratios, method="inclusive")
+            middle, (low, high) = statistics.median(ratios), median_bounds(ratios)
             took = statistics.median(seconds) * 1e6
             print(f"{workload:16} {tool:18} {took:12,.2f} us {middle:7.3f}x  ({low:.3f} to {high:.3f})", flush=True)
     return None

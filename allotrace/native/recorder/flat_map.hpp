@@ -37,7 +37,8 @@ class FlatMap {
   void clear() { *this = {}; }
 
  private:
-  struct Entry {
+  // No entry lies across two cache lines.
+  struct alignas(sizeof(Value) <= 4 ? 16 : sizeof(Value) <= 16 ? 32 : 64) Entry {
     uint64_t key;
     Value value;
     bool is_used;

@@ -135,16 +135,19 @@ ALLOTRACE_COLD void renew_label(Kernel& kernel, const Lock& lock) {
 // Most words of a large struct say nothing new: they are zero, or are far from CUDA's addresses in a slot that has held
 // noise before. From `index` on, this passes over such words, four at a time and by their halves.
 size_t skip_old_news(const char* bytes, const uint8_t* histories, size_t index, size_t count, Span cudas) {
-  using Four = uint32_t __attribute__((vector_size(16)));
-  using Two = uint64_t __attribute__((vector_size(16)));
+  using Words = uint64_t __attribute__((vector_size(16)));
+  using Halves = uint32_t __attribute__((vector_size(16)));  // of two words, with the low half of each first
   const uint32_t lowest = cudas.start >> 32, range = (cudas.end >> 32) - lowest;
-  const Four noise = Four{1, 1 << 8, 1 << 16, 1 << 24} * uint32_t{Kernel::HeldNoise};
+  const auto news = [&](Halves two, uint32_t four_histories, int first) {
+    const Halves noise = Halves{1, 1, 1 << 8, 1 << 8} * uint32_t{Kernel::HeldNoise} << 8 * first;
+    const Halves is_near = Halves(two - lowest <= range) & Halves{0, ~0u, 0, ~0u};
+    return Words(is_near | (two & Halves((noise & four_histories) == 0)));
+  };
   for (; index + 4 <= count; index += 4) {
-    const auto a = read<Four>(bytes + 8 * index), b = read<Four>(bytes + 8 * index + 16);
-    const Four low = {a[0], a[2], b[0], b[2]}, high = {a[1], a[3], b[1], b[3]};
-    const Four is_quiet = Four((noise & read<uint32_t>(histories + index)) == noise) | Four((low | high) == 0);
-    const Two is_old = Two(is_quiet & Four(high - lowest > range));
-    if (~(is_old[0] & is_old[1])) break;
+    const auto four = read<uint32_t>(histories + index);
+    const char* const at = bytes + 8 * index;
+    const Words found = news(read<Halves>(at), four, 0) | news(read<Halves>(at + 16), four, 2);
+    if (found[0] | found[1]) break;
   }
   return index;
 }

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "recorder/cold.hpp"
+#include "recorder/inlining.hpp"
 
 namespace allotrace::subscription {
 namespace {

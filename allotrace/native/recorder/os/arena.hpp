@@ -8,7 +8,7 @@
 #include <new>
 #include <vector>
 
-#include "recorder/cold.hpp"
+#include "recorder/inlining.hpp"
 
 namespace allotrace::arena {
 

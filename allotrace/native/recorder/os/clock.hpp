@@ -9,7 +9,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "recorder/cold.hpp"
+#include "recorder/inlining.hpp"
 
 namespace allotrace {
 
