@@ -18,6 +18,7 @@ from allotrace.live.live_analysis import LiveAnalysis
 from allotrace.live.status import DeviceStatus, Status, device_status
 from allotrace.trace.discovery import Process, Run, find_run
 from allotrace.trace.journal.follower import Follower
+from allotrace.trace.journal.recovery import shown_name
 from allotrace.trace.trace import Trace
 
 DISCOVERY_SECONDS: Final = 3.0
@@ -102,7 +103,8 @@ class Watch:
             key = process.started or process.path
             self._processes[key] = each = self._refreshed(process, known.get(key))
             status = each if isinstance(each, Status) else each.status
-            statuses.append(replace(status, name=process.name, findings=self._policy.apply(status.findings)[0]))
+            name = shown_name(process.path) if process.name == process.path.name else process.name
+            statuses.append(replace(status, name=name, findings=self._policy.apply(status.findings)[0]))
         return statuses + [Status("", problem=problem) for problem in self._run.problems]
 
     def _refreshed(self, process: Process, known: _Running | Status | None) -> _Running | Status:

@@ -75,7 +75,8 @@ def test_once_prints_a_running_program_and_leaves(program, obedient, allotrace):
     obedient().do(f"{SET_UP}; {RACE}")
     done = allotrace("top", program.folder / "trace.arrow", "--once")
     assert done.returncode == 0, done.stderr
-    assert "running" in done.stdout and "4 KiB" in done.stdout and "error[data-race]" in done.stdout
+    assert done.stdout.splitlines()[1].split()[:2] == ["trace.arrow", "running"]
+    assert "4 KiB" in done.stdout and "error[data-race]" in done.stdout
 
 
 def test_a_finished_run_leads_with_its_worst_process():

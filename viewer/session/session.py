@@ -12,7 +12,7 @@ from PySide6.QtCore import QObject, Qt, QTimer, Signal
 from allotrace.analysis import Finding
 from allotrace.terminal import plural
 from allotrace.trace.ids import BlockId, Row
-from allotrace.trace.journal.recovery import JournalFile
+from allotrace.trace.journal.recovery import shown_name
 from allotrace.trace.schema import NONE
 from allotrace.viewer.loading import long_loader
 from allotrace.viewer.loading.background import Background
@@ -90,9 +90,7 @@ class Session(QObject):
 
     @property
     def title(self) -> str:
-        """A journal goes by the name of the trace that it will become."""
-        journal = self.path and JournalFile.named(self.path)
-        return journal.trace.name if journal else self.path.name if self.path else "Trace"
+        return shown_name(self.path) if self.path else "Trace"
 
     @property
     def long(self) -> LongParts | None:

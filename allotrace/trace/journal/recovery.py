@@ -52,6 +52,11 @@ class JournalFile:
         return self.path.with_suffix(".partial")
 
 
+def shown_name(path: Path) -> str:
+    """A journal goes by the name of the trace that it will become."""
+    return (journal.trace if (journal := JournalFile.named(path)) else path).name
+
+
 def check_output(path: Path) -> None:
     if not os.access(path.parent, os.W_OK | os.X_OK):
         raise UserError(f"cannot write {path}: the folder {path.parent} does not exist or is not writable.")
