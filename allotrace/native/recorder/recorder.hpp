@@ -102,7 +102,7 @@ class Recorder {
   // Marks alone make no file, so only so many of them wait in memory for the first CUDA call.
   bool takes_marks(const Lock&) const;
   ALLOTRACE_HOT void write(Event& event, const Lock&);
-  // The same for a new event that will never change, which need not keep its place.
+  // For a new event that will never change, and so need not keep its place.
   void append(Event& event, const Lock&);
   template <class Record>
   void write_record(const Record& record, const Lock&) {

@@ -21,7 +21,7 @@ inline int64_t clock_ns(clockid_t clock) {
 
 class Clock {
  public:
-  // In nanoseconds. It is up to a microsecond behind CLOCK_MONOTONIC.
+  // In nanoseconds. It is up to about a microsecond behind CLOCK_MONOTONIC.
   int64_t now() {
     if (!span_.load(std::memory_order_acquire)) return ask();
     const uint64_t anchor = anchor_.load(std::memory_order_acquire), count = counter();
