@@ -207,7 +207,7 @@ def test_a_large_struct_gives_each_pointer_and_each_noisy_slot(program, seed):
     assert len({flags for *_, flags in expected}) == 2
 
 
-def test_a_word_in_the_heap_is_the_hosts_and_one_past_its_end_is_nobodys(program):
+def test_a_word_in_the_heap_is_the_hosts_and_one_far_beyond_it_is_nobodys(program):
     trace = program.record("""
         libc = ctypes.CDLL(None)
         libc.sbrk.restype = ctypes.c_uint64

@@ -36,8 +36,7 @@ constexpr const char* kSettings[] = {"CUDA_VISIBLE_DEVICES",
                                      "SLURM_PROCID"};
 
 size_t slots_of(const Event& event) {
-  const uint32_t pointers = event.pointers.size();
-  return 1 + uint32_t(pointers + PointersSlot::kCapacity - 1) / PointersSlot::kCapacity + event.shape.has_value();
+  return 1 + (event.pointers.size() + PointersSlot::kCapacity - 1) / PointersSlot::kCapacity + event.shape.has_value();
 }
 
 // The slots that follow the event's own.

@@ -45,7 +45,6 @@ struct Thread : arena::Resident {
   std::pair<Op, int32_t> spinning_query{Op::Call, kNone};  // the query that this thread is spinning on
   bool has_uncollected_error = false;                      // a runtime call failed, and the error is not yet collected
   bool took_slab = false;                                  // since a pool last answered a request
-  int8_t collecting = -1;                                  // the generation whose garbage Python is collecting
   arena::Vector<int32_t> legacy_streams, own_streams;      // by device
   std::vector<uint64_t> carried;                           // addresses that the next launch takes
   Callers callers;                                         // in the stack that was captured last
@@ -74,9 +73,6 @@ struct Thread : arena::Resident {
     Thread* const thread = current_;
     return thread && thread->epoch == Recorder::get().epoch() ? *thread : prepare();
   }
-
-  // Null until this thread has had an event.
-  static Thread* existing() { return current_; }
 
  private:
   ALLOTRACE_COLD static Thread& prepare();

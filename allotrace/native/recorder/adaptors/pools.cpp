@@ -84,14 +84,14 @@ ALLOTRACE_HOT void log_pool_alloc(Thread& thread, const PoolCall& call, int resu
 void begin_pool_event(Thread& thread, Event& event, Op op, const PoolCall& call) {
   describe(thread, event, op, call);
   Recorder::get().write(event, thread.epoch);
-  if (op == Op::Free) facts::freed(thread, event);
+  if (op == Op::Free) facts::freed(event);
 }
 
 ALLOTRACE_HOT void log_pool_event(Thread& thread, Event& event, Op op, const PoolCall& call) {
   describe(thread, event, op, call);
   event.result = 0;
   Recorder::get().write(event, thread.epoch);
-  if (op == Op::Free) facts::freed(thread, event);
+  if (op == Op::Free) facts::freed(event);
 }
 
 ALLOTRACE_APART void log_pool_event(Thread& thread, Op op, const PoolCall& call) {

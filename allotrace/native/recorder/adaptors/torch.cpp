@@ -66,8 +66,6 @@ ALLOTRACE_COLD std::vector<TraceEntry> take_untested() {
   return std::exchange(untested, {});
 }
 
-ALLOTRACE_COLD void drop_untested() { take_untested(); }
-
 ALLOTRACE_COLD void keep_for_trial(const TraceEntry& entry) {
   threads_with_untested += untested.empty();
   untested.push_back(entry);
@@ -179,7 +177,7 @@ void track(Thread& thread, const TraceEntry& entry) {
 ALLOTRACE_HOT void on_entry(const TraceEntry& entry) {
   hook([&](Thread& thread) {
     if (tracker_is_trusted) {
-      if (has_untested()) drop_untested();
+      if (has_untested()) take_untested();
       track(thread, entry);
     } else if (trials_left > 0) {
       keep_for_trial(entry);
@@ -244,7 +242,7 @@ ALLOTRACE_APART void reported_request(Thread& thread, TraceEntry entry) {
 
 // The report comes after the events that the allocator records for the block's other streams.
 ALLOTRACE_APART void reported_free(Thread& thread, TraceEntry entry) {
-  drop_untested();
+  take_untested();
   const bool is_deferred = take_allocators_record();
   {
     const Lock lock(Recorder::get().mutex());

@@ -153,50 +153,38 @@ size_t skip_old_news(const char* bytes, const uint8_t* histories, size_t index, 
 }
 
 // Words that the map does not hold are left Unknown, for `resolve` to ask about once the lock is released.
-class Scan {
- public:
-  Scan(Event& launch, Kernel& kernel, const Lock& lock)
-      : launch_(launch), kernel_(kernel), lock_(lock), map_(state<MemoryMap>(lock)) {}
-
-  void parameter(size_t index, const char* bytes, size_t size) {
-    const Kernel::Parameter parameter = kernel_.parameters[index];
-    if (size == 4 || size == 8) {
-      // Floats and seeds look like huge integers; a length does not.
-      const uint64_t number = size == 4 ? read<uint32_t>(bytes) : read<uint64_t>(bytes);
-      if (number < (size == 4 ? 1u << 29 : UINT32_MAX)) launch_.value = std::max<int64_t>(launch_.value, number);
-    }
-    if (parameter.offset % 8) return;
-    uint8_t* const histories = kernel_.history.data() + parameter.offset / 8;
-    const bool is_small = parameter.size <= kSmallParameter;
-    const size_t count = size / 8;
-    for (size_t i = 0; i < count; ++i) {
-      if (!is_small && i % 4 == 0 && (i = skip_old_news(bytes, histories, i, count, map_.bounds())) == count) break;
-      const auto word = read<uint64_t>(bytes + 8 * i);
-      if (!word) continue;
-      const MemoryMap::Found* found = map_.look_up(word);
-      const bool is_candidate =
-          found || (is_small && (is_high_address(word) || map_.has_seen(word) || (size == 8 && is_in_low_heap(word))));
-      histories[i] |= is_candidate ? Kernel::HeldPointer : Kernel::HeldNoise;
-      if (histories[i] == (Kernel::HeldPointer | Kernel::HeldNoise)) {
-        histories[i] |= Kernel::Reported;
-        write_noisy_slot(kernel_, index, 8 * i, lock_);
-      }
-      if (!is_candidate) continue;
-      // Filled where it lies: a copy would have to wait for these narrow stores.
-      PointerWord& pointer = launch_.pointers.emplace_back();
-      pointer.address = word, pointer.offset = 8 * i, pointer.parameter = index,
-      pointer.parameter_size = parameter.size;
-      pointer.memory = found ? found->memory : Memory::Unknown;
-      pointer.flags = (found ? found->unseen : map_.has_seen(word)) ? pointer_flag::Unseen : 0;
-    }
+void scan_parameter(Event& launch, Kernel& kernel, size_t index, const char* bytes, size_t size, const Lock& lock) {
+  MemoryMap& map = state<MemoryMap>(lock);
+  const Kernel::Parameter parameter = kernel.parameters[index];
+  if (size == 4 || size == 8) {
+    // Floats and seeds look like huge integers; a length does not.
+    const uint64_t number = size == 4 ? read<uint32_t>(bytes) : read<uint64_t>(bytes);
+    if (number < (size == 4 ? 1u << 29 : UINT32_MAX)) launch.value = std::max<int64_t>(launch.value, number);
   }
-
- private:
-  Event& launch_;
-  Kernel& kernel_;
-  const Lock& lock_;
-  MemoryMap& map_;
-};
+  if (parameter.offset % 8) return;
+  uint8_t* const histories = kernel.history.data() + parameter.offset / 8;
+  const bool is_small = parameter.size <= kSmallParameter;
+  const size_t count = size / 8;
+  for (size_t i = 0; i < count; ++i) {
+    if (!is_small && i % 4 == 0 && (i = skip_old_news(bytes, histories, i, count, map.bounds())) == count) break;
+    const auto word = read<uint64_t>(bytes + 8 * i);
+    if (!word) continue;
+    const MemoryMap::Found* found = map.look_up(word);
+    const bool is_candidate =
+        found || (is_small && (is_high_address(word) || map.has_seen(word) || (size == 8 && is_in_low_heap(word))));
+    histories[i] |= is_candidate ? Kernel::HeldPointer : Kernel::HeldNoise;
+    if (histories[i] == (Kernel::HeldPointer | Kernel::HeldNoise)) {
+      histories[i] |= Kernel::Reported;
+      write_noisy_slot(kernel, index, 8 * i, lock);
+    }
+    if (!is_candidate) continue;
+    // Filled where it lies: a copy would have to wait for these narrow stores.
+    PointerWord& pointer = launch.pointers.emplace_back();
+    pointer.address = word, pointer.offset = 8 * i, pointer.parameter = index, pointer.parameter_size = parameter.size;
+    pointer.memory = found ? found->memory : Memory::Unknown;
+    pointer.flags = (found ? found->unseen : map.has_seen(word)) ? pointer_flag::Unseen : 0;
+  }
+}
 
 ALLOTRACE_APART void resolve(Thread& thread, PointerWord& pointer) {
   // Padding can hold the same stray address in every launch, and asking costs a system call. An old answer is good
@@ -236,13 +224,13 @@ bool scan_known(Event& launch, CUfunction function, Grid grid, void** parameters
   launch.label = kernel.label;
   launch.flags |= kernel.flags;
   const Buffer buffer = parameters ? Buffer{} : buffer_in(extra);
-  Scan scan(launch, kernel, lock);
   for (size_t i = 0, count = kernel.parameters.size(); i < count; ++i) {
     const auto [offset, size] = kernel.parameters[i];
     const char* const bytes = parameters                             ? static_cast<const char*>(parameters[i])
                               : offset < buffer.size && buffer.bytes ? buffer.bytes + offset
                                                                      : nullptr;
-    if (bytes) scan.parameter(i, bytes, parameters ? size : std::min<size_t>(size, buffer.size - offset));
+    const size_t length = parameters ? size : std::min<size_t>(size, buffer.size - offset);
+    if (bytes) scan_parameter(launch, kernel, i, bytes, length, lock);
   }
   if (kernel.lists && parameters && parameters[kernel.lists->parameter()]) {
     kernel.lists->flag_entries(launch, static_cast<const char*>(parameters[kernel.lists->parameter()]), grid);

@@ -13,7 +13,7 @@ void launch(Call& call, CUfunction function, const Geometry& g, void** parameter
   Event& event = call.on_stream(Op::Launch, g.hStream);
   event.size = uint64_t{g.gridDimX} * g.gridDimY * g.gridDimZ * g.blockDimX * g.blockDimY * g.blockDimZ;
   scan_launch(call.thread, event, function, call.symbol, {g.gridDimX, g.gridDimY}, parameters, extra);
-  if (kernels::is_enabled()) kernels::note_kernel(call.count() - 1, function);
+  kernels::note_kernel(call.count() - 1, function);
 }
 
 void record_attribute(Call& call, const CUlaunchConfig& config, CUlaunchAttributeID id) {

@@ -27,16 +27,15 @@ void MemoryMap::remove(uint64_t start, uint64_t size) {
   live_.erase(first, live_.lower_bound(end_of(start, std::max<uint64_t>(size, 1))));
 }
 
-void MemoryMap::search(uint64_t address, Found& found) {
+MemoryMap::Found MemoryMap::search(uint64_t address) {
   const auto after = live_.upper_bound(address);
   uint64_t gap = 0;
   if (after != live_.begin()) {
     auto& [start, region] = *std::prev(after);
-    if (address < region.end)
-      return void(found = {start, region.end - start, &region, version_, region.memory, region.unseen});
+    if (address < region.end) return {start, region.end - start, &region, version_, region.memory, region.unseen};
     gap = region.end;
   }
-  found = {gap, (after == live_.end() ? UINT64_MAX : after->first) - gap, nullptr, version_, Memory::Unknown, false};
+  return {gap, (after == live_.end() ? UINT64_MAX : after->first) - gap, nullptr, version_, Memory::Unknown, false};
 }
 
 bool MemoryMap::was_in(uint64_t address) const {

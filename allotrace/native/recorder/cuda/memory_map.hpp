@@ -37,7 +37,7 @@ class MemoryMap {
   const Found* look_up(uint64_t address) {
     if (!bounds_.holds(address)) return nullptr;
     Found& found = found_[(address >> 21) % found_.size()];
-    if (found.version != version_ || address - found.start >= found.size) search(address, found);
+    if (found.version != version_ || address - found.start >= found.size) found = search(address);
     return found.region ? &found : nullptr;
   }
   Region* find(uint64_t address) {
@@ -50,7 +50,7 @@ class MemoryMap {
   }
 
  private:
-  ALLOTRACE_APART void search(uint64_t address, Found& found);
+  ALLOTRACE_APART Found search(uint64_t address);
   ALLOTRACE_APART bool was_in(uint64_t address) const;
 
   Span bounds_;

@@ -22,7 +22,7 @@ class TensorFacts {
 
 // For a pool's event that has just been written.
 void allocated(const Event& event, const TensorFacts& tensor);
-void freed(const Thread& thread, const Event& event);
+void freed(const Event& event);
 
 // Work that needs the interpreter; hooks/facts/tasks.py has the same numbers.
 enum Task { kNameModules = 1, kFindRoles = 2, kWalkAfterFailure = 4, kWalkGarbage = 8, kWalkOnRequest = 16 };

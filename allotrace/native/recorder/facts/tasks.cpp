@@ -53,6 +53,7 @@ PyObject* set_frame_evaluator = nullptr;  // TorchDynamo's, which would otherwis
 std::atomic<int> requested{0}, running{0};
 std::atomic<int64_t> not_before[5];
 std::atomic<uint64_t> collected_bytes{0};  // since the garbage was last walked
+thread_local int collecting = -1;          // the generation
 
 // Roles are sought again and again, so their pause is measured in the program's own work.
 int64_t now(int task) { return clock_ns(task == kFindRoles ? CLOCK_PROCESS_CPUTIME_ID : CLOCK_MONOTONIC_COARSE); }
@@ -86,9 +87,9 @@ int run_requested(void*) {
   return 0;
 }
 
-ALLOTRACE_COLD void note_collected(const Event& event, int generation) {
+ALLOTRACE_COLD void note_collected(const Event& event) {
   CollectedRecord record;
-  record.generation = generation;
+  record.generation = collecting;
   add("collected", record, {}, event.time);
   collected_bytes += event.size;
 }
@@ -119,8 +120,8 @@ void allocated(const Event& event, const TensorFacts& tensor) {
   if (event.result) request(kWalkAfterFailure);
 }
 
-void freed(const Thread& thread, const Event& event) {
-  if (thread.collecting >= 0) note_collected(event, thread.collecting);
+void freed(const Event& event) {
+  if (collecting >= 0) note_collected(event);
 }
 
 ALLOTRACE_EXPORT void allotrace_set_task_runner(PyObject* function) {
@@ -143,14 +144,14 @@ ALLOTRACE_EXPORT void allotrace_on_collection(PyObject* phase, PyObject* info) {
   PYTHON(PyDict_GetItemString);
   PYTHON(PyLong_AsLong);
   PYTHON(PyUnicode_CompareWithASCIIString);
-  if (Thread* thread = Thread::existing()) thread->collecting = -1;
+  collecting = -1;
   if (!Recorder::get().is_on() || PyUnicode_CompareWithASCIIString(phase, "start")) return;
   PyObject* const number = PyDict_GetItemString(info, "generation");
   const int generation = number ? PyLong_AsLong(number) : 0;
   if (runner && collected_bytes >= kGarbageWorthAWalk && is_due(kWalkGarbage) && !run(kWalkGarbage, generation)) {
     PyErr_SetInterrupt();
   }
-  hook([&](Thread& thread) { thread.collecting = generation; });
+  collecting = generation;
 }
 
 ALLOTRACE_EXPORT void allotrace_garbage_was_found() { collected_bytes = 0; }

@@ -15,7 +15,7 @@ bool subscribe();
 bool is_enabled();
 
 // The decoders tell which kernel an event of the open call launches, and which graph is instantiated or destroyed.
-ALLOTRACE_APART void note_kernel(size_t event, CUfunction function, CUgraphNode node = nullptr);
+void note_kernel(size_t event, CUfunction function, CUgraphNode node = nullptr);
 void note_instantiated(CUgraphExec executable, CUgraph graph);
 void note_destroyed(CUgraph graph);
 
