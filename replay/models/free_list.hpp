@@ -66,8 +66,8 @@ class FreeList {
   // The smallest range that is large enough, and the lowest of those.
   std::optional<Range> best_fit(uint64_t size) const {
     if (by_size_) return least_from({size, 0});
-    const Range* best = scan(size);
-    return best ? std::optional(*best) : std::nullopt;
+    const auto best = scan(size);
+    return best ? std::optional(**best) : std::nullopt;
   }
 
   // Cuts from the best fit. Returns 0 if there is none.
@@ -76,8 +76,8 @@ class FreeList {
       const auto range = best_fit(size);
       return range ? cut(*range, size) : 0;
     }
-    Range* best = scan(size);
-    return best ? cut(ranges_.place_of(*best), size) : 0;
+    const auto best = scan(size);
+    return best ? cut(*best, size) : 0;
   }
 
   // The range that best fit would take if this one were gone.
@@ -147,15 +147,12 @@ class FreeList {
     return found == by_size_->end() ? std::nullopt : std::optional(found->range());
   }
 
-  Range* scan(uint64_t size) const {
-    // For a range that is too small, the excess wraps round to more than any other's.
-    uint64_t least_excess = ~size;
-    Range* best = nullptr;
-    ranges_.each([&](Range& range) {
-      best = range.size - size < least_excess ? &range : best;
-      least_excess = std::min(range.size - size, least_excess);
-    });
-    return best;
+  // The best fit in a short list. A range's excess and its rank make one number, whose least is found without branches.
+  std::optional<Place> scan(uint64_t size) const {
+    uint64_t least = UINT64_MAX, rank = 0;
+    ranges_.each([&](const Range& range) { least = std::min(least, (range.size - size) * kLong + rank++); });
+    // For a range that is too small, the excess wraps round.
+    return int64_t(least) < 0 ? std::nullopt : std::optional(ranges_.at(least % kLong));
   }
 
   uint64_t cut(Place place, uint64_t size) {

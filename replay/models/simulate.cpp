@@ -47,7 +47,10 @@ class Simulation {
   bool serve_all(uint64_t* reserved) {
     const auto& [requests, changes, owners, slab_hints, block_hints, first] = *script_;
     if (!std::exchange(has_started_, true) && !attempt([&] { start(); })) return false;
+    const bool is_search = !card.logs && chains_.size() == 1 && !slab_hints.count && !block_hints.count;
     for (int32_t index = 0; index < requests.count; ++index) {
+      if (is_search && !attempt([&] { index = serve_plain(index); })) return false;
+      if (index == requests.count) break;
       card.request = first + index;
       place_.reset();
       if (is_due(card.request) && !attempt([&] { apply_changes(card.request); })) return false;
@@ -60,6 +63,27 @@ class Simulation {
     }
     card.request = first + requests.count - 1;
     return attempt([&] { apply_changes(card.request + 1); });
+  }
+
+  // Most of a search is allocations and frees that must succeed, with no change due. Returns the first other request.
+  int32_t serve_plain(int32_t index) {
+    const View<Request> requests = script_->requests;
+    const int32_t first = script_->first, end = std::min<int64_t>(requests.count, next_due() - first);
+    Chain& chain = chains_[card.allocator = 0];
+    card.slab_hint = 0;
+    for (uint64_t* const addresses = addresses_; index < end; ++index) {
+      const Request& request = requests[index];
+      if (request.may_fail) break;
+      card.request = first + index;
+      if (request.kind == Kind::Allocate) {
+        addresses[first + index] = chain.allocate(request.size, {request.stream, request.handle});
+      } else if (request.kind == Kind::Release && request.partner != kNone && addresses[request.partner]) {
+        chain.deallocate(addresses[request.partner], request.size, {request.stream, request.handle});
+      } else {
+        break;
+      }
+    }
+    return index;
   }
 
   template <class Work>
@@ -82,9 +106,12 @@ class Simulation {
     }
   }
 
-  bool is_due(int32_t before) const {
-    return next_change_ < script_->changes.count && script_->changes[next_change_].request <= before;
+  // The request that the next change precedes.
+  int64_t next_due() const {
+    return next_change_ < script_->changes.count ? script_->changes[next_change_].request : int64_t{UINT32_MAX};
   }
+
+  bool is_due(int32_t before) const { return next_due() <= before; }
 
   void apply_changes(int32_t before) {
     while (is_due(before)) apply(script_->changes[next_change_++]);

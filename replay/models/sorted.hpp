@@ -52,9 +52,10 @@ class Sorted {
             first_not(leaf->data(), leaf->size(), [&](Entry& some) { return some.key() < key; })};
   }
 
-  // Of an entry that `each` gave.
-  Place place_of(Entry& entry) const {
-    return leaves_.size() == 1 ? Place{leaves_.data(), leaves_.data(), &entry} : lower_bound(entry.key());
+  Place at(size_t rank) const {
+    Leaf* leaf = leaves_.data();
+    while (rank >= leaf->size()) rank -= leaf++->size();
+    return {leaf, &leaves_.back(), leaf->data() + rank};
   }
 
   Place find(Key key) const {
@@ -92,7 +93,7 @@ class Sorted {
   // since those tests need not wait for each other.
   template <class Item, class Test>
   static Item* first_not(Item* items, size_t count, Test is_before) {
-    for (; count > kCounted; count -= count / 2) items += is_before(items[count / 2 - 1]) ? count / 2 : 0;
+    for (; count > kCounted; count -= count / 2) items += count / 2 & -size_t(is_before(items[count / 2 - 1]));
     size_t before = 0;
     for (size_t index = 0; index < count; ++index) before += is_before(items[index]);
     return items + before;
