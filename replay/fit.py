@@ -22,6 +22,8 @@ from allotrace.replay.recording import Recording
 from allotrace.replay.replayer import Replayer
 from allotrace.replay.requests import Leeway, Outcome
 from allotrace.replay.room import Room
+from allotrace.replay.setup_code import adoption
+from allotrace.replay.shared_check import can_share_check, promises_as_much, promises_least
 from allotrace.replay.spec import Spec
 from allotrace.trace.arrow.reader import Progress
 from allotrace.units import MIB, TIB
@@ -32,7 +34,7 @@ _SWEEP_SIZES: Final = (16, 512)
 _MARGIN: Final = 1.1
 """The sweep goes on this far above a size known to fit, in search of larger ones that do not."""
 _MOST_HELPERS: Final = 3
-"""So many threads find answers sooner than one can check them, and more would only take memory."""
+"""So many threads find answers about as soon as one can check them, and more would only take memory."""
 
 
 @dataclass
@@ -126,7 +128,7 @@ class _Answer:
 
 def fit(replayer: Replayer, spec: Spec) -> Fit:
     """Size the chain's pool or arena, if its size is left open; otherwise find the card."""
-    return _checked(replayer, _answer(replayer.recording, spec, threading.Event()))
+    return _Checks(replayer).of(_answer(replayer.recording, spec, threading.Event()))
 
 
 def fit_each(
@@ -135,15 +137,19 @@ def fit_each(
     """Searches need little memory, and share the threads. This one checks their answers, one replay at a time."""
     recording, stop, fits = replayer.recording, threading.Event(), dict[int, Fit]()
     _ = recording.batches  # before any other thread asks
-    # The checks take longest, and should never wait. A search for a pool's size is slow, so those come last.
-    order = sorted(range(len(specs)), key=lambda number: _has_knob(specs[number]))
+    checks, order = _Checks(replayer), sorted(range(len(specs)), key=lambda number: _turn(specs[number]))
     searches = [partial(_answer, recording, specs[number], stop) for number in order]
     with closing(as_ready(searches, min(threads - 1, _MOST_HELPERS), stop)) as answers:
         for place, answer in answers:
-            fits[order[place]] = _checked(replayer, answer)
+            fits[order[place]] = checks.of(answer)
             if progress:
                 progress(len(fits) / len(specs))
     return [fits[number] for number in range(len(specs))]
+
+
+def _turn(spec: Spec) -> tuple[bool, ...]:
+    """First the check that may hold for others. Then the slowest work, so that the threads end together."""
+    return not promises_least(spec), promises_as_much(spec), not _has_knob(spec), spec.upstream is None
 
 
 def _answer(recording: Recording, spec: Spec, stop: threading.Event) -> _Answer | Fit:
@@ -178,29 +184,39 @@ def _answer(recording: Recording, spec: Spec, stop: threading.Event) -> _Answer 
     return _Answer(best.spec, found, has_knob, card)
 
 
-def _checked(replayer: Replayer, answer: _Answer | Fit) -> Fit:
-    if isinstance(answer, Fit):
-        return answer
-    sized, found, has_knob = answer.spec, answer.found, answer.has_knob
-    contexts = [device.room.context for device in replayer.devices.values()]
-    context = max((size for size in contexts if size is not None), default=None)
-    card = answer.card_bytes + (context or 0)
-    checked = replayer.on_card(card).run(sized, timed=False)
-    return Fit(
-        str(sized),
-        checked.ok,
-        checked.error,
-        checked.backend,
-        found.smallest * MIB if has_knob else None,
-        card,
-        found.steady * MIB if has_knob else max(found.steady * MIB + (context or 0), card),
-        found.step * MIB,
-        sized.base == "async",
-        checked.findings,
-        checked.setup,
-        context,
-        checked.cost,
-    )
+class _Checks:
+    """Replays each answer at its size, and checks that replay unless an earlier one's check holds for it."""
+
+    def __init__(self, replayer: Replayer) -> None:
+        self._replayer = replayer
+        self._shared: Cost | None = None  # of the replay whose check holds for others
+
+    def of(self, answer: _Answer | Fit) -> Fit:
+        if isinstance(answer, Fit):
+            return answer
+        sized, found, has_knob = answer.spec, answer.found, answer.has_knob
+        contexts = [device.room.context for device in self._replayer.devices.values()]
+        context = max((size for size in contexts if size is not None), default=None)
+        card = answer.card_bytes + (context or 0)
+        unchecked = Fit(
+            str(sized),
+            pool_bytes=found.smallest * MIB if has_knob else None,
+            card_bytes=card,
+            steady_bytes=found.steady * MIB if has_knob else max(found.steady * MIB + (context or 0), card),
+            step_bytes=found.step * MIB,
+            is_estimate=sized.base == "async",
+            setup=adoption(sized, self._replayer.libraries),
+            context_bytes=context,
+        )
+        return self._checked(unchecked, sized, self._replayer.on_card(card))
+
+    def _checked(self, fit: Fit, spec: Spec, replayer: Replayer) -> Fit:
+        if self._shared and promises_as_much(spec) and (cost := replayer.cost_of(spec, self._shared.allocations)):
+            return replace(fit, ok=True, cost=cost)
+        run = replayer.run(spec, timed=False)
+        if promises_least(spec) and run.ok and run.is_quiet and can_share_check(replayer.plan):
+            self._shared = run.cost
+        return replace(fit, ok=run.ok, error=run.error, backend=run.backend, findings=run.findings, cost=run.cost)
 
 
 @dataclass(frozen=True)

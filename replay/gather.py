@@ -14,6 +14,7 @@ from allotrace.arrays import append
 from allotrace.replay.device_requests import DeviceRequests
 from allotrace.replay.initial_state import first_seen_row
 from allotrace.replay.plan import Plan
+from allotrace.replay.shared_check import can_share_check
 from allotrace.replay.survey import DeviceSurvey
 from allotrace.trace.schema import NONE, Flag, Op
 
@@ -38,7 +39,7 @@ def _gather_plan(window: Analysis) -> None:
     _ = window.arguments, window.ownership, window.spans
     if past.is_last:
         return
-    _ = plan.streams.untimely_ends, plan.last_cuda_event, plan.taken_regions
+    _ = plan.streams.untimely_ends, plan.last_cuda_event, plan.taken_regions, can_share_check(plan)
     seen = set(np.flatnonzero(np.bincount(np.maximum(window.events.device, 0))).tolist())
     for device in past.merged("devices", seen | set(plan.all_devices), set.union):
         survey = DeviceSurvey(plan, device)

@@ -34,7 +34,7 @@ class Figures:
         self.peak_reserved = outcome.peak_reserved_bytes
         self.seconds, self.allocator_seconds = outcome.seconds, outcome.allocator_seconds
         self.allocations += int(np.count_nonzero(own.kinds[own.start :] == Kind.ALLOCATE))
-        calls, syncs = _count_calls(outcome)
+        calls, syncs = count_calls(outcome)
         self.driver_calls, self.syncs = self.driver_calls + calls, self.syncs + syncs
 
         was_made = outcome.addresses != 0
@@ -51,7 +51,7 @@ class Figures:
         self.peak_held_outside = max(self.peak_held_outside, peak_demand(own.table, Kind.HOLD, was_made & is_outside))
 
 
-def _count_calls(outcome: Outcome) -> tuple[int, int]:
+def count_calls(outcome: Outcome) -> tuple[int, int]:
     """The allocators' calls that take or give back memory, and those that wait for the device."""
     calls = outcome.calls
     ops, is_plain = calls["op"].copy(), calls["flags"] & np.uint32(Flag.ASYNC | Flag.VIRTUAL) == 0

@@ -353,6 +353,7 @@ class Plan:
             block[freed[is_copy_of_new_owner(blocks, block[freed], memory[rows[freed]], succeeded)]] = NONE
             return block
 
+        is_late = self._is_freed(block, events.origin) & (events.op != Op.RECLAIM)
         written = events.where(Op.COPY, Op.MEMSET)
         block[written] = side_of_copy(written, block[written], events.memory)
         self.target = anchors(block, lambda: events.address)
@@ -360,7 +361,9 @@ class Plan:
         partners = self.requests["partner"][tried]
         self.target.request[self.requests["row"][tried]] = np.where(partners == NONE, tried, partners)
         self.copies = copies = events.where(Op.COPY)
-        sources = side_of_copy(copies, blocks.source_of(events.origin[copies]), events.source_memory)
+        sources = blocks.source_of(events.origin[copies])
+        is_late[copies] |= self._is_freed(sources, events.origin[copies])
+        sources = side_of_copy(copies, sources, events.source_memory)
         self.copied = anchors(sources, lambda: events.source[copies])
 
         is_kept = self.row_of.take(self.analysis.trace.pointers["row"]) != NONE
@@ -372,6 +375,10 @@ class Plan:
         verdicts[arguments.index] = np.where(arguments.is_use, PointerFlag.NOT_AN_END, PointerFlag.NOISY_SLOT)
         pointers["flags"] |= verdicts[is_kept]
         self.pointer_is_use: Mask = arguments.pointer_is_use[is_kept]
+        stale = pointers["row"][freed]
+        is_late[stale[self.pointer_is_use[freed] | (events.op[stale] != Op.LAUNCH)]] = True
+        self.names_freed_block = bool(is_late.any())
+        """Whether the program uses, uploads or frees the address of a block that it has freed."""
         self.pointee = anchors(pointee, lambda: pointers["address"])
         # The slab is gone, and what this pointed at was never a block.
         orphans: Mask = of_blocks(self.selection.old_slabs, pointee)

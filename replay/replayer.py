@@ -14,10 +14,10 @@ from allotrace.analysis.rules import out_of_memory
 from allotrace.errors import UserError
 from allotrace.replay import gpu
 from allotrace.replay.backend_choice import Backend, is_one_allocator, size_on_gpu
-from allotrace.replay.batch import Batch
+from allotrace.replay.batch import Allocators, Batch
 from allotrace.replay.failure import first_lasting_failure
 from allotrace.replay.layout import Layout
-from allotrace.replay.measure import Figures, reached_bytes
+from allotrace.replay.measure import Figures, count_calls, reached_bytes
 from allotrace.replay.plan import Plan
 from allotrace.replay.recommend import Cost
 from allotrace.replay.recorded_device import RecordedDevice
@@ -165,7 +165,7 @@ class Replayer:
         name = self._recorded_name(fullest) if mr is None else str(mr)
         result = Result(name, resolved, "gpu" if card else "model", checked.trace, notices=notices)
         result.is_refused, result.error, result.failure = bool(refusal), course.ending.error, course.failure
-        result.findings = self._findings(checked, course)
+        result.findings, result.is_quiet = self._findings(checked, course), not checked.findings
         if fullest is not None:
             result.room = rooms.get(fullest if course.failed_device is None else course.failed_device, rooms[fullest])
             _measure(result, course.figures, fullest)
@@ -179,6 +179,20 @@ class Replayer:
             gpu.confirm_races(result, plan, jobs, lambda: report(0.95))
         report(1.0)
         return result
+
+    def cost_of(self, spec: Spec, allocations: int) -> Cost | None:
+        """That of a replay on the models, which is not checked. None if it would run on a GPU, or a request fails."""
+        if self._backend.choose(spec, self.devices, *self._layouts(spec), self._device_memory, False)[0]:
+            return None
+        cost, allocators = Cost(allocations), {index: Allocators(with_calls=True) for index in self.devices}
+        for batches in self.recording.batches:
+            for index, batch in batches.items():
+                outcome = allocators[index].serve(batch, self._lay_out(self.devices[index], spec, None, batch)[0])
+                if len(outcome.failures):
+                    return None
+                calls, syncs = count_calls(outcome)
+                cost.driver_calls, cost.syncs = cost.driver_calls + calls, cost.syncs + syncs
+        return self._with_adoption(cost, spec)
 
     def _run_on_gpu(
         self, step: Step, rooms: dict[int, Room], card: gpu.Card, timed: bool, report: Progress
@@ -237,14 +251,19 @@ class Replayer:
             findings += [finding for finding in result.findings if finding.kind != "out-of-memory"]
             result.findings = sorted(findings, key=lambda finding: list(Severity).index(finding.severity))
 
-    def _describe(self, result: Result, spec: Spec | None) -> None:
-        """What the user must know to take the allocator up, and to trust the answer."""
-        cost, notices = result.cost, result.notices
+    def _with_adoption(self, cost: Cost, spec: Spec | None) -> Cost:
         recorded = [each.spec for device in self.devices.values() for each in device.allocators]
         cost.is_current = spec is None or (bool(recorded) and all(each == spec for each in recorded))
         if spec:
-            result.setup, cost.can_adopt = adoption(spec, self.libraries), can_adopt(spec, self.libraries)
-            cost.is_native = "rmm" in self.libraries or "import rmm" not in result.setup
+            cost.can_adopt = can_adopt(spec, self.libraries)
+            cost.is_native = "rmm" in self.libraries or "import rmm" not in adoption(spec, self.libraries)
+        return cost
+
+    def _describe(self, result: Result, spec: Spec | None) -> None:
+        """What the user must know to take the allocator up, and to trust the answer."""
+        notices, result.cost = result.notices, self._with_adoption(result.cost, spec)
+        if spec:
+            result.setup = adoption(spec, self.libraries)
         if spec and result.ok and result.room.is_limit and result.peak_reserved_bytes > (result.room.bytes or 0):
             notices.append(f"Under {spec}, the limit counts live bytes alone. The card must hold all that it reserves.")
         if result.ok and self.plan.ends_in_failure:

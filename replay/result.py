@@ -36,6 +36,7 @@ class Result:
     reached_bytes: int | None = None  # how much of its slabs the run touched, where the allocator has a size of its own
     cost: Cost = field(default_factory=Cost)
     setup: list[str] = field(default_factory=list)  # lines of Python that make the program use it
+    is_quiet: bool = False  # the checker found nothing, and so nothing that was then suppressed
 
     @property
     def needed_bytes(self) -> int | None:

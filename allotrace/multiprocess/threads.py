@@ -25,7 +25,7 @@ def as_ready(
         while left:
             if done := next((future for future in left if future.done()), None):
                 yield left.pop(done), done.result()
-            elif taken := next((future for future in reversed(left) if future.cancel()), None):
+            elif taken := next((future for future in left if future.cancel()), None):
                 yield (index := left.pop(taken)), works[index]()
             else:
                 wait(left, return_when=FIRST_COMPLETED)
