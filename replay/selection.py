@@ -118,7 +118,19 @@ class Selection:
             parents = blocks.parent[needed]
             needed[parents[parents != NONE]] = True
         needed = self._analysis.past.highest_ever("slabs that stay", needed & blocks.is_slab, blocks.alloc)
-        return np.asarray(self._is_ours & blocks.is_slab & ~needed)
+        return np.asarray(self._is_ours & blocks.is_slab & ~needed & ~self._remaps_of(needed))
+
+    def _remaps_of(self, slabs: Mask) -> Mask:
+        """The mappings with which the program itself replaced one of these slabs, under its live blocks."""
+        blocks = self._blocks
+        remaps = self._analysis.past.highest("remaps of slabs that stay", np.zeros(len(blocks), bool))
+        if len(unmapped := np.flatnonzero((slabs | remaps) & blocks.is_suspended)):
+            own = np.flatnonzero(blocks.is_slab & blocks.has(Flag.VIRTUAL) & (self._events.within[blocks.alloc] == 0))
+            unmapped = unmapped[np.argsort(blocks.address[unmapped])]
+            ends = np.maximum.accumulate(blocks.address[unmapped] + blocks.size[unmapped].view(np.uint64))
+            below = np.searchsorted(blocks.address[unmapped], blocks.address[own], "right") - 1
+            remaps[own] |= (below >= 0) & (blocks.address[own] < ends[below])
+        return remaps
 
     @cached_property
     def held(self) -> Mask:
