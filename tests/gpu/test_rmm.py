@@ -52,10 +52,32 @@ def test_a_resource_that_is_called_directly(program):
         except MemoryError:
             pass
     """)
-    assert pool_blocks(trace) == [(1, "pool"), (2, "arena"), (3, "fixed"), (4, "binning")]
+    assert pool_blocks(trace) == [(1 << 20, "pool"), (1, "pool"), (2, "arena"), (3, "fixed"), (4, "binning")]
     blocks = Analysis(trace).blocks
     assert blocks.is_slab[blocks.pool == 0].all()
     assert trace.events.size[trace.events.result == 2].tolist() == [1000]
+
+
+@pytest.mark.parametrize("between", ["lower", "LimitingResourceAdaptor(lower, 1 << 30)"])
+def test_a_pool_s_slabs_are_blocks_of_the_pool_under_it(program, between):
+    trace = program.record(f"""
+        from rmm.mr import *
+        lower = PoolMemoryResource(CudaMemoryResource(), 4 << 20)
+        upper = PoolMemoryResource({between}, 1 << 20)
+        for mr, size in ((upper, 100), (lower, 200), (upper, 8 << 20)):
+            mr.deallocate(mr.allocate(size), size)
+        del upper, mr
+        lower.deallocate(lower.allocate(300), 300)
+    """)
+    analysis = Analysis(trace)
+    blocks, accounts = analysis.blocks, analysis.accounts
+    upper, lower = blocks.pool[accounts.is_programs][:2]
+    lent = blocks.is_slab & (blocks.pool == lower)
+    assert blocks.size[accounts.is_programs].tolist() == [100, 200, 8 << 20, 300]
+    assert (blocks.size[lent].tolist(), accounts.owner[lent].tolist()) == ([1 << 20, 8 << 20], [upper, upper])
+    assert blocks.freed_by_call[lent].all()
+    assert (accounts.reserved(0, upper).peak, accounts.reserved(0).peak) == (9 << 20, 12 << 20)
+    assert analysis.findings == []
 
 
 def build_client(output, *flags):

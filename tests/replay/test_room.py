@@ -88,6 +88,26 @@ def test_limits_and_settings_are_recorded_facts(name, mr, room):
     assert (result.resolved_mr, result.room.bytes, result.room.is_estimate) == (mr, room * MIB, False)
 
 
+@pytest.mark.parametrize(
+    ("name", "mr", "refuser"),
+    [
+        ("rmm_pool_on_full_pool", "pool,initial=64MiB:pool,initial=256MiB,max=1000MiB", "RMM's pool: 992 MiB"),
+        (
+            "rmm_full_pool_on_pool",
+            "pool,initial=64MiB,max=600MiB:pool,initial=2000MiB",
+            "RMM's pool (the upper one): 557.1 MiB",
+        ),
+        ("rmm_arena_on_pool", "arena,size=600MiB:pool,initial=2000MiB", "RMM's arena resource: 600 MiB"),
+    ],
+)
+def test_a_pool_on_another_has_its_own_slabs_and_limit(name, mr, refuser):
+    analysis = Analysis(load_trace(DATA / "room" / f"{name}.arrow"))
+    assert own(analysis).resolved_mr == mr
+    [line] = [line for line in analysis.findings[0].details if "refused at its own limit" in line]
+    assert line.startswith(f"{refuser} reserved")
+    assert ("limit of 1000 MiB" in line) == (name == "rmm_pool_on_full_pool")
+
+
 def test_each_pool_of_a_replay_is_its_own_in_the_trace():
     recorded = Analysis(load_trace(DATA / "room" / "side_by_side.arrow"))
 

@@ -86,6 +86,15 @@ PROGRAMS = {
     "rmm_limit_over_pool": lambda: churn(
         buffers(lambda mr, base: mr.LimitingResourceAdaptor(mr.PoolMemoryResource(base, 64 * MIB), 600 * MIB))
     ),
+    "rmm_pool_on_full_pool": lambda: churn(
+        buffers(lambda mr, base: mr.PoolMemoryResource(mr.PoolMemoryResource(base, 256 * MIB, 1000 * MIB), 64 * MIB))
+    ),
+    "rmm_full_pool_on_pool": lambda: churn(
+        buffers(lambda mr, base: mr.PoolMemoryResource(mr.PoolMemoryResource(base, 2000 * MIB), 64 * MIB, 600 * MIB))
+    ),
+    "rmm_arena_on_pool": lambda: churn(
+        buffers(lambda mr, base: mr.ArenaMemoryResource(mr.PoolMemoryResource(base, 2000 * MIB), 600 * MIB))
+    ),
     "side_by_side": side_by_side,
 }
 LONG_PROGRAMS = {

@@ -80,7 +80,10 @@ class OomDiagnosis:
         self.limiting_pool = PoolId(events.pool[rows[0]] if events.pool[rows].all() else 0)
         """The pool that refused at a limit of its own; 0 when CUDA refused, or may have."""
         self._card_had_room = self.free >= (self.request or UNSIZED_REQUEST) + SLAB_ROUNDING
-        limits = limits_at(analysis, row) or {}
+        # A pool that lies on another is refused at that one's limit.
+        limits = (
+            limits_at(analysis, rows[events.pool[rows] == self.limiting_pool][-1] if self.limiting_pool else row) or {}
+        )
         if not meta.ordered and not self._card_had_room and not limits:
             self.limiting_pool = PoolId(0)
         self.limit = min(limits.values(), default=int(events.source[rows[0]])) if self.limiting_pool else 0
@@ -124,6 +127,10 @@ class OomDiagnosis:
 
     def slab_bytes(self, pool: PoolId) -> int:
         return self._bytes(self.slabs(pool))
+
+    def lender(self, pool: PoolId) -> PoolId:
+        """The pool from which this one has its slabs; 0 for CUDA."""
+        return PoolId(self._accounts.pool[self.slabs(pool)].max(initial=0))
 
     def _tenants(self, pool: PoolId) -> Rows:
         return np.flatnonzero((self._held | self._deferred) & (self._accounts.pool == pool))

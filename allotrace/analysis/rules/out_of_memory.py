@@ -181,7 +181,9 @@ def _state(diagnosis: OomDiagnosis) -> str:
 def _pool_states(diagnosis: OomDiagnosis) -> Iterator[str]:
     for pool, unused in sorted(diagnosis.unused.items(), key=lambda item: -item[1])[: 2 * LISTED]:
         reserved = format_bytes(diagnosis.slab_bytes(pool))
-        text = f"{pool_name(diagnosis.pool(pool))}: {reserved} reserved, {format_bytes(unused)} of it unused"
+        name, lender = pool_name(diagnosis.pool(pool)), diagnosis.lender(pool)
+        name += " (the upper one)" if lender and diagnosis.pool(lender) == diagnosis.pool(pool) else ""
+        text = f"{name}: {reserved} reserved, {format_bytes(unused)} of it unused"
         if unused:
             text += f", largest free gap {format_bytes(diagnosis.occupancy(pool).largest_gap)}"
         if pool == diagnosis.requesting_pool and diagnosis.kept_for_graphs:

@@ -59,6 +59,7 @@ struct Thread : arena::Resident {
   struct {
     int depth = 0;  // nested resource calls, the outermost of which logs
     int prefetching = 0;
+    bool is_in_pool = false;  // the innermost resource at work, adaptors aside, is a pool or an arena
     uint64_t failures = 0, instance = 0;
     const char* kind = nullptr;
     int16_t pool = 0;  // of the last resource called

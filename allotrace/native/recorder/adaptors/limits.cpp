@@ -15,11 +15,6 @@ constexpr int64_t kPeriod = 100'000'000;  // ns
 constexpr int64_t kNoLimit = PoolLimitsRecord().max_bytes;
 constexpr uint64_t kRmmAlignment = 256;
 
-struct Pending {
-  int rmm_depth = 0;
-  PoolLimitsRecord rmm;  // of the resources that this request has passed through
-  const void* rmm_pool = nullptr;
-};
 thread_local Pending pending;
 
 template <class Record>
@@ -194,6 +189,10 @@ RmmResource::RmmResource(const char* kind, const void* resource, bool is_upstrea
 }
 
 RmmResource::~RmmResource() { --pending.rmm_depth; }
+
+SlabRequest::SlabRequest() : borrowers_(std::exchange(pending, {})) {}
+
+SlabRequest::~SlabRequest() { pending = borrowers_; }
 
 // `fraction` is the native allocator's getMemoryFraction.
 ALLOTRACE_EXPORT void allotrace_ask_torch_for_limit(void* allocator, double (*fraction)(void*, int8_t)) {

@@ -25,4 +25,21 @@ class RmmResource {
   ~RmmResource();
 };
 
+struct Pending {
+  int rmm_depth = 0;
+  PoolLimitsRecord rmm;  // of the resources that this request has passed through
+  const void* rmm_pool = nullptr;
+};
+
+// Lives while one of RMM's pools asks another for a slab. That request has the lender's limits, and not the borrower's.
+class SlabRequest {
+ public:
+  SlabRequest();
+  SlabRequest(const SlabRequest&) = delete;
+  ~SlabRequest();
+
+ private:
+  const Pending borrowers_;
+};
+
 }  // namespace allotrace::limits

@@ -8,6 +8,7 @@
 #include <cstring>
 #include <map>
 #include <new>
+#include <optional>
 #include <set>
 
 #include "limits.hpp"
@@ -89,6 +90,26 @@ struct Counted {
   int& count;
 };
 
+bool is_pool(std::string_view kind) { return kind == "pool" || kind == "arena"; }
+
+bool is_adaptor(const Kind& kind) { return kind.role == Role::Prefetches || kind.role == Role::Limits; }
+
+// Lives while a resource of this kind is at work. Its CUDA calls, and what it asks of other resources, are `pool`'s.
+class AtWork {
+ public:
+  AtWork(Thread& thread, std::string_view kind, int16_t pool)
+      : thread_(thread), depth_(thread.rmm.depth), within_(pool), outer_(thread.rmm.is_in_pool) {
+    thread.rmm.is_in_pool = is_pool(kind);
+  }
+  ~AtWork() { thread_.rmm.is_in_pool = outer_; }
+
+ private:
+  Thread& thread_;
+  const Counted depth_;
+  const Within within_;
+  const bool outer_;
+};
+
 struct Request {
   const Kind& kind;
   const void *resource, *caller, *stream;
@@ -122,63 +143,104 @@ class LentSlabs {
   static inline std::atomic<uint64_t> lenders_{0};  // spares the other resources the lock
 };
 
-// Runs `forward`, and attributes its CUDA calls to the resource. It returns the block's address, and may throw.
-template <class Forward>
-void* allocate(const Request& request, Forward forward) {
-  if (!Recorder::get().is_on()) return forward();
-  Thread& thread = Thread::get();
+// Runs `forward`, which returns the block's address or throws, and logs the request as one to `pool`.
+// `is_first_failure` says whether a failure has yet to be logged.
+template <class Forward, class IsFirstFailure>
+void* log_allocation(Thread& thread, const Request& request, int16_t pool, Forward forward,
+                     IsFirstFailure is_first_failure) {
   const Kind& kind = request.kind;
-  const limits::RmmResource passing(kind.name, request.resource, thread.rmm.depth);
-  if (thread.rmm.depth) return forward();
-  if (kind.role == Role::Prefetches) return Counted(thread.rmm.prefetching), forward();
-  if (const char* owner = pool_code_at(request.caller)) {
-    void* slab = (Counted(thread.rmm.depth), Within(Recorder::get().pool("rmm", owner)), forward());
-    hook([&](Thread&) { LentSlabs::add(request, slab, owner); });
-    return slab;
-  }
-  const auto log = [&](void* block, int16_t pool, int result) {
+  const auto log = [&](void* block, int result) {
     hook([&](Thread&) {
       const auto address = reinterpret_cast<uint64_t>(block);
       log_pool_alloc(thread, {pool, allocate_name, address, request.size, request.stream, kind.memory}, result);
     });
   };
-  const uint64_t failures = thread.rmm.failures;
-  const int16_t pool = pool_of(thread, kind, request.resource);
-  const auto log_failure = [&](int result) {
-    if (thread.rmm.failures++ == failures) log(nullptr, pool, result);
-  };
   try {
     if (kind.role == Role::Limits) return forward();
-    void* block = (Counted(thread.rmm.depth), Within(pool), forward());
-    log(block, pool, 0);
+    void* block = (AtWork(thread, kind.name, pool), forward());
+    log(block, 0);
     return block;
   } catch (const std::bad_alloc&) {
-    log_failure(2);
+    if (is_first_failure()) log(nullptr, 2);
     throw;
   } catch (...) {
-    log_failure(999);
+    if (is_first_failure()) log(nullptr, 999);
     throw;
   }
+}
+
+template <class Forward>
+void log_free(Thread& thread, const Request& request, int16_t pool, void* block, Forward forward) {
+  Event event;
+  hook([&](Thread&) {
+    const auto address = reinterpret_cast<uint64_t>(block);
+    begin_pool_event(thread, event, Op::Free, {pool, deallocate_name, address, request.size, request.stream});
+  });
+  AtWork(thread, request.kind.name, pool), forward();
+  Recorder::get().finish(event, 0, thread.epoch);
+}
+
+// One pool's slab is a block of the pool under it. Any other resource that is asked by another is a part of that one.
+bool is_for_slab(const Thread& thread, const Kind& kind) { return thread.rmm.is_in_pool && is_pool(kind.name); }
+
+int16_t lender_of(const Request& request) {
+  return Recorder::get().pool(request.kind.library, request.kind.name, instance_of(request.kind, request.resource));
+}
+
+template <class Forward>
+auto pass_on(Thread& thread, const Kind& kind, Forward forward) {
+  if (is_adaptor(kind)) return forward();
+  return AtWork(thread, "", thread.within), forward();
+}
+
+template <class Forward>
+void* allocate_upstream(Thread& thread, const Request& request, Forward forward) {
+  const bool is_slab = is_for_slab(thread, request.kind);
+  std::optional<limits::SlabRequest> own_limits;
+  if (is_slab) own_limits.emplace();
+  const limits::RmmResource passing(request.kind.name, request.resource, true);
+  if (!is_slab) return pass_on(thread, request.kind, forward);
+  void* slab = log_allocation(thread, request, lender_of(request), forward, [] { return true; });
+  thread.took_slab = true;
+  return slab;
+}
+
+template <class Forward>
+void deallocate_upstream(Thread& thread, const Request& request, void* block, Forward forward) {
+  is_for_slab(thread, request.kind) ? log_free(thread, request, lender_of(request), block, forward)
+                                    : pass_on(thread, request.kind, forward);
+}
+
+template <class Forward>
+void* allocate(const Request& request, Forward forward) {
+  if (!Recorder::get().is_on()) return forward();
+  Thread& thread = Thread::get();
+  if (thread.rmm.depth) return allocate_upstream(thread, request, forward);
+  const Kind& kind = request.kind;
+  const limits::RmmResource passing(kind.name, request.resource, false);
+  if (kind.role == Role::Prefetches) return Counted(thread.rmm.prefetching), forward();
+  if (const char* owner = pool_code_at(request.caller)) {
+    const int16_t pool = Recorder::get().pool("rmm", owner);
+    void* slab = (AtWork(thread, owner, pool), allocate_upstream(thread, request, forward));
+    hook([&](Thread&) { LentSlabs::add(request, slab, owner); });
+    return slab;
+  }
+  const auto is_first_failure = [&, before = thread.rmm.failures] { return thread.rmm.failures++ == before; };
+  return log_allocation(thread, request, pool_of(thread, kind, request.resource), forward, is_first_failure);
 }
 
 template <class Forward>
 void deallocate(const Request& request, void* block, Forward forward) {
   if (!Recorder::get().is_on()) return forward();
   Thread& thread = Thread::get();
-  const Kind& kind = request.kind;
   const char* const borrower = LentSlabs::take(request, block);
-  if (thread.rmm.depth || (!borrower && (kind.role == Role::Prefetches || kind.role == Role::Limits))) return forward();
+  if (thread.rmm.depth) return deallocate_upstream(thread, request, block, forward);
+  if (!borrower && is_adaptor(request.kind)) return forward();
   if (const char* owner = borrower ? borrower : pool_code_at(request.caller)) {
-    return Counted(thread.rmm.depth), Within(Recorder::get().pool("rmm", owner)), forward();
+    const AtWork at_work(thread, owner, Recorder::get().pool("rmm", owner));
+    return deallocate_upstream(thread, request, block, forward);
   }
-  const int16_t pool = pool_of(thread, kind, request.resource);
-  Event event;
-  hook([&](Thread&) {
-    const auto address = reinterpret_cast<uint64_t>(block);
-    begin_pool_event(thread, event, Op::Free, {pool, deallocate_name, address, request.size, request.stream});
-  });
-  Counted(thread.rmm.depth), Within(pool), forward();
-  Recorder::get().finish(event, 0, thread.epoch);
+  log_free(thread, request, pool_of(thread, request.kind, request.resource), block, forward);
 }
 
 // A table's entry has no room for data, so each function that we replace gets a replacement of its own.
