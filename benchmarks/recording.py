@@ -8,6 +8,7 @@ Each tool gets a process of its own. Host-side times differ between cores and dr
 a round gives each a short spell on every workload, on the same cores and in a new order. A slowdown is taken against
 the same round's process with no tool, and the table shows the median over the rounds, with its 95% confidence
 interval. Two processes differ by a few percent however long they run, which `--copies` averages out.
+Ctrl-C ends the rounds early, and prints the table of those so far.
 """
 
 import argparse
@@ -229,13 +230,15 @@ def main() -> None:
     ]
     times: dict[tuple[str, str], list[float]] = {}
     with started(tools, options.workloads, options.copies) as processes:
-        for round_number in range(options.rounds):
-            for workload in options.workloads:
+        with contextlib.suppress(KeyboardInterrupt):
+            for round_number, workload in itertools.product(range(options.rounds), options.workloads):
                 for tool, copies in random.Random(round_number).sample(list(processes.items()), len(processes)):
                     process = copies[round_number % len(copies)]
                     if workload in workloads_of(tool) and process.poll() is None:
                         print(round_number, workload, file=process.stdin, flush=True)
-                        times.setdefault((workload, tool), []).append(float(answer(process) or "nan"))
+                        taken = float(answer(process) or "nan")
+                        times.setdefault((workload, tool), []).append(taken)
+        print(f"{min(map(len, times.values()), default=0)} rounds")
         for workload, tool in filter(times.__contains__, itertools.product(options.workloads, tools)):
             seconds = times[workload, tool]
             ratios = [mine / base for mine, base in zip(seconds, times[workload, "none"], strict=False)]
