@@ -13,7 +13,7 @@ import numpy as np
 from allotrace.analysis import Finding
 from allotrace.multiprocess.threads import as_ready
 from allotrace.replay.allocators import MAX_BYTES
-from allotrace.replay.batch import Allocators, Batch
+from allotrace.replay.batch import Batch
 from allotrace.replay.failure import end_of_replay
 from allotrace.replay.models.backend import UNSET
 from allotrace.replay.recommend import CANDIDATES as CANDIDATES
@@ -231,15 +231,10 @@ class _Attempt:
 
 def _try(recording: Recording, spec: Spec, sized: Spec, room: Room, size: int, stop: threading.Event) -> _Attempt:
     """Serves the requests up to the first that fails for good."""
-    allocators = {index: Allocators(with_calls=False) for index in recording.devices}
     outcomes, error = list[tuple[Batch, Outcome]](), ""
-    for batches in recording.batches:
+    for outcomes in recording.serve_batches(lambda device, batch: device.under(sized, room, batch=batch)[0], False):
         if stop.is_set():
             raise CancelledError
-        outcomes = [
-            (batch, allocators[index].serve(batch, recording.devices[index].under(sized, room, batch=batch)[0]))
-            for index, batch in batches.items()
-        ]
         if error := end_of_replay(recording.plan, outcomes).error:
             break
     # Managed memory takes no room that it must have, but the card should hold it to avoid paging.

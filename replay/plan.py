@@ -347,23 +347,24 @@ class Plan:
             return Anchors(self.request_of.take(block), self.starts, addresses)
 
         # An address that a freed block has lost to a new owner stays, or it would become a use of that block.
-        def side_of_copy(rows: Rows, block: Rows, memory: NDArray[np.uint8]) -> Rows:
-            freed = np.flatnonzero(self._is_freed(block, events.origin[rows]))
+        def side_of_copy(rows: Rows, block: Rows, is_freed: Mask, memory: NDArray[np.uint8]) -> Rows:
+            freed = np.flatnonzero(is_freed)
             succeeded = events.result[rows[freed]] == 0
             block[freed[is_copy_of_new_owner(blocks, block[freed], memory[rows[freed]], succeeded)]] = NONE
             return block
 
         is_late = self._is_freed(block, events.origin) & (events.op != Op.RECLAIM)
         written = events.where(Op.COPY, Op.MEMSET)
-        block[written] = side_of_copy(written, block[written], events.memory)
+        block[written] = side_of_copy(written, block[written], is_late[written], events.memory)
         self.target = anchors(block, lambda: events.address)
         tried = self.retried[self.requests["kind"][self.retried] <= Kind.RELEASE]
         partners = self.requests["partner"][tried]
         self.target.request[self.requests["row"][tried]] = np.where(partners == NONE, tried, partners)
         self.copies = copies = events.where(Op.COPY)
         sources = blocks.source_of(events.origin[copies])
-        is_late[copies] |= self._is_freed(sources, events.origin[copies])
-        sources = side_of_copy(copies, sources, events.source_memory)
+        reads_freed = self._is_freed(sources, events.origin[copies])
+        is_late[copies] |= reads_freed
+        sources = side_of_copy(copies, sources, reads_freed, events.source_memory)
         self.copied = anchors(sources, lambda: events.source[copies])
 
         is_kept = self.row_of.take(self.analysis.trace.pointers["row"]) != NONE

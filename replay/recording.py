@@ -113,6 +113,15 @@ class Recording:
                 served[index] = Served(own, batch, layout, outcome, outcome)
             yield Step(plan, served)
 
+    def serve_batches(self, lay_out: LayOut, with_calls: bool) -> Iterator[list[tuple[Batch, Outcome]]]:
+        """Each window's `batches` on the models, with no plan made again."""
+        allocators = {index: Allocators(with_calls) for index in self.devices}
+        for batches in self.batches:
+            yield [
+                (batch, allocators[index].serve(batch, lay_out(self.devices[index], batch)))
+                for index, batch in batches.items()
+            ]
+
     @cached_property
     def batches(self) -> Iterable[dict[int, Batch]]:
         """Just the requests, for a search that serves them again and again."""

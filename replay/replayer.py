@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Final
 
 from allotrace.analysis import Analysis, Finding, Severity
@@ -14,7 +15,7 @@ from allotrace.analysis.rules import out_of_memory
 from allotrace.errors import UserError
 from allotrace.replay import gpu
 from allotrace.replay.backend_choice import Backend, is_one_allocator, size_on_gpu
-from allotrace.replay.batch import Allocators, Batch
+from allotrace.replay.batch import Batch
 from allotrace.replay.failure import first_lasting_failure
 from allotrace.replay.layout import Layout
 from allotrace.replay.measure import Figures, count_calls, reached_bytes
@@ -184,14 +185,13 @@ class Replayer:
         """That of a replay on the models, which is not checked. None if it would run on a GPU, or a request fails."""
         if self._backend.choose(spec, self.devices, *self._layouts(spec), self._device_memory, False)[0]:
             return None
-        cost, allocators = Cost(allocations), {index: Allocators(with_calls=True) for index in self.devices}
-        for batches in self.recording.batches:
-            for index, batch in batches.items():
-                outcome = allocators[index].serve(batch, self._lay_out(self.devices[index], spec, None, batch)[0])
-                if len(outcome.failures):
-                    return None
-                calls, syncs = count_calls(outcome)
-                cost.driver_calls, cost.syncs = cost.driver_calls + calls, cost.syncs + syncs
+        cost = Cost(allocations)
+        windows = self.recording.serve_batches(lambda device, batch: self._lay_out(device, spec, None, batch)[0], True)
+        for _, outcome in chain.from_iterable(windows):
+            if len(outcome.failures):
+                return None
+            calls, syncs = count_calls(outcome)
+            cost.driver_calls, cost.syncs = cost.driver_calls + calls, cost.syncs + syncs
         return self._with_adoption(cost, spec)
 
     def _run_on_gpu(

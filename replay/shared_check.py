@@ -35,7 +35,7 @@ def can_share_check(plan: Plan) -> bool:
     ops, streams = (column_of(plan.trace.events, name) for name in ("op", "stream"))
     differences = (
         plan.names_freed_block,  # whether another block has taken its place is the allocator's choice
-        np.isin(ops, (Op.CAPTURE_BEGIN, Op.GRAPH_INSTANTIATE)).any(),  # likewise for what a graph captured
+        plan.analysis.ownership.has_graphs,  # likewise for what a graph captured
         _frees_on_other_streams(plan),
         _asks_after_a_stream_ends(plan, ops, streams),
         _uses_blocking_streams(plan, ops, streams),

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # glibc's names for mallopt
 _KEEPING: Final = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1, _ARENA_MAX: 1}
-"""Other threads then use the gaps in the one heap, where each would keep its own. That cannot be undone."""
+"""With one arena, other threads use the gaps in the main heap and keep none of their own. That one cannot be undone."""
 _USUAL: Final = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}
 """glibc stops adjusting its thresholds once any option is set. These are where large arrays would have taken them."""
 _POPULATE_WRITE: Final = 23  # for madvise

@@ -4,10 +4,9 @@ import json
 from dataclasses import replace
 
 import pytest
-from in_windows import long_trace
 from limited_programs import PROGRAMS
 from paths import SAMPLES, TESTS
-from programs import RMM_LOG, PlainRmm
+from programs import RMM_LOG, PlainRmm, replayer_in_windows
 from story import Story
 from torch_histories import History, lost_in_gaps, starts_mid_run
 
@@ -15,7 +14,6 @@ from allotrace.analysis import Analysis
 from allotrace.analysis.model.failed_allocations import FailureOutcome
 from allotrace.replay import Replayer, parse_spec, replay
 from allotrace.replay.fit import fit
-from allotrace.replay.gather import gather_replay
 from allotrace.replay.torch_settings import recorded_options, setting_text
 from allotrace.trace.loading import load_trace
 from allotrace.trace.schema import Op
@@ -59,8 +57,8 @@ def test_a_block_of_a_sleeping_pool_stays_there_and_its_use_is_still_found(mr):
 @pytest.mark.parametrize("mr", [None, "pool"])
 def test_a_pool_that_woke_has_its_memory_again(name, mr):
     trace = load_trace(RECORDED / f"{name}-ok.arrow")
-    windows = long_trace(trace, len(trace) // 6).analyse(gather_replay)
-    assert own(trace, mr=mr).findings == own(windows, mr=mr).findings == []
+    windows = replayer_in_windows(trace, len(trace) // 6)
+    assert own(trace, mr=mr).findings == windows.run(mr).findings == []
 
 
 @pytest.mark.skipif(not SAMPLES.is_dir(), reason="the samples are not part of the project")

@@ -2,21 +2,16 @@
 
 import pytest
 from careful_programs import CarefulProgram
-from in_windows import long_trace
-from programs import PlainRmm, pipeline, recorded_stream_use, safe_until_pooled
+from programs import PlainRmm, pipeline, recorded_stream_use, replayer_in_windows, safe_until_pooled
 from story import Story
 
 from allotrace.analysis.findings.suppressions import load_policy
 from allotrace.replay import Replayer, fit, parse_spec
-from allotrace.replay.gather import gather_replay
 from allotrace.replay.shared_check import can_share_check
 from allotrace.trace.schema import Op, Result
 from allotrace.units import KIB, MIB
 
-
-@pytest.fixture(autouse=True)
-def short_sweeps(monkeypatch):
-    monkeypatch.setattr(fit, "_SWEEP_SIZES", (2, 2))
+pytestmark = pytest.mark.usefixtures("short_sweeps")
 
 
 def fitted(replayer, mrs=fit.CANDIDATES):
@@ -29,10 +24,6 @@ def fitted(replayer, mrs=fit.CANDIDATES):
     return fits, checked
 
 
-def in_windows(trace, size):
-    return Replayer(long_trace(trace, size).analyse(gather_replay), "model")
-
-
 @pytest.mark.parametrize("story", [pipeline, recorded_stream_use])
 def test_a_correct_program_is_checked_only_where_an_allocator_promises_less(story):
     mrs = (*fit.CANDIDATES, "managed", "prefetch:cuda", "pool:async")
@@ -41,7 +32,7 @@ def test_a_correct_program_is_checked_only_where_an_allocator_promises_less(stor
 
 
 def test_so_is_a_long_one():
-    assert fitted(in_windows(pipeline().trace(), 60), ("torch", "async", "cuda"))[1] == ["async"]
+    assert fitted(replayer_in_windows(pipeline().trace(), 60), ("torch", "async", "cuda"))[1] == ["async"]
 
 
 def test_careful_programs():
@@ -103,7 +94,7 @@ def ordered_only_by_an_allocation():
 )
 def test_what_async_hides_is_still_found(story, mr, kind):
     trace = story.trace()
-    for replayer in (Replayer(trace, "model"), in_windows(trace, 3)):
+    for replayer in (Replayer(trace, "model"), replayer_in_windows(trace, 3)):
         quiet, other = fitted(replayer, ("async", mr))[0]
         assert (quiet.findings, [finding.kind for finding in other.findings]) == ([], [kind])
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from in_windows import long_trace
 from paths import TESTS
-from programs import PlainRmm, random_requests, safe_until_pooled
+from programs import PlainRmm, random_requests, replayer_in_windows, safe_until_pooled
 from random_programs import RandomProgram
 from story import Story
 
@@ -44,15 +44,7 @@ ALLOCATORS = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def short_sweeps(monkeypatch):
-    monkeypatch.setattr(fit, "_SWEEP_SIZES", (2, 2))
-
-
-def in_windows(trace, size, **options):
-    replayer = Replayer(long_trace(trace, size).analyse(gather_replay), "model", **options)
-    assert replayer.recording.is_long
-    return replayer
+pytestmark = pytest.mark.usefixtures("short_sweeps")
 
 
 def answers(replayer, replays, fits=()):
@@ -62,7 +54,7 @@ def answers(replayer, replays, fits=()):
 
 def assert_same(trace, size, replays, fits=(), **options):
     whole = answers(Replayer(trace, "model", **options), replays, fits)
-    assert answers(in_windows(trace, size, **options), replays, fits) == whole
+    assert answers(replayer_in_windows(trace, size, **options), replays, fits) == whole
     return whole
 
 
@@ -84,7 +76,7 @@ def test_the_pieces_are_the_rows_of_the_whole_replay(seed, monkeypatch):
             yield piece
 
     monkeypatch.setattr(replayed.Replayed, "pieces", listed)
-    in_windows(trace, 9).run(ALLOCATORS[seed])
+    replayer_in_windows(trace, 9).run(ALLOCATORS[seed])
     found = join(pieces)
     assert len(pieces) > 10 and found.pointers.tolist() == whole.pointers.tolist()
     assert [name for name in COLUMNS if (getattr(found.events, name) != getattr(whole.events, name)).any()] == []
@@ -199,11 +191,11 @@ def test_what_is_carried_does_not_grow(kind):
 def test_a_trace_with_more_events_than_a_replay_can_name_is_refused(monkeypatch):
     monkeypatch.setattr(recording, "MAX_EVENTS", 10)
     with pytest.raises(UserError, match="at most 10 events"):
-        in_windows(random_requests(1, count=20), 7)
+        replayer_in_windows(random_requests(1, count=20), 7)
 
 
 def test_a_full_disk_under_the_requests_gets_one_line(monkeypatch):
-    replayer = in_windows(random_requests(1, count=20), 7)
+    replayer = replayer_in_windows(random_requests(1, count=20), 7)
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda: open("/dev/full", "wb"))  # noqa: SIM115
     with pytest.raises(UserError, match=f"{os.strerror(errno.ENOSPC)}. Set TMPDIR"):
         fit.fit(replayer, parse_spec("pool"))

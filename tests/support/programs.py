@@ -3,10 +3,13 @@
 import random
 from dataclasses import replace
 
+from in_windows import long_trace
 from paths import TESTS
 from story import HOST, Story
 
 from allotrace.analysis import Severity
+from allotrace.replay import Replayer
+from allotrace.replay.gather import gather_replay
 from allotrace.trace.schema import Flag, Memory, Op
 from allotrace.units import KIB, MIB
 
@@ -31,6 +34,12 @@ SPECS = [
 
 def alarms(result):
     return [finding.kind for finding in result.findings if finding.severity != Severity.NOTE]
+
+
+def replayer_in_windows(trace, size, **options):
+    replayer = Replayer(long_trace(trace, size).analyse(gather_replay), "model", **options)
+    assert replayer.recording.is_long
+    return replayer
 
 
 class PlainRmm(Story):

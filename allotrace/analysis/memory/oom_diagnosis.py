@@ -81,9 +81,8 @@ class OomDiagnosis:
         """The pool that refused at a limit of its own; 0 when CUDA refused, or may have."""
         self._card_had_room = self.free >= (self.request or UNSIZED_REQUEST) + SLAB_ROUNDING
         # A pool that lies on another is refused at that one's limit.
-        limits = (
-            limits_at(analysis, rows[events.pool[rows] == self.limiting_pool][-1] if self.limiting_pool else row) or {}
-        )
+        refusal = rows[events.pool[rows] == self.limiting_pool][-1] if self.limiting_pool else row
+        limits = limits_at(analysis, refusal) or {}
         if not meta.ordered and not self._card_had_room and not limits:
             self.limiting_pool = PoolId(0)
         self.limit = min(limits.values(), default=int(events.source[rows[0]])) if self.limiting_pool else 0

@@ -53,10 +53,11 @@ class OpaqueBlocks:
         """A graph's private pool keeps its memory whatever is freed, and frameworks go on using it."""
         if (is_marked := trace.events.has(Flag.GRAPH_POOL)).any():
             self.in_graph_pool |= is_marked.take(blocks.free) & (blocks.free != NONE)  # captured into since
+        self.has_graphs = past.tally("graphs", len(trace.events.where(*_GRAPHS))) > 0
+        """In the windows so far."""
         # Released recorders set the flag in every private pool. With no graph, none of them is a graph's.
-        has_graphs = past.tally("graphs", len(trace.events.where(*_GRAPHS))) > 0
         is_flagged = past.highest_ever("graph pools", self.in_graph_pool, blocks.alloc).any()
-        if past.tally("blocks of graph pools", is_flagged) and not past.is_ever("graphs", has_graphs):
+        if past.tally("blocks of graph pools", is_flagged) and not past.is_ever("graphs", self.has_graphs):
             self.in_graph_pool = self.in_graph_pool & (not (trace.meta.ordered and trace.meta.from_start))
 
 
