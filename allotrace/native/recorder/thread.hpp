@@ -57,7 +57,7 @@ struct Thread : arena::Resident {
   std::array<std::pair<uint64_t, Memory>, 64> probed_pages{};
 
   struct {
-    int depth = 0;  // nested resource calls, the outermost of which logs
+    int depth = 0;  // of nested resource calls
     int prefetching = 0;
     bool is_in_pool = false;  // the innermost resource at work, adaptors aside, is a pool or an arena
     uint64_t failures = 0, instance = 0;

@@ -58,10 +58,15 @@ uint64_t instance_of(const Kind& kind, const void* resource) {
   return kind.role == Role::Shared ? *static_cast<const uint64_t*>(resource) : 0;
 }
 
+int16_t id_of(const Kind& kind, const void* resource) {
+  return Recorder::get().pool(kind.library, kind.name, instance_of(kind, resource));
+}
+
+// Of the resource that the program itself calls, which is mostly the one that it called last.
 int16_t pool_of(Thread& thread, const Kind& kind, const void* resource) {
   const uint64_t instance = instance_of(kind, resource);
   if (thread.rmm.kind != kind.type || thread.rmm.instance != instance) {
-    thread.rmm.pool = Recorder::get().pool(kind.library, kind.name, instance);
+    thread.rmm.pool = id_of(kind, resource);
     thread.rmm.kind = kind.type, thread.rmm.instance = instance;
   }
   return thread.rmm.pool;
@@ -183,10 +188,6 @@ void log_free(Thread& thread, const Request& request, int16_t pool, void* block,
 // One pool's slab is a block of the pool under it. Any other resource that is asked by another is a part of that one.
 bool is_for_slab(const Thread& thread, const Kind& kind) { return thread.rmm.is_in_pool && is_pool(kind.name); }
 
-int16_t lender_of(const Request& request) {
-  return Recorder::get().pool(request.kind.library, request.kind.name, instance_of(request.kind, request.resource));
-}
-
 template <class Forward>
 auto pass_on(Thread& thread, const Kind& kind, Forward forward) {
   if (is_adaptor(kind)) return forward();
@@ -200,14 +201,14 @@ void* allocate_upstream(Thread& thread, const Request& request, Forward forward)
   if (is_slab) own_limits.emplace();
   const limits::RmmResource passing(request.kind.name, request.resource, true);
   if (!is_slab) return pass_on(thread, request.kind, forward);
-  void* slab = log_allocation(thread, request, lender_of(request), forward, [] { return true; });
+  void* slab = log_allocation(thread, request, id_of(request.kind, request.resource), forward, [] { return true; });
   thread.took_slab = true;
   return slab;
 }
 
 template <class Forward>
 void deallocate_upstream(Thread& thread, const Request& request, void* block, Forward forward) {
-  is_for_slab(thread, request.kind) ? log_free(thread, request, lender_of(request), block, forward)
+  is_for_slab(thread, request.kind) ? log_free(thread, request, id_of(request.kind, request.resource), block, forward)
                                     : pass_on(thread, request.kind, forward);
 }
 
@@ -217,14 +218,14 @@ void* allocate(const Request& request, Forward forward) {
   Thread& thread = Thread::get();
   if (thread.rmm.depth) return allocate_upstream(thread, request, forward);
   const Kind& kind = request.kind;
-  const limits::RmmResource passing(kind.name, request.resource, false);
-  if (kind.role == Role::Prefetches) return Counted(thread.rmm.prefetching), forward();
-  if (const char* owner = pool_code_at(request.caller)) {
+  if (const char* owner = kind.role == Role::Prefetches ? nullptr : pool_code_at(request.caller)) {
     const int16_t pool = Recorder::get().pool("rmm", owner);
     void* slab = (AtWork(thread, owner, pool), allocate_upstream(thread, request, forward));
     hook([&](Thread&) { LentSlabs::add(request, slab, owner); });
     return slab;
   }
+  const limits::RmmResource passing(kind.name, request.resource, false);
+  if (kind.role == Role::Prefetches) return Counted(thread.rmm.prefetching), forward();
   const auto is_first_failure = [&, before = thread.rmm.failures] { return thread.rmm.failures++ == before; };
   return log_allocation(thread, request, pool_of(thread, kind, request.resource), forward, is_first_failure);
 }
