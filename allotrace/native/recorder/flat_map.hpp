@@ -26,7 +26,7 @@ class FlatMap {
   }
 
   Value& put(uint64_t key, const Value& value) {
-    if (2 * size_ >= entries_.size()) grow();
+    if (4 * size_ >= entries_.size()) grow();  // each collision is a branch that the processor guesses wrong
     Entry& entry = place_of(key);
     size_ += !entry.is_used;
     entry = {key, value, true, 0};

@@ -14,6 +14,7 @@
 #include "recorder/journal/journal.hpp"
 #include "recorder/os/arena.hpp"
 #include "recorder/os/clock.hpp"
+#include "recorder/os/spin_lock.hpp"
 
 #define ALLOTRACE_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -41,7 +42,7 @@ struct Name {
 };
 
 // Never call CUDA, Python or the dynamic loader while holding this: their own locks are held when they call us.
-using Lock = std::lock_guard<std::mutex>;
+using Lock = std::lock_guard<SpinLock>;
 
 class Recorder {
  public:
@@ -65,7 +66,7 @@ class Recorder {
   std::string journal_path();
   // Whether this recording has stopped taking events before its time.
   bool has_failed();
-  std::mutex& mutex() { return mutex_; }
+  SpinLock& mutex() { return mutex_; }
 
   // A fact about the run, for the trace's metadata. A lasting one is repeated in later recordings.
   void note(std::string_view key, std::string_view value, bool lasting = false);
@@ -127,7 +128,7 @@ class Recorder {
   ALLOTRACE_COLD void move_to_end(Event& event, size_t count, const Lock& lock);
   int64_t now();
 
-  std::mutex mutex_;
+  SpinLock mutex_;
   std::atomic<bool> on_{false}, late_{false}, cuda_started_{false};
   std::atomic<Epoch> epoch_{0};
   std::atomic<int64_t> last_time_{0}, origin_time_{0};

@@ -54,7 +54,7 @@ struct Thread : arena::Resident {
   std::array<OpenCall, 4> calls;
   PythonPath python_path;
 
-  std::array<std::pair<uint64_t, Memory>, 64> probed_pages{};
+  std::array<std::pair<uint64_t, Memory>, 256> probed_pages{};
 
   struct {
     int depth = 0;  // of nested resource calls

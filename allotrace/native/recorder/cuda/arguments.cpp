@@ -1,5 +1,8 @@
 #include "arguments.hpp"
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 #include <sys/auxv.h>
 #include <unistd.h>
 
@@ -18,7 +21,7 @@ struct Kernel {
   struct Parameter {
     uint16_t offset, size;
   };
-  enum History : uint8_t { HeldPointer = 1, HeldNoise = 2, Reported = 4 };
+  enum History : uint8_t { HeldPointer = 1, Reported = 2, HeldNoise = 0x80 };
 
   int32_t label = 0;
   Generation generation = 0;  // of the label
@@ -133,23 +136,33 @@ ALLOTRACE_COLD void renew_label(Kernel& kernel, const Lock& lock) {
 }
 
 // Most words of a large struct say nothing new: they are zero, or are far from CUDA's addresses in a slot that has held
-// noise before. From `index` on, this passes over such words, four at a time and by their halves.
-size_t skip_old_news(const char* bytes, const uint8_t* histories, size_t index, size_t count, Span cudas) {
-  using Words = uint64_t __attribute__((vector_size(16)));
-  using Halves = uint32_t __attribute__((vector_size(16)));  // of two words, with the low half of each first
+// noise before. This gives a bit for each other word among the eight, with no branch on what they hold.
+uint64_t news_among_eight([[maybe_unused]] const char* words, [[maybe_unused]] const uint8_t* histories,
+                          [[maybe_unused]] Span cudas) {
+#ifdef __SSE2__
+  using Halves = uint32_t __attribute__((vector_size(16)));
   const uint32_t lowest = cudas.start >> 32, range = (cudas.end >> 32) - lowest;
-  const auto news = [&](Halves two, uint32_t four_histories, int first) {
-    const Halves noise = Halves{1, 1, 1 << 8, 1 << 8} * uint32_t{Kernel::HeldNoise} << 8 * first;
-    const Halves is_near = Halves(two - lowest <= range) & Halves{0, ~0u, 0, ~0u};
-    return Words(is_near | (two & Halves((noise & four_histories) == 0)));
-  };
-  for (; index + 4 <= count; index += 4) {
-    const auto four = read<uint32_t>(histories + index);
-    const char* const at = bytes + 8 * index;
-    const Words found = news(read<Halves>(at), four, 0) | news(read<Halves>(at + 16), four, 2);
-    if (found[0] | found[1]) break;
+  __m128i is_far[2], is_zero[2];
+  for (int four : {0, 1}) {
+    const auto first = read<__m128>(words + 32 * four), second = read<__m128>(words + 32 * four + 16);
+    const auto low = Halves(_mm_shuffle_ps(first, second, 0x88)), high = Halves(_mm_shuffle_ps(first, second, 0xDD));
+    is_far[four] = __m128i(high - lowest > range), is_zero[four] = __m128i((high | low) == 0);
   }
-  return index;
+  const __m128i bytes = _mm_packs_epi16(_mm_packs_epi32(is_far[0], is_far[1]), _mm_packs_epi32(is_zero[0], is_zero[1]));
+  const int far_and_zero = _mm_movemask_epi8(bytes);
+  const int held_noise = _mm_movemask_epi8(_mm_set_epi64x(0, read<int64_t>(histories)));
+  return ~(far_and_zero >> 8 | (far_and_zero & held_noise)) & 0xFF;
+#else
+  return 0xFF;
+#endif
+}
+
+// The same for up to 64 words. The last eight overlap those before them, which may lie before `words`.
+uint64_t news_among(const char* words, const uint8_t* histories, size_t count, Span cudas) {
+  const ptrdiff_t last = count - 8;
+  uint64_t news = news_among_eight(words + 8 * last, histories + last, cudas) << 56 >> (64 - count);
+  for (ptrdiff_t i = 0; i < last; i += 8) news |= news_among_eight(words + 8 * i, histories + i, cudas) << i;
+  return news;
 }
 
 // Words that the map does not hold are left Unknown, for `resolve` to ask about once the lock is released.
@@ -164,25 +177,30 @@ void scan_parameter(Event& launch, Kernel& kernel, size_t index, const char* byt
   if (parameter.offset % 8) return;
   uint8_t* const histories = kernel.history.data() + parameter.offset / 8;
   const bool is_small = parameter.size <= kSmallParameter;
-  const size_t count = size / 8;
-  for (size_t i = 0; i < count; ++i) {
-    if (!is_small && i % 4 == 0 && (i = skip_old_news(bytes, histories, i, count, map.bounds())) == count) break;
-    const auto word = read<uint64_t>(bytes + 8 * i);
-    if (!word) continue;
-    const MemoryMap::Found* found = map.look_up(word);
-    const bool is_candidate =
-        found || (is_small && (is_high_address(word) || map.has_seen(word) || (size == 8 && is_in_low_heap(word))));
-    histories[i] |= is_candidate ? Kernel::HeldPointer : Kernel::HeldNoise;
-    if (histories[i] == (Kernel::HeldPointer | Kernel::HeldNoise)) {
-      histories[i] |= Kernel::Reported;
-      write_noisy_slot(kernel, index, 8 * i, lock);
+  for (size_t first = 0; first < size / 8; first += 64) {
+    const size_t count = std::min<size_t>(size / 8 - first, 64);
+    uint64_t news = size <= kSmallParameter ? (1 << count) - 1
+                                            : news_among(bytes + 8 * first, histories + first, count, map.bounds());
+    for (; news; news &= news - 1) {
+      const size_t i = first + __builtin_ctzll(news);
+      const auto word = read<uint64_t>(bytes + 8 * i);
+      if (!word) continue;
+      const MemoryMap::Found* found = map.look_up(word);
+      const bool is_candidate =
+          found || (is_small && (is_high_address(word) || map.has_seen(word) || (size == 8 && is_in_low_heap(word))));
+      histories[i] |= is_candidate ? Kernel::HeldPointer : Kernel::HeldNoise;
+      if (histories[i] == (Kernel::HeldPointer | Kernel::HeldNoise)) {
+        histories[i] |= Kernel::Reported;
+        write_noisy_slot(kernel, index, 8 * i, lock);
+      }
+      if (!is_candidate) continue;
+      // Filled where it lies: a copy would have to wait for these narrow stores.
+      PointerWord& pointer = launch.pointers.emplace_back();
+      pointer.address = word, pointer.offset = 8 * i;
+      pointer.parameter = index, pointer.parameter_size = parameter.size;
+      pointer.memory = found ? found->memory : Memory::Unknown;
+      pointer.flags = (found ? found->unseen : map.has_seen(word)) ? pointer_flag::Unseen : 0;
     }
-    if (!is_candidate) continue;
-    // Filled where it lies: a copy would have to wait for these narrow stores.
-    PointerWord& pointer = launch.pointers.emplace_back();
-    pointer.address = word, pointer.offset = 8 * i, pointer.parameter = index, pointer.parameter_size = parameter.size;
-    pointer.memory = found ? found->memory : Memory::Unknown;
-    pointer.flags = (found ? found->unseen : map.has_seen(word)) ? pointer_flag::Unseen : 0;
   }
 }
 
@@ -194,6 +212,8 @@ ALLOTRACE_APART void resolve(Thread& thread, PointerWord& pointer) {
   const bool was_cuda_memory = std::exchange(pointer.flags, 0);
   if (probed == page && !was_cuda_memory && (memory == Memory::Pageable || pointer.parameter_size > 8)) {
     pointer.memory = memory;
+  } else if (!was_cuda_memory && !Recorder::get().is_late() && is_in_heap(pointer.address)) {
+    pointer.memory = Memory::Pageable;  // or we would have seen it registered
   } else if (const Region region = ask_driver(pointer.address); region.memory != Memory::Unknown) {
     pointer.memory = region.memory;
     pointer.flags = pointer_flag::Unseen;

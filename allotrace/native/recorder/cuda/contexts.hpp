@@ -25,7 +25,7 @@ class PerContext {
   static Kept* current(const char* refusal) {
     unsigned long long context;
     if (driver().cuCtxGetId(nullptr, &context)) return nullptr;
-    const Lock lock(all().mutex_);
+    const std::lock_guard lock(all().mutex_);
     const auto [entry, is_new] = all().by_context_.try_emplace(context);
     if (is_new && !(entry->second = std::make_unique<Kept>())->set_up()) {
       entry->second.reset();
@@ -36,7 +36,7 @@ class PerContext {
 
   template <class Visit>
   static void for_each(Visit visit) {
-    const Lock lock(all().mutex_);
+    const std::lock_guard lock(all().mutex_);
     for (const auto& entry : all().by_context_) {
       if (entry.second) visit(*entry.second);
     }

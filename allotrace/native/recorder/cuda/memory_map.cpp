@@ -56,13 +56,13 @@ Region ask_driver(uint64_t address, uint64_t* start) {
   return {end_of(first, size), memory, true};
 }
 
-// Stray words often point into the heap, and all of that is mapped.
 static const uintptr_t heap_at_start = reinterpret_cast<uintptr_t>(sbrk(0));
 
+bool is_in_heap(uint64_t address) { return address >= heap_at_start && address < reinterpret_cast<uintptr_t>(sbrk(0)); }
+
 Memory probe_host(uint64_t address) {
-  if (address >= heap_at_start && address < reinterpret_cast<uintptr_t>(sbrk(0))) return Memory::Pageable;
   char byte;
-  return peek(address, &byte, 1) ? Memory::Pageable : Memory::Unmapped;
+  return is_in_heap(address) || peek(address, &byte, 1) ? Memory::Pageable : Memory::Unmapped;
 }
 
 Region region_at(uint64_t address) {

@@ -66,6 +66,8 @@ ALLOTRACE_COLD Region ask_driver(uint64_t address, uint64_t* start = nullptr);
 // The memory behind one side of a copy, memset or prefetch.
 Region region_at(uint64_t address);
 
+// Stray words often point there, and all of it is mapped.
+bool is_in_heap(uint64_t address);
 Memory probe_host(uint64_t address);
 
 }  // namespace allotrace

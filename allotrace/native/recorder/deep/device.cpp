@@ -44,7 +44,7 @@ bool Device::collect(Thread& thread, bool out_of_order) {
 }
 
 bool Device::collect_answers(Thread& thread, bool out_of_order) {
-  const Lock lock(mutex_);
+  const std::lock_guard lock(mutex_);
   bool awaits = false;
   for (auto it = awaited_.begin(); it != awaited_.end();) {
     if (!__atomic_load_n(&answers_[it->index].is_done, __ATOMIC_ACQUIRE)) {
@@ -60,8 +60,8 @@ bool Device::collect_answers(Thread& thread, bool out_of_order) {
 }
 
 Device::Slot Device::take_slot(Thread& thread) {
-  if ((Lock(mutex_), free_.empty())) collect_answers(thread, true);
-  const Lock lock(mutex_);
+  if ((std::lock_guard(mutex_), free_.empty())) collect_answers(thread, true);
+  const std::lock_guard lock(mutex_);
   if (free_.empty()) return {};
   const int index = free_.back();
   free_.pop_back();
@@ -70,25 +70,25 @@ Device::Slot Device::take_slot(Thread& thread) {
 }
 
 void Device::give_back(const Slot& slot) {
-  const Lock lock(mutex_);
+  const std::lock_guard lock(mutex_);
   if (slot.index != kNone) free_.push_back(slot.index);
 }
 
 void Device::await(const Slot& slot, Epoch epoch, Reader reader) {
-  const Lock lock(mutex_);
+  const std::lock_guard lock(mutex_);
   awaited_.push_back({slot.index, epoch, std::move(reader)});
 }
 
 CUevent Device::event_of(int32_t stream) {
-  if (const Lock lock(mutex_); stream_events_.count(stream)) return stream_events_[stream];
+  if (const std::lock_guard lock(mutex_); stream_events_.count(stream)) return stream_events_[stream];
   CUevent event = nullptr;
   driver().cuEventCreate(&event, CU_EVENT_DISABLE_TIMING);
-  const Lock lock(mutex_);
+  const std::lock_guard lock(mutex_);
   return stream_events_.try_emplace(stream, event).first->second;
 }
 
 std::vector<CUevent> Device::stream_events() {
-  const Lock lock(mutex_);
+  const std::lock_guard lock(mutex_);
   std::vector<CUevent> events;
   for (const auto& entry : stream_events_) events.push_back(entry.second);
   return events;

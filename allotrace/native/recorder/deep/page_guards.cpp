@@ -68,7 +68,7 @@ void disarm(Guard& guard) {
 template <class Test>
 void release_if(Test test) {
   Guards& g = guards();
-  const Lock lock(g.mutex);
+  const std::lock_guard lock(g.mutex);
   const auto released = [&](Guard& guard) {
     if (!test(guard)) return false;
     disarm(guard);
@@ -132,7 +132,7 @@ Clock::duration next_hold(int32_t stack) {
 bool on_fault(const Fault& fault) {
   bool is_ours = false, is_in_copy = false, writes = fault.writes;
   {
-    const Lock lock(guards().mutex);
+    const std::lock_guard lock(guards().mutex);
     for (Guard& guard : guards().all) {
       if (!guard.pages.holds(fault.address)) continue;
       is_ours = true;
@@ -194,7 +194,7 @@ void guard(const Event& copy) {
   catch_faults(on_fault, [] { release_guards(); });
   const auto gate = has_thread ? device->gates.enqueue(static_cast<CUstream>(copy.stream_handle)) : std::nullopt;
   if (!gate) return;
-  const Lock lock(guards().mutex);
+  const std::lock_guard lock(guards().mutex);
   guards().all.push_back({bytes, pages, is_download, *gate, Clock::now() + hold});
   protect(pages, is_download ? PROT_NONE : PROT_READ);
   guards().added.notify_one();
@@ -202,7 +202,7 @@ void guard(const Event& copy) {
 
 void end_holds() {
   {
-    const Lock lock(guards().mutex);
+    const std::lock_guard lock(guards().mutex);
     for (Guard& guard : guards().all) guard.held_until = {};
   }
   release_finished();
@@ -213,7 +213,7 @@ void release_guards(uint64_t start, uint64_t end) {
 }
 
 bool is_guarded(uint64_t start, uint64_t end) {
-  const Lock lock(guards().mutex);
+  const std::lock_guard lock(guards().mutex);
   return std::any_of(guards().all.begin(), guards().all.end(), [&](const Guard& guard) {
     return guard.is_armed && guard.is_download && guard.overlaps(start, end);
   });

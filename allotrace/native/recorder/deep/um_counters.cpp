@@ -39,7 +39,7 @@ void CUPTIAPI take_buffer(CUcontext, uint32_t, uint8_t* buffer, size_t, size_t f
   static const auto next = CUPTI(cuptiActivityGetNextRecord);
   for (CUpti_Activity* record = nullptr; next(buffer, filled, &record) == CUPTI_SUCCESS;) {
     if (record->kind != CUPTI_ACTIVITY_KIND_UNIFIED_MEMORY_COUNTER) continue;
-    const Lock lock(counters().mutex);
+    const std::lock_guard lock(counters().mutex);
     counters().records.push_back(*reinterpret_cast<Record*>(record));
     counters().has_records = true;
   }
@@ -102,7 +102,7 @@ void collect_counters(Thread& thread, bool flush) {
   if (flush) CUPTI(cuptiActivityFlushAll)(CUPTI_ACTIVITY_FLAG_FLUSH_FORCED);
   if (!c.has_records.exchange(false)) return;
   uint64_t now = 0;
-  for (const Record& record : (Lock(c.mutex), std::exchange(c.records, {}))) {
+  for (const Record& record : (std::lock_guard(c.mutex), std::exchange(c.records, {}))) {
     CUPTI(cuptiGetTimestamp)(&now);
     write(thread, record, now > record.start ? now - record.start : 0);
   }

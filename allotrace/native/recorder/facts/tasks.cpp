@@ -53,7 +53,9 @@ PyObject* set_frame_evaluator = nullptr;  // TorchDynamo's, which would otherwis
 std::atomic<int> requested{0}, running{0};
 std::atomic<int64_t> not_before[5];
 std::atomic<uint64_t> collected_bytes{0};  // since the garbage was last walked
-thread_local int collecting = -1;          // the generation
+// The interpreter runs one collection at a time.
+std::atomic<int32_t> collecting_thread{0};
+int collected_generation = 0;
 
 // Roles are sought again and again, so their pause is measured in the program's own work.
 int64_t now(int task) { return clock_ns(task == kFindRoles ? CLOCK_PROCESS_CPUTIME_ID : CLOCK_MONOTONIC_COARSE); }
@@ -89,7 +91,7 @@ int run_requested(void*) {
 
 ALLOTRACE_COLD void note_collected(const Event& event) {
   CollectedRecord record;
-  record.generation = collecting;
+  record.generation = collected_generation;
   add("collected", record, {}, event.time);
   collected_bytes += event.size;
 }
@@ -121,7 +123,7 @@ void allocated(const Event& event, const TensorFacts& tensor) {
 }
 
 void freed(const Event& event) {
-  if (collecting >= 0) note_collected(event);
+  if (event.thread == collecting_thread.load(std::memory_order_relaxed)) note_collected(event);
 }
 
 ALLOTRACE_EXPORT void allotrace_set_task_runner(PyObject* function) {
@@ -144,14 +146,15 @@ ALLOTRACE_EXPORT void allotrace_on_collection(PyObject* phase, PyObject* info) {
   PYTHON(PyDict_GetItemString);
   PYTHON(PyLong_AsLong);
   PYTHON(PyUnicode_CompareWithASCIIString);
-  collecting = -1;
+  collecting_thread = 0;
   if (!Recorder::get().is_on() || PyUnicode_CompareWithASCIIString(phase, "start")) return;
   PyObject* const number = PyDict_GetItemString(info, "generation");
   const int generation = number ? PyLong_AsLong(number) : 0;
   if (runner && collected_bytes >= kGarbageWorthAWalk && is_due(kWalkGarbage) && !run(kWalkGarbage, generation)) {
     PyErr_SetInterrupt();
   }
-  collecting = generation;
+  collected_generation = generation;
+  hook([](Thread& thread) { collecting_thread = thread.id; });
 }
 
 ALLOTRACE_EXPORT void allotrace_garbage_was_found() { collected_bytes = 0; }

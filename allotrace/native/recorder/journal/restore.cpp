@@ -18,9 +18,9 @@
 namespace allotrace {
 namespace {
 
-// Checks take one part in 1,000 of the run, however slow the file system is. A quiet program saves up a few, and only a
+// Checks take one part in 4,000 of the run, however slow the file system is. A quiet program saves up a few, and only a
 // few, or each burst of work after a pause would pay for the pause.
-constexpr int64_t kCheckSpacing = 1000, kSavedChecks = 32;
+constexpr int64_t kCheckSpacing = 4000, kSavedChecks = 32;
 constexpr int64_t kRetryNanoseconds = 60'000'000'000;
 
 int64_t compacted_length(int file) {

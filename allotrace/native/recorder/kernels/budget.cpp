@@ -50,14 +50,14 @@ Nanoseconds now() { return std::chrono::steady_clock::now().time_since_epoch() /
 
 void start_budget(const std::string& choice) {
   Budget& b = budget();
-  const Lock lock(b.mutex);
+  const std::lock_guard lock(b.mutex);
   b.is_sampling = false, b.credit = kWhole, b.patterns.clear();
   std::istringstream words(choice);
   for (std::string word; std::getline(words, word, ',');) b.patterns.push_back(word == "all" ? "*" : "*" + word + "*");
 }
 
 bool has_budget() {
-  const Lock lock(budget().mutex);
+  const std::lock_guard lock(budget().mutex);
   return budget().patterns.empty();
 }
 
@@ -66,13 +66,13 @@ bool is_chosen(const char* name) {
   const auto matches = [&](const std::string& pattern) {
     return !fnmatch(pattern.c_str(), plain ? plain.get() : name, 0);
   };
-  const Lock lock(budget().mutex);
+  const std::lock_guard lock(budget().mutex);
   return budget().patterns.empty() || std::any_of(budget().patterns.begin(), budget().patterns.end(), matches);
 }
 
 bool should_watch(const History& history, uint64_t shape, bool is_patched) {
   Budget& b = budget();
-  const Lock lock(b.mutex);
+  const std::lock_guard lock(b.mutex);
   if (!b.patterns.empty()) return history.is_chosen;
   const Nanoseconds time = now(), credit = b.credit_at(time);
   if (!b.is_sampling) return true;
@@ -86,13 +86,13 @@ bool should_watch(const History& history, uint64_t shape, bool is_patched) {
 }
 
 bool can_prepare_capture() {
-  const Lock lock(budget().mutex);
+  const std::lock_guard lock(budget().mutex);
   return !budget().patterns.empty() || budget().credit_at(now()) >= kForCapture;
 }
 
 Nanoseconds count_watched(History& history, uint64_t shape) {
   Budget& b = budget();
-  const Lock lock(b.mutex);
+  const std::lock_guard lock(b.mutex);
   if (history.shapes.size() < kMaxShapes) history.shapes.insert(shape);
   history.last_watched = now();
   if (!history.is_own) b.last_watched = history.last_watched;
@@ -101,12 +101,12 @@ Nanoseconds count_watched(History& history, uint64_t shape) {
 }
 
 void settle(History& history, Nanoseconds expected, Nanoseconds taken) {
-  const Lock lock(budget().mutex);
+  const std::lock_guard lock(budget().mutex);
   budget().credit -= (history.cost = taken) - expected;
 }
 
 Charged::~Charged() {
-  const Lock lock(budget().mutex);
+  const std::lock_guard lock(budget().mutex);
   budget().credit -= now() - began_;
 }
 

@@ -49,11 +49,11 @@ thread_local bool loads_own_module = false;
 thread_local int own_captures = 0, own_unloads = 0;
 
 bool add_patches(CUcontext context) {
-  if (const Lock lock(registry().mutex); registry().have_patches.count(context)) return true;
+  if (const std::lock_guard lock(registry().mutex); registry().have_patches.count(context)) return true;
   loads_own_module = true;
   const bool is_added = !sanitizer().sanitizerAddPatches(kPatches, context);
   loads_own_module = false;
-  const Lock lock(registry().mutex);
+  const std::lock_guard lock(registry().mutex);
   if (is_added) registry().have_patches.insert(context);
   return is_added;
 }
@@ -113,7 +113,7 @@ bool is_frameworks(Thread& thread, std::string_view name) {
 std::shared_ptr<Kernel> kernel_of(Thread& thread, CUfunction handle, bool is_vendors) {
   Registry& r = registry();
   const std::pair key(thread.context, handle);
-  if (const Lock lock(r.mutex); r.kernels.count(key)) return r.kernels[key];
+  if (const std::lock_guard lock(r.mutex); r.kernels.count(key)) return r.kernels[key];
   auto kernel = std::make_shared<Kernel>();
   CUmodule module;
   const char* name;
@@ -127,7 +127,7 @@ std::shared_ptr<Kernel> kernel_of(Thread& thread, CUfunction handle, bool is_ven
   kernel->name = name;
   kernel->history.is_own = !is_vendors && !is_frameworks(thread, name);
   kernel->history.is_chosen = is_chosen(name);
-  const Lock lock(r.mutex);
+  const std::lock_guard lock(r.mutex);
   const auto found = r.modules.find(module);
   if (found == r.modules.end()) return nullptr;
   kernel->module = found->second;
@@ -153,7 +153,7 @@ bool set_patched(Module& module, bool wanted) {
 void patch_before_capture(CUcontext context) {
   std::set<std::shared_ptr<Module>> used;
   {
-    const Lock lock(registry().mutex);
+    const std::lock_guard lock(registry().mutex);
     for (const auto& [key, kernel] : registry().kernels) {
       if (key.first == context && kernel->history.is_chosen) used.insert(kernel->module);
     }
@@ -213,13 +213,13 @@ void module_loaded(const Sanitizer_ResourceModuleData& data) {
     const RelaxedCapture relaxed;
     patch(*module);
   }
-  const Lock lock(registry().mutex);
+  const std::lock_guard lock(registry().mutex);
   registry().modules[data.module] = module;
 }
 
 void module_unloading(CUmodule handle) {
   Registry& r = registry();
-  const Lock lock(r.mutex);
+  const std::lock_guard lock(r.mutex);
   const auto module = r.modules.extract(handle);
   if (!module) return;
   module.mapped()->is_loaded = false;
@@ -229,7 +229,7 @@ void module_unloading(CUmodule handle) {
 }
 
 void context_ending(CUcontext context) {
-  const Lock lock(registry().mutex);
+  const std::lock_guard lock(registry().mutex);
   registry().have_patches.erase(context);
 }
 

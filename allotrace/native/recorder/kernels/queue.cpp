@@ -51,7 +51,7 @@ bool Queue::collect_all() {
 
 void Queue::give_up_all() {
   PerContext<Queue>::for_each([](Queue& queue) {
-    const Lock lock(queue.mutex_);
+    const std::lock_guard lock(queue.mutex_);
     for (Entry& entry : queue.entries_) {
       if (entry.state != Entry::State::Awaited || std::exchange(entry.is_reported, true)) continue;
       if (entry.watched.epoch == Recorder::get().epoch()) write_footprints(entry.watched, false);
@@ -60,7 +60,7 @@ void Queue::give_up_all() {
 }
 
 bool Queue::collect() {
-  const Lock lock(mutex_);
+  const std::lock_guard lock(mutex_);
   bool awaits = false;
   for (Entry& entry : entries_) {
     if (entry.state != Entry::State::Awaited) continue;
@@ -100,7 +100,7 @@ Queue::Scratch* Queue::scratch_for(int32_t stream) {
 }
 
 Queue::Entry* Queue::admit(Watched& watched, const Event& launch) {
-  const Lock lock(mutex_);
+  const std::lock_guard lock(mutex_);
   Scratch* scratch = (watched.host = room_on_host(watched.sizes.on_host)) ? scratch_for(launch.stream) : nullptr;
   if (!scratch) return nullptr;
   scratch->stream = launch.stream, scratch->is_open = true, ++scratch->users;
@@ -122,7 +122,7 @@ Queue::Entry* Queue::begin(Watched watched, const Event& event) {
   write_plan(kept, bounds, ring_on_device_ + (kept.host - ring_), entry->scratch->memory, hints_);
   // A read of the host's memory is slow, so each thread makes few.
   if (launch(before_, *entry, kept.sizes.plan / 2 + kept.run.zeroed_bytes / 16)) return entry;
-  const Lock lock(mutex_);
+  const std::lock_guard lock(mutex_);
   entry->state = Entry::State::Read, entry->scratch->is_open = false, --entry->scratch->users;
   return nullptr;
 }
@@ -131,7 +131,7 @@ void Queue::end(Entry& entry, bool is_launched) {
   const Charged charged;
   // If this fails the device has faulted, and the entry is given up with the others.
   launch(after_, entry, entry.watched.run.cell_count);
-  const Lock lock(mutex_);
+  const std::lock_guard lock(mutex_);
   entry.state = Entry::State::Awaited, entry.scratch->is_open = false, entry.is_reported = !is_launched;
 }
 

@@ -39,7 +39,7 @@ void on_memory(const Sanitizer_ResourceMemoryData& memory, bool is_allocated) {
   const Thread& thread = Thread::get();
   const OpenCall* call = thread.depth ? &thread.calls[thread.depth - 1] : nullptr;
   const bool is_programs = call && call->count && call->events[0].op == Op::Alloc && !call->api->is_runtime;
-  const Lock lock(drivers_memory().mutex);
+  const std::lock_guard lock(drivers_memory().mutex);
   if (!is_allocated) {
     drivers_memory().starts.erase(memory.address + memory.size);
   } else if (!is_programs) {
@@ -146,7 +146,7 @@ void listen_to_calls() {
 }
 
 bool is_drivers_memory(uint64_t address) {
-  const Lock lock(drivers_memory().mutex);
+  const std::lock_guard lock(drivers_memory().mutex);
   const auto found = drivers_memory().starts.upper_bound(address);
   return found != drivers_memory().starts.end() && found->second <= address;
 }

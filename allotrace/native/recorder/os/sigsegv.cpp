@@ -88,7 +88,7 @@ void on_signal(int, siginfo_t* info, void* context) {
 
 void install(bool over_others) {
   static std::mutex mutex;
-  const Lock lock(mutex);
+  const std::lock_guard lock(mutex);
   for (const Module& module : driver_code[0].end ? std::vector<Module>() : loaded_modules()) {
     if (module.file_name().rfind("libcuda.", 0) == 0) driver_code[0] = module.whole;
     if (module.file_name().rfind("libcupti.", 0) == 0) driver_code[1] = module.whole;

@@ -7,6 +7,7 @@
 
 #include <utility>
 
+#include "first_where.hpp"
 #include "frames.hpp"
 #include "recorder/cuda/unaligned.hpp"
 
@@ -34,14 +35,15 @@ _Unwind_Reason_Code visit(_Unwind_Context* context, void* data) {
   return unwinding.has_reached_python || unwinding.count == kMaxNativeFrames ? _URC_END_OF_STACK : _URC_NO_REASON;
 }
 
+// Whole words are compared, since taking out the address would double the work. It has only the low 48 bits.
+__attribute__((no_sanitize("address", "thread"))) bool differs(const uintptr_t* slots, const NativePath::Return* each) {
+  return (slots[each->words] ^ read<uint64_t>(each)) << 16;
+}
+
 // Innermost first, so that a slot is read only once those before it have shown that it is in use.
-__attribute__((no_sanitize("address", "thread"))) bool is_on_stack(const NativePath& path, uintptr_t first_slot) {
+bool is_on_stack(const NativePath& path, uintptr_t first_slot) {
   const auto* slots = reinterpret_cast<const uintptr_t*>(first_slot);
-  // Whole words are compared, since taking out the address would double the work. It has only the low 48 bits.
-  for (const NativePath::Return& each : path.returns) {
-    if ((slots[each.words] ^ read<uint64_t>(&each)) << 16) return false;
-  }
-  return true;
+  return first_where<1>(path.returns.first, [=](auto* each) { return differs(slots, each); }) == path.returns.last;
 }
 
 uint64_t key_of(uintptr_t first_slot, uint64_t rank) { return first_slot + (rank << 48); }
@@ -52,14 +54,15 @@ ALLOTRACE_COLD const NativePath& unwind(NativePaths& paths, uintptr_t first_slot
   _Unwind_Backtrace(visit, &unwinding);
   std::vector<NativePath::Return>& returns = paths.latest_returns;
   returns.assign(unwinding.returns, unwinding.returns + unwinding.count);
+  returns.push_back({});  // which is on no stack, and so ends every comparison
   NativePath& path = paths.latest;
-  path = {{returns.data(), returns.data() + returns.size()}, unwinding.count - unwinding.has_reached_python, 0};
+  path = {{returns.data(), &returns.back()}, unwinding.count - unwinding.has_reached_python, 0};
   for (size_t i = 0; i < path.count; ++i) path.hash = mix(path.hash, path[i]);
   // On other processors, and across a signal frame, the return address is not where a call would push it.
-  if (returns.empty() || !unwinding.is_exact || !is_on_stack(path, first_slot)) return path;
+  if (!unwinding.count || !unwinding.is_exact || !is_on_stack(path, first_slot)) return path;
   if (paths.kept.size() == kMaxRemembered) paths.likely.clear(), paths.known.clear(), paths.kept.clear(), rank = 0;
   const auto& kept = paths.kept.emplace_back(returns.begin(), returns.end());
-  path.returns = {kept.data(), kept.data() + kept.size()};
+  path.returns = {kept.data(), &kept.back()};
   return paths.known.put(key_of(first_slot, rank), path);
 }
 

@@ -15,6 +15,7 @@
 
 #include <cstring>
 
+#include "first_where.hpp"
 #include "frames.hpp"
 #include "recorder/os/modules.hpp"
 
@@ -161,20 +162,23 @@ const void* instruction_address([[maybe_unused]] Frame* frame) {
 #endif
 }
 
+Frame* frame_of(const PythonPath::Link& link) { return static_cast<Frame*>(link.frame); }
+
 template <bool kIsWatched>
 uint64_t mark_of(Frame* frame) {
   return kIsWatched ? word(instruction_address(frame)) : identity_of(frame);
 }
 
 // From a live frame's link outwards, the first whose frame has moved on or has another caller. No load waits for
-// another here, as each would in a walk from frame to caller.
+// another here, as each would in a walk from frame to caller. The outermost frame always stops it.
 template <bool kIsWatched>
-const PythonPath::Link* first_changed(const PythonPath::Link* link, const PythonPath::Link* end) {
-  for (; link != end; --link) {
-    auto* const frame = static_cast<Frame*>(link->frame);
-    if (caller_of(frame) != link[-1].frame || mark_of<kIsWatched>(frame) != link->instruction) break;
-  }
-  return link;
+const PythonPath::Link* first_changed(const PythonPath::Link* link) {
+  return first_where<-1>(link, [](const PythonPath::Link* each) {
+    Frame* const frame = frame_of(*each);
+    Frame* caller = frame_of(each[-1]);
+    asm("" : "+r"(caller));  // or the compiler would take the next frame from this one, since the two are equal
+    return caller_of(frame) != caller || mark_of<kIsWatched>(frame) != each->instruction;
+  });
 }
 
 // Leaves in `path.depth` the frames that still have the callers they had, and the rest in `path.new_frames`. Returns
@@ -187,12 +191,15 @@ size_t compare(PythonPath& path, Frame* frame) {
     const size_t depth = path.depth_of(frame);
     if (depth && depth <= path.depth && links[depth].frame == frame) {
       const PythonPath::Link *link = links + depth, *unmoved = link;
-      for (; (link = first_changed<kIsWatched>(link, links)) != links; unmoved = --link) {
-        if (caller_of(static_cast<Frame*>(link->frame)) != link[-1].frame) break;
+      for (;; unmoved = --link) {
+        link = first_changed<kIsWatched>(link);
+        if (caller_of(frame_of(*link)) != link[-1].frame) break;
       }
-      if (link == links) return path.depth = depth, unmoved - links;
+      if (link == links + 1 && !caller_of(frame_of(*link))) {
+        return path.depth = depth, mark_of<kIsWatched>(frame_of(*link)) == link->instruction ? unmoved - links : 0;
+      }
       for (const auto* inner = links + depth; inner != link; --inner) path.new_frames.push_back(inner->frame);
-      frame = static_cast<Frame*>(link->frame);
+      frame = frame_of(*link);
     }
     path.new_frames.push_back(frame);
   }

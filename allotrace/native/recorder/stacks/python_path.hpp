@@ -21,8 +21,8 @@ struct PythonPath {
     bool has_other = false;
   };
 
-  // By depth, where 0 stands for the caller of the outermost frame.
-  arena::Vector<Link> links{1};
+  // By depth. The first is no frame's caller, not even the outermost's, so a comparison with it always fails.
+  arena::Vector<Link> links{Link{this}};
   arena::Vector<Summary> summaries{1};
   size_t depth = 0;
   arena::Vector<void*> new_frames;    // innermost first
