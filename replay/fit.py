@@ -1,11 +1,11 @@
 """Finds the smallest pool, or card, that holds a run."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, Final
 
 import numpy as np
@@ -31,6 +31,8 @@ from allotrace.units import MIB, TIB
 _SWEEP_REQUESTS: Final = 2_000_000
 """How many requests the models may serve while sweeping sizes for one allocator."""
 _SWEEP_SIZES: Final = (16, 512)
+_FIRST_RISE: Final = 16
+"""Most answers lie near the peak, so the search first goes up by about this part of it."""
 _MARGIN: Final = 1.1
 """The sweep goes on this far above a size known to fit, in search of larger ones that do not."""
 _MOST_HELPERS: Final = 3
@@ -90,28 +92,38 @@ def search(fits: Callable[[int], bool], low: int, ceiling: int, budget: int) -> 
 
     Bisection finds an edge. Then about `budget` sizes on both sides of it are tried, which is all of them if it can be.
     """
-    fits = cache(fits)
-    high = low
+    tried = dict[int, bool]()
+    fits = partial(_remembered, fits, tried)
+    failing, high, rise = low - 1, low, 1 << (low // _FIRST_RISE).bit_length()
     while not fits(high):
         if high >= ceiling:
             return None
-        high = min(max(high + 1, high * 3 // 2), ceiling)
-    edge = _bisect(fits, low - 1, high)
+        failing, high, rise = high, min((high // rise + 1) * rise, ceiling), 2 * rise
+    edge = _bisect(fits, failing, high)
     top = min(int(edge * _MARGIN) + 1, ceiling)
     step = 1 << ((top - low) // budget).bit_length()
-    sizes = sorted({edge, *range(-(-low // step) * step, top + 1, step)})
-    first = next(size for size in sizes if fits(size))
-    smallest = _bisect(fits, max((size for size in sizes if size < first), default=low - 1), first)
-    misses = [size for size in sizes if size > smallest and not fits(size)]
-    steady = next((size for size in sizes if size > misses[-1]), top + step) if misses else smallest
+    for size in range(-(-low // step) * step, top + 1, step):
+        fits(size)
+    first = min(size for size in tried if tried[size])
+    smallest = _bisect(fits, max((size for size in tried if size < first), default=low - 1), first)
+    steady = max((size + 1 for size in tried if not tried[size]), default=smallest)
+    steady = min((size for size in tried if steady <= size <= top), default=min(steady + step - 1, ceiling))
     while not fits(steady) and steady < ceiling:
         steady += step
     return Search(smallest, steady, step)
 
 
+def _remembered(fits: Callable[[int], bool], tried: dict[int, bool], size: int) -> bool:
+    if size not in tried:
+        tried[size] = fits(size)
+    return tried[size]
+
+
 def _bisect(fits: Callable[[int], bool], failing: int, fitting: int) -> int:
+    """It tries the roundest size between the two, since the sweep will want that one as well."""
     while fitting - failing > 1:
-        middle = (failing + fitting) // 2
+        zeros = (failing ^ (fitting - 1)).bit_length() - 1
+        middle = (fitting - 1) >> zeros << zeros
         failing, fitting = (failing, middle) if fits(middle) else (middle, fitting)
     return fitting
 
@@ -135,16 +147,31 @@ def fit_each(
     replayer: Replayer, specs: Sequence[Spec], threads: int = 1, progress: Progress | None = None
 ) -> list[Fit]:
     """Searches need little memory, and share the threads. This one checks their answers, one replay at a time."""
-    recording, stop, fits = replayer.recording, threading.Event(), dict[int, Fit]()
-    _ = recording.batches  # before any other thread asks
-    checks, order = _Checks(replayer), sorted(range(len(specs)), key=lambda number: _turn(specs[number]))
-    searches = [partial(_answer, recording, specs[number], stop) for number in order]
-    with closing(as_ready(searches, min(threads - 1, _MOST_HELPERS), stop)) as answers:
-        for place, answer in answers:
-            fits[order[place]] = checks.of(answer)
+    _ = replayer.recording.batches  # before any other thread asks
+    fits = dict[int, Fit]()
+    with closing(_as_checked(replayer, specs, min(threads - 1, _MOST_HELPERS))) as checked:
+        for number, found in checked:
+            fits[number] = found
             if progress:
                 progress(len(fits) / len(specs))
     return [fits[number] for number in range(len(specs))]
+
+
+def _as_checked(replayer: Replayer, specs: Sequence[Spec], helpers: int) -> Generator[tuple[int, Fit], None, None]:
+    checks, stop, spared = _Checks(replayer), threading.Event(), list[tuple[int, _Answer]]()
+    order = sorted(range(len(specs)), key=lambda number: _turn(specs[number]))
+    searches = [partial(_answer, replayer.recording, specs[number], stop) for number in order]
+    with closing(as_ready(searches, helpers, stop)) as answers:
+        for place, answer in answers:
+            if isinstance(answer, _Answer) and checks.holds_for(answer):
+                spared.append((order[place], answer))
+            else:
+                yield order[place], checks.of(answer)
+    # These replays keep no trace, and so can share the threads too.
+    with closing(as_ready([partial(checks.with_cost, answer) for _, answer in spared], helpers, stop)) as costed:
+        for place, found in costed:
+            number, answer = spared[place]
+            yield number, found or checks.of(answer)
 
 
 def _turn(spec: Spec) -> tuple[bool, ...]:
@@ -169,8 +196,8 @@ def _answer(recording: Recording, spec: Spec, stop: threading.Event) -> _Answer 
         return attempts[-1]
 
     budget = int(np.clip(_SWEEP_REQUESTS // max(sum(each.count for each in surveys.values()), 1), *_SWEEP_SIZES))
-    if spec.upstream is None:
-        budget = 1  # with no slabs of its own, more room never hurts
+    if spec.upstream is None and spec.name != "async":
+        budget = 1  # it keeps nothing in reserve, so more room never hurts
     ceiling = (TIB if any(link.name == "arena" for link in spec) else MAX_BYTES) // MIB
     low = min(max(-(-peak // MIB), 1), ceiling)
     found = search(lambda mib: not attempt(mib).error, low, ceiling, budget)
@@ -191,14 +218,30 @@ class _Checks:
         self._replayer = replayer
         self._shared: Cost | None = None  # of the replay whose check holds for others
 
+    def holds_for(self, answer: _Answer) -> bool:
+        return self._shared is not None and promises_as_much(answer.spec)
+
+    def with_cost(self, answer: _Answer) -> Fit | None:
+        """For one that an earlier check holds for. None if it needs its own after all."""
+        fit = self._unchecked(answer)
+        cost = self._shared and self._replayer.on_card(fit.card_bytes).cost_of(answer.spec, self._shared.allocations)
+        return replace(fit, ok=True, cost=cost) if cost else None
+
     def of(self, answer: _Answer | Fit) -> Fit:
         if isinstance(answer, Fit):
             return answer
+        fit = self._unchecked(answer)
+        run = self._replayer.on_card(fit.card_bytes).run(answer.spec, timed=False)
+        if promises_least(answer.spec) and run.ok and run.is_quiet and can_share_check(self._replayer.plan):
+            self._shared = run.cost
+        return replace(fit, ok=run.ok, error=run.error, backend=run.backend, findings=run.findings, cost=run.cost)
+
+    def _unchecked(self, answer: _Answer) -> Fit:
         sized, found, has_knob = answer.spec, answer.found, answer.has_knob
         contexts = [device.room.context for device in self._replayer.devices.values()]
         context = max((size for size in contexts if size is not None), default=None)
         card = answer.card_bytes + (context or 0)
-        unchecked = Fit(
+        return Fit(
             str(sized),
             pool_bytes=found.smallest * MIB if has_knob else None,
             card_bytes=card,
@@ -208,15 +251,6 @@ class _Checks:
             setup=adoption(sized, self._replayer.libraries),
             context_bytes=context,
         )
-        return self._checked(unchecked, sized, self._replayer.on_card(card))
-
-    def _checked(self, fit: Fit, spec: Spec, replayer: Replayer) -> Fit:
-        if self._shared and promises_as_much(spec) and (cost := replayer.cost_of(spec, self._shared.allocations)):
-            return replace(fit, ok=True, cost=cost)
-        run = replayer.run(spec, timed=False)
-        if promises_least(spec) and run.ok and run.is_quiet and can_share_check(replayer.plan):
-            self._shared = run.cost
-        return replace(fit, ok=run.ok, error=run.error, backend=run.backend, findings=run.findings, cost=run.cost)
 
 
 @dataclass(frozen=True)
@@ -232,7 +266,7 @@ class _Attempt:
 def _try(recording: Recording, spec: Spec, sized: Spec, room: Room, size: int, stop: threading.Event) -> _Attempt:
     """Serves the requests up to the first that fails for good."""
     outcomes, error = list[tuple[Batch, Outcome]](), ""
-    for outcomes in recording.serve_batches(lambda device, batch: device.under(sized, room, batch=batch)[0], False):
+    for outcomes in recording.serve_batches(lambda device, batch: device.under(sized, room, batch=batch)[0]):
         if stop.is_set():
             raise CancelledError
         if error := end_of_replay(recording.plan, outcomes).error:

@@ -8,10 +8,11 @@ from numpy.typing import NDArray
 from allotrace.analysis import Analysis
 from allotrace.analysis.model.past import first_of_each
 from allotrace.analysis.model.step_curve import Curve
+from allotrace.replay.models.backend import count_calls
 from allotrace.replay.recording import Served
-from allotrace.replay.requests import Kind, Outcome, peak_demand
+from allotrace.replay.requests import Kind, peak_demand
 from allotrace.trace.events import Rows
-from allotrace.trace.schema import NONE, Flag, Op
+from allotrace.trace.schema import NONE
 
 
 @dataclass
@@ -34,7 +35,7 @@ class Figures:
         self.peak_reserved = outcome.peak_reserved_bytes
         self.seconds, self.allocator_seconds = outcome.seconds, outcome.allocator_seconds
         self.allocations += int(np.count_nonzero(own.kinds[own.start :] == Kind.ALLOCATE))
-        calls, syncs = count_calls(outcome)
+        calls, syncs = count_calls(outcome.calls)
         self.driver_calls, self.syncs = self.driver_calls + calls, self.syncs + syncs
 
         was_made = outcome.addresses != 0
@@ -49,15 +50,6 @@ class Figures:
         is_outside = (served.layout.owners == NONE) | served.is_real
         self.peak_held_inside = max(self.peak_held_inside, peak_demand(own.table, Kind.HOLD, was_made & ~is_outside))
         self.peak_held_outside = max(self.peak_held_outside, peak_demand(own.table, Kind.HOLD, was_made & is_outside))
-
-
-def count_calls(outcome: Outcome) -> tuple[int, int]:
-    """The allocators' calls that take or give back memory, and those that wait for the device."""
-    calls = outcome.calls
-    ops, is_plain = calls["op"].copy(), calls["flags"] & np.uint32(Flag.ASYNC | Flag.VIRTUAL) == 0
-    is_sync = ((ops == Op.STREAM_SYNC) | (ops == Op.DEVICE_SYNC)) & (calls["request"] != NONE)
-    waits = ((ops == Op.FREE) & is_plain) | is_sync
-    return int(np.count_nonzero((ops == Op.ALLOC) | (ops == Op.FREE))), int(np.count_nonzero(waits))
 
 
 def _reach(replayed: Analysis, first_pool: int) -> tuple[Rows, Rows, NDArray[np.int64]]:

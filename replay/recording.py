@@ -113,9 +113,9 @@ class Recording:
                 served[index] = Served(own, batch, layout, outcome, outcome)
             yield Step(plan, served)
 
-    def serve_batches(self, lay_out: LayOut, with_calls: bool) -> Iterator[list[tuple[Batch, Outcome]]]:
-        """Each window's `batches` on the models, with no plan made again."""
-        allocators = {index: Allocators(with_calls) for index in self.devices}
+    def serve_batches(self, lay_out: LayOut) -> Iterator[list[tuple[Batch, Outcome]]]:
+        """Each window's `batches` on the models, with no plan made again and no calls kept."""
+        allocators = {index: Allocators(with_calls=False) for index in self.devices}
         for batches in self.batches:
             yield [
                 (batch, allocators[index].serve(batch, lay_out(self.devices[index], batch)))

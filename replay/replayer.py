@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
 from typing import Final
 
 from allotrace.analysis import Analysis, Finding, Severity
@@ -18,7 +17,7 @@ from allotrace.replay.backend_choice import Backend, is_one_allocator, size_on_g
 from allotrace.replay.batch import Batch
 from allotrace.replay.failure import first_lasting_failure
 from allotrace.replay.layout import Layout
-from allotrace.replay.measure import Figures, count_calls, reached_bytes
+from allotrace.replay.measure import Figures, reached_bytes
 from allotrace.replay.plan import Plan
 from allotrace.replay.recommend import Cost
 from allotrace.replay.recorded_device import RecordedDevice
@@ -185,13 +184,12 @@ class Replayer:
         """That of a replay on the models, which is not checked. None if it would run on a GPU, or a request fails."""
         if self._backend.choose(spec, self.devices, *self._layouts(spec), self._device_memory, False)[0]:
             return None
-        cost = Cost(allocations)
-        windows = self.recording.serve_batches(lambda device, batch: self._lay_out(device, spec, None, batch)[0], True)
-        for _, outcome in chain.from_iterable(windows):
-            if len(outcome.failures):
+        counts = list[tuple[int, int]]()
+        for window in self.recording.serve_batches(lambda device, batch: self._lay_out(device, spec, None, batch)[0]):
+            if any(len(outcome.failures) for _, outcome in window):
                 return None
-            calls, syncs = count_calls(outcome)
-            cost.driver_calls, cost.syncs = cost.driver_calls + calls, cost.syncs + syncs
+            counts = [outcome.counts for _, outcome in window]
+        cost = Cost(allocations, sum(calls for calls, _ in counts), sum(syncs for _, syncs in counts))
         return self._with_adoption(cost, spec)
 
     def _run_on_gpu(

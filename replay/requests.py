@@ -127,3 +127,4 @@ class Outcome:
     allocator_seconds: float | None = None
     crash: str = ""  # why a replay on the GPU ended early, if not for want of memory
     crash_row: Row = NONE
+    counts: tuple[int, int] = (0, 0)  # `count_calls` of all that a model has made, whether or not it kept them

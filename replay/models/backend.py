@@ -20,7 +20,14 @@ LEVEL: Final = aligned_record(
 """One allocator of a chain. Its options are in the order in which its entry in allocators.py lists them."""
 SETTING: Final = aligned_record("Setting", capacity="u8", default_stream=STREAM_ID, logs="?")
 TOTALS: Final = aligned_record(
-    "Totals", peak_reserved="u8", peak_card="u8", least_room="u8", most_room="u8", least_arena="u8"
+    "Totals",
+    peak_reserved="u8",
+    peak_card="u8",
+    driver_calls="u8",
+    syncs="u8",
+    least_room="u8",
+    most_room="u8",
+    least_arena="u8",
 )
 _NO_CHANGES: Final = np.zeros(0, CHANGE)
 
@@ -63,7 +70,7 @@ class Simulation:
         block_addresses: ArrayLike = (),
         earlier: ArrayLike = (),
     ) -> Outcome:
-        """The peaks are those of all batches so far. `changes` are sorted by request.
+        """The peaks and counts are those of all batches so far. `changes` are sorted by request.
 
         `earlier` has the addresses of the past requests that this batch may undo. Wherever a request is named by its
         place, here or in the outcome, those come first.
@@ -78,8 +85,16 @@ class Simulation:
         columns = [np.asarray(each, "u8") for each in (slab_addresses, block_addresses, earlier)]
         inputs = [self._state, *map(view_of, (requests, changes, np.asarray(owners, "i4"), *columns))]
         addresses, reserved, calls, failures, totals = run_pass("simulate", inputs, ["u8", "u8", CALL, FAILURE, TOTALS])
-        peak_reserved, peak_card, *leeway = totals[0].tolist()
-        return Outcome(addresses, calls, failures, peak_reserved, peak_card, reserved, Leeway(*leeway))
+        peak_reserved, peak_card, driver_calls, syncs, *leeway = totals[0].tolist()
+        outcome = Outcome(addresses, calls, failures, peak_reserved, peak_card, reserved, Leeway(*leeway))
+        outcome.counts = driver_calls, syncs
+        return outcome
+
+
+def count_calls(calls: NDArray[np.void]) -> tuple[int, int]:
+    """Those that take or give back memory, and those that wait for the device."""
+    [totals] = run_pass("count_calls", [view_of(calls)], [TOTALS])
+    return int(totals["driver_calls"][0]), int(totals["syncs"][0])
 
 
 def simulate(

@@ -19,6 +19,13 @@ struct Stream {
   int32_t id, handle;
 };
 
+// Of the calls that take or give back memory, and of those that wait for the device.
+inline void count(const Call& call, Totals& totals) {
+  const bool is_sync = (call.op == Op::StreamSync || call.op == Op::DeviceSync) && call.request != kNone;
+  totals.driver_calls += call.op == Op::Alloc || call.op == Op::Free;
+  totals.syncs += is_sync || (call.op == Op::Free && !(call.flags & (flag::Async | flag::Virtual)));
+}
+
 // The device under the models: it counts their bytes and logs their CUDA calls.
 class Card {
  public:
@@ -34,7 +41,7 @@ class Card {
   uint64_t slab_hint = 0, block_hint = 0;
   std::vector<int32_t> stream_order;
   std::vector<Call> calls;
-  Totals totals = {0, 0, 0, kUnset, 0};
+  Totals totals = {0, 0, 0, 0, 0, kUnset, 0};
 
   void set_capacity(uint64_t capacity) { capacity_ = capacity; }
   bool has_room(uint64_t size) {
@@ -64,6 +71,7 @@ class Card {
   }
   void log(Op op, int32_t stream = kNone, int32_t event = kNone) { log({request, allocator, op, stream, event}); }
   void log(const Call& call) {
+    count(call, totals);
     if (logs) calls.push_back(call);
   }
 

@@ -245,4 +245,13 @@ ALLOTRACE_EXPORT int allotrace_simulate(void* state, const View<Request>* reques
   return guarded(outputs, work, requests, changes, owners, slab_hints, block_hints, earlier);
 }
 
+ALLOTRACE_EXPORT int allotrace_count_calls(const View<Call>* calls, Outputs* outputs) {
+  const auto work = [&] {
+    Totals totals;
+    for (const Call& call : *calls) count(call, totals);
+    *output<Totals>(outputs, 1) = totals;
+  };
+  return guarded(outputs, work, calls);
+}
+
 }  // namespace allotrace::models

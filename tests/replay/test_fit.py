@@ -1,3 +1,5 @@
+import random
+
 import pytest
 from programs import PlainRmm, random_requests, safe_until_pooled
 
@@ -19,7 +21,7 @@ def test_the_answer_fits_and_nothing_smaller_does(mr):
     found = fit(replayer, parse_spec(mr))
     assert found.ok
     assert replay(trace, found.mr, "model", device_memory=found.card_bytes).ok
-    assert found.step_bytes == MIB or mr in ("cuda", "async")
+    assert found.step_bytes == MIB or mr == "cuda"
     for less in (1, 2, 5):
         if found.pool_bytes:
             smaller = found.mr.replace(f"={found.pool_bytes // MIB}MiB", f"={found.pool_bytes // MIB - less}MiB")
@@ -60,3 +62,21 @@ def test_threads_find_the_same_answers_in_the_same_order():
     fits = fit_each(replayer, specs, threads=3, progress=done.append)
     assert [each.to_json() for each in fits] == [fit(replayer, spec).to_json() for spec in specs]
     assert ([each.ok for each in fits], done) == ([True, False, True, True], [0.25, 0.5, 0.75, 1])
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_no_size_that_was_tried_contradicts_the_search(seed):
+    rng = random.Random(seed)
+    low, tried = rng.randrange(1, 5000), {}
+    edge = low + rng.randrange(2 * low)
+
+    def fits(size):
+        assert size not in tried
+        tried[size] = size >= edge + rng.randrange(edge // 15 + 1)
+        return tried[size]
+
+    found = search(fits, low, 1 << 30, budget=16)
+    assert found.smallest == min(size for size in tried if tried[size])
+    assert tried[found.steady] and all(tried[size] for size in tried if size >= found.steady)
+    assert all(size in tried for size in range(low, found.smallest) if size % found.step == 0)
+    assert found.smallest == low or found.smallest - 1 in tried

@@ -139,19 +139,23 @@ static_assert(offsetof(Setting, default_stream) == 8);
 static_assert(offsetof(Setting, logs) == 12);
 
 struct Totals {
-  static constexpr uint64_t kLayout = 4088462680;
+  static constexpr uint64_t kLayout = 1681390509;
   uint64_t peak_reserved = {};
   uint64_t peak_card = {};
+  uint64_t driver_calls = {};
+  uint64_t syncs = {};
   uint64_t least_room = {};
   uint64_t most_room = {};
   uint64_t least_arena = {};
 };
-static_assert(sizeof(Totals) == 40);
+static_assert(sizeof(Totals) == 56);
 static_assert(offsetof(Totals, peak_reserved) == 0);
 static_assert(offsetof(Totals, peak_card) == 8);
-static_assert(offsetof(Totals, least_room) == 16);
-static_assert(offsetof(Totals, most_room) == 24);
-static_assert(offsetof(Totals, least_arena) == 32);
+static_assert(offsetof(Totals, driver_calls) == 16);
+static_assert(offsetof(Totals, syncs) == 24);
+static_assert(offsetof(Totals, least_room) == 32);
+static_assert(offsetof(Totals, most_room) == 40);
+static_assert(offsetof(Totals, least_arena) == 48);
 
 struct MergedColumn {
   static constexpr uint64_t kLayout = 645940986;
