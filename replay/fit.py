@@ -1,7 +1,7 @@
 """Finds the smallest pool, or card, that holds a run."""
 
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import closing
 from dataclasses import dataclass, field, replace
@@ -147,31 +147,24 @@ def fit_each(
     replayer: Replayer, specs: Sequence[Spec], threads: int = 1, progress: Progress | None = None
 ) -> list[Fit]:
     """Searches need little memory, and share the threads. This one checks their answers, one replay at a time."""
+    stop, fits = threading.Event(), dict[int, Fit]()
     _ = replayer.recording.batches  # before any other thread asks
-    fits = dict[int, Fit]()
-    with closing(_as_checked(replayer, specs, min(threads - 1, _MOST_HELPERS))) as checked:
-        for number, found in checked:
-            fits[number] = found
+    may_share = len(specs) > 1 and any(map(promises_least, specs)) and can_share_check(replayer.plan)
+    checks, order = _Checks(replayer), sorted(range(len(specs)), key=lambda number: _turn(specs[number]))
+
+    def prepare(spec: Spec) -> tuple[_Answer | Fit, Cost | None]:
+        answer = _answer(replayer.recording, spec, stop)
+        if not may_share or not promises_as_much(spec) or isinstance(answer, Fit):
+            return answer, None
+        return answer, checks.cost_of(answer)
+
+    searches = [partial(prepare, specs[number]) for number in order]
+    with closing(as_ready(searches, min(threads - 1, _MOST_HELPERS), stop)) as answers:
+        for place, (answer, cost) in answers:
+            fits[order[place]] = checks.of(answer, cost)
             if progress:
                 progress(len(fits) / len(specs))
     return [fits[number] for number in range(len(specs))]
-
-
-def _as_checked(replayer: Replayer, specs: Sequence[Spec], helpers: int) -> Generator[tuple[int, Fit], None, None]:
-    checks, stop, spared = _Checks(replayer), threading.Event(), list[tuple[int, _Answer]]()
-    order = sorted(range(len(specs)), key=lambda number: _turn(specs[number]))
-    searches = [partial(_answer, replayer.recording, specs[number], stop) for number in order]
-    with closing(as_ready(searches, helpers, stop)) as answers:
-        for place, answer in answers:
-            if isinstance(answer, _Answer) and checks.holds_for(answer):
-                spared.append((order[place], answer))
-            else:
-                yield order[place], checks.of(answer)
-    # These replays keep no trace, and so can share the threads too.
-    with closing(as_ready([partial(checks.with_cost, answer) for _, answer in spared], helpers, stop)) as costed:
-        for place, found in costed:
-            number, answer = spared[place]
-            yield number, found or checks.of(answer)
 
 
 def _turn(spec: Spec) -> tuple[bool, ...]:
@@ -216,23 +209,20 @@ class _Checks:
 
     def __init__(self, replayer: Replayer) -> None:
         self._replayer = replayer
-        self._shared: Cost | None = None  # of the replay whose check holds for others
+        self._shared: Cost | None = None  # of the replay whose check may hold for others
 
-    def holds_for(self, answer: _Answer) -> bool:
-        return self._shared is not None and promises_as_much(answer.spec)
+    def cost_of(self, answer: _Answer) -> Cost | None:
+        """For one that needs no check of its own if that one is clean. It takes little memory, on any thread."""
+        return self._replayer.on_card(self._unchecked(answer).card_bytes).cost_of(answer.spec)
 
-    def with_cost(self, answer: _Answer) -> Fit | None:
-        """For one that an earlier check holds for. None if it needs its own after all."""
-        fit = self._unchecked(answer)
-        cost = self._shared and self._replayer.on_card(fit.card_bytes).cost_of(answer.spec, self._shared.allocations)
-        return replace(fit, ok=True, cost=cost) if cost else None
-
-    def of(self, answer: _Answer | Fit) -> Fit:
+    def of(self, answer: _Answer | Fit, cost: Cost | None = None) -> Fit:
         if isinstance(answer, Fit):
             return answer
         fit = self._unchecked(answer)
+        if cost and self._shared:
+            return replace(fit, ok=True, cost=replace(cost, allocations=self._shared.allocations))
         run = self._replayer.on_card(fit.card_bytes).run(answer.spec, timed=False)
-        if promises_least(answer.spec) and run.ok and run.is_quiet and can_share_check(self._replayer.plan):
+        if promises_least(answer.spec) and run.ok and run.is_quiet:
             self._shared = run.cost
         return replace(fit, ok=run.ok, error=run.error, backend=run.backend, findings=run.findings, cost=run.cost)
 

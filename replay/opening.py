@@ -12,7 +12,7 @@ from allotrace.analysis.windows.long_trace import Gather
 from allotrace.analysis.windows.opening import most_events_held_whole, open_analysis, open_long_trace
 from allotrace.multiprocess.budget import Workload, default_jobs, peak_bytes
 from allotrace.multiprocess.machine import available_memory
-from allotrace.native.heap import prepare_memory, reusing_memory
+from allotrace.native.heap import prepare_memory, reusing_memory, share_one_heap
 from allotrace.replay import Replayer
 from allotrace.replay.gather import WINDOW_EVENTS, gather_part, gather_replay
 from allotrace.trace.discovery import Run
@@ -50,6 +50,7 @@ def gather_for(run: Run, allocators: int, settings: Settings) -> Gather | None:
     """What a long trace is read with; None to hold it whole, as a GPU and the merging of processes need it."""
     if settings.may_use_gpu or not run.is_single:
         return None
+    share_one_heap()  # before Arrow starts its threads, whose heaps later threads would take over
     with open_long_trace(path := run.processes[0].path) as long:
         if not long:
             return None

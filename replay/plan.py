@@ -1,6 +1,7 @@
 """The program without its allocator: the events that any replay repeats, and the requests among them."""
 
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
@@ -79,9 +80,12 @@ class Plan:
         self.default_streams = self.whole.streams.defaults
         self._failures = analysis.failures
         self._names = {name: index for index, name in reversed(list(enumerate(analysis.trace.names)))}
-        self._lay_out()
-        block = self._hand_over_blocks()
-        self._list_requests()
+        with ThreadPoolExecutor(1) as thread:
+            grading = thread.submit(lambda: analysis.arguments)  # which only the last step needs
+            self._lay_out()
+            block = self._hand_over_blocks()
+            self._list_requests()
+        grading.result()
         self._anchor_addresses(block)
 
     @property

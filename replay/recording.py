@@ -5,6 +5,7 @@ import pickle
 import tempfile
 import weakref
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
 from itertools import pairwise
@@ -88,8 +89,9 @@ class Recording:
             _forget(survey, "counts")
             _forget(survey.own, "numbers", "allocations")
         _forget(self.analysis, "arguments")
-        for owner in (self.analysis.events, self.plan.trace.events, self.analysis.trace, self.analysis.blocks):
-            pack(owner)
+        owners = self.analysis.events, self.plan.trace.events, self.analysis.trace, self.analysis.blocks
+        with ThreadPoolExecutor(2) as threads:
+            list(threads.map(pack, owners))
 
     def _windows(self) -> Iterator[tuple[Plan, dict[int, tuple[DeviceRequests, Batch]]]]:
         if not self.is_long:

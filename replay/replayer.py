@@ -180,8 +180,8 @@ class Replayer:
         report(1.0)
         return result
 
-    def cost_of(self, spec: Spec, allocations: int) -> Cost | None:
-        """That of a replay on the models, which is not checked. None if it would run on a GPU, or a request fails."""
+    def cost_of(self, spec: Spec) -> Cost | None:
+        """The calls of a replay on the models, which is not checked. None if it needs a GPU, or a request fails."""
         if self._backend.choose(spec, self.devices, *self._layouts(spec), self._device_memory, False)[0]:
             return None
         counts = list[tuple[int, int]]()
@@ -189,7 +189,7 @@ class Replayer:
             if any(len(outcome.failures) for _, outcome in window):
                 return None
             counts = [outcome.counts for _, outcome in window]
-        cost = Cost(allocations, sum(calls for calls, _ in counts), sum(syncs for _, syncs in counts))
+        cost = Cost(driver_calls=sum(calls for calls, _ in counts), syncs=sum(syncs for _, syncs in counts))
         return self._with_adoption(cost, spec)
 
     def _run_on_gpu(

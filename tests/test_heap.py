@@ -5,39 +5,41 @@ import re
 
 import pytest
 
-from allotrace.native.heap import is_reusing_memory, reusing_memory
+from allotrace.native import heap
+from allotrace.native.heap import reusing_memory
 
 KEPT_MIB = """
 import numpy as np, psutil
 from allotrace.native.bridge import return_freed_memory
 from allotrace.native.heap import reusing_memory
 
-def kept():
+def kept(is_returned=False):
     np.ones(128 << 20, np.uint8)
-    return_freed_memory()
+    if is_returned:
+        return_freed_memory()
     return (psutil.Process().memory_info().rss - at_start) >> 20
 
 at_start = psutil.Process().memory_info().rss
 before = kept()
 with reusing_memory():
-    first, second = kept(), kept()
-print(before, first, second, kept())
+    first, second, returned = kept(), kept(), kept(True)
+print(before, first, second, returned, kept())
 """
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other C libraries have no such options")
 def test_the_next_array_takes_the_place_of_the_last_until_the_work_is_done(python):
-    before, first, second, after = map(int, python(KEPT_MIB).stdout.split())
-    assert max(before, after) < 32 and 96 < first < 160 and 96 < second < 160
+    before, first, second, returned, after = map(int, python(KEPT_MIB).stdout.split())
+    assert max(before, returned, after) < 32 and 96 < first < 160 and 96 < second < 160
 
 
 def test_it_lasts_until_the_outermost_use_ends_even_in_an_error():
     with pytest.raises(KeyError), reusing_memory():
         with reusing_memory():
             pass
-        assert is_reusing_memory()
+        assert heap._depth == 1
         raise KeyError
-    assert not is_reusing_memory()
+    assert heap._depth == 0
 
 
 PREPARED_MIB = """

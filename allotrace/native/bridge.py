@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from allotrace.native import library_path
-from allotrace.native.heap import is_reusing_memory
 from allotrace.native.layout import Field, aligned_record, layout_id
 
 
@@ -85,9 +84,8 @@ def run_pass(name: str, inputs: Sequence[Any], outputs: Sequence[DTypeLike]) -> 
 
 def return_freed_memory() -> None:
     """glibc holds on to freed arrays of under 32 MB, which add up to a tenth of a large analysis."""
-    if not is_reusing_memory():
-        with suppress(AttributeError):
-            ctypes.CDLL(None).malloc_trim(0)
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def demangle(symbol: str) -> str:

@@ -11,8 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX, _ARENA_MAX = -1, -3, -4, -8  # glibc's names for mallopt
-_KEEPING: Final = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1, _ARENA_MAX: 1}
-"""With one arena, other threads use the gaps in the main heap and keep none of their own. That one cannot be undone."""
+_KEEPING: Final = {_MMAP_MAX: 0, _TRIM_THRESHOLD: -1}
 _USUAL: Final = {_MMAP_MAX: 65536, _MMAP_THRESHOLD: 32 << 20, _TRIM_THRESHOLD: 64 << 20}
 """glibc stops adjusting its thresholds once any option is set. These are where large arrays would have taken them."""
 _POPULATE_WRITE: Final = 23  # for madvise
@@ -21,8 +20,9 @@ _HUGE_PAGE: Final = 2 << 20
 _depth = 0
 
 
-def is_reusing_memory() -> bool:
-    return _depth > 0
+def share_one_heap() -> None:
+    """Threads that start from now on use the gaps in the main heap, and keep none of their own. It cannot be undone."""
+    _set_options({_ARENA_MAX: 1})
 
 
 @contextmanager
@@ -34,6 +34,7 @@ def reusing_memory() -> Iterator[None]:
     global _depth
     _depth += 1
     try:
+        share_one_heap()
         _set_options(_KEEPING)
         yield
     finally:

@@ -183,7 +183,7 @@ def test_a_large_struct_gives_each_pointer_and_each_noisy_slot(program, seed):
     choose, block = random.Random(seed), 0x6000_FFFF_F000  # it straddles a multiple of 4 GiB
     inside, outside = [block, block + 0x1FFF], [1, 1 << 32, block - 1, block + 0x2000, block | 1 << 63]
     launches, expected = [], []
-    for count in (9, 12, 30, 131):
+    for count in (9, 12, 30, 64, 65, 131):
         structs = [
             [choose.choice(choose.choices([[0], inside, outside], [20, 1, 3])[0]) for _ in range(count)]
             for _ in range(12)

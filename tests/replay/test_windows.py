@@ -18,7 +18,7 @@ from allotrace.analysis.findings.suppressions import Policy
 from allotrace.arrays import append
 from allotrace.cli._runs import open_run
 from allotrace.errors import UserError
-from allotrace.native.heap import is_reusing_memory
+from allotrace.native import heap
 from allotrace.replay import Replayer, fit, opening, parse_spec, recording, replayed
 from allotrace.replay.gather import WINDOW_EVENTS, gather_replay
 from allotrace.replay.multiprocess import fit_notices
@@ -238,4 +238,4 @@ def test_several_allocators_share_a_trace_that_is_nearly_short(
     with opening.open_trace(open_run(long_file, (), None)[0], allocators, settings) as subject:
         assert settings.replayer(subject).recording.is_long == is_long
         with opening.memory_for(subject):
-            assert is_reusing_memory() != is_long
+            assert bool(heap._depth) != is_long
