@@ -4,7 +4,7 @@ import sys
 import pytest
 
 from allotrace.analysis import Analysis, Severity
-from allotrace.trace.schema import Op
+from allotrace.trace.schema import Memory, Op
 
 pytestmark = pytest.mark.gpu
 
@@ -123,6 +123,21 @@ def test_a_profiler_that_came_first_is_named(program):
     """
     assert "another profiler is attached" in program.run(source, ALLOTRACE="0").stderr
     assert (program.trace().meta.ordered, sizes(program.trace(), "torch device")) == (False, [4000])
+
+
+def test_heap_memory_that_was_registered_before_the_recording_is_not_taken_for_pageable(program):
+    source = """
+        import allotrace, cupy, numpy
+        kernel = cupy.RawKernel('extern "C" __global__ void set(int* p) { *p = 1; }', "set")
+        values = numpy.zeros(4096, "i4")  # small enough for the C library's heap
+        start = values.ctypes.data + 4095 & -4096
+        cupy.cuda.runtime.hostRegister(start, 4096, 0)
+        with allotrace.record():
+            kernel((1,), (1,), (numpy.uint64(start),))
+            cupy.cuda.Device().synchronize()
+    """
+    assert program.run(source, ALLOTRACE="0").returncode == 0
+    assert program.trace().pointers["memory"].tolist() == [Memory.PINNED]
 
 
 def test_an_unknown_pytorch_gets_a_notice_and_cuda_level_recording(program):

@@ -213,9 +213,10 @@ def test_a_word_in_the_heap_is_the_hosts_and_one_far_beyond_it_is_nobodys(progra
         libc.sbrk.restype = ctypes.c_uint64
         cu.malloc(64)
         start = libc.sbrk(ctypes.c_ssize_t(1 << 16))
-        cu.Kernel("k", 8, 8)(0, start + 4096 & -16, start + (1 << 32) | 1 << 44)
+        cu.call("cuMemHostRegister_v2", start + 8192, 4096, 0)
+        cu.Kernel("k", 8, 8, 8)(0, start + 4096 & -16, start + 8192, start + (1 << 32) | 1 << 44)
     """)
-    assert trace.pointers["memory"].tolist() == [Memory.PAGEABLE, Memory.UNMAPPED]
+    assert trace.pointers["memory"].tolist() == [Memory.PAGEABLE, Memory.REGISTERED, Memory.UNMAPPED]
 
 
 def test_an_upload_keeps_its_pointers_and_nothing_else(program):
