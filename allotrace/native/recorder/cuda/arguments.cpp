@@ -21,7 +21,7 @@ struct Kernel {
   struct Parameter {
     uint16_t offset, size;
   };
-  enum History : uint8_t { HeldPointer = 1, Reported = 2, HeldNoise = 0x80 };
+  enum History : uint8_t { HeldPointer = 1, Reported = 2, HeldNoise = 0x80 };  // the bit that movemask gathers
 
   int32_t label = 0;
   Generation generation = 0;  // of the label
