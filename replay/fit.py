@@ -150,12 +150,10 @@ def fit_each(
     stop, fits = threading.Event(), dict[int, Fit]()
     _ = replayer.recording.batches  # before any other thread asks
     may_share = len(specs) > 1 and any(map(promises_least, specs)) and can_share_check(replayer.plan)
-    checks, order = _Checks(replayer), sorted(range(len(specs)), key=lambda number: _turn(specs[number]))
+    checks, order = _Checks(replayer, may_share), sorted(range(len(specs)), key=lambda number: _turn(specs[number]))
 
     def prepare(spec: Spec) -> tuple[_Answer | Fit, Cost | None]:
         answer = _answer(replayer.recording, spec, stop)
-        if not may_share or not promises_as_much(spec) or isinstance(answer, Fit):
-            return answer, None
         return answer, checks.cost_of(answer)
 
     searches = [partial(prepare, specs[number]) for number in order]
@@ -207,12 +205,14 @@ def _answer(recording: Recording, spec: Spec, stop: threading.Event) -> _Answer 
 class _Checks:
     """Replays each answer at its size, and checks that replay unless an earlier one's check holds for it."""
 
-    def __init__(self, replayer: Replayer) -> None:
-        self._replayer = replayer
+    def __init__(self, replayer: Replayer, may_share: bool = False) -> None:
+        self._replayer, self._may_share = replayer, may_share
         self._shared: Cost | None = None  # of the replay whose check may hold for others
 
-    def cost_of(self, answer: _Answer) -> Cost | None:
-        """For one that needs no check of its own if that one is clean. It takes little memory, on any thread."""
+    def cost_of(self, answer: _Answer | Fit) -> Cost | None:
+        """None unless another's check may yet hold for this answer. It takes little memory, on any thread."""
+        if not self._may_share or isinstance(answer, Fit) or not promises_as_much(answer.spec):
+            return None
         return self._replayer.on_card(self._unchecked(answer).card_bytes).cost_of(answer.spec)
 
     def of(self, answer: _Answer | Fit, cost: Cost | None = None) -> Fit:
@@ -222,8 +222,9 @@ class _Checks:
         if cost and self._shared:
             return replace(fit, ok=True, cost=replace(cost, allocations=self._shared.allocations))
         run = self._replayer.on_card(fit.card_bytes).run(answer.spec, timed=False)
-        if promises_least(answer.spec) and run.ok and run.is_quiet:
-            self._shared = run.cost
+        if promises_least(answer.spec) and not self._shared:
+            self._shared = run.cost if run.ok and run.is_quiet else None
+            self._may_share &= self._shared is not None
         return replace(fit, ok=run.ok, error=run.error, backend=run.backend, findings=run.findings, cost=run.cost)
 
     def _unchecked(self, answer: _Answer) -> Fit:

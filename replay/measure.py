@@ -35,8 +35,8 @@ class Figures:
         self.peak_reserved = outcome.peak_reserved_bytes
         self.seconds, self.allocator_seconds = outcome.seconds, outcome.allocator_seconds
         self.allocations += int(np.count_nonzero(own.kinds[own.start :] == Kind.ALLOCATE))
-        calls, syncs = count_calls(outcome.calls)
-        self.driver_calls, self.syncs = self.driver_calls + calls, self.syncs + syncs
+        # The real allocators serve a trace in one window, and the models keep count from one to the next.
+        self.driver_calls, self.syncs = count_calls(outcome.calls) if served.is_real else outcome.counts
 
         was_made = outcome.addresses != 0
         if len(was_made) and own.table["row"][-1] > last_row:

@@ -1,4 +1,4 @@
-// The lock that every event takes, for a few dozen instructions.
+// The lock that every event takes. It is held briefly, except while the journal grows or is put back.
 //
 // std::mutex needs an atomic instruction to let go as well, which waits for every store of the event to reach the
 // cache. This one wakes nobody, so a plain store will do, and whoever waits for long sleeps between tries.
