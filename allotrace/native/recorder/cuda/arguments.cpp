@@ -165,42 +165,60 @@ uint64_t news_among(const char* words, const uint8_t* histories, size_t count, S
   return news;
 }
 
-// Words that the map does not hold are left Unknown, for `resolve` to ask about once the lock is released.
-void scan_parameter(Event& launch, Kernel& kernel, size_t index, const char* bytes, size_t size, const Lock& lock) {
-  MemoryMap& map = state<MemoryMap>(lock);
-  const Kernel::Parameter parameter = kernel.parameters[index];
-  if (size == 4 || size == 8) {
-    // Floats and seeds look like huge integers; a length does not.
-    const uint64_t number = size == 4 ? read<uint32_t>(bytes) : read<uint64_t>(bytes);
-    if (number < (size == 4 ? 1u << 29 : UINT32_MAX)) launch.value = std::max<int64_t>(launch.value, number);
+// One parameter of a launch. A packed buffer may hold fewer bytes of it than the kernel takes.
+struct Argument {
+  Kernel& kernel;
+  size_t index;
+  Kernel::Parameter parameter;
+  uint8_t* histories;  // of its slots
+  const char* bytes;
+  size_t size;
+};
+
+// Floats and seeds look like huge integers; a length does not.
+void note_length(Event& launch, const Argument& argument) {
+  if (argument.size != 4 && argument.size != 8) return;
+  const bool is_narrow = argument.size == 4;
+  const uint64_t number = is_narrow ? read<uint32_t>(argument.bytes) : read<uint64_t>(argument.bytes);
+  if (number < (is_narrow ? 1u << 29 : UINT32_MAX)) launch.value = std::max<int64_t>(launch.value, number);
+}
+
+// For a word that the map does not hold.
+bool may_be_pointer(uint64_t word, const Argument& argument, const MemoryMap& map) {
+  if (argument.parameter.size > kSmallParameter) return false;
+  return is_high_address(word) || map.has_seen(word) || (argument.size == 8 && is_in_low_heap(word));
+}
+
+// A word that the map does not hold is left Unknown, for `resolve` to ask about once the lock is released.
+void scan_word(Event& launch, const Argument& argument, size_t slot, MemoryMap& map, const Lock& lock) {
+  const auto word = read<uint64_t>(argument.bytes + 8 * slot);
+  if (!word) return;
+  const MemoryMap::Found* found = map.look_up(word);
+  const bool is_candidate = found || may_be_pointer(word, argument, map);
+  uint8_t& history = argument.histories[slot];
+  history |= is_candidate ? Kernel::HeldPointer : Kernel::HeldNoise;
+  if (history == (Kernel::HeldPointer | Kernel::HeldNoise)) {
+    history |= Kernel::Reported;
+    write_noisy_slot(argument.kernel, argument.index, 8 * slot, lock);
   }
-  if (parameter.offset % 8) return;
-  uint8_t* const histories = kernel.history.data() + parameter.offset / 8;
-  const bool is_small = parameter.size <= kSmallParameter;
-  for (size_t first = 0; first < size / 8; first += 64) {
-    const size_t count = std::min<size_t>(size / 8 - first, 64);
-    uint64_t news = size <= kSmallParameter ? (1 << count) - 1
-                                            : news_among(bytes + 8 * first, histories + first, count, map.bounds());
-    for (; news; news &= news - 1) {
-      const size_t i = first + __builtin_ctzll(news);
-      const auto word = read<uint64_t>(bytes + 8 * i);
-      if (!word) continue;
-      const MemoryMap::Found* found = map.look_up(word);
-      const bool is_candidate =
-          found || (is_small && (is_high_address(word) || map.has_seen(word) || (size == 8 && is_in_low_heap(word))));
-      histories[i] |= is_candidate ? Kernel::HeldPointer : Kernel::HeldNoise;
-      if (histories[i] == (Kernel::HeldPointer | Kernel::HeldNoise)) {
-        histories[i] |= Kernel::Reported;
-        write_noisy_slot(kernel, index, 8 * i, lock);
-      }
-      if (!is_candidate) continue;
-      // Filled where it lies: a copy would have to wait for these narrow stores.
-      PointerWord& pointer = launch.pointers.emplace_back();
-      pointer.address = word, pointer.offset = 8 * i;
-      pointer.parameter = index, pointer.parameter_size = parameter.size;
-      pointer.memory = found ? found->memory : Memory::Unknown;
-      pointer.flags = (found ? found->unseen : map.has_seen(word)) ? pointer_flag::Unseen : 0;
-    }
+  if (!is_candidate) return;
+  // Filled where it lies: a copy would have to wait for these narrow stores.
+  PointerWord& pointer = launch.pointers.emplace_back();
+  pointer.address = word, pointer.offset = 8 * slot;
+  pointer.parameter = argument.index, pointer.parameter_size = argument.parameter.size;
+  pointer.memory = found ? found->memory : Memory::Unknown;
+  pointer.flags = (found ? found->unseen : map.has_seen(word)) ? pointer_flag::Unseen : 0;
+}
+
+void scan_argument(Event& launch, const Argument& argument, MemoryMap& map, const Lock& lock) {
+  note_length(launch, argument);
+  if (argument.parameter.offset % 8) return;
+  for (size_t first = 0; first < argument.size / 8; first += 64) {
+    const size_t count = std::min<size_t>(argument.size / 8 - first, 64);
+    uint64_t news = argument.size <= kSmallParameter
+                        ? (1 << count) - 1
+                        : news_among(argument.bytes + 8 * first, argument.histories + first, count, map.bounds());
+    for (; news; news &= news - 1) scan_word(launch, argument, first + __builtin_ctzll(news), map, lock);
   }
 }
 
@@ -244,13 +262,15 @@ bool scan_known(Event& launch, CUfunction function, Grid grid, void** parameters
   launch.label = kernel.label;
   launch.flags |= kernel.flags;
   const Buffer buffer = parameters ? Buffer{} : buffer_in(extra);
+  MemoryMap& map = state<MemoryMap>(lock);
   for (size_t i = 0, count = kernel.parameters.size(); i < count; ++i) {
     const auto [offset, size] = kernel.parameters[i];
     const char* const bytes = parameters                             ? static_cast<const char*>(parameters[i])
                               : offset < buffer.size && buffer.bytes ? buffer.bytes + offset
                                                                      : nullptr;
     const size_t length = parameters ? size : std::min<size_t>(size, buffer.size - offset);
-    if (bytes) scan_parameter(launch, kernel, i, bytes, length, lock);
+    uint8_t* const histories = kernel.history.data() + offset / 8;
+    if (bytes) scan_argument(launch, {kernel, i, {offset, size}, histories, bytes, length}, map, lock);
   }
   if (kernel.lists && parameters && parameters[kernel.lists->parameter()]) {
     kernel.lists->flag_entries(launch, static_cast<const char*>(parameters[kernel.lists->parameter()]), grid);
