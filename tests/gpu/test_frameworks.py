@@ -127,10 +127,11 @@ def test_a_profiler_that_came_first_is_named(program):
 
 def test_heap_memory_that_was_registered_before_the_recording_is_not_taken_for_pageable(program):
     source = """
-        import allotrace, cupy, numpy
+        import allotrace, ctypes, cupy, numpy
         kernel = cupy.RawKernel('extern "C" __global__ void set(int* p) { *p = 1; }', "set")
-        values = numpy.zeros(4096, "i4")  # small enough for the C library's heap
-        start = values.ctypes.data + 4095 & -4096
+        sbrk = ctypes.CDLL(None).sbrk
+        sbrk.restype = ctypes.c_uint64
+        start = sbrk(ctypes.c_ssize_t(8192)) + 4095 & -4096
         cupy.cuda.runtime.hostRegister(start, 4096, 0)
         with allotrace.record():
             kernel((1,), (1,), (numpy.uint64(start),))
