@@ -295,7 +295,7 @@ ALLOTRACE_EXPORT int allotrace_watch_torch(void** allocator,
   }
   device_pool = Recorder::get().pool("torch", "device");
   set_allocator_code(module->whole, device_pool);
-  if (attach) trials_left = kTrials, attach(*allocator, on_entry);
+  if (attach) trials_left = kTrials, attach(*allocator, [](const TraceEntry& entry) { on_entry(entry); });
   for (uintptr_t* slot : import_slots(*module, names[1])) patch(*module, slot, uintptr_t(&on_failure_report));
   return std::all_of(reports.begin(), reports.end(),
                      [&](uintptr_t* slot) { return patch(*module, slot, uintptr_t(&on_report)); });

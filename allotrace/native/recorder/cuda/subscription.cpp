@@ -29,15 +29,19 @@ std::mutex joining;
 std::atomic<CUpti_SubscriberHandle> subscriber;
 std::atomic<uint8_t> joined;
 Listener recorder, guest;
+std::atomic<bool> has_been_shared;  // until then, every callback is one that the recorder enabled
 std::atomic<uint8_t> wanted_by[kMaxDomains][kMaxCallbacks];
 
 bool is_in_table(unsigned domain, CUpti_CallbackId id) { return domain < kMaxDomains && id < kMaxCallbacks; }
 
-ALLOTRACE_HOT void CUPTIAPI dispatch(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) {
+ALLOTRACE_APART void share(CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) {
   const uint8_t clients = is_in_table(domain, id) ? wanted_by[domain][id].load() : 0;
-  if (clients == kRecorder) return recorder(domain, id, data);  // which leaves no frame of this function's
   if (clients & kRecorder) recorder(domain, id, data);
   if (clients & kGuest) guest(domain, id, data);
+}
+
+ALLOTRACE_HOT void CUPTIAPI dispatch(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) {
+  has_been_shared.load(std::memory_order_relaxed) ? share(domain, id, data) : recorder(domain, id, data);
 }
 
 }  // namespace
@@ -54,6 +58,7 @@ bool uses(decltype(&cuptiSubscribe) function) { return function && function == s
 CUptiResult join(Client client, CUpti_CallbackFunc callback, void* argument) {
   const std::lock_guard lock(joining);
   if (has(client)) return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
+  if (client == kGuest) has_been_shared = true;
   if (!joined) {
     CUpti_SubscriberHandle made;
     if (const CUptiResult result = subscribe.load()(&made, dispatch, nullptr)) return result;
