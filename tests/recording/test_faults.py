@@ -262,3 +262,24 @@ def test_the_recorders_memory_does_not_grow_with_events(program):
     """)
     assert len(program.trace()) >= 27_000 * 9
     assert int(done.stdout) < 1 << 20  # the journal grew by 24 MB
+
+
+def test_idle_threads_hold_little_of_the_journal_and_none_once_it_ends(program):
+    """A mapping would keep all of a deleted journal on the disk."""
+    source = """
+        import allotrace
+        from concurrent.futures import ThreadPoolExecutor
+        def mapped():
+            return sum(".journal" in line for line in open("/proc/self/maps"))
+        cu.init()
+        with ThreadPoolExecutor(1) as idle:
+            with allotrace.record():
+                idle.submit(cu.steps, 1, 3000).result()
+                cu.steps(3000, 20_000)
+                during = mapped()
+                idle.submit(cu.steps, 20_000, 20_010).result()
+            print(during, mapped())
+    """
+    during, after = map(int, program.run(source, ALLOTRACE="0").stdout.split())
+    assert 0 < during < 10 and after == 0
+    assert sizes(program.trace()) == list(range(1, 20_010))

@@ -331,7 +331,7 @@ void Recorder::write(Event& event, const Lock& lock) {
 void Recorder::move_to_end(Event& event, size_t count, const Lock& lock) {
   const int64_t old_time = event.time;
   Slot* const slot = take_slots_for(event, count, lock);
-  Place old = std::move(event.place);
+  Place old = std::exchange(event.place, {});
   journal_->note_place(event.place, slot, count);
   if (!slot) return;
   // A kill before the erase leaves the call twice, so the old copy names the time of the new one for the reader.

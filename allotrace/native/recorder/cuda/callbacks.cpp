@@ -59,7 +59,7 @@ void begin(Thread& thread, OpenCall& call) {
   if (call.events[0].op == Op::EventRecord && call.events[0].within) note_allocators_record();
   // The driver's events stand for the runtime call from here on.
   if (OpenCall* around = runtime_call_around(thread, call); around && around->count) {
-    call.events[0].place = std::move(around->events[0].place);
+    std::swap(call.events[0].place, around->events[0].place);
     call.events[0].time = around->events[0].time;
     around->count = 0;
   }

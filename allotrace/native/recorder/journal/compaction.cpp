@@ -65,12 +65,4 @@ void Journal::settle(int file) {
   __atomic_store_n(&header_->settled, settled, __ATOMIC_RELEASE);
 }
 
-// The file is about to become the trace, and be shortened. A late store would damage it, or raise SIGBUS.
-void Journal::detach_all() {
-  if (!header_ || !header_->settled) return;
-  for (const std::weak_ptr<Chunk>& mapped : mapped_) {
-    if (const auto chunk = mapped.lock()) chunk->detach();
-  }
-}
-
 }  // namespace allotrace

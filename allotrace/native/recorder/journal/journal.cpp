@@ -171,7 +171,7 @@ Slot* Journal::take_slots(size_t count) {
 }
 
 bool Journal::is_last(const Place& place) const {
-  return place.chunk && place.chunk == current_ && place.slot + place.count == next_;
+  return place.chunk && place.chunk == current_.get() && place.slot + place.count == next_;
 }
 
 void Journal::resize(Place& last, size_t count) {
@@ -195,8 +195,12 @@ void Journal::seal() {
 }
 
 void Journal::unlock() {
-  detach_all();
-  // Closing is not enough: a thread that is still in CUDA keeps its chunk mapped, and a mapping holds the lock.
+  // Threads still hold chunks. If the file becomes the trace, a late store would damage it, or raise SIGBUS. If it is
+  // deleted, a mapping would keep it on the disk.
+  for (const std::weak_ptr<Chunk>& mapped : mapped_) {
+    if (const auto chunk = mapped.lock()) chunk->detach();
+  }
+  // Closing is not enough, since a forked child shares the lock.
   if (!is_ours(file_)) return;
   lock_byte(file_, F_UNLCK, off_t(LockByte::Writer));
   flock(file_, LOCK_UN);

@@ -19,7 +19,7 @@
 
 namespace allotrace {
 
-// One mapped stretch of the file. It is unmapped once it is full and no open call still has a slot in it.
+// One mapped stretch of the file. It is unmapped once it is full and no `Place` holds it.
 class Chunk {
  public:
   static constexpr size_t kSlots = kChunkSlots;
@@ -46,14 +46,13 @@ class Chunk {
 
 // Where a record was put. `chunk` is null when it was not put in the file; with a `count`, it was counted as lost.
 struct Place {
-  std::shared_ptr<Chunk> chunk;
+  Chunk* chunk = nullptr;
   Slot* slot = nullptr;
   size_t count = 0;
+  // It outlasts `clear`. The next record nearly always goes to the same chunk, which spares two atomic instructions.
+  std::shared_ptr<Chunk> held;
 
-  void clear() {
-    if (chunk) chunk.reset();
-    count = 0;
-  }
+  void clear() { chunk = nullptr, count = 0; }
 };
 
 class Journal : public arena::Resident {
@@ -90,7 +89,7 @@ class Journal : public arena::Resident {
   Slot* take_slots(size_t count);
   // Of the slots that were just taken, for a record that is changed later.
   void note_place(Place& place, Slot* slot, size_t count) const {
-    if (slot) place.chunk = current_;
+    if (slot) place.held = current_, place.chunk = current_.get();
     place.slot = slot, place.count = count;
   }
   bool is_last(const Place& place) const;
@@ -131,7 +130,6 @@ class Journal : public arena::Resident {
   void tell_launcher() const;
   void leave_gap(int file);
   void settle(int file);
-  void detach_all();
 
   // What every event needs comes first, to share cache lines.
   Slot* next_ = nullptr;  // in `current_`

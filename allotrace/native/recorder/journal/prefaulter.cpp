@@ -77,6 +77,8 @@ void* Prefaulter::serve(void* argument) {
     for (size_t at = 0; job && at < Chunk::kBytes && !mailbox.job && !mailbox.is_closed; at += kPieceBytes) {
       populate(reinterpret_cast<char*>(job->fresh->slots) + at, kPieceBytes);
     }
+    // An idle thread may hold the full chunk, and be the one to unmap it. This is the slow part of that.
+    if (job && job->full) madvise(job->full->slots, Chunk::kBytes, MADV_DONTNEED);
   }
   return nullptr;
 }
