@@ -8,7 +8,7 @@ Each tool gets a process of its own. Host-side times differ between cores and dr
 a round gives each a short spell on every workload, on the same cores and in a new order. A slowdown is taken against
 the same round's process with no tool, and the table shows the median over the rounds, with its 95% confidence
 interval. Two processes differ by a few percent however long they run, which `--copies` averages out.
-Ctrl-C ends the rounds early, and prints the table of those so far.
+Ctrl-C ends the rounds early, and prints the table of those so far. So does the limit of `--seconds`.
 """
 
 import argparse
@@ -17,6 +17,7 @@ import ctypes
 import functools
 import importlib
 import itertools
+import math
 import os
 import random
 import shutil
@@ -218,6 +219,7 @@ def median_bounds(values: list[float]) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=60)
+    parser.add_argument("--seconds", type=float, default=math.inf, help="no round begins after so many")
     parser.add_argument("--copies", type=int, default=1, help="processes for each tool, which share its rounds")
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -229,9 +231,11 @@ def main() -> None:
         tool for tool in dict.fromkeys(["none", *options.tools]) if tool != "compute-sanitizer" or shutil.which(tool)
     ]
     times: dict[tuple[str, str], list[float]] = {}
+    deadline = time.monotonic() + options.seconds
     with started(tools, options.workloads, options.copies) as processes:
         with contextlib.suppress(KeyboardInterrupt):
-            for round_number, workload in itertools.product(range(options.rounds), options.workloads):
+            rounds = itertools.takewhile(lambda _: time.monotonic() < deadline, range(options.rounds))
+            for round_number, workload in ((number, name) for number in rounds for name in options.workloads):
                 for tool, copies in random.Random(round_number).sample(list(processes.items()), len(processes)):
                     process = copies[round_number % len(copies)]
                     if workload in workloads_of(tool) and process.poll() is None:
