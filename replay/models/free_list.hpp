@@ -132,7 +132,7 @@ class FreeList {
   using Wide = unsigned __int128;
 
   // Reading through a short list costs less than keeping a second order of it.
-  static constexpr size_t kShort = 32, kLong = 64;
+  static constexpr size_t kShort = 64, kLong = 128;
 
   struct Sized {
     uint64_t size, address;

@@ -83,7 +83,13 @@ def test_batches_are_served_as_the_whole_is(mr):
 
 
 def test_a_pool_takes_the_best_fit_among_few_gaps_and_many():
-    requests, units = requests_of(5, count=2000, largest=4096, live=900), 1 << 13
+    chance, units, count = np.random.default_rng(5), 1 << 14, 900
+    requests = np.zeros(2 * count, REQUEST)
+    # Half of the first blocks are freed, which leaves gaps for as many new ones.
+    requests["partner"], requests["size"] = -1, chance.integers(1, 4096, len(requests))
+    frees, freed = requests[count : count + count // 2], chance.permutation(count)[: count // 2]
+    requests["kind"], frees["kind"] = Kind.ALLOCATE, Kind.RELEASE
+    frees["partner"], frees["size"] = freed, requests["size"][freed]
     addresses = simulate(requests, parse_spec(f"pool,initial={units * 256}"), None, 0).addresses
     places, is_free, counts = (addresses - addresses[0]) // 256, np.ones(units, bool), []
     for index, (partner, size) in enumerate(requests[["partner", "size"]].tolist()):
@@ -93,7 +99,7 @@ def test_a_pool_takes_the_best_fit_among_few_gaps_and_many():
             assert place == min((end - start, start) for start, end in gaps if end - start >= length)[1]
             counts.append(len(gaps))
         is_free[place : place + length] = partner != -1
-    assert max(counts) > 64
+    assert max(counts) > 128 and counts[-1] < 64  # both of the limits in free_list.hpp were passed
 
 
 @pytest.mark.parametrize("mr", ["cuda", "async", "cupy", "torch", "torch,expandable=true", "pool,initial=1MiB"])
