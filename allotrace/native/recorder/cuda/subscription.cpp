@@ -29,7 +29,6 @@ std::mutex joining;
 std::atomic<CUpti_SubscriberHandle> subscriber;
 std::atomic<uint8_t> joined;
 Listener recorder, guest;
-std::atomic<bool> has_been_shared;  // until then, every callback is one that the recorder enabled
 std::atomic<uint8_t> wanted_by[kMaxDomains][kMaxCallbacks];
 
 bool is_in_table(unsigned domain, CUpti_CallbackId id) { return domain < kMaxDomains && id < kMaxCallbacks; }
@@ -40,8 +39,9 @@ ALLOTRACE_APART void share(CUpti_CallbackDomain domain, CUpti_CallbackId id, con
   if (clients & kGuest) guest(domain, id, data);
 }
 
+// Until a guest has joined, every callback is one that the recorder enabled. A guest that leaves keeps its listener.
 ALLOTRACE_HOT void CUPTIAPI dispatch(void*, CUpti_CallbackDomain domain, CUpti_CallbackId id, const void* data) {
-  has_been_shared.load(std::memory_order_relaxed) ? share(domain, id, data) : recorder(domain, id, data);
+  guest.callback.load() ? share(domain, id, data) : recorder(domain, id, data);
 }
 
 }  // namespace
@@ -58,7 +58,6 @@ bool uses(decltype(&cuptiSubscribe) function) { return function && function == s
 CUptiResult join(Client client, CUpti_CallbackFunc callback, void* argument) {
   const std::lock_guard lock(joining);
   if (has(client)) return CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED;
-  if (client == kGuest) has_been_shared = true;
   if (!joined) {
     CUpti_SubscriberHandle made;
     if (const CUptiResult result = subscribe.load()(&made, dispatch, nullptr)) return result;
